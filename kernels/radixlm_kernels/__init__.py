@@ -1,0 +1,1 @@
+"""FlashInfer calls and Triton kernels, each with a torch reference. Private to radixlm."""

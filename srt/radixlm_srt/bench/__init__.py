@@ -1,0 +1,1 @@
+"""`radixlm bench`: the reference workloads, beside the limit of the device."""

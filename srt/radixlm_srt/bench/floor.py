@@ -1,0 +1,43 @@
+"""The least time that a device needs for a call.
+
+Prefill of each distinct token runs at the device's matrix rate. Each decode step then reads the weights,
+and every distinct cached token, once at its bandwidth. All requests run together, the cache forgets
+nothing, and nothing else costs time.
+"""
+
+from array import array
+from collections.abc import Iterable, Sequence
+
+from ..core.radix_tree import RadixTree
+from ..model_config import ModelConfig
+from .workloads import Request
+
+
+class Floor:
+    def __init__(self, model: ModelConfig, itemsize: int, flops: float, bytes_per_s: float) -> None:
+        self._model, self._itemsize, self._flops, self._bytes_per_s = model, itemsize, flops, bytes_per_s
+        self._seen = RadixTree()
+
+    def seconds(self, requests: Sequence[Request], outputs: Sequence[list[int]]) -> float:
+        model, together = self._model, RadixTree()
+        flops = token_reads = 0
+        for request in requests:
+            length, steps = len(request.prompt), request.max_tokens - 1
+            cached = _insert(self._seen, request.prompt)
+            flops += 2 * model.layer_parameters * (length - cached)
+            flops += 2 * model.layers * model.heads * model.head_size * (length**2 - cached**2)
+            token_reads += (length - _insert(together, request.prompt)) * steps + steps * (steps + 1) // 2
+        for request, output in zip(requests, outputs, strict=True):
+            _insert(self._seen, request.prompt + output)
+        weight_reads = max(request.max_tokens for request in requests) - 1
+        values = weight_reads * (model.layer_parameters + model.vocab * model.hidden) + token_reads * model.kv_values
+        return flops / self._flops + values * self._itemsize / self._bytes_per_s
+
+
+def _insert(tree: RadixTree, ids: Iterable[int]) -> int:
+    """Returns how many of the ids were there already."""
+    tokens = array("i", ids)
+    node, known = tree.descend(tree.root, tokens, "")
+    if len(known) < len(tokens):
+        tree.append(node, tokens[len(known) :], tokens[len(known) :], "")
+    return len(known)

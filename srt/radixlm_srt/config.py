@@ -1,0 +1,45 @@
+"""An engine's settings. Both processes read the same frozen object."""
+
+import re
+from dataclasses import dataclass
+
+from .errors import StartupError
+
+DTYPES = ("auto", "bfloat16", "float16", "float32")
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineConfig:
+    """docs/engine.md describes each field. None means chosen from the device and the model."""
+
+    model: str
+    tokenizer: str | None = None
+    chat_template: str | None = None
+    device: str = "auto"
+    dtype: str = "auto"
+    kv_tokens: int | None = None
+    context_length: int | None = None
+    memory_fraction: float | None = None
+    max_running: int | None = None
+    step_tokens: int | None = None
+    random_weights: bool = False
+    overlap: bool = True
+    prefix_cache: bool = True
+    cuda_graphs: bool = True
+    quiet: bool = False
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(self.device)) or not isinstance(self.device, str):
+            raise StartupError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {self.device!r}")
+        if self.dtype not in DTYPES:
+            raise StartupError(f"dtype must be one of {', '.join(map(repr, DTYPES))}, not {self.dtype!r}")
+        for name in ("kv_tokens", "context_length", "max_running", "step_tokens"):
+            value = getattr(self, name)
+            if value is not None and (type(value) is not int or not 1 <= value < 2**31):
+                raise StartupError(f"{name} must be a positive integer under 2**31, not {value!r}")
+        fraction = self.memory_fraction
+        if fraction is not None and not (isinstance(fraction, int | float) and 0 < fraction <= 1):
+            raise StartupError(f"memory_fraction must be over 0 and at most 1, not {fraction!r}")
+        for name in ("random_weights", "overlap", "prefix_cache", "cuda_graphs", "quiet"):
+            if not isinstance(getattr(self, name), bool):
+                raise StartupError(f"{name} must be True or False, not {getattr(self, name)!r}")

@@ -1,0 +1,76 @@
+"""Who owns each KV slot: the free list, the tree, or one request."""
+
+from array import array
+
+import numpy as np
+
+from .radix_tree import RadixTree
+from .request import Request
+
+PADDING_SLOT = 0  # written by the filler rows of a CUDA graph, and never handed out
+
+
+class KVCache:
+    def __init__(self, size: int, share: bool) -> None:
+        self.size = size
+        self.tree = RadixTree()
+        self.free = array("i", np.arange(size, PADDING_SLOT, -1, np.int32).tobytes())
+        self._share = share
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + self.tree.evictable
+
+    def match_length(self, request: Request) -> int:
+        return self.tree.match_length(request.reusable(), request.job.cache_salt)
+
+    def attach(self, request: Request) -> None:
+        """Start a request from its longest cached prefix."""
+        request.node, request.slots = self.tree.descend(self.tree.root, request.reusable(), request.job.cache_salt)
+        request.shared = len(request.slots)
+
+    def grow(self, request: Request, count: int) -> "array[int]":
+        """Give a request ``count`` more slots, which must be available."""
+        if count > len(self.free):
+            self.give_back(self.tree.evict(count - len(self.free)))
+        slots = self.free[-count:]
+        del self.free[-count:]
+        request.slots += slots
+        return slots
+
+    def publish(self, request: Request, final: bool) -> None:
+        """Hand the tree the slots of a request's known tokens, whose KV writes are queued by now.
+
+        Where the tree has some of them already, the row still reads its own copies, so those stay until
+        `release`. A running request then waits to publish, or it would pin both copies.
+        """
+        assert request.node is not None
+        start, end, salt = request.shared, min(len(request.slots), len(request.tokens)), request.job.cache_salt
+        if not self._share or start == end:
+            return
+        if self.tree.continues(request.node, request.tokens[start], salt):
+            if not final:
+                return
+            request.node, known = self.tree.descend(request.node, request.tokens[start:end], salt)
+            request.duplicates += request.slots[start : start + len(known)]
+            start += len(known)
+        if start < end:
+            request.node = self.tree.append(request.node, request.tokens[start:end], request.slots[start:end], salt)
+        request.shared = end
+
+    def release(self, request: Request) -> None:
+        assert request.node is not None
+        self.tree.unlock(request.node)
+        self.give_back(request.duplicates + request.slots[request.shared :])
+        if request.failed:  # Its KV may hold NaN, even at positions before the token that caused it.
+            self.give_back(self.tree.prune(request.node))
+        request.node, request.shared, request.slots, request.duplicates = None, 0, array("i"), array("i")
+
+    def flush(self) -> int:
+        """Forget every prefix that no running request holds, and return how many tokens that was."""
+        count = self.tree.evictable
+        self.give_back(self.tree.evict(count))
+        return count
+
+    def give_back(self, slots: "array[int]") -> None:
+        self.free += slots

@@ -1,0 +1,114 @@
+"""Which KV slots hold which token prefixes."""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+
+Key = int | tuple[str, int]
+
+
+@dataclass(eq=False, slots=True)
+class Node:
+    parent: "Node | None"
+    key: Key
+    tokens: "array[int]"
+    slots: "array[int]"
+    children: "dict[Key, Node]" = field(default_factory=dict)
+    locks: int = 0  # held on this node or below it
+
+
+class RadixTree:
+    """A holder locks one node, and with it the path to the root. What is unlocked can be evicted."""
+
+    def __init__(self) -> None:
+        self.root = Node(None, 0, array("i"), array("i"))
+        self.evictable = 0
+        # Least recently used first. A parent is never unlocked before its children, so the first is a leaf.
+        self._unlocked: OrderedDict[Node, None] = OrderedDict()
+
+    def match_length(self, tokens: "array[int]", salt: str) -> int:
+        return sum(length for _, length in self._walk(self.root, tokens, salt))
+
+    def continues(self, node: Node, token: int, salt: str) -> bool:
+        return self._key(node, token, salt) in node.children
+
+    def descend(self, node: Node, tokens: "array[int]", salt: str) -> "tuple[Node, array[int]]":
+        """Move a lock from ``node`` down as far as ``tokens`` match. Returns its new place and the slots passed."""
+        slots = array("i")
+        for child, length in list(self._walk(node, tokens, salt)):
+            node = child if length == len(child.tokens) else self._split(child, length)
+            if node.locks == 0:
+                self._unlocked.pop(node, None)
+                self.evictable -= length
+            node.locks += 1
+            slots += node.slots
+        return node, slots
+
+    def append(self, node: Node, tokens: "array[int]", slots: "array[int]", salt: str) -> Node:
+        """Take over ``slots`` as a new leaf of ``node``, and move a lock from there to it."""
+        key = self._key(node, tokens[0], salt)
+        node.children[key] = Node(node, key, tokens, slots, locks=1)
+        return node.children[key]
+
+    def unlock(self, node: Node) -> None:
+        while node.parent is not None:
+            node.locks -= 1
+            if node.locks == 0:
+                self._unlocked[node] = None
+                self.evictable += len(node.slots)
+            node = node.parent
+
+    def evict(self, count: int) -> "array[int]":
+        """Give up ``count`` evictable slots, from the ends of the least recently used leaves."""
+        slots = array("i")
+        while len(slots) < count:
+            slots += self._trim(next(iter(self._unlocked)), count - len(slots))
+        return slots
+
+    def prune(self, node: Node) -> "array[int]":
+        """Give up ``node`` and its ancestors, as far as nothing else hangs from them or holds them."""
+        slots = array("i")
+        while node.parent is not None and node.locks == 0 and not node.children:
+            slots += self._trim(node, len(node.slots))
+            node = node.parent
+        return slots
+
+    def _key(self, parent: Node, token: int, salt: str) -> Key:
+        return (salt, token) if parent is self.root else token
+
+    def _walk(self, node: Node, tokens: "array[int]", salt: str) -> Iterator[tuple[Node, int]]:
+        at = 0
+        while at < len(tokens) and (child := node.children.get(self._key(node, tokens[at], salt))):
+            length = _common_length(child.tokens, tokens[at : at + len(child.tokens)])
+            yield child, length
+            if length < len(child.tokens):
+                return
+            node, at = child, at + length
+
+    def _split(self, node: Node, length: int) -> Node:
+        """The lower part stays ``node``, so that its holders and its place in the eviction order stay right."""
+        assert node.parent is not None
+        upper = Node(node.parent, node.key, node.tokens[:length], node.slots[:length], locks=node.locks)
+        node.parent.children[node.key] = upper
+        del node.tokens[:length], node.slots[:length]
+        node.parent, node.key = upper, node.tokens[0]
+        upper.children[node.key] = node
+        return upper
+
+    def _trim(self, leaf: Node, count: int) -> "array[int]":
+        assert leaf.parent is not None
+        slots = leaf.slots[-count:]
+        del leaf.tokens[-count:], leaf.slots[-count:]
+        self.evictable -= len(slots)
+        if not leaf.slots:
+            del leaf.parent.children[leaf.key], self._unlocked[leaf]
+        return slots
+
+
+def _common_length(whole: "array[int]", part: "array[int]") -> int:
+    if whole.tobytes().startswith(part):
+        return len(part)
+    return int((np.frombuffer(whole, np.int32, len(part)) != np.frombuffer(part, np.int32)).argmax())

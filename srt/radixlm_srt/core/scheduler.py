@@ -1,0 +1,198 @@
+"""Decides what each step computes, and ends requests.
+
+`plan` may run one step ahead of `commit`. It then counts a token that it has not seen, and the
+device reads that token from the request's row.
+"""
+
+import math
+from bisect import insort
+from itertools import count
+from operator import attrgetter
+
+from ..errors import RequestError
+from ..messages import Job, Limits, Stats, Update
+from ..outputs import FinishReason
+from .kv_cache import KVCache
+from .request import Request
+from .step import NewRow, Span, Step, StepResult
+from .waiting import WaitingQueue
+
+HEADROOM = 8  # decode steps that the running requests keep room for when another is admitted
+NOT_FINITE = "The model's logits were not finite. With float16 this is an overflow: use bfloat16 or float32."
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, prefix_cache: bool) -> None:
+        self.limits = limits
+        self.cache = KVCache(limits.kv_tokens, share=prefix_cache)
+        # A request is waiting, running, or leaving: stopped, with its row held for a step in flight.
+        self.requests: dict[int, Request] = {}
+        self.waiting = WaitingQueue(self.cache.match_length)
+        self.running: list[Request] = []  # the last is the first to be preempted
+        self.leaving: set[Request] = set()
+        self.free_rows = list(reversed(range(limits.max_running)))
+        self._arrivals = count()
+        self._updates: list[Update] = []
+        self._blocked = False  # admission found no room, and nothing has changed since
+        self._prompt_tokens = self._cached_tokens = self._output_tokens = self._preemptions = 0
+
+    def add(self, job: Job) -> None:
+        request = Request(job, next(self._arrivals))
+        try:
+            self.limits.fit(request.prompt_length, job.max_tokens)
+        except RequestError as error:
+            self._updates.append(Update(job.id, 0, finish="error", error=str(error)))
+            return
+        self.requests[job.id] = request
+        self.waiting.add(request)
+        self._blocked = False
+
+    def abort(self, job_id: int) -> None:
+        request = self.requests.get(job_id)
+        if request is not None and not request.finished:
+            self._updates.append(Update(job_id, request.cached_tokens or 0, finish="abort"))
+            self._finish(request)
+
+    def plan(self) -> Step | None:
+        budget, spans, starved = self.limits.step_tokens, [], False
+        prefills = []
+        for request in self.running:
+            gap = min(len(request.tokens) + request.unseen, request.max_computed) - len(request.slots)
+            if gap > 1:
+                prefills.append((request, gap))
+            elif gap and budget:
+                if self.cache.available:
+                    spans.append(self._span(request, 1))
+                    budget -= 1
+                else:
+                    starved = True
+        for request, gap in prefills:
+            starved |= min(gap, budget) > self.cache.available
+            if length := min(gap, budget, self.cache.available):
+                spans.append(self._span(request, length))
+                budget -= length
+
+        new_rows = []
+        if starved:
+            if not self.leaving:  # Otherwise slots are about to come back.
+                self._preemptions += 1
+                self._stop(self.running[-1])
+        elif budget and self.waiting and self.free_rows and not self._blocked:
+            # Budget is left only once every earlier prompt is planned, and so in the tree. That is
+            # why requests that arrive together compute their common prefix once.
+            for request in self.waiting.candidates():
+                if not self._admit(request):
+                    break
+                new_rows.append(NewRow(request.row, request.tokens[:], request.slots[:]))
+                length = min(len(request.tokens) - len(request.slots), budget)
+                spans.append(self._span(request, length))
+                budget -= length
+                if not budget or not self.free_rows:
+                    break
+        spans.sort(key=lambda span: span.end - span.start > 1)
+        return Step(tuple(new_rows), tuple(spans)) if spans else None
+
+    def _admit(self, request: Request) -> bool:
+        """Needs room for the prompt, not for max_tokens: if the pool runs out later, someone is preempted."""
+        self.cache.attach(request)
+        if len(request.tokens) - len(request.slots) + HEADROOM * len(self.running) > self.cache.available:
+            self.cache.release(request)
+            self._blocked = True
+            return False
+        self.waiting.remove(request, admitted=True)
+        insort(self.running, request, key=attrgetter("order"))
+        request.row, request.prefill_end = self.free_rows.pop(), len(request.tokens)
+        if request.cached_tokens is None:
+            request.cached_tokens = len(request.slots)
+            self._prompt_tokens += request.prompt_length
+            self._cached_tokens += request.cached_tokens
+        return True
+
+    def _span(self, request: Request, length: int) -> Span:
+        start = len(request.slots)
+        end = start + length
+        slots = self.cache.grow(request, length)
+        if start < request.prefill_end:
+            self.cache.publish(request, final=False)
+        scored = None
+        if request.score_from is not None and request.score_from < end:
+            last = request.prompt_length - 1
+            scored = range(request.score_from, min(end, last))
+            request.score_from = end if end < last else None
+        samples = end == len(request.tokens) + request.unseen and end < request.max_length
+        request.unseen += samples
+        request.in_flight += 1
+        return Span(request.job, request.row, start, end, slots, samples, scored)
+
+    def commit(self, step: Step, result: StepResult) -> None:
+        for span in step.spans:
+            request = self.requests[span.job.id]
+            request.unseen -= span.samples
+            if not request.finished:
+                self._advance(request, span, result)
+            request.in_flight -= 1
+            if not request.in_flight and request in self.leaving:
+                self._release(request)
+
+    def _advance(self, request: Request, span: Span, result: StepResult) -> None:
+        job = span.job
+        token, scores = result.tokens.get(job.id), result.prompt_logprobs.get(job.id)
+        update = Update(job.id, request.cached_tokens or 0, token, result.logprobs.get(job.id), scores)
+        if token == -1 or (scores and any(math.isnan(score.logprob) for score in scores)):
+            request.failed = True
+            update = Update(job.id, update.cached_tokens, finish="error", error=NOT_FINITE)
+        elif token is not None:
+            request.tokens.append(token)
+            self._output_tokens += 1
+            update.finish = _finish_reason(request, token)
+        elif span.end == request.max_length:  # max_tokens is 0
+            update.finish = "length"
+        elif not scores:
+            return
+        self._updates.append(update)
+        if update.finish:
+            self._finish(request)
+
+    def _finish(self, request: Request) -> None:
+        request.finished = True
+        if request.row < 0:
+            self.waiting.remove(request, admitted=False)
+            del self.requests[request.job.id]
+            self._blocked = False
+        elif request not in self.leaving:
+            self._stop(request)
+
+    def _stop(self, request: Request) -> None:
+        """Take a request out of the batch: finished, aborted or preempted."""
+        self.running.remove(request)
+        self.leaving.add(request)
+        if not request.failed:  # Now, not at release: the next turn may arrive before that.
+            self.cache.publish(request, final=True)
+        if not request.in_flight:
+            self._release(request)
+
+    def _release(self, request: Request) -> None:
+        self.leaving.remove(request)
+        self.cache.release(request)
+        self.free_rows.append(request.row)
+        request.row = -1
+        self._blocked = False
+        if request.finished:
+            del self.requests[request.job.id]
+        else:
+            self.waiting.add(request)
+
+    def take_updates(self) -> list[Update]:
+        updates, self._updates = self._updates, []
+        return updates
+
+    def stats(self) -> Stats:
+        cache = self.cache
+        totals = (self._prompt_tokens, self._cached_tokens, self._output_tokens, self._preemptions)
+        return Stats(len(self.running), len(self.waiting), cache.size - cache.available, cache.tree.evictable, *totals)
+
+
+def _finish_reason(request: Request, token: int) -> FinishReason | None:
+    if token in request.job.stop_ids:
+        return "stop"
+    return "length" if len(request.tokens) == request.max_length else None

@@ -1,0 +1,54 @@
+"""What the scheduler asks of the device in one step, and what comes back."""
+
+from array import array
+from typing import NamedTuple, Protocol, TypeVar
+
+from ..messages import Job
+from ..outputs import Logprob
+
+
+class Span(NamedTuple):
+    """Compute positions ``start:end`` of a row."""
+
+    job: Job
+    row: int
+    start: int
+    end: int
+    slots: "array[int]"  # where their KV goes
+    samples: bool  # draw the token of position `end`
+    scored: range | None  # positions whose logits score the prompt token after them
+
+
+class NewRow(NamedTuple):
+    row: int
+    tokens: "array[int]"
+    cached_slots: "array[int]"
+
+
+class Step(NamedTuple):
+    """A span may read slots that another span of the same step writes: a layer stores KV before it attends."""
+
+    new_rows: tuple[NewRow, ...]
+    spans: tuple[Span, ...]  # those of one token first
+
+
+class StepResult(NamedTuple):
+    """Each by job id."""
+
+    tokens: dict[int, int]  # -1 where the logits were not finite
+    logprobs: dict[int, Logprob]
+    prompt_logprobs: dict[int, list[Logprob]]
+
+
+Forward = TypeVar("Forward")
+Sampled = TypeVar("Sampled")
+
+
+class Runner(Protocol[Forward, Sampled]):
+    """The device. `forward` and `sample` only queue work, in order; `wait` is the one call that blocks."""
+
+    def forward(self, step: Step) -> Forward: ...
+
+    def sample(self, step: Step, forward: Forward) -> Sampled: ...
+
+    def wait(self, sampled: Sampled) -> StepResult: ...

@@ -1,0 +1,42 @@
+"""The order in which waiting requests are admitted."""
+
+import heapq
+from collections.abc import Callable, Iterator
+from operator import attrgetter
+
+from .request import Request
+
+WINDOW = 256  # requests matched against the tree in one round, so that a long queue costs little
+PATIENCE = 32  # admissions that may pass the oldest request before it goes first
+
+
+class WaitingQueue:
+    """By priority, then longest cached prefix, then arrival; but the oldest is passed only so often."""
+
+    def __init__(self, match_length: Callable[[Request], int]) -> None:
+        self._match_length = match_length
+        self._requests: dict[Request, None] = {}  # the longest waiting first
+        self._passed = 0
+
+    def __len__(self) -> int:
+        return len(self._requests)
+
+    def add(self, request: Request) -> None:
+        self._requests[request] = None
+
+    def remove(self, request: Request, admitted: bool) -> None:
+        self._passed = 0 if request is self._oldest() else self._passed + admitted
+        del self._requests[request]
+
+    def candidates(self) -> Iterator[Request]:
+        """The caller removes each before it takes the next. It stops at one that does not fit, never skips it."""
+        window = heapq.nsmallest(WINDOW, self._requests, key=attrgetter("order"))
+        window.sort(key=lambda request: (request.job.priority, -self._match_length(request)))
+        for request in window:
+            if self._passed >= PATIENCE:
+                yield self._oldest()
+            if request in self._requests:
+                yield request
+
+    def _oldest(self) -> Request:
+        return next(iter(self._requests))

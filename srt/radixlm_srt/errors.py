@@ -1,0 +1,29 @@
+"""The errors that callers see."""
+
+from collections.abc import Sequence
+
+from .outputs import Output
+
+
+class RequestError(ValueError):
+    """A request was refused before any of it ran. ``param`` names the field at fault."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
+
+
+class EngineError(RuntimeError):
+    """The engine is closed, or its core process has failed."""
+
+
+class StartupError(EngineError):
+    """The engine cannot start. The message gives the cause and the remedy."""
+
+
+class GenerationError(RuntimeError):
+    """A request failed while it ran. ``outputs`` holds what the call produced, the other requests' too."""
+
+    def __init__(self, message: str, outputs: Sequence[Output] = ()) -> None:
+        super().__init__(message)
+        self.outputs = list(outputs)

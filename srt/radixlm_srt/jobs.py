@@ -1,0 +1,107 @@
+"""Validates a request against the model, and turns it into the core's jobs."""
+
+import hashlib
+import secrets
+from array import array
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .errors import RequestError, StartupError
+from .hub import read_json
+from .messages import Job, Limits
+from .params import SamplingParams
+
+NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+GREEDY_BELOW = 1e-5
+
+
+@dataclass(frozen=True)
+class ModelDefaults:
+    vocab: int
+    eos_ids: frozenset[int]
+    sampling: dict[str, Any]
+
+
+def read_defaults(folder: Path, vocab: int, tokenizer_eos: int | None) -> ModelDefaults:
+    path = folder / "generation_config.json"
+    generation = read_json(path)
+    # Chat models often name one end token in one file and a second in another.
+    eos_ids: set[int] = set()
+    for ids in (generation.get("eos_token_id"), read_json(folder / "config.json").get("eos_token_id"), tokenizer_eos):
+        eos_ids.update(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int) and 0 <= i < vocab)
+    sampling = NEUTRAL | {name: generation[name] for name in NEUTRAL if generation.get(name) is not None}
+    if generation.get("do_sample") is False:
+        sampling["temperature"] = 0.0
+    try:
+        SamplingParams(**sampling)  # type: ignore[arg-type]
+    except RequestError as error:
+        raise StartupError(f"In {path}, {error}. Repair it.") from error
+    return ModelDefaults(vocab, frozenset(eos_ids), sampling)
+
+
+def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":
+    try:
+        # array() would read bytes as machine words, and take booleans for ids.
+        if isinstance(ids, bytes | bytearray) or bool in set(map(type, ids)):
+            raise TypeError
+        packed = array("i", ids)
+    except (TypeError, OverflowError):
+        raise RequestError(f"{name} must hold only token ids, from 0 to {vocab - 1}", name) from None
+    values = np.frombuffer(packed, np.int32)
+    if len(outside := values[(values < 0) | (values >= vocab)]):
+        raise RequestError(f"{name} holds the token id {outside[0]}, but ids go from 0 to {vocab - 1}", name)
+    return packed
+
+
+def make_jobs(
+    prompt: Sequence[int], params: SamplingParams, model: ModelDefaults, limits: Limits, ids: Iterator[int]
+) -> list[Job]:
+    """One job for each choice."""
+    tokens = check_ids(prompt, model.vocab, "prompt").tobytes()
+    if not tokens:
+        raise RequestError("The prompt is empty", "prompt")
+    max_tokens = limits.fit(len(prompt), params.max_tokens)
+    if params.min_tokens > max_tokens:
+        raise RequestError(
+            f"min_tokens is {params.min_tokens}, but only {max_tokens} fit after the prompt", "min_tokens"
+        )
+    for name in ("stop_token_ids", "logit_bias"):
+        if listed := getattr(params, name):
+            check_ids(listed, model.vocab, name)
+    stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
+    if params.min_tokens and len(stop_ids) == model.vocab:
+        raise RequestError("min_tokens cannot be met when every token is a stop token", "min_tokens")
+
+    sampling = {
+        name: default if (own := getattr(params, name)) is None else own for name, default in model.sampling.items()
+    }
+    if not 0 < sampling["top_k"] < model.vocab:
+        sampling["top_k"] = 0
+    if sampling["temperature"] < GREEDY_BELOW or sampling["top_k"] == 1 or sampling["top_p"] == 0:
+        sampling |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    seed = secrets.randbits(64) if params.seed is None else params.seed
+    return [
+        Job(
+            id=next(ids),
+            prompt=tokens,
+            max_tokens=max_tokens,
+            min_tokens=params.min_tokens,
+            stop_ids=stop_ids,
+            seed=int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()),
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias=dict(params.logit_bias or {}),
+            logprobs=params.logprobs,
+            # The first choice scores the prompt for all, so that the others can share its KV.
+            prompt_logprobs=None if choice else params.prompt_logprobs,
+            prompt_logprobs_start=max(params.prompt_logprobs_start, 1),
+            cache_salt=params.cache_salt,
+            priority=params.priority,
+            **sampling,
+        )
+        for choice in range(params.n)
+    ]

@@ -1,0 +1,29 @@
+"""What a request returns."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+class Logprob(NamedTuple):
+    """A token's log-probability under the model, before temperature, penalties and bias."""
+
+    token_id: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest (token id, log-probability) pairs at that position
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Output:
+    """One choice's result. From a `Stream`, the part of it that is new since the last one."""
+
+    index: int  # its place among the call's results: by prompt, then by choice
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None  # None until a stream's last part
+    matched_stop: str | int | None  # the stop string or token id that ended it
+    prompt_tokens: int
+    cached_tokens: int  # prompt tokens that this request did not have to compute
+    logprobs: list[Logprob] | None  # one for each of token_ids
+    prompt_logprobs: list[Logprob | None] | None  # one for each prompt token; None where it was not scored

@@ -1,0 +1,91 @@
+"""The caller's side of an engine. `Engine`, the server and the benchmark all go through it."""
+
+import logging
+import sys
+import time
+import weakref
+from collections.abc import Sequence
+from itertools import count
+
+from .choice import Choice, PromptScores
+from .config import EngineConfig
+from .core_client import CoreClient
+from .errors import RequestError
+from .hub import find_folder, find_weights
+from .jobs import make_jobs, read_defaults
+from .messages import Start
+from .model_config import read_model_config
+from .params import SamplingParams, check_text
+from .stream import Mailbox
+from .text.chat_template import ChatTemplate
+from .text.tokenizer import Tokenizer
+
+Prompt = str | Sequence[int]
+logger = logging.getLogger("radixlm")
+
+
+class Runtime:
+    def __init__(self, config: EngineConfig) -> None:
+        began = time.perf_counter()
+        self.config = config
+        # Whatever can be refused from the small files is refused before the weights are downloaded.
+        folder = find_folder(config.model)
+        self.model = read_model_config(folder)
+        wanted_context = self.model.context_length(config.context_length)
+        tokenizer_folder = find_folder(config.tokenizer) if config.tokenizer else folder
+        self.tokenizer = Tokenizer(tokenizer_folder)
+        self.template = ChatTemplate(tokenizer_folder, self.tokenizer, config.chat_template)
+        self.defaults = read_defaults(folder, self.model.vocab, self.tokenizer.named_id("eos_token"))
+        weights = [] if config.random_weights else find_weights(config.model, folder)
+        self.core = CoreClient(Start(config, self.model, [str(path) for path in weights]))
+        self.close = weakref.finalize(self, self.core.close)
+        self.limits = self.core.ready.limits
+        self._job_ids = count()
+        if not config.quiet:
+            print(self._summary(wanted_context, time.perf_counter() - began), file=sys.stderr)
+        if self.core.ready.warning:
+            logger.warning(self.core.ready.warning)
+
+    def _summary(self, wanted_context: int, seconds: float) -> str:
+        ready, limits, model = self.core.ready, self.limits, self.model
+        pool = limits.kv_tokens * model.kv_values * ready.itemsize / 2**30
+        cut = ""
+        if limits.context_length < wanted_context:
+            cut = f" (cut from {wanted_context:,} to fit the pool)"
+        elif limits.context_length == model.window:
+            cut = " (the model's sliding window)"
+        lines = {
+            "model": f"{self.config.model} ({model.family}{', random weights' * self.config.random_weights})",
+            "device": f"{ready.device} ({ready.device_name}), {ready.dtype}",
+            "KV pool": f"{limits.kv_tokens:,} tokens, {pool:.1f} GiB",
+            "context": f"{limits.context_length:,} tokens{cut}",
+            "kernels": "; ".join(f"{job}: {kernel}" for job, kernel in ready.kernels.items()),
+        }
+        return "\n".join([f"radixlm is ready in {seconds:.1f} s", *(f"  {k:8} {v}" for k, v in lines.items())])
+
+    def encode(self, prompts: Sequence[Prompt]) -> list[Sequence[int]]:
+        texts = [check_text(prompt, "prompt") for prompt in prompts if isinstance(prompt, str)]
+        if "" in texts:  # Even where the tokenizer would make a BOS of it.
+            raise RequestError("The prompt is empty", "prompt")
+        encoded = iter(self.tokenizer.encode(texts) if texts else [])
+        return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+    def encode_chat(self, rendered: str) -> list[int]:
+        """The template writes the special tokens, BOS among them."""
+        return self.tokenizer.encode([rendered], add_special_tokens=False)[0]
+
+    def prepare(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> list[Choice]:
+        """Tokenise and validate a whole call, so that none of it runs unless all of it can."""
+        choices: list[Choice] = []
+        for i, (prompt, own) in enumerate(zip(self.encode(prompts), params, strict=True)):
+            try:
+                jobs = make_jobs(prompt, own, self.defaults, self.limits, self._job_ids)
+            except RequestError as error:
+                raise RequestError(f"Prompt {i}: {error}" if len(prompts) > 1 else str(error), error.param) from None
+            scores = None if own.prompt_logprobs is None else PromptScores(len(prompt), own.prompt_logprobs_start)
+            for job in jobs:
+                choices.append(Choice(len(choices), job, prompt, own, self.tokenizer, scores))
+        return choices
+
+    def submit(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> Mailbox:
+        return self.core.submit(self.prepare(prompts, params))

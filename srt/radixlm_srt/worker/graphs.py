@@ -1,0 +1,61 @@
+"""CUDA graphs for steps in which every span is one token."""
+
+from bisect import bisect_left
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from radixlm_kernels.batch import Attention
+
+
+class Graph(NamedTuple):
+    rows: int
+    inputs: Tensor
+    attention: Attention
+    captured: torch.cuda.CUDAGraph
+    logits: Tensor  # shared by all the graphs: valid until the next replay
+
+
+def graph_sizes(max_rows: int) -> list[int]:
+    sizes = [1, 2, 4, *range(8, 128, 8), *range(128, 256, 16), *range(256, max_rows, 32)]
+    return [size for size in sizes if size < max_rows] + [max_rows]
+
+
+class DecodeGraphs:
+    """A step takes the smallest graph that holds it, and fills the rest with the padding row."""
+
+    def __init__(self) -> None:
+        self._graphs: list[Graph] = []
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def find(self, rows: int) -> Graph | None:
+        at = bisect_left(self._graphs, rows, key=lambda graph: graph.rows)
+        return self._graphs[at] if at < len(self._graphs) else None
+
+    def capture(
+        self,
+        logits: Tensor,
+        prepare: Callable[[int], tuple[Tensor, Attention]],
+        run: Callable[[Tensor, Attention, Tensor], object],
+        quiet: bool,
+    ) -> None:
+        """``prepare(rows)`` sets up a step of padding; ``run(inputs, attention, logits)`` is what is captured."""
+        pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            # The largest goes first, so that the others fit in the memory that it took.
+            for rows in tqdm(graph_sizes(len(logits))[::-1], "Capturing CUDA graphs", leave=False, disable=quiet):
+                graph = Graph(rows, *prepare(rows), torch.cuda.CUDAGraph(), logits[:rows])
+                run(graph.inputs, graph.attention, graph.logits)  # Kernels cannot compile or load in a capture.
+                stream.synchronize()
+                # Not torch.cuda.graph(), which empties the allocator's cache for every graph.
+                graph.captured.capture_begin(pool)
+                run(graph.inputs, graph.attention, graph.logits)
+                graph.captured.capture_end()
+                self._graphs.insert(0, graph)
+        stream.synchronize()

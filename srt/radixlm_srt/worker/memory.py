@@ -1,0 +1,60 @@
+"""Divides the device's free memory among weights, working space and the KV pool."""
+
+import torch
+
+from ..config import EngineConfig
+from ..errors import StartupError
+from ..messages import Limits
+from ..model_config import ModelConfig
+from .logprobs import ROWS_AT_ONCE
+
+MIN_KV_TOKENS = 256
+GRAPH_BYTES = 2**29  # the graphs' own activations, and FlashInfer's buffers for each
+
+
+def plan_memory(
+    config: EngineConfig, model: ModelConfig, dtype: torch.dtype, device: torch.device, flashinfer: bool, free: int
+) -> Limits:
+    """Runs before the weights load, so that a model that cannot fit is refused at once."""
+    on_gpu = device.type == "cuda"
+    context = model.context_length(config.context_length)
+    context = min(context, config.kv_tokens or context)
+    rows = config.max_running or (512 if flashinfer else 64)
+    step_tokens = config.step_tokens or (8192 if flashinfer else 1024)
+
+    # On a CPU the output head is a packed copy, even where it is tied.
+    matrices = 1 if model.tied and on_gpu else 2
+    weights = (model.layer_parameters + matrices * model.vocab * model.hidden) * dtype.itemsize
+    activations = step_tokens * (4 * model.intermediate + 8 * model.hidden) * dtype.itemsize
+    # Logits: a graph's, a step's and an edited float32 copy; then a sort's or a softmax's temporaries.
+    logits = model.vocab * (rows * (2 * dtype.itemsize + 4) + min(rows, ROWS_AT_ONCE) * 40)
+    working = activations + logits + (GRAPH_BYTES if flashinfer else 0)
+    # For each position: the token, slot and page tables and RoPE's; and torch attention's masks.
+    per_position = 12 * (rows + 1) + 4 * model.head_size + (0 if flashinfer else step_tokens * (dtype.itemsize + 1))
+    per_token = model.kv_values * dtype.itemsize
+
+    # A CPU's memory is shared with everything else that the user runs.
+    fraction = 1.0 if config.kv_tokens else config.memory_fraction or (0.95 if on_gpu else 0.3)
+    room = int((free - weights - working) * fraction)
+    # The context shrinks to the pool where the pool is the smaller.
+    fits = max((room - context * per_position) // per_token, room // (per_token + per_position))
+    needed = config.kv_tokens or config.context_length or min(context, MIN_KV_TOKENS)
+    if fits < needed:
+        remedy = "Free some memory, or use a smaller model, a 16-bit dtype, or a lower max_running or step_tokens."
+        if fits >= MIN_KV_TOKENS:
+            remedy = f"Set {'kv_tokens' if config.kv_tokens else 'context_length'} to {fits} or less."
+            remedy += " Or raise memory_fraction." if fraction < 1 else ""
+        raise StartupError(
+            f"Too little memory on {device}: {_gib(free)} is free, the weights take {_gib(weights)}, a step "
+            f"{_gib(working)}, and a KV pool of {needed} tokens {_gib(needed * per_token)}. {remedy}"
+        )
+    # Kernels index a layer's pool, and the tables, with 32 bits.
+    kv_tokens = min(config.kv_tokens or fits, (2**31 - 1) // (model.kv_heads * model.head_size) - 1, 2**24)
+    context = min(context, kv_tokens)
+    if (rows + 1) * context >= 2**31:
+        raise StartupError(f"{rows} rows of {context} tokens are too many. Lower max_running or context_length.")
+    return Limits(kv_tokens, context, rows, step_tokens)
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.2f} GiB"
