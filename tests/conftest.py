@@ -1,0 +1,33 @@
+import os
+
+import pytest
+import torch
+from tiny import REAL_MODEL, make_model
+
+from radixlm_srt import Engine
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    return make_model(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session")
+def tiny_engine(tiny_model):
+    with Engine(tiny_model, device="cpu", kv_tokens=4096, quiet=True) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
+def real_engine():
+    with Engine(REAL_MODEL, device="cpu", dtype="float32", kv_tokens=4096, quiet=True) as engine:
+        yield engine

@@ -1,0 +1,122 @@
+"""Drives a `Core` step by step in the test's own process."""
+
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+
+from radixlm_srt.config import EngineConfig
+from radixlm_srt.hub import find_folder, find_weights
+from radixlm_srt.messages import Job, Start
+from radixlm_srt.model_config import read_model_config
+from radixlm_srt.worker.startup import start_core
+
+
+def job(job_id, prompt, max_tokens, **options):
+    return Job(job_id, array("i", prompt).tobytes(), max_tokens, **options)
+
+
+@dataclass
+class Result:
+    tokens: list = field(default_factory=list)
+    logprobs: list = field(default_factory=list)
+    prompt_logprobs: list = field(default_factory=list)
+    cached: int = 0
+    finish: str | None = None
+
+
+class Driver:
+    """After every step, checks that each slot has one owner. Each freed slot is handed to ``poison``."""
+
+    def __init__(self, core, poison):
+        self.core, self.scheduler = core, core.scheduler
+        self.results = defaultdict(Result)
+        give_back = self.scheduler.cache.give_back
+
+        def poisoned(slots):
+            poison(list(slots))
+            give_back(slots)
+
+        self.scheduler.cache.give_back = poisoned
+        poison(list(self.scheduler.cache.free))
+
+    def add(self, *jobs):
+        for each in jobs:
+            self.scheduler.add(each)
+
+    def step(self):
+        for update in self.core.step():
+            result = self.results[update.id]
+            assert result.finish is None, "an update came after the terminal one"
+            result.tokens += [update.token] * (update.token is not None)
+            result.logprobs += [update.logprob] * (update.logprob is not None)
+            result.prompt_logprobs += update.prompt_logprobs or []
+            result.cached, result.finish = update.cached_tokens, update.finish
+        check_accounts(self.scheduler)
+
+    def run(self, *jobs):
+        for each in jobs:
+            self.results.pop(each.id, None)
+        self.add(*jobs)
+        self.step()
+        for _ in range(20_000):
+            if not self.core.busy:
+                assert self.scheduler.cache.available == self.scheduler.cache.size
+                return [self.results[each.id] for each in jobs]
+            self.step()
+        raise AssertionError("the scheduler is stuck")
+
+
+def check_accounts(scheduler):
+    cache = scheduler.cache
+    holders = [*scheduler.running, *scheduler.leaving]
+    assert len(holders) + len(scheduler.waiting) == len(scheduler.requests)
+    assert sorted([r.row for r in holders] + scheduler.free_rows) == list(range(scheduler.limits.max_running))
+    slots, locks = list(cache.free), defaultdict(int)
+    for request in holders:
+        slots += request.duplicates + request.slots[request.shared :]
+        node, path = request.node, array("i")
+        while node.parent:
+            locks[node] += 1
+            node, path = node.parent, node.tokens + path
+        assert path == request.tokens[: request.shared]
+    nodes, evictable = list(cache.tree.root.children.values()), 0
+    for node in nodes:
+        assert len(node.tokens) == len(node.slots) > 0
+        assert node.locks == locks[node]
+        slots += node.slots
+        evictable += 0 if node.locks else len(node.slots)
+        nodes += node.children.values()
+    assert evictable == cache.tree.evictable
+    assert sorted(slots) == list(range(1, cache.size + 1))
+
+
+def load(model, **options):
+    """A driver over a real model, with NaN in every free slot."""
+    config = EngineConfig(model=str(model), **{"device": "cpu", "kv_tokens": 1024, "quiet": True} | options)
+    folder = find_folder(config.model)
+    core, runner, ready = start_core(
+        Start(config, read_model_config(folder), list(map(str, find_weights(config.model, folder))))
+    )
+
+    def poison(slots):
+        runner.kv[:, :, slots] = torch.nan
+
+    driver = Driver(core, poison)
+    driver.runner, driver.ready = runner, ready
+    return driver
+
+
+def record_logits(driver):
+    """Returns a list that gains each forward pass's logits."""
+    seen, forward = [], driver.runner.forward
+
+    def recording(step):
+        result = forward(step)
+        if result.logits is not None:
+            seen.append(result.logits.float().cpu())
+        return result
+
+    driver.runner.forward = recording
+    return seen

@@ -1,0 +1,235 @@
+"""The core over a fake model, whose next token is a hash of the KV slots that it reads."""
+
+import random
+
+import pytest
+from harness import Driver, job
+
+from radixlm_srt.core.loop import Core
+from radixlm_srt.core.step import StepResult
+from radixlm_srt.core.waiting import PATIENCE
+from radixlm_srt.messages import Limits
+from radixlm_srt.outputs import Logprob
+
+VOCAB = 5  # Small, so that prompts and outputs often coincide.
+BAD_TOKEN = 99  # Its logits are not finite.
+
+
+def next_token(context, seed):
+    return hash((*context, seed)) % VOCAB
+
+
+class FakeRunner:
+    """A slot holds a hash of its whole prefix. As on a GPU, work is only queued until someone waits for it."""
+
+    def __init__(self):
+        self.kv, self.tokens, self.slots = {}, {}, {}
+        self.queue, self.steps = [], []
+
+    def poison(self, slots):
+        for slot in slots:
+            self.kv.pop(slot, None)
+
+    def forward(self, step):
+        self.steps.append(step)
+        self.queue.append(lambda: self._write(step))
+
+    def _write(self, step):
+        for new in step.new_rows:
+            self.tokens[new.row], self.slots[new.row] = list(new.tokens), list(new.cached_slots)
+        for span in step.spans:
+            assert len(self.slots[span.row]) == span.start
+            self.slots[span.row] += span.slots
+            for position, slot in enumerate(span.slots, span.start):
+                assert slot not in self.kv, "a live slot was overwritten"
+                self.kv[slot] = hash(
+                    (span.job.cache_salt, *self.tokens[span.row][:position], self.tokens[span.row][position])
+                )
+
+    def sample(self, step, forward):
+        result = StepResult({}, {}, {})
+        self.queue.append(lambda: self._read(step, result))
+        return result, self.queue[-1]
+
+    def _read(self, step, result):
+        for span in step.spans:
+            tokens, read = self.tokens[span.row], [self.kv[slot] for slot in self.slots[span.row]]
+            if span.scored:
+                result.prompt_logprobs[span.job.id] = [Logprob(tokens[p + 1], read[p], []) for p in span.scored]
+            if span.samples:
+                assert len(tokens) == span.end
+                tokens.append(next_token(read, span.job.seed))
+                result.tokens[span.job.id] = -1 if BAD_TOKEN in tokens else tokens[-1]
+
+    def wait(self, sampled):
+        result, last = sampled
+        while last in self.queue:
+            self.queue.pop(0)()
+        return result
+
+    @property
+    def computed(self):
+        return sum(span.end - span.start for step in self.steps for span in step.spans)
+
+
+def prefix_hashes(tokens, salt):
+    return [hash((salt, *tokens[: i + 1])) for i in range(len(tokens))]
+
+
+def expected(each):
+    tokens = list(memoryview(each.prompt).cast("i"))
+    for _ in range(each.max_tokens):
+        tokens.append(next_token(prefix_hashes(tokens, each.cache_salt), each.seed))
+        if tokens[-1] in each.stop_ids:
+            break
+    return tokens[each.prompt_length :]
+
+
+def fake(kv_tokens=256, rows=8, step_tokens=64, overlap=True, prefix_cache=True):
+    runner = FakeRunner()
+    driver = Driver(Core(runner, Limits(kv_tokens, kv_tokens, rows, step_tokens), overlap, prefix_cache), runner.poison)
+    driver.runner = runner
+    return driver
+
+
+@pytest.mark.parametrize("seed", range(300))
+def test_no_mechanism_changes_the_output(seed):
+    rng = random.Random(seed)
+    pool = rng.choice([24, 40, 100, 400])
+    driver = fake(pool, rng.choice([1, 3, 16]), rng.choice([1, 5, 16, 200]), rng.random() < 0.7, rng.random() < 0.8)
+    texts, jobs, aborted = [[0]], [], set()
+    while len(jobs) < 30:
+        for _ in range(rng.choice([0, 0, 0, 1, 6])):
+            base = rng.choice(texts)
+            prompt = base[: rng.choice([len(base), rng.randint(1, len(base))])]
+            prompt = (prompt + [rng.randrange(VOCAB) for _ in range(rng.choice([0, 2, 12]))])[: min(pool - 1, 60)]
+            prompt[-1] = BAD_TOKEN if rng.random() < 0.03 else prompt[-1]
+            each = job(
+                len(jobs),
+                prompt,
+                rng.randint(0, min(pool - len(prompt), 25)),
+                seed=rng.randrange(2),
+                stop_ids=frozenset(rng.choice([[], [], [1]])),
+                prompt_logprobs=rng.choice([None, None, None, 0]),
+                prompt_logprobs_start=rng.randint(1, len(prompt)),
+                cache_salt=rng.choice(["", "", "", "other"]),
+                priority=rng.choice([0, 0, 0, -1]),
+            )
+            jobs.append((each, prompt))
+            texts += [prompt + expected(each)] * (BAD_TOKEN not in prompt)
+            driver.add(each)
+        if jobs and rng.random() < 0.1:
+            aborted.add(victim := rng.choice(jobs[-8:])[0].id)
+            driver.scheduler.abort(victim)
+        if rng.random() < 0.02:
+            driver.scheduler.cache.flush()
+        driver.step()
+    driver.run()
+
+    for each, prompt in jobs:
+        result, tokens = driver.results[each.id], expected(each)
+        if result.finish == "abort":
+            assert each.id in aborted
+            assert result.tokens == tokens[: len(result.tokens)]
+        elif BAD_TOKEN in prompt and each.max_tokens:
+            assert result.finish == "error"
+        else:
+            assert result.tokens == tokens
+            assert result.finish == ("stop" if tokens and tokens[-1] in each.stop_ids else "length")
+            scores = list(zip(prompt[1:], prefix_hashes(prompt, each.cache_salt), strict=False))
+            wanted = [] if each.prompt_logprobs is None else scores[each.prompt_logprobs_start - 1 :]
+            assert [score[:2] for score in result.prompt_logprobs] == wanted
+
+
+@pytest.mark.parametrize("step_tokens", [7, 100, 1000])
+@pytest.mark.parametrize("tail", [0, 3])
+def test_requests_that_arrive_together_compute_their_prefix_once(step_tokens, tail):
+    driver = fake(1000, step_tokens=step_tokens)
+    results = driver.run(*(job(i, [*range(100, 200), *[i] * tail], 1) for i in range(8)))
+    assert driver.runner.computed == (100 + 8 * tail if tail else 100 + 7)
+    assert [result.cached for result in results] == [0] + [100 if tail else 99] * 7
+
+
+def test_outputs_are_cached_and_salts_part_them():
+    driver = fake()
+    (first,) = driver.run(job(0, [1, 2, 3], 10))
+    follow_up = [1, 2, 3, *first.tokens, 4]
+    same, other = driver.run(job(1, follow_up, 1), job(2, follow_up, 1, cache_salt="other"))
+    assert (same.cached, other.cached) == (12, 0)
+
+
+def test_eviction_trims_the_least_recently_used():
+    driver = fake(100)
+    old, new = [6] * 40, [7] * 40
+    for prompt in (old, new, old, [8] * 30):
+        driver.run(job(0, prompt, 1))
+    match = driver.scheduler.cache.tree.match_length
+    assert [match(memoryview(job(0, prompt, 1).prompt).cast("i"), "") for prompt in (old, new)] == [40, 30]
+
+
+def test_prefill_is_chunked_and_mixed_with_decode():
+    driver = fake(step_tokens=16)
+    driver.add(job(0, [1], 20))
+    driver.step()
+    driver.run(job(1, [2] * 40, 1))
+    assert [[s.end - s.start for s in step.spans] for step in driver.runner.steps[1:4]] == [[1, 15], [1, 15], [1, 10]]
+
+
+def test_the_longest_cached_prefix_goes_first_but_nothing_starves():
+    driver = fake(1000, rows=1)
+    driver.run(job(0, [7] * 20, 1))
+    driver.run(job(1, [8] * 20, 1), *(job(i, [7] * 20 + [i], 1) for i in range(2, 100)))
+    order = [step.spans[0].job.id for step in driver.runner.steps[1:]]
+    assert order.index(1) == PATIENCE
+
+
+def test_a_lower_priority_value_goes_first():
+    driver = fake(rows=1)
+    driver.run(*(job(i, [i], 1, priority=priority) for i, priority in enumerate([5, 0, -3])))
+    assert [step.spans[0].job.id for step in driver.runner.steps] == [2, 1, 0]
+
+
+def test_max_tokens_is_not_reserved():
+    driver = fake(512)
+    jobs = [job(i, [i + 10] * 4, 200) for i in range(8)]
+    assert [result.tokens for result in driver.run(*jobs)] == [expected(each) for each in jobs]
+    assert len(driver.runner.steps[0].spans) == 8
+    assert 0 < driver.scheduler.stats().preemptions < 20
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("count", [1, 2, 3])
+def test_each_token_takes_one_forward_pass(count, overlap):
+    driver = fake(overlap=overlap)
+    (result,) = driver.run(job(0, [1, 2, 3], count))
+    assert len(result.tokens) == len(driver.runner.steps) == count
+
+
+@pytest.mark.parametrize("overlap", [True, False])
+@pytest.mark.parametrize("steps", range(6))
+def test_an_abort_at_each_step_with_a_newcomer_behind_it(steps, overlap):
+    driver = fake(8, rows=1, overlap=overlap)
+    driver.add(job(0, [1, 2, 3], 3))
+    for _ in range(steps):
+        driver.step()
+    driver.scheduler.abort(0)
+    driver.scheduler.abort(0)
+    newcomer = job(1, [4, 3, 2, 1], 4)
+    assert driver.run(newcomer)[0].tokens == expected(newcomer)
+    assert driver.results[0].finish == ("abort" if steps < 3 + overlap else "length")
+
+
+def test_the_next_forward_pass_is_queued_before_the_last_token_is_read():
+    driver = fake()
+    driver.add(job(0, [1], 5))
+    driver.step()
+    driver.step()
+    assert (len(driver.runner.steps), len(driver.results[0].tokens)) == (2, 1)
+
+
+def test_a_request_completes_or_is_refused_and_blocks_nobody():
+    driver = fake(256)
+    for count in range(240, 261):
+        big, small = driver.run(job(0, [3] * 10, count), job(1, [4], 2))
+        assert (big.finish, len(big.tokens)) == (("length", count) if count <= 246 else ("error", 0))
+        assert len(small.tokens) == 2
