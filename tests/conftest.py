@@ -2,9 +2,10 @@ import os
 
 import pytest
 import torch
-from tiny import REAL_MODEL, make_model
 
 from radixlm_srt import Engine
+from serving import serving
+from tiny import REAL_MODEL, make_model
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
@@ -31,3 +32,15 @@ def tiny_engine(tiny_model):
 def real_engine():
     with Engine(REAL_MODEL, device="cpu", dtype="float32", kv_tokens=4096, quiet=True) as engine:
         yield engine
+
+
+@pytest.fixture(scope="session")
+def tiny_server(tiny_model):
+    with serving(tiny_model, "--kv-tokens", 8192) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def real_server():
+    with serving(REAL_MODEL, "--dtype", "float32", "--kv-tokens", 4096) as server:
+        yield server

@@ -4,10 +4,10 @@ import random
 
 import pytest
 import torch
-from harness import job, load
-from tiny import random_ids, reference_logprobs, reference_model
 
+from harness import job, load
 from radixlm_srt.worker.logprobs import ROWS_AT_ONCE
+from tiny import random_ids, reference_logprobs, reference_model
 
 
 def solo(model, *jobs):

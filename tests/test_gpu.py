@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 import transformers
+
 from harness import job, load, record_logits
 from tiny import REAL_MODEL, make_model, random_ids, reference_logits, reference_logprobs, reference_model
 

@@ -5,15 +5,15 @@ import shutil
 
 import pytest
 import torch
-from harness import job, load, record_logits
 from safetensors.torch import load_file, save_file
-from tiny import edit_json, make_model, random_ids, reference_logits, reference_model
 
+from harness import job, load, record_logits
 from radixlm_srt import Engine, StartupError
 from radixlm_srt.config import EngineConfig
 from radixlm_srt.model_config import read_model_config
 from radixlm_srt.worker.device import choose_dtype
 from radixlm_srt.worker.memory import plan_memory
+from tiny import edit_json, make_model, random_ids, reference_logits, reference_model
 
 THETA = {"rope_theta": 50_000.0}
 SHORT = {"original_max_position_embeddings": 1024}

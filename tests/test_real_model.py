@@ -3,10 +3,10 @@
 import pytest
 import torch
 import transformers
-from harness import job, load
-from tiny import REAL_MODEL, reference_model
 
+from harness import job, load
 from radixlm_srt import SamplingParams
+from tiny import REAL_MODEL, reference_model
 
 DOCUMENT = "Mara keeps bees on a hill above the town of Orrin. She sells the honey on Saturdays. "
 PROMPTS = [DOCUMENT + "Mara lives", DOCUMENT + "On Saturdays", "The capital of France is"]

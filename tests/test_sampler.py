@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 import transformers
-from harness import job
 
+from harness import job
 from radixlm_kernels import reference
 from radixlm_srt.core.step import Span
 from radixlm_srt.worker.sampler import sample

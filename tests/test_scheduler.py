@@ -3,8 +3,8 @@
 import random
 
 import pytest
-from harness import Driver, job
 
+from harness import Driver, job
 from radixlm_srt.core.loop import Core
 from radixlm_srt.core.step import StepResult
 from radixlm_srt.core.waiting import PATIENCE

@@ -5,6 +5,7 @@ import os
 
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 REAL_MODEL = os.environ.get("RADIXLM_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
@@ -95,3 +96,23 @@ def reference_logprobs(model, ids):
 
 def random_ids(rng, count):
     return [rng.randrange(3, 280) for _ in range(count)]
+
+
+def make_scripted_model(folder, script, template=TEMPLATE):
+    """A model that answers any prompt with the tokens of ``script``, which must all differ, and then ends its turn."""
+    tokenizer = byte_level_tokenizer()
+    tokenizer.add_special_tokens(["<think>", "</think>"])
+    chain = [*tokenizer.encode(script).ids, END_OF_TURN]
+    assert len(set(chain)) == len(chain)
+    make_model(folder)
+    edit_json(folder / "generation_config.json", eos_token_id=[EOS, END_OF_TURN])
+    tensors = {
+        name: torch.ones_like(t) * ("norm" in name) for name, t in load_file(folder / "model.safetensors").items()
+    }
+    embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+    embedding[:, 0] = 1
+    for step, token in enumerate(chain):
+        head[token, step] = 5
+        embedding[token] = torch.eye(embedding.shape[1])[step + 1]
+    save_file(tensors, folder / "model.safetensors")
+    return write_tokenizer(folder, tokenizer, template)

@@ -1,5 +1,7 @@
 """The kernels in plain torch: the CPU's path, and the definition that `fused` is tested against."""
 
+from typing import Any
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -79,8 +81,9 @@ def _gumbel(draw: NDArray[np.uint32], count: int) -> Tensor:
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def _mix(x: NDArray[np.uint32]) -> NDArray[np.uint32]:
+def _mix(x: NDArray[Any]) -> NDArray[Any]:
     """MurmurHash3's 32-bit finaliser."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    x ^= x >> 16
+    return x

@@ -79,7 +79,7 @@ class Choice:
             prompt_tokens=self.job.prompt_length,
             cached_tokens=self._cached_tokens,
             logprobs=None if self.job.logprobs is None else self._logprobs,
-            prompt_logprobs=scores and scores.values + [None] * (scores.length - len(scores.values)),
+            prompt_logprobs=scores.values + [None] * (scores.length - len(scores.values)) if scores else None,
         )
         self._text, self._token_ids, self._logprobs, self.scores = [], [], [], None
         return output

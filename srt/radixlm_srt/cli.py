@@ -1,18 +1,23 @@
-"""The `radixlm` command."""
+"""The `radixlm` command. Each subcommand imports what it needs, so that the others start sooner."""
 
 import argparse
 import logging
+import math
+import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from .bench import offline
 from .bench.workloads import WORKLOADS
 from .config import DTYPES, EngineConfig
+from .engine import Engine
 from .errors import EngineError, GenerationError, RequestError
+from .params import SamplingParams
 from .runtime import Runtime
+
+LOAD_FLAGS = ("rate", "concurrency", "requests", "prompt_tokens", "output_tokens")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -29,22 +34,51 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="radixlm", description="Serve, chat with or time a language model.")
+    parser = argparse.ArgumentParser(prog="radixlm", description="Serve, run or time a language model.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    key = {"default": os.environ.get("RADIXLM_API_KEY"), "metavar": "KEY", "help": "default: $RADIXLM_API_KEY"}
+    name = {"metavar": "NAME", "help": "the model's name in requests and replies (default: MODEL)"}
 
-    def command(name: str, run: Any, purpose: str) -> argparse.ArgumentParser:
+    def command(name: str, run: Callable[[argparse.Namespace], object], purpose: str) -> Callable[..., object]:
         # An abbreviation would stop working when a later flag shares its start.
         subparser = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
-        subparser.set_defaults(run=run)
+        subparser.set_defaults(run=run, refuse=subparser.error)
         _add_engine_flags(subparser)
-        return subparser
+        return subparser.add_argument
 
-    bench = command("bench", _bench, "Time the reference workloads.")
-    bench.add_argument("--workloads", nargs="+", choices=list(WORKLOADS), help="default: all on a GPU, single on a CPU")
-    bench.add_argument("--repeat", type=_positive, default=1, metavar="N", help="report the median of N runs")
-    bench.add_argument(
+    add = command("serve", _serve, "Serve OpenAI's and SGLang's HTTP APIs.")
+    add("--host", help="default: 127.0.0.1")
+    add("--port", type=int, help="default: 8000; 0 takes any free one")
+    add("--api-key", **key)
+    add("--served-model-name", **name)
+    add("--allow-origin", action="append", metavar="ORIGIN", help="let pages from this origin call the server (CORS)")
+    add("--max-queue", type=_count, metavar="N", help="waiting requests before 429s begin (default: 4096)")
+    add("--drain-seconds", type=_count, metavar="N", help="how long SIGTERM waits for requests (default: 60)")
+    add("--profile-dir", type=Path, metavar="FOLDER", help="enable /start_profile and /stop_profile")
+
+    add = command("chat", _chat, "Talk to a model in the terminal.")
+    add("--system", metavar="TEXT", help="a system message")
+    add("--temperature", type=float, metavar="T", help="default: the model's")
+    add("--max-tokens", type=_count, metavar="N", help="most tokens in a reply")
+
+    add = command("batch", _batch, "Run a file in OpenAI's batch format. Run it again to resume.")
+    add("input", type=Path, metavar="INPUT")
+    add("-o", "--output", type=Path, required=True, metavar="FILE")
+    add("--served-model-name", **name)
+
+    add = command("bench", _bench, "Time the reference workloads, or load a server.")
+    add("--workloads", nargs="+", choices=list(WORKLOADS), help="default: all on a GPU, single on a CPU")
+    add("--repeat", type=_count, default=1, metavar="N", help="run each N times, on different ids")
+    add(
         "--profile", type=Path, nargs="?", const=Path("trace.json"), metavar="FILE", help="write a torch.profiler trace"
     )
+    add("--url", help="load the OpenAI-compatible server there, which serves MODEL, and start no engine")
+    add("--api-key", **key)
+    add("--rate", type=_rate, metavar="R", help="with --url: requests a second (default: all at once)")
+    add("--concurrency", type=_count, metavar="N", help="with --url: most requests open at once")
+    add("--requests", type=_count, metavar="N", help="with --url and no --workloads: how many (default: 64)")
+    add("--prompt-tokens", type=_count, metavar="N", help="their prompts' length (default: 256)")
+    add("--output-tokens", type=_count, metavar="N", help="their outputs' length (default: 64)")
     return parser
 
 
@@ -53,30 +87,73 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("engine").add_argument
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     add("--dtype", choices=DTYPES)
-    add("--kv-tokens", type=_positive, metavar="N", help="size of the KV pool (default: from free memory)")
-    add("--context-length", type=_positive, metavar="N", help="most tokens in a request (default: the model's)")
+    add("--kv-tokens", type=_count, metavar="N", help="size of the KV pool (default: from free memory)")
+    add("--context-length", type=_count, metavar="N", help="most tokens in a request (default: the model's)")
     add("--memory-fraction", type=float, metavar="F", help="share of the spare memory for the pool (GPU 0.95, CPU 0.3)")
-    add("--max-running", type=_positive, metavar="N", help="most requests in a batch (GPU 512, CPU 64)")
-    add("--step-tokens", type=_positive, metavar="N", help="most tokens in a step (GPU 8192, CPU 1024)")
+    add("--max-running", type=_count, metavar="N", help="most requests in a batch (GPU 512, CPU 64)")
+    add("--step-tokens", type=_count, metavar="N", help="most tokens in a step (GPU 8192, CPU 1024)")
     add("--tokenizer", metavar="MODEL", help="take the tokenizer and chat template from another model")
     add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the model's")
     add("--random-weights", action="store_true", help="for timing: only config.json and a tokenizer are read")
     add("--no-overlap", dest="overlap", action="store_false", help="wait for each step before planning the next")
     add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="share and keep no KV")
     add("--no-cuda-graphs", dest="cuda_graphs", action="store_false", help="launch each decode kernel from Python")
-    add("--quiet", action="store_true", help="print only warnings and errors")
+    add("--quiet", action="store_true", help="print no progress and no status")
 
 
-def _positive(text: str) -> int:
+def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a positive integer")
     return int(text)
 
 
-def _given(kind: Any, args: argparse.Namespace) -> Any:
-    """A settings object from the flags of its fields' names."""
-    return kind(**{f.name: value for f in fields(kind) if (value := getattr(args, f.name)) is not None})
+def _rate(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+    return float(text)
 
 
-def _bench(args: argparse.Namespace) -> None:
-    offline.run(Runtime(_given(EngineConfig, args)), args.workloads, args.repeat, args.profile)
+def _given(kind: Any, args: argparse.Namespace) -> dict[str, Any]:
+    """The flags that are named after the fields of a settings class."""
+    return {field.name: value for field in fields(kind) if (value := getattr(args, field.name)) is not None}
+
+
+def _serve(args: argparse.Namespace) -> None:
+    from .server.app import ServerConfig
+    from .server.serve import serve
+
+    serve(EngineConfig(**_given(EngineConfig, args)), ServerConfig(**_given(ServerConfig, args)))
+
+
+def _chat(args: argparse.Namespace) -> None:
+    from .terminal_chat import chat
+
+    params = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens)
+    with Engine(**_given(EngineConfig, args)) as engine:
+        chat(engine, params, args.system)
+
+
+def _batch(args: argparse.Namespace) -> None:
+    from .server.batch import run_batch
+
+    run_batch(EngineConfig(**_given(EngineConfig, args)), args.input, args.output, args.served_model_name)
+
+
+def _bench(args: argparse.Namespace) -> bool:
+    from .bench import load, offline
+
+    config = EngineConfig(**_given(EngineConfig, args))
+    if not args.url:
+        if flags := [name for name in LOAD_FLAGS if getattr(args, name)]:
+            args.refuse(f"--{flags[0].replace('_', '-')} needs --url")
+        offline.run(Runtime(config), args.workloads, args.repeat, args.profile)
+        return False
+    if args.profile or config != EngineConfig(model=args.model, quiet=args.quiet):
+        args.refuse("--url starts no engine, so --profile and the engine's flags cannot apply")
+    if args.workloads and (args.requests or args.prompt_tokens or args.output_tokens):
+        args.refuse("--workloads sets the number and the lengths of the requests itself")
+    named = {name: WORKLOADS[name] for name in args.workloads or ()}
+    named = named or {
+        "random": load.synthetic(args.requests or 64, args.prompt_tokens or 256, args.output_tokens or 64)
+    }
+    return not load.run(load.LoadConfig(**_given(load.LoadConfig, args)), named, range(args.repeat))

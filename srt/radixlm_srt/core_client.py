@@ -17,7 +17,7 @@ from typing import Any
 import msgspec
 
 from .choice import Choice
-from .errors import EngineError, StartupError
+from .errors import EngineError, RequestError, StartupError
 from .messages import Abort, Call, Command, Failed, FromCore, Progress, Ready, Reply, Start, Stats, Submit, ToCore
 from .stream import Mailbox, wake
 
@@ -134,7 +134,7 @@ class CoreClient:
                 if isinstance(message, Progress):
                     self._deliver(message)
                 elif isinstance(message, Reply) and message.error:
-                    self._calls.pop(message.id).set_exception(EngineError(message.error))
+                    self._calls.pop(message.id).set_exception(RequestError(message.error))
                 elif isinstance(message, Reply):
                     self._calls.pop(message.id).set_result(message.value)
             cause = message.cause

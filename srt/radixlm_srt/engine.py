@@ -10,7 +10,6 @@ from .choice import Choice
 from .config import EngineConfig
 from .errors import RequestError
 from .jobs import check_ids
-from .outputs import Output
 from .params import SamplingParams, check_text
 from .runtime import Prompt, Runtime
 from .stream import Stream
@@ -100,12 +99,7 @@ class Engine:
 
     def _prepare(self, prompts: Any, params: Params) -> tuple[list[Choice], bool]:
         prompts = _plain(prompts)
-        single = (
-            isinstance(prompts, str)
-            or not prompts
-            or not isinstance(prompts[0], str | Sequence)
-            and not _is_array(prompts[0])
-        )
+        single = isinstance(prompts, str) or not prompts or not _is_prompt(prompts[0])
         batch = [prompts] if single else [_plain(prompt) for prompt in prompts]
         each = (
             params
@@ -120,13 +114,11 @@ class Engine:
         return choices, single and len(choices) == 1
 
 
-def _is_array(value: object) -> bool:
-    return getattr(value, "ndim", 0) > 0
+def _is_prompt(value: object) -> bool:
+    return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
 def _plain(prompt: Any) -> Any:
-    if _is_array(prompt):  # numpy's or torch's
-        return prompt.tolist()
-    if not isinstance(prompt, Sequence):
+    if not _is_prompt(prompt):
         raise RequestError(f"A prompt must be text or a list of token ids, not {type(prompt).__name__}", "prompt")
-    return prompt
+    return prompt if isinstance(prompt, Sequence) else prompt.tolist()  # numpy's or torch's array

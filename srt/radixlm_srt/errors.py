@@ -6,11 +6,11 @@ from .outputs import Output
 
 
 class RequestError(ValueError):
-    """A request was refused before any of it ran. ``param`` names the field at fault."""
+    """A request was refused before any of it ran. ``param`` names the field at fault; ``code`` is OpenAI's."""
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.param = param
+        self.param, self.code = param, code
 
 
 class EngineError(RuntimeError):

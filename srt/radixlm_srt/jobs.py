@@ -61,10 +61,10 @@ def make_jobs(
     prompt: Sequence[int], params: SamplingParams, model: ModelDefaults, limits: Limits, ids: Iterator[int]
 ) -> list[Job]:
     """One job for each choice."""
-    tokens = check_ids(prompt, model.vocab, "prompt").tobytes()
-    if not tokens:
+    if not prompt:
         raise RequestError("The prompt is empty", "prompt")
     max_tokens = limits.fit(len(prompt), params.max_tokens)
+    tokens = check_ids(prompt, model.vocab, "prompt").tobytes()
     if params.min_tokens > max_tokens:
         raise RequestError(
             f"min_tokens is {params.min_tokens}, but only {max_tokens} fit after the prompt", "min_tokens"

@@ -9,6 +9,8 @@ from .errors import RequestError
 from .model_config import ModelConfig
 from .outputs import FinishReason, Logprob
 
+TOO_LONG = "context_length_exceeded"
+
 
 class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     """One choice of one validated request, with every default filled in."""
@@ -61,12 +63,14 @@ class Limits(msgspec.Struct, frozen=True):
         room = min(self.context_length, self.kv_tokens)
         limit = f"the {'KV pool holds' if room == self.kv_tokens else 'maximum context length is'} {room} tokens"
         if prompt_length + (max_tokens != 0) > room:
-            raise RequestError(f"The prompt has {prompt_length} tokens, and {limit}, output included", "prompt")
+            raise RequestError(
+                f"The prompt has {prompt_length} tokens, and {limit}, output included", "prompt", TOO_LONG
+            )
         if max_tokens is None:
             return room - prompt_length
         if prompt_length + max_tokens > room:
             message = f"The prompt has {prompt_length} tokens and max_tokens is {max_tokens}, but {limit}"
-            raise RequestError(message, "max_tokens")
+            raise RequestError(message, "max_tokens", TOO_LONG)
         return max_tokens
 
 

@@ -14,7 +14,7 @@ MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_SALT_LENGTH = 1024
 
 _INT32 = 2**31 - 1
-_RANGES = (
+RANGES = (
     ("max_tokens", Integral, 0, _INT32),
     ("min_tokens", Integral, 0, _INT32),
     ("n", Integral, 1, MAX_CHOICES),
@@ -65,7 +65,7 @@ class SamplingParams:
         for name, value in vars(self).items():
             if value is None:
                 self._set(name, getattr(SamplingParams, name))
-        for name, kind, low, high in _RANGES:
+        for name, kind, low, high in RANGES:
             if (value := getattr(self, name)) is not None:
                 self._set(name, _number(name, value, kind, low, high))
         for name in ("include_stop", "ignore_eos", "skip_special_tokens"):

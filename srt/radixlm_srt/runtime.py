@@ -13,11 +13,12 @@ from .core_client import CoreClient
 from .errors import RequestError
 from .hub import find_folder, find_weights
 from .jobs import make_jobs, read_defaults
-from .messages import Start
+from .messages import TOO_LONG, Start
 from .model_config import read_model_config
 from .params import SamplingParams, check_text
 from .stream import Mailbox
 from .text.chat_template import ChatTemplate
+from .text.reasoning import CLOSE
 from .text.tokenizer import Tokenizer
 
 Prompt = str | Sequence[int]
@@ -35,6 +36,7 @@ class Runtime:
         tokenizer_folder = find_folder(config.tokenizer) if config.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder)
         self.template = ChatTemplate(tokenizer_folder, self.tokenizer, config.chat_template)
+        self.thinks = CLOSE in self.template.source or self.tokenizer.backend.token_to_id(CLOSE) is not None
         self.defaults = read_defaults(folder, self.model.vocab, self.tokenizer.named_id("eos_token"))
         weights = [] if config.random_weights else find_weights(config.model, folder)
         self.core = CoreClient(Start(config, self.model, [str(path) for path in weights]))
@@ -63,16 +65,21 @@ class Runtime:
         }
         return "\n".join([f"radixlm is ready in {seconds:.1f} s", *(f"  {k:8} {v}" for k, v in lines.items())])
 
-    def encode(self, prompts: Sequence[Prompt]) -> list[Sequence[int]]:
+    def encode(self, prompts: Sequence[Prompt], add_special_tokens: bool = True) -> list[Sequence[int]]:
         texts = [check_text(prompt, "prompt") for prompt in prompts if isinstance(prompt, str)]
         if "" in texts:  # Even where the tokenizer would make a BOS of it.
             raise RequestError("The prompt is empty", "prompt")
-        encoded = iter(self.tokenizer.encode(texts) if texts else [])
+        context, longest = self.limits.context_length, max(map(len, texts), default=0)
+        # Tokenising megabytes takes seconds, so what cannot fit is refused unread.
+        if longest > context and longest > context * self.tokenizer.longest_token:
+            message = f"The prompt has {longest} characters, and the maximum context length is {context} tokens"
+            raise RequestError(message, "prompt", TOO_LONG)
+        encoded = iter(self.tokenizer.encode(texts, add_special_tokens) if texts else [])
         return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
 
     def encode_chat(self, rendered: str) -> list[int]:
         """The template writes the special tokens, BOS among them."""
-        return self.tokenizer.encode([rendered], add_special_tokens=False)[0]
+        return list(self.encode([rendered], add_special_tokens=False)[0])
 
     def prepare(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> list[Choice]:
         """Tokenise and validate a whole call, so that none of it runs unless all of it can."""
@@ -81,7 +88,8 @@ class Runtime:
             try:
                 jobs = make_jobs(prompt, own, self.defaults, self.limits, self._job_ids)
             except RequestError as error:
-                raise RequestError(f"Prompt {i}: {error}" if len(prompts) > 1 else str(error), error.param) from None
+                message = f"Prompt {i}: {error}" if len(prompts) > 1 else str(error)
+                raise RequestError(message, error.param, error.code) from None
             scores = None if own.prompt_logprobs is None else PromptScores(len(prompt), own.prompt_logprobs_start)
             for job in jobs:
                 choices.append(Choice(len(choices), job, prompt, own, self.tokenizer, scores))

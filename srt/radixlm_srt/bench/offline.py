@@ -1,7 +1,6 @@
 """Runs the reference workloads through an engine in this process, and prints a table."""
 
 import random
-import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,80 +13,85 @@ from . import workloads
 from .floor import Floor
 from .trace import decode_idle
 
-# A workload with two calls of different kinds gets a row for each.
-ROW_NAMES = {"long": ("long-prefill", "long-decode")}
+ROW_NAMES = {"long": ("long-prefill", "long-decode")}  # The calls of any other workload are summed.
+ROW = "{:14}{:>9}{:>14}{:>12}{:>12}{:>9}{:>10}"
 
 
-class Call(NamedTuple):
+class Timing(NamedTuple):
     seconds: float
     floor: float
-    prompt_tokens: int
-    cached_tokens: int
-    output_tokens: int
+    prompt_tokens: float
+    cached_tokens: float
+    output_tokens: float
 
 
-def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Path | None) -> None:
-    on_gpu = runtime.core.ready.device != "cpu"
-    names = names or (list(workloads.WORKLOADS) if on_gpu else ["single"])
-    rates = runtime.core.call("measure_device")
-    print(
-        f"This device reads {rates['bytes_per_s'] / 1e9:,.0f} GB/s and multiplies at {rates['flops'] / 1e12:,.2f} TFLOP/s."
-    )
-    floor = Floor(runtime.model, runtime.core.ready.itemsize, **rates)
-    calls: list[Call] = []
+class Timer:
+    """A workload's ``generate``, which records each call."""
 
-    def generate(requests: list[workloads.Request]) -> list[list[int]]:
+    def __init__(self, runtime: Runtime, floor: Floor) -> None:
+        self._runtime, self._floor = runtime, floor
+        self.timings: list[Timing] = []
+
+    def __call__(self, requests: list[workloads.Request]) -> list[list[int]]:
         start = time.perf_counter()
-        params = [_params(request) for request in requests]
-        outputs = runtime.submit([request.prompt for request in requests], params).get(whole=True)
+        # Each setting is given, since the model's own defaults would change the work.
+        params = [
+            SamplingParams(
+                max_tokens=count, temperature=t, ignore_eos=True, top_k=0, top_p=1, min_p=0, repetition_penalty=1
+            )
+            for _, count, t in requests
+        ]
+        outputs = self._runtime.submit([request.prompt for request in requests], params).get(whole=True)
         seconds, ids = time.perf_counter() - start, [output.token_ids for output in outputs]
         if [len(output) for output in ids] != [request.max_tokens for request in requests]:
             raise RuntimeError("An output is not max_tokens long")
         prompt_tokens, cached = sum(o.prompt_tokens for o in outputs), sum(o.cached_tokens for o in outputs)
-        calls.append(Call(seconds, floor.seconds(requests, ids), prompt_tokens, cached, sum(map(len, ids))))
+        self.timings.append(
+            Timing(seconds, self._floor.seconds(requests, ids), prompt_tokens, cached, sum(map(len, ids)))
+        )
         return ids
 
+    def rows(self, name: str, seed: int) -> list[Timing]:
+        self.timings = []
+        workloads.WORKLOADS[name](self, random.Random(f"{name}-{seed}"))
+        return self.timings if name in ROW_NAMES else [Timing(*map(sum, zip(*self.timings, strict=True)))]
+
+
+def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Path | None) -> None:
+    on_gpu, rates = runtime.core.ready.device != "cpu", runtime.core.call("measure_device")
+    print(
+        f"This device reads {rates['bytes_per_s'] / 1e9:,.0f} GB/s and multiplies {rates['flops'] / 1e12:.2f} TFLOP/s."
+    )
+    timer = Timer(runtime, Floor(runtime.model, runtime.core.ready.itemsize, **rates))
     try:
         if on_gpu:
-            workloads.warm_up(generate)
+            workloads.warm_up(timer)
         else:  # The full warm-up would take a CPU minutes.
-            generate([workloads.Request(workloads.ids(random.Random("warm-up"), 128), 16)])
+            timer([workloads.Request(workloads.ids(random.Random("warm-up"), 128), 16)])
     except RequestError as error:
         print(f"The warm-up was cut short: {error}")
 
     if profile:
         runtime.core.call("start_profile")
-    print(
-        f"{'workload':14}{'seconds':>9}{'output tok/s':>14}{'all tok/s':>12}{'cache hits':>12}{'floor s':>9}{'of limit':>10}"
-    )
-    for name in names:
-        runs = []
+    print(ROW.format("workload", "seconds", "output tok/s", "all tok/s", "cache hits", "floor s", "of limit"))
+    for name in names or (list(workloads.WORKLOADS) if on_gpu else ["single"]):
         try:
-            for seed in range(repeat):
-                calls.clear()
-                workloads.WORKLOADS[name](generate, random.Random(f"{name}-{seed}"))
-                runs.append(list(calls) if name in ROW_NAMES else [Call(*map(sum, zip(*calls, strict=True)))])  # type: ignore[arg-type]
+            runs = [timer.rows(name, seed) for seed in range(repeat)]
         except RequestError as error:
             print(f"{name:14}skipped: {error}")
             continue
-        for row_name, results in zip(ROW_NAMES.get(name, [name]), zip(*runs, strict=True), strict=True):
-            print(_row(row_name, statistics.median_low(results)), flush=True)  # type: ignore[type-var]
+        for row_name, timings in zip(ROW_NAMES.get(name, [name]), zip(*runs, strict=True), strict=True):
+            print(_row(row_name, sorted(timings)[repeat // 2]), flush=True)
     if profile:
         runtime.core.call("stop_profile", str(profile.resolve()))
         print(f"The trace is in {profile}. Profiling slows the times above.")
         if idle := decode_idle(profile):
-            print(
-                f"In {idle.steps} steady decode steps of {idle.step_ms:.2f} ms, the GPU was idle {idle.share:.1%} of the time."
-            )
+            print(f"The GPU was idle for {idle.share:.1%} of {idle.steps} decode steps of {idle.step_ms:.2f} ms.")
 
 
-def _params(request: workloads.Request) -> SamplingParams:
-    # The model's own sampling defaults would change the work.
-    plain = {"top_k": 0, "top_p": 1, "min_p": 0, "repetition_penalty": 1}
-    return SamplingParams(max_tokens=request.max_tokens, temperature=request.temperature, ignore_eos=True, **plain)  # type: ignore[arg-type]
-
-
-def _row(name: str, call: Call) -> str:
-    output_rate, rate = call.output_tokens / call.seconds, (call.prompt_tokens + call.output_tokens) / call.seconds
-    hits, share = call.cached_tokens / call.prompt_tokens, call.floor / call.seconds
-    return f"{name:14}{call.seconds:9.2f}{output_rate:14,.0f}{rate:12,.0f}{hits:12.1%}{call.floor:9.2f}{share:10.0%}"
+def _row(name: str, timing: Timing) -> str:
+    seconds, floor, prompt, cached, output = timing
+    rates = f"{output / seconds:,.0f}", f"{(prompt + output) / seconds:,.0f}"
+    return ROW.format(
+        name, f"{seconds:.2f}", *rates, f"{cached / prompt:.1%}", f"{floor:.2f}", f"{floor / seconds:.0%}"
+    )

@@ -14,7 +14,7 @@ class KVCache:
     def __init__(self, size: int, share: bool) -> None:
         self.size = size
         self.tree = RadixTree()
-        self.free = array("i", np.arange(size, PADDING_SLOT, -1, np.int32).tobytes())
+        self.free = array("i", np.arange(size, PADDING_SLOT, -1, dtype=np.int32).tobytes())
         self._share = share
 
     @property

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Sequence
-from functools import cache
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from ..errors import StartupError
 from ..hub import read_json
 
 SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
+THINKING_TAGS = ("<think>", "</think>")
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -39,7 +40,8 @@ class Tokenizer:
         }
         self._add_listed_tokens()
         added = self.backend.get_added_tokens_decoder()
-        self.special_ids = frozenset(i for i, token in added.items() if token.special)
+        # The tags around a thought must reach the text, where the reply is parted at them.
+        self.special_ids = frozenset(i for i, t in added.items() if t.special and t.content not in THINKING_TAGS)
         self._added = {i: token.content for i, token in added.items()}
         self._read_decoder(path)
         self.token_bytes = cache(self._token_bytes)
@@ -68,6 +70,10 @@ class Tokenizer:
         adds_space = steps.get("Metaspace", {"prepend_scheme": "never"}).get("prepend_scheme") != "never"
         # SentencePiece puts a space before a text's first word, which decoding takes away again.
         self.drops_first_space = adds_space or "Strip" in steps
+
+    @cached_property
+    def longest_token(self) -> int:
+        return max(map(len, self.backend.get_vocab()))
 
     def named_id(self, name: str) -> int | None:
         return self.backend.token_to_id(self.named[name]) if name in self.named else None

@@ -9,7 +9,8 @@ from ..model_config import ModelConfig
 from .logprobs import ROWS_AT_ONCE
 
 MIN_KV_TOKENS = 256
-GRAPH_BYTES = 2**29  # the graphs' own activations, and FlashInfer's buffers for each
+CUDA_BYTES = 2**30  # kernels that load on first use, cuBLAS's workspaces, and the allocator's slack
+GRAPH_BYTES = 2**29  # the graphs, and FlashInfer's buffers for each
 
 
 def plan_memory(
@@ -28,7 +29,7 @@ def plan_memory(
     activations = step_tokens * (4 * model.intermediate + 8 * model.hidden) * dtype.itemsize
     # Logits: a graph's, a step's and an edited float32 copy; then a sort's or a softmax's temporaries.
     logits = model.vocab * (rows * (2 * dtype.itemsize + 4) + min(rows, ROWS_AT_ONCE) * 40)
-    working = activations + logits + (GRAPH_BYTES if flashinfer else 0)
+    working = activations + logits + CUDA_BYTES * on_gpu + GRAPH_BYTES * flashinfer
     # For each position: the token, slot and page tables and RoPE's; and torch attention's masks.
     per_position = 12 * (rows + 1) + 4 * model.head_size + (0 if flashinfer else step_tokens * (dtype.itemsize + 1))
     per_token = model.kv_values * dtype.itemsize

@@ -127,7 +127,8 @@ class ModelRunner:
 
     def sample(self, step: Step, forward: Forward) -> Sampled:
         spans = [span for span in step.spans if span.samples]
-        tokens, scores, done = None, [], None
+        scores: list[Scores] = []
+        tokens = done = None
         if forward.logits is not None:
             picked, scores = sample(spans, forward.logits, self.tokens, self.model.kernels)
             tokens = to_host(picked)

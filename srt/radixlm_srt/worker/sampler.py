@@ -4,7 +4,7 @@ The order is transformers': penalties and bias, temperature, top-k, top-p, min-p
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
@@ -44,7 +44,7 @@ def _select(
         yield upload(np.array(part), device), [spans[i] for i in part]
 
 
-def _columns(rows: list[tuple[float, ...]], dtype: type, device: torch.device) -> tuple[Tensor, ...]:
+def _columns(rows: Sequence[tuple[float, ...]], dtype: type, device: torch.device) -> tuple[Tensor, ...]:
     return upload(np.array(rows, dtype), device).split(1, dim=1)  # type: ignore[no-any-return]
 
 

@@ -18,7 +18,7 @@ from .memory import plan_memory
 from .runner import ModelRunner
 from .weights import load_model
 
-COMPILING = "Compiling FlashInfer's attention kernels. This takes a minute or two, once for each head size."
+COMPILING = "Compiling FlashInfer's attention kernels. This takes a few minutes, once for each head size."
 
 
 def start_core(start: Start) -> tuple[Core, ModelRunner, Ready]:

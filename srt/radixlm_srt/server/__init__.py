@@ -1,0 +1,1 @@
+"""HTTP routes and wire types: OpenAI's, and SGLang's native ones."""

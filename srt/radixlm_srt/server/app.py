@@ -1,0 +1,167 @@
+"""The routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+from typing import TypeVar
+
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.middleware.cors import CORSMiddleware
+
+from ..errors import EngineError, RequestError
+from ..runtime import Runtime
+from . import info
+from .body import Body, parse_json
+from .chat import chat_call
+from .completions import completion_call
+from .errors import ApiError
+from .generate import GenerateBody, generate_call
+from .http import CountResponses, GenerationResponse, RequireKey, error_response, json_response, read_body
+from .metrics import Metrics, log_status
+from .openai_types import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from .openapi import request_body
+from .service import Call, Json, Service
+
+INLINE_BYTES = 4096  # a longer body is parsed and tokenised in a thread, to keep other streams moving
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServerConfig:
+    host: str = "127.0.0.1"
+    port: int = 8000
+    api_key: str | None = None
+    served_model_name: str | None = None
+    allow_origin: list[str] | None = None
+    max_queue: int = 4096
+    drain_seconds: int = 60
+    profile_dir: Path | None = None
+
+
+def create_app(runtime: Runtime, config: ServerConfig) -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        status = asyncio.create_task(log_status(runtime.core))
+        yield
+        status.cancel()
+
+    # No documentation pages: they would load scripts from another host.
+    app = FastAPI(title="radixlm", version=info.package_version(), lifespan=lifespan, docs_url=None, redoc_url=None)
+    service, metrics = Service(runtime, config.served_model_name), Metrics(runtime.core)
+    _add_body_routes(app, service, metrics, config.max_queue)
+    _add_plain_routes(app, service, metrics)
+    if config.profile_dir:
+        _add_profile_routes(app, runtime, config.profile_dir)
+
+    async def on_error(request: Request, error: Exception) -> Response:
+        if not isinstance(error, HTTPException):
+            return error_response(error)
+        response = error_response(ApiError(error.status_code, f"{error.detail}: {request.method} {request.url.path}"))
+        response.headers.update(error.headers or {})
+        return response
+
+    for kind in (ApiError, RequestError, EngineError, HTTPException, Exception):
+        app.add_exception_handler(kind, on_error)
+    # The last added runs first. A browser's preflight carries no key, so CORS must come before that check.
+    if config.api_key:
+        app.add_middleware(RequireKey, key=config.api_key)
+    if config.allow_origin:
+        app.add_middleware(CORSMiddleware, allow_origins=config.allow_origin, allow_methods=["*"], allow_headers=["*"])
+    app.add_middleware(CountResponses, counter=metrics.responses)
+    return app
+
+
+def _add_body_routes(app: FastAPI, service: Service, metrics: Metrics, max_queue: int) -> None:
+    core = service.runtime.core
+
+    async def handle(request: Request, handler: Callable[[Service, Json], T]) -> T:
+        data = await read_body(request)
+        if len(data) <= INLINE_BYTES:
+            return handler(service, parse_json(data))
+        return await asyncio.to_thread(lambda: handler(service, parse_json(data)))
+
+    def check_room(choices: int) -> None:
+        # An idle server takes any valid request, or a large one could never run.
+        if core.open_jobs and core.open_jobs + choices > core.ready.limits.max_running + max_queue:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
+
+    def add_generating(path: str, body: type[Body], make_call: Callable[[Service, Json], Call]) -> None:
+        @app.post(path, name=make_call.__name__, openapi_extra=request_body(body, service))
+        async def route(request: Request) -> Response:
+            arrival = time.perf_counter()
+            check_room(1)
+            call = await handle(request, make_call)
+            check_room(len(call.choices))
+            metrics.arrived(call.choices, arrival)
+            return GenerationResponse(call, core.submit(call.choices))
+
+    def add_answering(path: str, body: type[Body], answer: Callable[[Service, Json], Json]) -> None:
+        @app.post(path, name=answer.__name__, openapi_extra=request_body(body, service))
+        async def route(request: Request) -> Response:
+            return json_response(await handle(request, answer))
+
+    add_generating("/v1/chat/completions", ChatBody, chat_call)
+    add_generating("/v1/completions", CompletionBody, completion_call)
+    add_generating("/generate", GenerateBody, generate_call)
+    add_answering("/tokenize", TokenizeBody, info.tokenize)
+    add_answering("/detokenize", DetokenizeBody, info.detokenize)
+
+
+def _add_plain_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
+    core, card = service.runtime.core, info.model_card(service, created=int(time.time()))
+
+    @app.get("/health")
+    async def health() -> Response:
+        if core.failure:
+            raise EngineError(core.failure)
+        return json_response({"status": "ok"})
+
+    @app.get("/v1/models")
+    async def models() -> Response:
+        return json_response({"object": "list", "data": [card]})
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> Response:
+        service.check_model(name)
+        return json_response(card)
+
+    @app.get("/get_model_info")
+    @app.get("/model_info")
+    async def model_info() -> Response:
+        return json_response(info.model_info(service))
+
+    @app.get("/get_server_info")
+    @app.get("/server_info")
+    async def server_info() -> Response:
+        return json_response(info.server_info(service))
+
+    @app.get("/flush_cache")
+    @app.post("/flush_cache")
+    def flush_cache() -> Response:
+        return json_response({"flushed_tokens": core.call("flush_cache")})
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+def _add_profile_routes(app: FastAPI, runtime: Runtime, folder: Path) -> None:
+    @app.get("/start_profile")
+    @app.post("/start_profile")
+    def start_profile() -> Response:
+        runtime.core.call("start_profile")
+        return json_response({"status": "recording"})
+
+    @app.get("/stop_profile")
+    @app.post("/stop_profile")
+    def stop_profile() -> Response:
+        path = str(folder.resolve() / f"trace-{datetime.now():%Y%m%d-%H%M%S-%f}.json")
+        runtime.core.call("stop_profile", path)
+        return json_response({"trace": path})

@@ -1,0 +1,143 @@
+"""HTTP mechanics: reading a body, the API key, and replies that notice a client's hang-up.
+
+The middleware is plain ASGI. Starlette's BaseHTTPMiddleware would hide the hang-up.
+"""
+
+import asyncio
+import hashlib
+import hmac
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import orjson
+from prometheus_client import Counter
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from ..errors import EngineError, GenerationError
+from ..outputs import Output
+from ..stream import Mailbox
+from .body import MAX_BODY_BYTES
+from .errors import ApiError
+from .service import Call, Json
+
+INLINE_TOKENS = 512  # a reply with more logprobs than this is written in a thread, to keep other streams moving
+
+T = TypeVar("T")
+
+
+def json_response(value: Any) -> Response:
+    return Response(orjson.dumps(value), media_type="application/json")
+
+
+def error_response(error: Exception) -> Response:
+    error = ApiError.of(error)
+    return Response(orjson.dumps(error.body()), error.status, error.headers(), "application/json")
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = ApiError(413, f"The request body is over {MAX_BODY_BYTES // 2**20} MiB")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    data = bytearray()
+    try:
+        async for chunk in request.stream():
+            data += chunk
+            if len(data) > MAX_BODY_BYTES:
+                raise too_large
+    except ClientDisconnect:
+        raise ApiError(400, "The request ended before its body did") from None
+    return bytes(data)
+
+
+class RequireKey:
+    def __init__(self, app: ASGIApp, key: str) -> None:
+        self._app = app
+        # Digests have one length, so the comparison does not give away the key's.
+        self._digest = hashlib.sha256(key.encode()).digest()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        if scope["type"] != "lifespan" and scope["path"] != "/health":
+            scheme, _, key = dict(scope["headers"]).get(b"authorization", b"").partition(b" ")
+            if (
+                not hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
+                or scheme.lower() != b"bearer"
+            ):
+                message = "Missing or incorrect API key. Send it as `Authorization: Bearer KEY`."
+                app = error_response(ApiError(401, message, code="invalid_api_key"))
+        await app(scope, receive, send)
+
+
+class CountResponses:
+    def __init__(self, app: ASGIApp, counter: Counter) -> None:
+        self._app, self._counter = app, counter
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def counting(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                self._counter.labels(message["status"]).inc()
+            await send(message)
+
+        await self._app(scope, receive, counting)
+
+
+class GenerationResponse(Response):
+    """Sends a started call's outputs, whole or as server-sent events."""
+
+    def __init__(self, call: Call, mailbox: Mailbox) -> None:
+        super().__init__()
+        self._call, self._mailbox = call, mailbox
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def abort_on_hang_up() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            self._mailbox.abort()
+
+        watcher = asyncio.create_task(abort_on_hang_up())
+        try:
+            if self._call.stream:
+                await self._stream(send)
+            else:
+                await (await self._whole())(scope, receive, send)
+        finally:
+            watcher.cancel()
+            self._mailbox.abort()
+
+    async def _whole(self) -> Response:
+        try:
+            outputs = await self._mailbox.get_async(whole=True)
+        except (EngineError, GenerationError) as error:
+            return error_response(error)
+        return json_response(await _write(outputs, lambda: self._call.writer.whole(outputs)))
+
+    async def _stream(self, send: Send) -> None:
+        # The last header keeps nginx from collecting the events.
+        headers = [
+            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"cache-control", b"no-cache"),
+            (b"x-accel-buffering", b"no"),
+        ]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        writer = self._call.writer
+        try:
+            while outputs := await self._mailbox.get_async(whole=False):
+                if body := await _write(
+                    outputs, lambda: _encode(e for output in outputs for e in writer.events(output))
+                ):
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+            last = writer.last_events()
+        except (EngineError, GenerationError) as error:
+            last = [ApiError.of(error).body()]
+        await send({"type": "http.response.body", "body": _encode(last) + b"data: [DONE]\n\n"})
+
+
+async def _write(outputs: list[Output], write: Callable[[], T]) -> T:
+    scored = sum(len(output.logprobs or ()) + len(output.prompt_logprobs or ()) for output in outputs)
+    return await asyncio.to_thread(write) if scored > INLINE_TOKENS else write()
+
+
+def _encode(events: Iterable[Json]) -> bytes:
+    return b"".join(b"data: %b\n\n" % orjson.dumps(event) for event in events)

@@ -1,0 +1,72 @@
+"""The routes that answer without running the model."""
+
+from importlib.metadata import PackageNotFoundError, version
+
+import msgspec
+
+from ..errors import RequestError
+from ..jobs import check_ids
+from .openai_types import DetokenizeBody, TokenizeBody
+from .service import Json, Service, check_batch_size
+
+
+def package_version() -> str:
+    try:
+        return version("radixlm")
+    except PackageNotFoundError:  # Run from a checkout.
+        return "unknown"
+
+
+def model_card(service: Service, created: int) -> Json:
+    card = {"id": service.model_name, "object": "model", "created": created, "owned_by": "radixlm"}
+    return card | {"root": service.runtime.config.model, "max_model_len": service.runtime.limits.context_length}
+
+
+def model_info(service: Service) -> Json:
+    config = service.runtime.config
+    return {
+        "model_path": config.model,
+        "tokenizer_path": config.tokenizer or config.model,
+        "served_model_name": service.model_name,
+        "model_type": service.runtime.model.family,
+        "is_generation": True,
+    }
+
+
+def server_info(service: Service) -> Json:
+    ready = service.runtime.core.ready
+    return model_info(service) | {
+        "version": package_version(),
+        "device": ready.device,
+        "dtype": ready.dtype,
+        "kernels": ready.kernels,
+        "context_length": ready.limits.context_length,
+        "max_total_num_tokens": ready.limits.kv_tokens,
+        "max_running_requests": ready.limits.max_running,
+        "stats": msgspec.structs.asdict(service.runtime.core.stats),
+    }
+
+
+def tokenize(service: Service, fields: Json) -> Json:
+    body, runtime = service.read(fields, TokenizeBody), service.runtime
+    service.check_model(body.model)
+    if body.messages is not None and body.prompt is None:
+        options = (body.continue_final_message, body.add_generation_prompt, body.chat_template_kwargs)
+        texts = [runtime.template.render(body.messages, *options)]
+    elif body.prompt is not None and body.messages is None:
+        texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    else:
+        raise RequestError("Give either prompt or messages", "prompt")
+    check_batch_size(len(texts), "prompt")
+    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
+    ids, limit = runtime.tokenizer.encode(texts, special), runtime.limits.context_length
+    if isinstance(body.prompt, list):
+        return {"tokens": ids, "count": [len(own) for own in ids], "max_model_len": limit}
+    return {"tokens": ids[0], "count": len(ids[0]), "max_model_len": limit}
+
+
+def detokenize(service: Service, fields: Json) -> Json:
+    body, runtime = service.read(fields, DetokenizeBody), service.runtime
+    service.check_model(body.model)
+    text = runtime.tokenizer.decode(check_ids(body.tokens, runtime.model.vocab, "tokens"), body.skip_special_tokens)
+    return {"prompt": text, "text": text}  # vLLM's name, and SGLang's

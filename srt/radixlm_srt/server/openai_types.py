@@ -1,0 +1,112 @@
+"""The bodies of OpenAI's requests, with the extensions that vLLM's and SGLang's users send."""
+
+from typing import Any, ClassVar
+
+import msgspec
+
+from .body import Body
+
+CONSTRAINTS: dict[str, tuple[object, ...]] = dict.fromkeys(("regex", "json_schema", "ebnf", "structural_tag"), ())
+
+
+class StreamOptions(msgspec.Struct):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(Body, kw_only=True):
+    model: str = ""
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    max_tokens: int | None = None
+    n: int = 1
+    temperature: float | None = None
+    top_p: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    logit_bias: dict[int, float] | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    # Extensions.
+    top_k: int | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    min_tokens: int | None = None
+    stop_token_ids: list[int] | None = None
+    ignore_eos: bool | None = None
+    skip_special_tokens: bool | None = None
+    include_stop_str_in_output: bool = False  # vLLM's name
+    no_stop_trim: bool = False  # SGLang's
+    cache_salt: str | None = None
+    priority: int | None = None
+
+    INERT: ClassVar[tuple[str, ...]] = ("user", "request_id", "rid", "spaces_between_special_tokens")
+    REFUSED = {
+        **CONSTRAINTS,
+        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
+        **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds", "lora_path", "extra_key"), ()),
+        **dict.fromkeys(("custom_logit_processor", "session_params", "stop_regex", "allowed_token_ids"), ()),
+        **dict.fromkeys(("bad_words", "logits_processors"), ([],)),
+        **dict.fromkeys(("use_beam_search", "return_hidden_states"), (False,)),
+        **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
+        "response_format": ({"type": "text"},),
+        "length_penalty": (1,),
+    }
+
+
+class CompletionBody(GenerationBody, kw_only=True):
+    prompt: str | list[int | str | list[int]]
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+    echo: bool = False
+    best_of: int | None = None
+    add_special_tokens: bool = True
+
+    REFUSED = {**GenerationBody.REFUSED, "suffix": ("",)}
+
+
+class ChatBody(GenerationBody, kw_only=True):
+    messages: list[dict[str, Any]]
+    max_completion_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    reasoning_effort: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+    separate_reasoning: bool = True
+
+    INERT = (
+        *GenerationBody.INERT,
+        *("metadata", "safety_identifier", "service_tier", "parallel_tool_calls"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    )
+    REFUSED = {
+        **GenerationBody.REFUSED,
+        **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation", "chat_template"), ()),
+        **dict.fromkeys(("tools", "functions", "documents"), ([],)),
+        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
+        **dict.fromkeys(("stream_reasoning", "include_reasoning"), (True,)),
+        "best_of": (1,),
+        "modalities": (["text"],),
+        "verbosity": ("medium",),
+    }
+
+
+class TokenizeBody(Body, kw_only=True):
+    model: str = ""
+    prompt: str | list[str] | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+    chat_template_kwargs: dict[str, Any] = {}
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+    REFUSED = {"tools": ([],), "chat_template": (), "return_token_strs": (False,)}
+
+
+class DetokenizeBody(Body, kw_only=True):
+    model: str = ""
+    tokens: list[int]
+    skip_special_tokens: bool = False

@@ -1,0 +1,75 @@
+"""What the routes of every API share, apart from HTTP. `radixlm batch` runs on it too."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple, Protocol
+
+from ..choice import Choice
+from ..errors import RequestError
+from ..outputs import Output
+from ..runtime import Prompt, Runtime
+from .body import BodyReader
+from .errors import ApiError
+
+MAX_CHOICES_PER_REQUEST = 2048  # prompts times n
+
+Json = dict[str, Any]
+
+
+class Writer(Protocol):
+    """Puts one request's outputs into its API's shapes."""
+
+    def whole(self, outputs: list[Output]) -> Json | list[Json]: ...
+
+    def events(self, output: Output) -> list[Json]: ...
+
+    def last_events(self) -> list[Json]: ...
+
+
+class Call(NamedTuple):
+    """A validated request that has not been started."""
+
+    choices: list[Choice]
+    writer: Writer
+    stream: bool
+
+
+class Service:
+    def __init__(self, runtime: Runtime, model_name: str | None) -> None:
+        self.runtime = runtime
+        self.model_name = model_name or runtime.config.model
+        self.read = BodyReader().read
+
+    def check_model(self, name: str) -> None:
+        # SGLang's documentation has its users send "default".
+        if name not in (self.model_name, "default", ""):
+            message = f"The model {name!r:.200} does not exist. The one served here is {self.model_name!r}."
+            raise ApiError(404, message, "model", "model_not_found")
+
+
+def prompt_batch(prompt: str | list[Any], name: str) -> tuple[Sequence[Prompt], bool]:
+    """The prompts in a field that takes one or many, and whether it held just one."""
+    kinds = {int} if isinstance(prompt, str) else set(map(type, prompt))
+    if len(kinds) > 1:
+        raise RequestError(f"{name} must be text, token ids, or a list of one of those kinds", name)
+    return (prompt, False) if kinds - {int} else ([prompt], True)
+
+
+def check_batch_size(choices: int, name: str) -> None:
+    if choices > MAX_CHOICES_PER_REQUEST:
+        raise RequestError(
+            f"Prompts times n is {choices}, and the most in one request is {MAX_CHOICES_PER_REQUEST}", name
+        )
+
+
+@contextmanager
+def wire_names(names: Mapping[str, str]) -> Iterator[None]:
+    """Make errors name a field as the client sent it, where the runtime calls it something else."""
+    try:
+        yield
+    except RequestError as error:
+        if error.param is None or error.param not in names:
+            raise
+        name = names[error.param]
+        message = str(error) if error.param == "prompt" else str(error).replace(error.param, name)
+        raise RequestError(message, name, error.code) from None

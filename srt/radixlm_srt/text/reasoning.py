@@ -1,0 +1,50 @@
+"""Parts a thinking model's reply into reasoning and content, however the text is divided on arrival."""
+
+from .pipeline import partial_match
+from .tokenizer import THINKING_TAGS
+
+OPEN, CLOSE = THINKING_TAGS
+
+
+def starts_thinking(prompt: str, begun_reply: str) -> bool:
+    """Whether the template, or the reply that is being continued, has opened the thought already."""
+    if begun_reply:
+        return begun_reply.rfind(OPEN) > begun_reply.rfind(CLOSE)
+    return prompt.rstrip().endswith(OPEN)
+
+
+class ReasoningSplitter:
+    """Only a thought at the very start counts. Newlines next to the tags belong to neither part."""
+
+    def __init__(self, thinking: bool, continued: bool = False) -> None:
+        self._state = "thinking" if thinking else "undecided"
+        self._after_tag = thinking and not continued
+        self._held = ""
+
+    def push(self, text: str, final: bool) -> tuple[str, str]:
+        """The reasoning and the content that are now certain."""
+        text, self._held, reasoning = self._held + text, "", ""
+        if self._state == "undecided":
+            start = text.lstrip()
+            if start.startswith(OPEN):
+                self._state, self._after_tag, text = "thinking", True, start.removeprefix(OPEN)
+            elif OPEN.startswith(start) and not final:
+                self._held = text
+                return "", ""
+            else:
+                self._state = "answering"
+        if self._state == "thinking":
+            text = self._trim(text)
+            reasoning, closed, rest = text.partition(CLOSE)
+            if not closed:
+                certain = text if final else text[: len(text) - partial_match(text, CLOSE)].rstrip("\n")
+                self._held = text[len(certain) :]
+                return certain, ""
+            self._state, self._after_tag, reasoning, text = "answering", True, reasoning.rstrip("\n"), rest
+        return reasoning, self._trim(text)
+
+    def _trim(self, text: str) -> str:
+        if self._after_tag:
+            text = text.lstrip("\n")
+            self._after_tag = not text
+        return text

@@ -1,0 +1,34 @@
+"""Imports point one way: language, runtime, kernels."""
+
+import ast
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def importers(folder, *packages):
+    """The files under a folder that import any of the packages."""
+    found = set()
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                names = [alias.name for alias in node.names] if isinstance(node, ast.Import) else [node.module or ""]
+                if {name.partition(".")[0] for name in names} & set(packages):
+                    found.add(path.relative_to(ROOT / folder).parts[1])
+    return found
+
+
+def test_the_arrows():
+    assert importers("kernels", "radixlm", "radixlm_srt") == importers("srt", "radixlm") == set()
+    assert importers("lang", "radixlm_srt") == {"backends.py"}
+
+
+def test_only_the_worker_and_the_models_use_torch():
+    heavy = ("torch", "triton", "radixlm_kernels", "worker", "models")
+    assert importers("srt", *heavy) == {"worker", "models"}
+    assert importers("lang", *heavy) == importers("srt", "transformers") == set()
+
+
+def test_no_source_root_is_a_package():
+    # A package named `kernels` would shadow the one that transformers imports.
+    assert not list(ROOT.glob("*/__init__.py"))

@@ -1,0 +1,79 @@
+"""SGLang's routes."""
+
+import pytest
+
+SCORE = {"sampling_params": {"max_new_tokens": 0, "regex": None, "stop": None}, "return_logprob": True}
+
+
+def test_one_or_many_with_their_own_parameters(tiny_server):
+    params = [{"max_new_tokens": count, "temperature": 0, "ignore_eos": True} for count in (3, 5)]
+    many = tiny_server.post("/generate", text=["the fox", "a dog"], sampling_params=params)
+    one = tiny_server.post(
+        "/generate", input_ids=tiny_server.post("/tokenize", prompt="a dog")["tokens"], sampling_params=params[1]
+    )
+    assert [result["meta_info"]["finish_reason"] for result in many] == [
+        {"type": "length", "length": n} for n in (3, 5)
+    ]
+    assert (one["text"], one["output_ids"]) == (many[1]["text"], many[1]["output_ids"])
+
+
+def test_streamed_text_is_cumulative(tiny_server):
+    request = {"text": "the", "sampling_params": {"max_new_tokens": 200, "sampling_seed": 0, "ignore_eos": True}}
+    events, whole = tiny_server.events("/generate", **request), tiny_server.post("/generate", **request)
+    assert all(whole["text"].startswith(event["text"]) for event in events)
+    assert events[-1]["text"] == whole["text"]
+    assert [event["meta_info"]["finish_reason"] is None for event in events] == [True] * (len(events) - 1) + [False]
+
+
+def test_the_first_logprob_is_a_number_unless_it_is_position_0(real_server):
+    def scores(start):
+        request = {"text": "The capital of France", "logprob_start_len": start, "return_text_in_logprobs": True}
+        return real_server.post("/generate", **SCORE, **request)["meta_info"]["input_token_logprobs"]
+
+    everything = scores(0)
+    assert everything[0] == [None, 504, "The"]
+    assert scores(None)[0] == everything[0]
+    assert scores(2) == [[pytest.approx(value, abs=1e-3), *rest] for value, *rest in everything[2:]]
+    assert scores(-1) == scores(9) == []
+
+
+def test_output_logprobs_and_alternatives(tiny_server):
+    params = {"max_new_tokens": 2, "temperature": 0, "ignore_eos": True}
+    result = tiny_server.post("/generate", text="the", sampling_params=params, return_logprob=True, top_logprobs_num=3)
+    meta = result["meta_info"]
+    assert [entry[1:] for entry in meta["output_token_logprobs"]] == [[token, None] for token in result["output_ids"]]
+    assert [top[0] for top in meta["output_top_logprobs"]] == meta["output_token_logprobs"]
+
+
+def test_flush_cache(tiny_server):
+    def cached():
+        return tiny_server.post("/generate", input_ids=[9] * 20, sampling_params={"max_new_tokens": 0})["meta_info"][
+            "cached_tokens"
+        ]
+
+    cached()
+    assert cached() == 19
+    assert tiny_server.post("/flush_cache")["flushed_tokens"] >= 20
+    assert cached() == 0
+
+
+def test_model_and_server_info(tiny_server, tiny_model):
+    assert tiny_server.http.get("/get_model_info").json()["model_path"] == str(tiny_model)
+    assert tiny_server.http.get("/server_info").json()["max_total_num_tokens"] == 8192
+
+
+@pytest.mark.parametrize(
+    ("body", "param"),
+    [
+        ({}, "text"),
+        ({"text": "a", "input_ids": [1]}, "input_ids"),
+        ({"input_ids": [-1]}, "input_ids"),
+        ({"text": ["a", "b"], "sampling_params": [{}]}, "sampling_params"),
+        ({"text": "a", "sampling_params": {"max_new_tokens": -1}}, "max_new_tokens"),
+        ({"text": "a", "sampling_params": {"regex": "a+"}}, "sampling_params.regex"),
+        ({"text": "a", "image_data": "cat.png"}, "image_data"),
+    ],
+)
+def test_a_bad_request_names_its_own_field(tiny_server, body, param):
+    response = tiny_server.http.post("/generate", json=body)
+    assert (response.status_code, response.json()["error"]["param"]) == (400, param)

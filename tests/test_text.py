@@ -1,0 +1,136 @@
+"""Tokenizers, chat templates, and the text that is held back from a stream."""
+
+import random
+
+import pytest
+import tokenizers
+
+from radixlm_srt import RequestError, SamplingParams, StartupError
+from radixlm_srt.text.chat_template import ChatTemplate
+from radixlm_srt.text.pipeline import StopScanner, TextPipeline
+from radixlm_srt.text.reasoning import ReasoningSplitter
+from radixlm_srt.text.tokenizer import Tokenizer
+from tiny import BOS, byte_level_tokenizer, edit_json, sentencepiece_tokenizer, write_tokenizer
+
+TEXT = "the fox B 海x🦉 ñ鬱 the  fox"
+
+
+@pytest.fixture(params=[byte_level_tokenizer, sentencepiece_tokenizer])
+def tokenizer(request, tmp_path):
+    return Tokenizer(write_tokenizer(tmp_path, request.param()))
+
+
+def random_pieces(rng, text):
+    cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text))))
+    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+
+
+def test_prompt_and_text_are_the_decoding_of_all_the_ids(tokenizer):
+    (ids,) = tokenizer.encode([TEXT])
+    assert tokenizer.decode(ids, skip_special_tokens=True) == tokenizer.backend.decode(ids) == TEXT
+    for cut in range(1, len(ids)):
+        pipeline = TextPipeline(tokenizer, ids[:cut], SamplingParams())
+        text = "".join(pipeline.push(token, True) for token in ids[cut:]) + pipeline.flush()
+        assert tokenizer.decode(ids[:cut], True).rstrip("�") + text == TEXT
+
+
+def test_bos_is_added_once(tokenizer):
+    plain, written = tokenizer.encode(["the fox", "<s>the fox"])
+    assert (plain[0], plain.count(BOS), written.count(BOS)) == (BOS, 1, 1)
+
+
+def test_ids_past_the_tokenizer_have_no_text(tokenizer):
+    assert tokenizer.token_bytes(10_000) == b""
+
+
+def test_saved_truncation_is_ignored_and_listed_tokens_are_added(tmp_path):
+    backend = byte_level_tokenizer()
+    backend.enable_truncation(4)
+    size = backend.get_vocab_size()
+    write_tokenizer(tmp_path, backend)
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={size: {"content": "<new>", "special": True}})
+    tokenizer = Tokenizer(tmp_path)
+    assert tokenizer.encode(["<new>" * 9]) == [[BOS] + [size] * 9]
+    assert size in tokenizer.special_ids
+
+
+def test_an_unknown_decoder_is_refused(tmp_path):
+    backend = byte_level_tokenizer()
+    backend.decoder = tokenizers.decoders.WordPiece()
+    with pytest.raises(StartupError, match="WordPiece"):
+        Tokenizer(write_tokenizer(tmp_path, backend))
+
+
+def test_stop_strings_do_not_depend_on_how_the_text_is_divided():
+    rng = random.Random(0)
+    for _ in range(3000):
+        text = "".join(rng.choices("abc", k=14))
+        stops = ["".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(rng.randint(1, 3))]
+        include = rng.random() < 0.5
+        scanner, sent = StopScanner(stops, include), ""
+        for piece in random_pieces(rng, text):
+            sent += "" if scanner.matched else scanner.push(piece)
+        end = next((i for i in range(len(text) + 1) if text[:i].endswith(tuple(stops))), None)
+        matched = end and max((stop for stop in stops if text[:end].endswith(stop)), key=len)
+        assert scanner.matched == matched
+        assert sent + scanner.held == (text[: end - len(matched) * (not include)] if matched else text)
+
+
+def split(pieces, thinking):
+    splitter = ReasoningSplitter(thinking)
+    parts = [splitter.push(piece, final=False) for piece in pieces] + [splitter.push("", final=True)]
+    return tuple(map("".join, zip(*parts, strict=True)))
+
+
+@pytest.mark.parametrize(
+    ("text", "thinking", "wanted"),
+    [
+        ("<think>\nA\n\nB\n</think>\n\nC\n", False, ("A\n\nB", "C\n")),
+        ("A </th\n</think>C</think>", True, ("A </th", "C</think>")),
+        ("<think>never closed </", False, ("never closed </", "")),
+        ("\n<this> is <think> plain", False, ("", "\n<this> is <think> plain")),
+        ("<thi", False, ("", "<thi")),
+    ],
+)
+def test_reasoning_is_parted_from_content(text, thinking, wanted):
+    assert split([text], thinking) == split(text, thinking) == wanted
+
+
+def test_reasoning_does_not_depend_on_how_the_text_is_divided():
+    rng = random.Random(0)
+    for _ in range(3000):
+        text = "".join(rng.choices(["<think>", "</think>", "\n", " ", "a", "<", "</", "think>"], k=7))
+        thinking = rng.random() < 0.5
+        assert split(random_pieces(rng, text), thinking) == split([text], thinking)
+
+
+def template(folder, source, override=None):
+    write_tokenizer(folder, byte_level_tokenizer(), source)
+    return ChatTemplate(folder, Tokenizer(folder), override)
+
+
+def test_a_template_gets_plain_messages_and_transformers_helpers(tmp_path):
+    source = (
+        "{% for m in messages %}{%- generation -%}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}{{ x }}"
+    )
+    call = {"function": {"name": "f", "arguments": '{"z": "<é>", "a": 1}'}}
+    message = {"role": "assistant", "content": None, "name": None, "tool_calls": [call]}
+    wanted = '{"role": "assistant", "content": "", '
+    wanted += '"tool_calls": [{"function": {"name": "f", "arguments": {"z": "<é>", "a": 1}}}]}7'
+    assert template(tmp_path, source).render([message, message], variables={"x": 7}) == wanted
+
+
+def test_where_the_template_comes_from(tmp_path):
+    messages = [{"role": "user", "content": ""}]
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    assert template(tmp_path, named).render(messages) == "listed"
+    with pytest.raises(RequestError, match="no chat template"):
+        template(tmp_path, None).render(messages)
+    with pytest.raises(RequestError, match="roles must alternate"):
+        template(tmp_path, "{{ raise_exception('roles must alternate') }}").render(messages)
+    (tmp_path / "chat_template.jinja").write_text("file")
+    (tmp_path / "mine.jinja").write_bytes(b"\xef\xbb\xbfmine\r\nline")
+    assert template(tmp_path, named).render(messages) == "file"
+    assert template(tmp_path, named, str(tmp_path / "mine.jinja")).render(messages) == "mine\nline"
+    with pytest.raises(StartupError, match=r"absent\.jinja"):
+        template(tmp_path, named, "absent.jinja")
