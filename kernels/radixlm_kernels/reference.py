@@ -81,9 +81,8 @@ def _gumbel(draw: NDArray[np.uint32], count: int) -> Tensor:
     return uniform.neg_().log1p_().neg_().log_().neg_()
 
 
-def _mix(x: NDArray[Any]) -> NDArray[Any]:
-    """MurmurHash3's 32-bit finaliser."""
+def _mix(x: Any) -> Any:
+    """MurmurHash3's 32-bit finaliser, over an array of uint32."""
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    x ^= x >> 16
-    return x
+    return x ^ (x >> 16)

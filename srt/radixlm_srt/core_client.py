@@ -34,7 +34,7 @@ class CoreClient:
                 [sys.executable, "-P", "-m", "radixlm_srt.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+                env=_environment(),
                 start_new_session=True,  # Ctrl-C is the caller's to handle.
             )
         self._owner_pid = os.getpid()
@@ -166,3 +166,11 @@ class CoreClient:
         self._outbox.put(None)
         self._sender.join()
         self._connection.close()
+
+
+def _environment() -> dict[str, str]:
+    return os.environ | {
+        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
+        # FlashInfer runs ninja, which is not on the PATH where the virtual environment is not activated.
+        "PATH": os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)]),
+    }
