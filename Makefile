@@ -6,7 +6,7 @@ GPU := $(shell nvidia-smi -L >/dev/null 2>&1 && echo ,cuda)
 # With a GPU, pip must be free to match torch to FlashInfer. Without, take the release that CI tests.
 TORCH ?= $(if $(GPU),torch,torch==2.13.0)
 
-.PHONY: run test lint
+.PHONY: run test lint test-install
 
 run: $(VENV)/.installed
 	$(VENV)/bin/radixlm serve $(MODEL) $(ARGS)
@@ -18,6 +18,13 @@ lint: $(VENV)/.installed
 	$(VENV)/bin/ruff check .
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/mypy
+
+# The development tools pin versions and hide missing files, so install without them and run elsewhere.
+test-install:
+	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
+	$(PYTHON) -m venv "$$work/venv"; "$$work/venv/bin/pip" install --quiet '$(TORCH)' .; \
+	cp examples/fork.py "$$work"; cd "$$work"; venv/bin/python fork.py; \
+	venv/bin/python -c 'import radixlm_srt.server.serve, radixlm_srt.server.batch'; venv/bin/radixlm --help
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

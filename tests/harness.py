@@ -95,9 +95,9 @@ def check_accounts(scheduler):
 def load(model, **options):
     """A driver over a real model, with NaN in every free slot."""
     config = EngineConfig(model=str(model), **{"device": "cpu", "kv_tokens": 1024, "quiet": True} | options)
-    folder = find_folder(config.model)
+    folder = find_folder(config.model, quiet=True)
     core, runner, ready = start_core(
-        Start(config, read_model_config(folder), list(map(str, find_weights(config.model, folder))))
+        Start(config, read_model_config(folder), list(map(str, find_weights(config.model, folder, quiet=True))))
     )
 
     def poison(slots):

@@ -62,9 +62,11 @@ def test_an_interrupted_batch_resumes(tiny_model, tmp_path):
     written = target.read_bytes()
     assert process.returncode == 130 and 0 < len(rows(target)) < 30
     target.write_bytes(written + written[:50])  # As if it had been killed in the middle of a row.
+    source.write_text(line("0", max_tokens=1) + "\n" + source.read_text())  # It takes a finished line's id.
     subprocess.run(command, check=True, capture_output=True)
+    assert [row["error"]["line"] for row in rows(target) if row["error"]] == [1]
     assert target.read_bytes().startswith(written)
-    assert sorted(int(row["custom_id"]) for row in rows(target)) == list(range(30))
+    assert sorted(int(row["custom_id"]) for row in rows(target) if not row["error"]) == list(range(30))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
@@ -105,14 +107,14 @@ def test_chat_keeps_the_conversation(tiny_model, tiny_engine):
 
 @pytest.fixture(scope="module")
 def wide_model(tmp_path_factory):
-    """The workloads' ids go up to 40,000."""
-    return make_model(tmp_path_factory.mktemp("wide"), vocab_size=40_000, num_hidden_layers=1)
+    """A server is sent ids up to 32,000."""
+    return make_model(tmp_path_factory.mktemp("wide"), vocab_size=32_000, num_hidden_layers=1)
 
 
-def test_bench_prints_a_row_and_writes_a_trace(wide_model, tmp_path, capsys):
+def test_bench_prints_a_row_and_writes_a_trace(tiny_model, tmp_path, capsys):
     trace = tmp_path / "trace.json"
     flags = ["--random-weights", "--workloads", "single", "long", "--profile", str(trace)]
-    assert main(["bench", str(wide_model), *SMALL, *flags]) == 0
+    assert main(["bench", str(tiny_model), *SMALL, *flags]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"^single +[\d.]+ +[\d,]+ +[\d,]+ +0\.0% +[\d.]+ +\d+%$", printed, re.M)
     assert re.search(r"^long +skipped: .*2048 tokens", printed, re.M)
@@ -125,6 +127,8 @@ def test_bench_loads_a_server(wide_model, capsys):
         assert main(["bench", "m", *flags, "--api-key", KEY, "--rate", "200", "--concurrency", "2"]) == 0
         assert server.stats()["output_tokens"] == 9 * 5 + 4
         assert re.search(r"9 of 9 requests.*p99\n +first token( +[\d.]+){3}", capsys.readouterr().out, re.S)
+        assert main(["bench", "m", *flags, "--api-key", KEY]) == 0
+        assert " 0.0% cache hits" in capsys.readouterr().out
         assert main(["bench", "m", *flags]) == 1
         assert "HTTP 401" in capsys.readouterr().err
 

@@ -64,12 +64,17 @@ def test_nan_logits_fail_only_their_request(tiny_model):
     assert [first.tokens, second.tokens] == solo(tiny_model, *good)
 
 
-def test_a_failed_request_leaves_no_nan_in_the_cache(tiny_model):
+@pytest.mark.parametrize("together", [True, False])
+def test_a_nan_that_reached_the_cache_fails_nobody_else(tiny_model, together):
     driver, prefix = load(tiny_model), random_ids(random.Random(0), 50)
     driver.runner.model.embedding[299] = torch.nan
-    assert driver.run(job(0, [*prefix, 299, 3], 0, prompt_logprobs=0))[0].finish == "error"
-    assert driver.run(job(0, [*prefix, 299, 3], 5))[0].finish == "error"
-    assert [driver.run(job(1, prefix, 5))[0].tokens] == solo(tiny_model, job(1, prefix, 5))
+    bad, good = job(0, [*prefix, 299, 3], 0), job(1, [*prefix, 4, 5], 5, prompt_logprobs=0, prompt_logprobs_start=40)
+    if not together:
+        driver.run(bad)
+    for _ in range(3):
+        result = driver.run(*[bad] * together, good)[-1]
+        assert ([result.tokens], len(result.prompt_logprobs)) == (solo(tiny_model, good), 12)
+    assert together or result.cached == 39
 
 
 def test_prompts_are_scored_in_chunks_cold_and_cached(tiny_model):

@@ -114,7 +114,8 @@ def test_abort_break_cancel_and_a_stop_string_each_end_the_work(tiny_engine):
     for part in stream:
         stream.abort()
         reasons.append(part.finish_reason)
-    assert reasons == [None, "abort"]
+    assert (set(reasons[:-1]), reasons[-1]) == ({None}, "abort")
+    tiny_engine.stream("the", ENDLESS)
     for _ in tiny_engine.stream("the", ENDLESS):
         break
     with pytest.raises(TimeoutError):
@@ -213,3 +214,23 @@ os._exit(0)
             return True
 
     eventually(ended)
+
+
+def test_a_stream_may_be_collected_in_a_thread_that_holds_its_lock(tiny_engine):
+    stream = tiny_engine.stream("the", ENDLESS)
+    next(parts := iter(stream))
+    with stream._mailbox._lock:
+        del parts
+    assert list(stream)[-1].finish_reason == "abort"
+
+
+def test_numpy_strings_and_generators_are_taken(tiny_engine):
+    params = replace(GREEDY, cache_salt=np.array(["tenant"])[0])
+    assert tiny_engine.generate("the", params).finish_reason == "length"
+    assert tiny_engine.detokenize(iter(tiny_engine.tokenize("the"))) == "<s>the"
+
+
+def test_choices_share_a_scored_prompt_that_begins_in_the_cache(tiny_engine):
+    tiny_engine.generate([BOS, 5], GREEDY)
+    outputs = tiny_engine.generate([BOS] + [11] * 50, SamplingParams(max_tokens=1, n=3, prompt_logprobs=0))
+    assert [output.cached_tokens for output in outputs] == [0, 50, 50]

@@ -142,3 +142,11 @@ def test_a_cpu_takes_bfloat16_only_where_it_is_fast(monkeypatch, fast, dtype):
     monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: fast)
     monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: False)
     assert choose_dtype("auto", "bfloat16", torch.device("cpu")) == dtype
+
+
+def test_a_stale_index_and_a_hand_added_rope_scaling(tmp_path):
+    folder = make_model(tmp_path, rope_parameters={"rope_type": "default"} | THETA)
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "gone.safetensors"}}')
+    edit_json(folder / "config.json", rope_scaling=YARN)
+    rope = load(folder).runner.model.config.rope
+    assert (rope.rope_type, rope.rope_theta) == ("yarn", 50_000)

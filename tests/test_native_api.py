@@ -77,3 +77,8 @@ def test_model_and_server_info(tiny_server, tiny_model):
 def test_a_bad_request_names_its_own_field(tiny_server, body, param):
     response = tiny_server.http.post("/generate", json=body)
     assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+
+
+def test_a_null_max_new_tokens_means_no_limit(tiny_server):
+    params = {"max_new_tokens": None, "ignore_eos": True}
+    assert len(tiny_server.post("/generate", input_ids=[5] * 8000, sampling_params=params)["output_ids"]) == 192

@@ -204,6 +204,7 @@ def test_logprobs_carry_real_bytes_and_offsets(thinker):
         (COMPLETIONS, {"prompt": [None]}, "prompt[0]"),
         (COMPLETIONS, {"prompt": "word " * 20_000, "stream": True}, "prompt"),
         (COMPLETIONS, {"prompt": ["a"] * 2049}, "prompt"),
+        (COMPLETIONS, {"prompt": [5] * 2000, "n": 128, "echo": True, "logprobs": 20}, "prompt"),
         (COMPLETIONS, {"suffix": "end"}, "suffix"),
         (COMPLETIONS, {"best_of": 2}, "best_of"),
         (COMPLETIONS, {"logprobs": 21}, "logprobs"),
@@ -239,3 +240,9 @@ def test_an_unknown_field_is_logged_once(tiny_server):
     for _ in range(3):
         tiny_server.post(COMPLETIONS, prompt="a", max_tokens=1, temprature=0)
     assert tiny_server.log().count("'temprature'") == 1
+
+
+def test_a_prompt_that_ends_inside_a_character(thinker):
+    ids = thinker.post("/tokenize", prompt="C海")["tokens"][:-1]
+    replies = [thinker.post(COMPLETIONS, prompt=ids, echo=True, temperature=0, max_tokens=count) for count in (0, 1)]
+    assert [reply["choices"][0]["text"] for reply in replies] == ["<s>C", "<s>C海"]

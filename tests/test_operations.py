@@ -191,10 +191,19 @@ def test_a_small_pool_then_sigterm_drains_and_exits(tiny_model):
             "POST", COMPLETIONS, json=request | {"max_tokens": 240, "n": 4, "stream": True}
         ) as response:
             server.process.terminate()
+            core.terminate()
             text = response.read().decode()
         assert text.count('"finish_reason":"length"') == 4 and text.endswith("data: [DONE]\n\n")
         assert server.process.wait(30) == 0
         assert not core.is_running()
+
+
+def test_requests_that_outlast_the_drain_end_with_an_error(tiny_model):
+    with serving(tiny_model, "--kv-tokens", 8192, "--drain-seconds", 1) as server:
+        with server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True, "n": 8}) as response:
+            server.process.terminate()
+            assert "The server is shutting down" in response.read().decode()
+        assert server.process.wait(30) == 0 and "Traceback" not in server.log()
 
 
 def test_a_dead_core_is_an_error_in_streams_and_in_health(tiny_model):

@@ -12,8 +12,8 @@ class Expression:
     def __radd__(self, other: str) -> "Concatenation":
         return Concatenation(parts(other) + parts(self))
 
-    def __format__(self, spec: str) -> str:
-        raise TypeError("gen() cannot go in an f-string, since it has no text yet. Join it with +.")
+    def __str__(self) -> str:
+        raise TypeError("gen() cannot go in an f-string or be formatted, since it has no text yet. Join it with +.")
 
 
 @dataclass(frozen=True)
@@ -52,5 +52,7 @@ def gen(
     seed: int | None = None,
 ) -> Gen:
     """Let the model continue the text, and keep what it writes as the variable ``name``."""
+    if not isinstance(name, str | None):
+        raise TypeError(f"gen()'s first argument is the variable's name, not {name!r}")
     sampling = {key: value for key, value in locals().items() if key != "name" and value is not None}
     return Gen(name, sampling)

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from inspect import iscoroutinefunction
+from inspect import isasyncgenfunction, iscoroutinefunction, isgeneratorfunction
 from typing import Any, Self
 
 from .backends import Backend, Completion
@@ -104,8 +104,8 @@ class Forks:
 
 class Program:
     def __init__(self, body: Callable[..., object]) -> None:
-        if iscoroutinefunction(body):
-            raise TypeError(f"{body.__name__} must be a plain def, not an async def")
+        if iscoroutinefunction(body) or isgeneratorfunction(body) or isasyncgenfunction(body):
+            raise TypeError(f"{body.__name__} must be a plain def, without async or yield")
         self._body = body
         self.__doc__ = body.__doc__
 

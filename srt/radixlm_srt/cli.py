@@ -146,8 +146,11 @@ def _bench(args: argparse.Namespace) -> bool:
     if not args.url:
         if flags := [name for name in LOAD_FLAGS if getattr(args, name)]:
             args.refuse(f"--{flags[0].replace('_', '-')} needs --url")
-        offline.run(Runtime(config), args.workloads, args.repeat, args.profile)
-        return False
+        if args.profile and not args.profile.parent.is_dir():
+            args.refuse(f"--profile: there is no folder {args.profile.parent}")
+        return not offline.run(Runtime(config), args.workloads, args.repeat, args.profile)
+    if not args.url.startswith(("http://", "https://")):
+        args.refuse("--url must begin with http:// or https://")
     if args.profile or config != EngineConfig(model=args.model, quiet=args.quiet):
         args.refuse("--url starts no engine, so --profile and the engine's flags cannot apply")
     if args.workloads and (args.requests or args.prompt_tokens or args.output_tokens):

@@ -29,7 +29,10 @@ class EngineConfig:
     quiet: bool = False
 
     def __post_init__(self) -> None:
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", str(self.device)) or not isinstance(self.device, str):
+        for name in ("model", "tokenizer", "chat_template", "device", "dtype"):
+            if type(getattr(self, name)) is not str and getattr(self, name) is not getattr(EngineConfig, name, ""):
+                raise StartupError(f"{name} must be a string, not {getattr(self, name)!r}")
+        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
             raise StartupError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {self.device!r}")
         if self.dtype not in DTYPES:
             raise StartupError(f"dtype must be one of {', '.join(map(repr, DTYPES))}, not {self.dtype!r}")
@@ -38,8 +41,8 @@ class EngineConfig:
             if value is not None and (type(value) is not int or not 1 <= value < 2**31):
                 raise StartupError(f"{name} must be a positive integer under 2**31, not {value!r}")
         fraction = self.memory_fraction
-        if fraction is not None and not (isinstance(fraction, int | float) and 0 < fraction <= 1):
-            raise StartupError(f"memory_fraction must be over 0 and at most 1, not {fraction!r}")
+        if fraction is not None and not (type(fraction) in (int, float) and 0 < fraction <= 1):
+            raise StartupError(f"memory_fraction must be a float over 0 and at most 1, not {fraction!r}")
         for name in ("random_weights", "overlap", "prefix_cache", "cuda_graphs", "quiet"):
             if not isinstance(getattr(self, name), bool):
                 raise StartupError(f"{name} must be True or False, not {getattr(self, name)!r}")

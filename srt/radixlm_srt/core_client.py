@@ -21,8 +21,6 @@ from .errors import EngineError, RequestError, StartupError
 from .messages import Abort, Call, Command, Failed, FromCore, Progress, Ready, Reply, Start, Stats, Submit, ToCore
 from .stream import Mailbox, wake
 
-CLOSED = "The engine is closed"
-
 
 class CoreClient:
     """Sending and receiving each have a thread, so no caller blocks on the socket and neither end can wedge it."""
@@ -53,7 +51,7 @@ class CoreClient:
         self._jobs: dict[int, tuple[Mailbox, Choice]] = {}
         self._calls: dict[int, Future[Any]] = {}
         self._call_ids = count()
-        self._outbox: queue.SimpleQueue[ToCore | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[msgspec.Raw | None] = queue.SimpleQueue()
         self._sender = threading.Thread(target=self._send_loop, name="radixlm-send", daemon=True)
         self._receiver = threading.Thread(target=self._receive_loop, name="radixlm-receive", daemon=True)
         self._sender.start()
@@ -75,25 +73,27 @@ class CoreClient:
         return len(self._jobs)
 
     def submit(self, choices: list[Choice]) -> Mailbox:
-        mailbox = Mailbox(choices, lambda ids: self._outbox.put(Abort(ids)))
+        mailbox = Mailbox(choices, lambda ids: self._outbox.put(_encode(Abort(ids))))
+        message = _encode(Submit([choice.job for choice in choices]))
         with self._lock:
             self._check_alive()
             self._jobs.update((choice.job.id, (mailbox, choice)) for choice in choices)
-            self._outbox.put(Submit([choice.job for choice in choices]))
+            self._outbox.put(message)
         return mailbox
 
     def call(self, command: Command, argument: str = "") -> Any:
-        call, future = Call(next(self._call_ids), command, argument), Future[Any]()
+        call_id, future = next(self._call_ids), Future[Any]()
+        message = _encode(Call(call_id, command, argument))
         with self._lock:
             self._check_alive()
-            self._calls[call.id] = future
-            self._outbox.put(call)
+            self._calls[call_id] = future
+            self._outbox.put(message)
         return future.result()
 
-    def close(self) -> None:
+    def close(self, cause: str = "The engine is closed") -> None:
         if os.getpid() != self._owner_pid:
             return
-        self.failure = self.failure or CLOSED
+        self.failure = self.failure or cause
         self._kill()  # The core stores nothing, and a step on a CPU can take long.
         if threading.current_thread() not in (self._receiver, self._sender):
             self._receiver.join(10)
@@ -158,7 +158,7 @@ class CoreClient:
         with self._lock:
             self.failure = self.failure or cause
         for mailbox in {mailbox for mailbox, _ in self._jobs.values()}:
-            mailbox.abort(self.failure)
+            mailbox.fail(self.failure)
         for future in self._calls.values():
             future.set_exception(EngineError(self.failure))
         self._jobs.clear()
@@ -166,6 +166,11 @@ class CoreClient:
         self._outbox.put(None)
         self._sender.join()
         self._connection.close()
+
+
+def _encode(message: ToCore) -> msgspec.Raw:
+    """In the caller's thread, so that what cannot be encoded fails that caller alone."""
+    return msgspec.Raw(msgspec.msgpack.encode(message))
 
 
 def _environment() -> dict[str, str]:

@@ -17,7 +17,7 @@ SMALL_FILES = [
 ]
 
 
-def find_folder(name: str, files: list[str] = SMALL_FILES) -> Path:
+def find_folder(name: str, quiet: bool, files: list[str] = SMALL_FILES) -> Path:
     """The folder ``name``, or the Hub's cache of that repository with those of ``files`` that it has."""
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -26,7 +26,10 @@ def find_folder(name: str, files: list[str] = SMALL_FILES) -> Path:
         raise StartupError(f"{name} is not a folder. Give the folder that holds config.json, or a Hub name.")
 
     from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars  # type: ignore[attr-defined]
 
+    if hush := quiet and not are_progress_bars_disabled():
+        disable_progress_bars()
     try:
         return Path(snapshot_download(name, allow_patterns=files))
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.
@@ -34,14 +37,20 @@ def find_folder(name: str, files: list[str] = SMALL_FILES) -> Path:
             f"{name} is not a folder, and could not be fetched from the Hugging Face Hub. Check the name and "
             f"the network; for a gated model, set HF_TOKEN. ({type(error).__name__}: {error})"
         ) from error
+    finally:
+        if hush:
+            enable_progress_bars()
 
 
-def find_weights(name: str, folder: Path) -> list[Path]:
+def find_weights(name: str, folder: Path, quiet: bool) -> list[Path]:
     """Fetches only the files that the index lists: some repositories hold a second copy of the weights."""
     index = read_json(folder / "model.safetensors.index.json")
-    files = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+    files = sorted(set(index.get("weight_map", {}).values()))
+    # As in transformers, a single file wins: saving one over a sharded model leaves the old index behind.
+    if not files or (folder / "model.safetensors").is_file():
+        files = ["model.safetensors"]
     if not all((folder / file).is_file() for file in files):
-        folder = find_folder(name, files)
+        folder = find_folder(name, quiet, files)
     for file in files:
         if not (folder / file).is_file():
             raise StartupError(

@@ -46,7 +46,7 @@ def read_defaults(folder: Path, vocab: int, tokenizer_eos: int | None) -> ModelD
 def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":
     try:
         # array() would read bytes as machine words, and take booleans for ids.
-        if isinstance(ids, bytes | bytearray) or bool in set(map(type, ids)):
+        if isinstance(ids, bytes | bytearray) or bool in set(map(type, ids := list(ids))):
             raise TypeError
         packed = array("i", ids)
     except (TypeError, OverflowError):

@@ -148,7 +148,10 @@ def _rope(raw: dict[str, Any]) -> Rope:
             raise KeyError(f"{name} in its RoPE scaling")
     longest, original = raw["max_position_embeddings"], "original_max_position_embeddings"
     rope[original] = raw.get(original) or rope.get(original) or longest
-    rope.setdefault("rope_theta", raw.get("rope_theta", 10000.0))
+    # A rope_scaling added by hand to a newer file leaves the theta in rope_parameters.
+    rope.setdefault(
+        "rope_theta", raw.get("rope_theta") or (raw.get("rope_parameters") or {}).get("rope_theta", 10000.0)
+    )
     rope.setdefault("factor", longest / rope[original])
     return msgspec.convert(rope, Rope)
 

@@ -73,7 +73,8 @@ class SamplingParams:
                 raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r:.40}", name)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise RequestError(f"min_tokens ({self.min_tokens}) is over max_tokens ({self.max_tokens})", "min_tokens")
-        if len(check_text(self.cache_salt, "cache_salt")) > MAX_SALT_LENGTH:
+        self._set("cache_salt", check_text(self.cache_salt, "cache_salt"))
+        if len(self.cache_salt) > MAX_SALT_LENGTH:
             raise RequestError(f"cache_salt is longer than {MAX_SALT_LENGTH} characters", "cache_salt")
         self._freeze_collections()
 
@@ -100,10 +101,9 @@ def check_text(value: object, name: str) -> str:
     if not isinstance(value, str):
         raise RequestError(f"{name} must be a string, not {type(value).__name__}", name)
     try:
-        value.encode()
+        return value.encode().decode()  # A plain str, even from a subclass such as numpy's.
     except UnicodeEncodeError as error:
         raise RequestError(f"{name} is not valid Unicode: a lone surrogate at {error.start}", name) from None
-    return value
 
 
 def _number(name: str, value: object, kind: type, low: float, high: float) -> float:

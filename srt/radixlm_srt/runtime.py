@@ -30,15 +30,15 @@ class Runtime:
         began = time.perf_counter()
         self.config = config
         # Whatever can be refused from the small files is refused before the weights are downloaded.
-        folder = find_folder(config.model)
+        folder = find_folder(config.model, config.quiet)
         self.model = read_model_config(folder)
         wanted_context = self.model.context_length(config.context_length)
-        tokenizer_folder = find_folder(config.tokenizer) if config.tokenizer else folder
+        tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder)
         self.template = ChatTemplate(tokenizer_folder, self.tokenizer, config.chat_template)
         self.thinks = CLOSE in self.template.source or self.tokenizer.backend.token_to_id(CLOSE) is not None
         self.defaults = read_defaults(folder, self.model.vocab, self.tokenizer.named_id("eos_token"))
-        weights = [] if config.random_weights else find_weights(config.model, folder)
+        weights = [] if config.random_weights else find_weights(config.model, folder, config.quiet)
         self.core = CoreClient(Start(config, self.model, [str(path) for path in weights]))
         self.close = weakref.finalize(self, self.core.close)
         self.limits = self.core.ready.limits
@@ -59,7 +59,7 @@ class Runtime:
         lines = {
             "model": f"{self.config.model} ({model.family}{', random weights' * self.config.random_weights})",
             "device": f"{ready.device} ({ready.device_name}), {ready.dtype}",
-            "KV pool": f"{limits.kv_tokens:,} tokens, {pool:.1f} GiB",
+            "KV pool": f"{limits.kv_tokens:,} tokens, {pool:.3g} GiB",
             "context": f"{limits.context_length:,} tokens{cut}",
             "kernels": "; ".join(f"{job}: {kernel}" for job, kernel in ready.kernels.items()),
         }

@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+import weakref
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from contextlib import suppress
@@ -18,13 +19,14 @@ Waiter = threading.Event | asyncio.Future[None]
 class Stream:
     """Iterate over it, with ``for`` or ``async for``, to get each choice's `Output` in parts.
 
-    Leaving the loop or a ``with`` block early aborts the requests. It has one reader; `abort` may be
-    called from anywhere.
+    Leaving the loop or a ``with`` block early, or dropping it, aborts the requests. It has one reader;
+    `abort` may be called from anywhere.
     """
 
     def __init__(self, mailbox: "Mailbox", owner: object) -> None:
         self._mailbox = mailbox
         self._owner = owner  # An engine ends when nothing refers to it.
+        weakref.finalize(self, mailbox.abort)
 
     def abort(self) -> None:
         """Stop what is still running. Those choices end with the finish reason ``abort``."""
@@ -68,7 +70,7 @@ class Mailbox:
     def put(self, choice: Choice, update: Update) -> Waiter | None:
         """Returns whom to wake, so that the caller can wake a whole step's readers at once."""
         with self._lock:
-            if choice.finish_reason:  # The core ran on until it heard of a stop string or an abort.
+            if choice.finish_reason:  # The core ran on until it heard of a stop string.
                 return None
             choice.feed(update)
             if choice.finish_reason:
@@ -82,16 +84,14 @@ class Mailbox:
             waiter, self._waiter = self._waiter, None
             return waiter
 
-    def abort(self, failure: str | None = None) -> None:
+    def abort(self) -> None:
+        """Takes no lock: the garbage collector may call it, in a thread that holds this one or any other."""
+        if self._running:
+            self._abort_jobs([choice.job.id for choice in self.choices if not choice.finish_reason])
+
+    def fail(self, cause: str) -> None:
         with self._lock:
-            running = [choice for choice in self.choices if not choice.finish_reason]
-            if not running:
-                return
-            for choice in running:
-                choice.end("abort")
-                self._news[choice] = None
-            self._running, self._failure = 0, failure
-            self._abort_jobs([choice.job.id for choice in running])
+            self._failure = cause if self._running else None
             waiter, self._waiter = self._waiter, None
         wake([waiter] if waiter else [])
 

@@ -11,9 +11,10 @@ HELP = "Type a message. /clear forgets the conversation, Ctrl-C cuts a reply sho
 
 
 def chat(engine: Engine, params: SamplingParams, system: str | None) -> None:
+    opening = [{"role": "system", "content": system}] if system else []
+    engine.chat_prompt([*opening, {"role": "user", "content": ""}])  # Raises if the model cannot chat.
     with suppress(ImportError):
         import readline  # noqa: F401  (gives input() editing and history)
-    opening = [{"role": "system", "content": system}] if system else []
     messages, interactive = list(opening), sys.stdin.isatty()
     if interactive:
         print(HELP)
@@ -26,6 +27,8 @@ def chat(engine: Engine, params: SamplingParams, system: str | None) -> None:
             return
         if line == "/clear":
             messages = list(opening)
+        elif line == "/help":
+            print(HELP)
         elif line:
             question = {"role": "user", "content": line}
             try:

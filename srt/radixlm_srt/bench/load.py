@@ -15,6 +15,7 @@ import orjson
 
 from . import workloads
 
+VOCAB = 32_000  # Ids stay under the smallest common vocabulary.
 SILENCE_SECONDS = 600  # a request that hears nothing for this long has failed
 
 
@@ -46,10 +47,12 @@ def synthetic(count: int, prompt_tokens: int, output_tokens: int) -> workloads.W
 
 def run(config: LoadConfig, named: dict[str, workloads.Workload], seeds: Sequence[int]) -> bool:
     """Returns whether every request succeeded."""
-    succeeded = True
+    # Every run sends other ids in the same pattern, or a second run would only measure the server's cache.
+    succeeded, shift = True, random.randrange(VOCAB)
 
     def generate(requests: list[workloads.Request]) -> list[list[int]]:
         nonlocal succeeded
+        requests = [request._replace(prompt=[(i + shift) % VOCAB for i in request.prompt]) for request in requests]
         start = time.perf_counter()
         replies = asyncio.run(_send_all(config, requests))
         print(_report(name, time.perf_counter() - start, replies), flush=True)
@@ -57,7 +60,7 @@ def run(config: LoadConfig, named: dict[str, workloads.Workload], seeds: Sequenc
         # The API returns no token ids, so a later turn continues from made-up ones.
         return [workloads.ids(rng, request.max_tokens) for request in requests]
 
-    (warm_up,) = asyncio.run(_send_all(config, [workloads.Request(workloads.ids(random.Random("warm-up"), 8), 4)]))
+    (warm_up,) = asyncio.run(_send_all(config, [workloads.Request([100] * 8, 4)]))
     if warm_up.error:
         raise OSError(f"The first request to {config.url} failed: {warm_up.error}")
     for name, workload in named.items():
@@ -79,8 +82,10 @@ async def _send_all(config: LoadConfig, requests: list[workloads.Request]) -> li
     ) as session:
 
         async def send(request: workloads.Request) -> Reply:
+            arrival = time.perf_counter()
             async with slots:
-                reply = Reply(time.perf_counter())
+                # At a given rate, the wait for a free connection is part of a request's latency.
+                reply = Reply(arrival if config.rate else time.perf_counter())
                 try:
                     await _stream(session, url, config.model, request, reply)
                 except (aiohttp.ClientError, TimeoutError, ValueError) as error:

@@ -33,6 +33,8 @@ class Timer:
         self.timings: list[Timing] = []
 
     def __call__(self, requests: list[workloads.Request]) -> list[list[int]]:
+        if (vocab := self._runtime.model.vocab) < workloads.ID_LIMIT:
+            requests = [request._replace(prompt=[i % vocab for i in request.prompt]) for request in requests]
         start = time.perf_counter()
         # Each setting is given, since the model's own defaults would change the work.
         params = [
@@ -57,7 +59,8 @@ class Timer:
         return self.timings if name in ROW_NAMES else [Timing(*map(sum, zip(*self.timings, strict=True)))]
 
 
-def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Path | None) -> None:
+def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Path | None) -> bool:
+    """Returns whether any workload ran."""
     on_gpu, rates = runtime.core.ready.device != "cpu", runtime.core.call("measure_device")
     print(
         f"This device reads {rates['bytes_per_s'] / 1e9:,.0f} GB/s and multiplies {rates['flops'] / 1e12:.2f} TFLOP/s."
@@ -74,12 +77,14 @@ def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Pat
     if profile:
         runtime.core.call("start_profile")
     print(ROW.format("workload", "seconds", "output tok/s", "all tok/s", "cache hits", "floor s", "of limit"))
+    ran = False
     for name in names or (list(workloads.WORKLOADS) if on_gpu else ["single"]):
         try:
             runs = [timer.rows(name, seed) for seed in range(repeat)]
         except RequestError as error:
             print(f"{name:14}skipped: {error}")
             continue
+        ran = True
         for row_name, timings in zip(ROW_NAMES.get(name, [name]), zip(*runs, strict=True), strict=True):
             print(_row(row_name, sorted(timings)[repeat // 2]), flush=True)
     if profile:
@@ -87,6 +92,7 @@ def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Pat
         print(f"The trace is in {profile}. Profiling slows the times above.")
         if idle := decode_idle(profile):
             print(f"The GPU was idle for {idle.share:.1%} of {idle.steps} decode steps of {idle.step_ms:.2f} ms.")
+    return ran
 
 
 def _row(name: str, timing: Timing) -> str:

@@ -22,7 +22,8 @@ class KVCache:
         return len(self.free) + self.tree.evictable
 
     def match_length(self, request: Request) -> int:
-        return self.tree.match_length(request.reusable(), request.job.cache_salt)
+        # Not only the reusable part: a choice that scores its prompt must not fall behind those that could share it.
+        return self.tree.match_length(request.tokens, request.job.cache_salt)
 
     def attach(self, request: Request) -> None:
         """Start a request from its longest cached prefix."""
@@ -38,32 +39,32 @@ class KVCache:
         request.slots += slots
         return slots
 
-    def publish(self, request: Request, final: bool) -> None:
+    def publish(self, request: Request) -> None:
         """Hand the tree the slots of a request's known tokens, whose KV writes are queued by now.
 
-        Where the tree has some of them already, the row still reads its own copies, so those stay until
-        `release`. A running request then waits to publish, or it would pin both copies.
+        Where the tree has some of them already, the row still reads its own copies, so those stay until `release`.
         """
         assert request.node is not None
         start, end, salt = request.shared, min(len(request.slots), len(request.tokens)), request.job.cache_salt
-        if not self._share or start == end:
+        if not self._share or request.alone or start == end:
             return
-        if self.tree.continues(request.node, request.tokens[start], salt):
-            if not final:
-                return
-            request.node, known = self.tree.descend(request.node, request.tokens[start:end], salt)
-            request.duplicates += request.slots[start : start + len(known)]
-            start += len(known)
+        request.node, known = self.tree.descend(request.node, request.tokens[start:end], salt)
+        request.duplicates += request.slots[start : start + len(known)]
+        start += len(known)
         if start < end:
             request.node = self.tree.append(request.node, request.tokens[start:end], request.slots[start:end], salt)
         request.shared = end
+
+    def isolate(self, request: Request) -> None:
+        """A NaN spreads backwards within a span, so nothing on this request's path can be trusted."""
+        assert request.node is not None
+        self.tree.hide(request.node)
+        request.alone = True
 
     def release(self, request: Request) -> None:
         assert request.node is not None
         self.tree.unlock(request.node)
         self.give_back(request.duplicates + request.slots[request.shared :])
-        if request.failed:  # Its KV may hold NaN, even at positions before the token that caused it.
-            self.give_back(self.tree.prune(request.node))
         request.node, request.shared, request.slots, request.duplicates = None, 0, array("i"), array("i")
 
     def flush(self) -> int:

@@ -32,9 +32,6 @@ class RadixTree:
     def match_length(self, tokens: "array[int]", salt: str) -> int:
         return sum(length for _, length in self._walk(self.root, tokens, salt))
 
-    def continues(self, node: Node, token: int, salt: str) -> bool:
-        return self._key(node, token, salt) in node.children
-
     def descend(self, node: Node, tokens: "array[int]", salt: str) -> "tuple[Node, array[int]]":
         """Move a lock from ``node`` down as far as ``tokens`` match. Returns its new place and the slots passed."""
         slots = array("i")
@@ -68,13 +65,13 @@ class RadixTree:
             slots += self._trim(next(iter(self._unlocked)), count - len(slots))
         return slots
 
-    def prune(self, node: Node) -> "array[int]":
-        """Give up ``node`` and its ancestors, as far as nothing else hangs from them or holds them."""
-        slots = array("i")
-        while node.parent is not None and node.locks == 0 and not node.children:
-            slots += self._trim(node, len(node.slots))
+    def hide(self, node: Node) -> None:
+        """Let nothing match the path to ``node`` again. Its holders keep it, and then it is evicted in its turn."""
+        while node.parent not in (None, self.root):
             node = node.parent
-        return slots
+        if node is not self.root:
+            self.root.children[id(node)] = self.root.children.pop(node.key)
+            node.key = id(node)
 
     def _key(self, parent: Node, token: int, salt: str) -> Key:
         return (salt, token) if parent is self.root else token

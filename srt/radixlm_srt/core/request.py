@@ -17,14 +17,15 @@ class Request:
         self.max_length = self.prompt_length + job.max_tokens
         # The last output token is never fed back.
         self.max_computed = max(self.max_length - 1, self.prompt_length)
-        self.unseen = 0  # tokens sampled on the device that have not reached `tokens` yet
+        self.length = self.prompt_length  # counts a token that the device is drawing and `tokens` lacks
         self.in_flight = 0  # planned steps that have not been committed
         # The next position whose logits score a prompt token; None once there are no more.
         scores = job.prompt_logprobs is not None and job.prompt_logprobs_start < self.prompt_length
         self.score_from = job.prompt_logprobs_start - 1 if scores else None
         self.cached_tokens: int | None = None  # set at the first admission
         self.finished = False
-        self.failed = False
+        self.alone = False  # it neither reads the tree nor adds to it
+        self.stale = False  # its step in flight rests on something since taken back
 
         # While it has a row:
         self.row = -1
@@ -36,4 +37,5 @@ class Request:
 
     def reusable(self) -> "array[int]":
         """The tokens that may come from the cache: all but those whose logits are needed."""
-        return self.tokens[: len(self.tokens) - 1 if self.score_from is None else self.score_from]
+        end = len(self.tokens) - 1 if self.score_from is None else self.score_from
+        return self.tokens[: 0 if self.alone else end]

@@ -57,7 +57,7 @@ class Scheduler:
         budget, spans, starved = self.limits.step_tokens, [], False
         prefills = []
         for request in self.running:
-            gap = min(len(request.tokens) + request.unseen, request.max_computed) - len(request.slots)
+            gap = min(request.length, request.max_computed) - len(request.slots)
             if gap > 1:
                 prefills.append((request, gap))
             elif gap and budget:
@@ -113,22 +113,21 @@ class Scheduler:
         end = start + length
         slots = self.cache.grow(request, length)
         if start < request.prefill_end:
-            self.cache.publish(request, final=False)
+            self.cache.publish(request)
         scored = None
         if request.score_from is not None and request.score_from < end:
             last = request.prompt_length - 1
             scored = range(request.score_from, min(end, last))
             request.score_from = end if end < last else None
-        samples = end == len(request.tokens) + request.unseen and end < request.max_length
-        request.unseen += samples
+        samples = end == request.length and end < request.max_length
+        request.length += samples
         request.in_flight += 1
         return Span(request.job, request.row, start, end, slots, samples, scored)
 
     def commit(self, step: Step, result: StepResult) -> None:
         for span in step.spans:
             request = self.requests[span.job.id]
-            request.unseen -= span.samples
-            if not request.finished:
+            if not request.finished and not request.stale:
                 self._advance(request, span, result)
             request.in_flight -= 1
             if not request.in_flight and request in self.leaving:
@@ -137,11 +136,11 @@ class Scheduler:
     def _advance(self, request: Request, span: Span, result: StepResult) -> None:
         job = span.job
         token, scores = result.tokens.get(job.id), result.prompt_logprobs.get(job.id)
-        update = Update(job.id, request.cached_tokens or 0, token, result.logprobs.get(job.id), scores)
         if token == -1 or (scores and any(math.isnan(score.logprob) for score in scores)):
-            request.failed = True
-            update = Update(job.id, update.cached_tokens, finish="error", error=NOT_FINITE)
-        elif token is not None:
+            self._not_finite(request, span)
+            return
+        update = Update(job.id, request.cached_tokens or 0, token, result.logprobs.get(job.id), scores)
+        if token is not None:
             request.tokens.append(token)
             self._output_tokens += 1
             update.finish = _finish_reason(request, token)
@@ -152,6 +151,23 @@ class Scheduler:
         self._updates.append(update)
         if update.finish:
             self._finish(request)
+
+    def _not_finite(self, request: Request, span: Span) -> None:
+        """The cause may lie in KV that another request wrote, so it gets one more try, alone."""
+        if request.alone:
+            self._updates.append(Update(request.job.id, 0, finish="error", error=NOT_FINITE))
+            self._finish(request)
+            return
+        self.cache.isolate(request)
+        if span.scored:
+            request.score_from = span.scored.start
+        self._rewind(request)
+
+    def _rewind(self, request: Request) -> None:
+        """Disown the step in flight, and start again from the known tokens."""
+        request.stale, request.length = True, len(request.tokens)
+        if request not in self.leaving:
+            self._stop(request)
 
     def _finish(self, request: Request) -> None:
         request.finished = True
@@ -166,8 +182,7 @@ class Scheduler:
         """Take a request out of the batch: finished, aborted or preempted."""
         self.running.remove(request)
         self.leaving.add(request)
-        if not request.failed:  # Now, not at release: the next turn may arrive before that.
-            self.cache.publish(request, final=True)
+        self.cache.publish(request)  # Now, not at release: the next turn may arrive before that.
         if not request.in_flight:
             self._release(request)
 
@@ -175,7 +190,7 @@ class Scheduler:
         self.leaving.remove(request)
         self.cache.release(request)
         self.free_rows.append(request.row)
-        request.row = -1
+        request.row, request.stale = -1, False
         self._blocked = False
         if request.finished:
             del self.requests[request.job.id]

@@ -1,6 +1,7 @@
 """The order in which waiting requests are admitted."""
 
 import heapq
+from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from operator import attrgetter
 
@@ -15,7 +16,7 @@ class WaitingQueue:
 
     def __init__(self, match_length: Callable[[Request], int]) -> None:
         self._match_length = match_length
-        self._requests: dict[Request, None] = {}  # the longest waiting first
+        self._requests: OrderedDict[Request, None] = OrderedDict()  # the longest waiting first
         self._passed = 0
 
     def __len__(self) -> int:

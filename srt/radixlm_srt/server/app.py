@@ -117,6 +117,7 @@ def _add_body_routes(app: FastAPI, service: Service, metrics: Metrics, max_queue
 def _add_plain_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
     core, card = service.runtime.core, info.model_card(service, created=int(time.time()))
 
+    @app.head("/health", include_in_schema=False)
     @app.get("/health")
     async def health() -> Response:
         if core.failure:

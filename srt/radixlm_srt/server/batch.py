@@ -36,7 +36,7 @@ def run_batch(config: EngineConfig, source: Path, target: Path, model_name: str 
         if todo := [line for line in lines if line.id not in done]:
             service = Service(Runtime(config), model_name)
             with tqdm(total=len(lines), initial=len(done), unit=" lines", disable=config.quiet) as progress:
-                batch = Batch(service, lines, output, progress)
+                batch = Batch(service, sorted(lines, key=lambda line: line.id not in done), output, progress)
                 asyncio.run(batch.run(iter(todo)))
             failed = batch.failed
     if failed or not config.quiet:
@@ -58,6 +58,7 @@ def _open_alone(path: Path) -> BinaryIO:
 
 class Batch:
     def __init__(self, service: Service, lines: list[Line], output: BinaryIO, progress: "tqdm[Any]") -> None:
+        """Of lines with one custom_id, the first in ``lines`` has it."""
         self._service, self._output, self._progress = service, output, progress
         self._first_lines = {_custom_id(line): line.number for line in reversed(lines)}
         self.failed = 0
@@ -94,7 +95,7 @@ class Batch:
         if not isinstance(custom_id, str):
             raise RequestError("custom_id must be a string", "custom_id")
         if (first := self._first_lines[custom_id]) != line.number:
-            raise RequestError(f"custom_id is already used on line {first}", "custom_id")
+            raise RequestError(f"custom_id is used on line {first}", "custom_id")
         if request.get("method") not in ("POST", None):
             raise RequestError("method must be POST", "method")
         if not isinstance(url, str) or url not in ROUTES:

@@ -56,7 +56,7 @@ def keep_finished(path: Path, lines: list[Line], model_name: str) -> set[str]:
             continue  # The run was killed in the middle of this row.
         try:
             row = orjson.loads(text)
-            if row["id"].startswith(ID_PREFIX) and row["error"]:
+            if row["id"].startswith(ID_PREFIX) and "line" in (row["error"] or ()) and row["response"] is None:
                 continue
             ours = row["id"] in ids and row["response"]["body"]["model"] == model_name
         except (ValueError, KeyError, TypeError, AttributeError):

@@ -13,6 +13,7 @@ from ..errors import RequestError
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 64
+MAX_BRACKETS = 2**19
 MAX_LOGGED_FIELDS = 256
 
 logger = logging.getLogger("radixlm")
@@ -29,6 +30,8 @@ B = TypeVar("B", bound=Body)
 
 
 def parse_json(data: bytes) -> dict[str, Any]:
+    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:  # Building that many objects holds the GIL for long.
+        raise RequestError(f"The request has more than {MAX_BRACKETS} opening brackets")
     try:
         value = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
     except orjson.JSONDecodeError as error:

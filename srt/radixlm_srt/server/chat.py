@@ -27,7 +27,7 @@ def chat_call(service: Service, fields: Json) -> Call:
         text = runtime.template.render(
             body.messages, body.continue_final_message, body.add_generation_prompt, variables
         )
-        choices = runtime.prepare([runtime.encode_chat(text)], [params])
+        choices = service.prepare([runtime.encode_chat(text)], [params])
     splitters = None
     if runtime.thinks and body.separate_reasoning:
         begun = str(body.messages[-1].get("content") or "") if body.continue_final_message else ""
@@ -82,5 +82,5 @@ class ChatWriter(OpenAIWriter):
 
     def _entry(self, token: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token)
-        # A token that is left out of the text has no bytes, so that the bytes joined are the text.
+        # A special token that is left out of the text has no bytes either.
         return {"token": token_text(data), "logprob": logprob, "bytes": [] if token in self._skipped else list(data)}

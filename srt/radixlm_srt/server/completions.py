@@ -20,7 +20,7 @@ def completion_call(service: Service, fields: Json) -> Call:
     prompts, _ = prompt_batch(body.prompt, "prompt")
     check_batch_size(len(prompts) * body.n, "prompt")
     ids = service.runtime.encode(prompts, body.add_special_tokens)
-    choices = service.runtime.prepare(ids, [params] * len(ids))
+    choices = service.prepare(ids, [params] * len(ids))
     return Call(choices, CompletionWriter(service, body, prompts, ids, params.skip_special_tokens), body.stream)
 
 
@@ -56,9 +56,15 @@ class CompletionWriter(OpenAIWriter):
         self._skipped = self._tokenizer.special_ids if skip_special_tokens else frozenset()
         self._texts = []
         if body.echo or body.logprobs is not None:
-            self._texts = [p if isinstance(p, str) else self._tokenizer.decode(p) for p in prompts]
+            self._texts = [p if isinstance(p, str) else self._whole_characters(p) for p in prompts]
         self._offsets: dict[int, TextOffsets] = {}
         self._begun: set[int] = set()
+
+    def _whole_characters(self, ids: Sequence[int]) -> str:
+        """A character that the prompt only begins belongs to the completion."""
+        utf8, text = codecs.getincrementaldecoder("utf-8")("replace"), self._tokenizer.decode(ids)
+        utf8.decode(b"".join(map(self._tokenizer.token_bytes, ids[-3:])))
+        return text[:-1] if utf8.getstate()[0] else text
 
     def choice(self, output: Output) -> Json:
         text = output.text

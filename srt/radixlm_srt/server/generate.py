@@ -89,7 +89,7 @@ def generate_call(service: Service, fields: Json) -> Call:
         params = [_params(service, body.priority, *values) for values in zip(*map(each, per_prompt), strict=True)]
         check_batch_size(sum(own.n for own in params), source)
         ids = service.runtime.encode(prompts)
-        choices = service.runtime.prepare(ids, params)
+        choices = service.prepare(ids, params)
     tokenizer = service.runtime.tokenizer if body.return_text_in_logprobs else None
     results = [
         Result(rid or uuid.uuid4().hex, prompt, own.prompt_logprobs_start, bool(own.logprobs), tokenizer)
@@ -107,6 +107,8 @@ def _params(
         "stop": body.stop or None
     }
     values |= {ours: values.pop(theirs) for ours, theirs in RENAMED.items()}
+    if fields.get("max_new_tokens", 0) is None:  # In SGLang, this one null means no limit.
+        values["max_tokens"] = None
     if start is None:  # A request for no new tokens can only mean the prompt's logprobs.
         start = -1 if body.max_new_tokens else 0
     if logprobs:

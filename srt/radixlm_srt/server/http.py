@@ -55,7 +55,7 @@ class RequireKey:
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
         # Digests have one length, so the comparison does not give away the key's.
-        self._digest = hashlib.sha256(key.encode()).digest()
+        self._digest = hashlib.sha256(key.strip().encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         app = self._app

@@ -7,7 +7,10 @@ import msgspec
 from ..errors import RequestError
 from ..jobs import check_ids
 from .openai_types import DetokenizeBody, TokenizeBody
-from .service import Json, Service, check_batch_size
+from .service import Json, Service, check_batch_size, prompt_batch
+
+MAX_CHARACTERS = 2**21
+MAX_IDS = 2**20
 
 
 def package_version() -> str:
@@ -58,6 +61,8 @@ def tokenize(service: Service, fields: Json) -> Json:
     else:
         raise RequestError("Give either prompt or messages", "prompt")
     check_batch_size(len(texts), "prompt")
+    if sum(map(len, texts)) > MAX_CHARACTERS:
+        raise RequestError(f"At most {MAX_CHARACTERS} characters can be tokenised in one request", "prompt")
     special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
     ids, limit = runtime.tokenizer.encode(texts, special), runtime.limits.context_length
     if isinstance(body.prompt, list):
@@ -68,5 +73,10 @@ def tokenize(service: Service, fields: Json) -> Json:
 def detokenize(service: Service, fields: Json) -> Json:
     body, runtime = service.read(fields, DetokenizeBody), service.runtime
     service.check_model(body.model)
-    text = runtime.tokenizer.decode(check_ids(body.tokens, runtime.model.vocab, "tokens"), body.skip_special_tokens)
+    batch, single = prompt_batch(body.tokens, "tokens")
+    if sum(map(len, batch)) > MAX_IDS:
+        raise RequestError(f"At most {MAX_IDS} ids can be detokenised in one request", "tokens")
+    decode, vocab = runtime.tokenizer.decode, runtime.model.vocab
+    texts = [decode(check_ids(ids, vocab, "tokens"), body.skip_special_tokens) for ids in batch]
+    text = texts[0] if single else texts
     return {"prompt": text, "text": text}  # vLLM's name, and SGLang's

@@ -61,7 +61,7 @@ class OpenAIWriter(ABC):
     def events(self, output: Output) -> list[Json]:
         self._count(output)
         usage: Json = {}
-        if self._options.include_usage:
+        if self._options.include_usage or self._options.continuous_usage_stats:
             usage = {"usage": self._usage() if self._options.continuous_usage_stats else None}
         return [{**self._head, "choices": [choice], **usage} for choice in self.chunk_choices(output)]
 

@@ -50,6 +50,8 @@ class GenerationBody(Body, kw_only=True):
         **dict.fromkeys(("use_beam_search", "return_hidden_states"), (False,)),
         **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
         "response_format": ({"type": "text"},),
+        **dict.fromkeys(("return_prompt_token_ids", "return_meta_info"), (False,)),
+        **dict.fromkeys(("input_ids", "session_id", "custom_params", "watermark", "thinking"), ()),
         "length_penalty": (1,),
     }
 
@@ -103,10 +105,10 @@ class TokenizeBody(Body, kw_only=True):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
 
-    REFUSED = {"tools": ([],), "chat_template": (), "return_token_strs": (False,)}
+    REFUSED = {"tools": ([],), "chat_template": (), "reasoning_effort": (), "return_token_strs": (False,)}
 
 
 class DetokenizeBody(Body, kw_only=True):
     model: str = ""
-    tokens: list[int]
+    tokens: list[int | list[int]]
     skip_special_tokens: bool = False

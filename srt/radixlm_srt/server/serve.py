@@ -1,5 +1,6 @@
 """`radixlm serve`: takes the port, starts the engine, and drains on SIGTERM."""
 
+import asyncio
 import gc
 import logging
 import resource
@@ -7,14 +8,17 @@ import signal
 import socket
 import sys
 from contextlib import suppress
+from types import FrameType
 
 import uvicorn
 
 from ..config import EngineConfig
+from ..core_client import CoreClient
 from ..errors import StartupError
 from ..runtime import Runtime
 from .app import ServerConfig, create_app
 
+SHUTTING_DOWN = "The server is shutting down"
 KEEP_ALIVE_SECONDS = 75  # longer than clients and load balancers keep a connection, so that they close it first
 
 
@@ -36,13 +40,33 @@ def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
             server_header=False,
             ws="none",
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=config.drain_seconds,
+            timeout_graceful_shutdown=config.drain_seconds + 5,
         )
         gc.freeze()
         listener.listen(settings.backlog)
         host = f"[{config.host}]" if ":" in config.host else config.host
         print(f"Serving on http://{host}:{listener.getsockname()[1]}", file=sys.stderr, flush=True)
-        uvicorn.Server(settings).run([listener])
+        DrainingServer(settings, runtime.core, config.drain_seconds).run([listener])
+
+
+class DrainingServer(uvicorn.Server):
+    """When the wait is over it ends the core, so that open requests get an error and not a cut connection."""
+
+    def __init__(self, settings: uvicorn.Config, core: CoreClient, seconds: int) -> None:
+        super().__init__(settings)
+        self._core, self._seconds = core, seconds
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        if self.should_exit and sig == signal.SIGINT:
+            self._core.close(SHUTTING_DOWN)
+        else:
+            super().handle_exit(sig, frame)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        if jobs := self._core.open_jobs:
+            print(f"Waiting up to {self._seconds} s for {jobs} requests. Ctrl-C ends them now.", file=sys.stderr)
+        asyncio.get_running_loop().call_later(self._seconds, self._core.close, SHUTTING_DOWN)
+        await super().shutdown(sockets)
 
 
 def _bind(host: str, port: int) -> socket.socket:

@@ -1,5 +1,6 @@
 """What the routes of every API share, apart from HTTP. `radixlm batch` runs on it too."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
@@ -7,11 +8,13 @@ from typing import Any, NamedTuple, Protocol
 from ..choice import Choice
 from ..errors import RequestError
 from ..outputs import Output
+from ..params import SamplingParams
 from ..runtime import Prompt, Runtime
 from .body import BodyReader
 from .errors import ApiError
 
 MAX_CHOICES_PER_REQUEST = 2048  # prompts times n
+MAX_TOKENS_PER_REQUEST = 2**21  # in all its choices' prompts; a scored token's alternatives count too
 
 Json = dict[str, Any]
 
@@ -43,8 +46,19 @@ class Service:
     def check_model(self, name: str) -> None:
         # SGLang's documentation has its users send "default".
         if name not in (self.model_name, "default", ""):
-            message = f"The model {name!r:.200} does not exist. The one served here is {self.model_name!r}."
+            message = f"The model {name!r:.200} does not exist. --served-model-name is {self.model_name!r}."
             raise ApiError(404, message, "model", "model_not_found")
+
+    def prepare(self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams]) -> list[Choice]:
+        """A few kilobytes with a large n could otherwise ask for a reply of gigabytes."""
+        size = sum(len(p) * own.n * (1 + (own.prompt_logprobs or 0)) for p, own in zip(prompts, params, strict=True))
+        if size > MAX_TOKENS_PER_REQUEST:
+            raise RequestError(
+                f"Prompt tokens times n, with their logprobs' alternatives, come to {size}. The most in one "
+                f"request is {MAX_TOKENS_PER_REQUEST}: split it.",
+                "prompt",
+            )
+        return self.runtime.prepare(prompts, params)
 
 
 def prompt_batch(prompt: str | list[Any], name: str) -> tuple[Sequence[Prompt], bool]:
@@ -68,8 +82,7 @@ def wire_names(names: Mapping[str, str]) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        if error.param is None or error.param not in names:
-            raise
-        name = names[error.param]
-        message = str(error) if error.param == "prompt" else str(error).replace(error.param, name)
-        raise RequestError(message, name, error.code) from None
+        message = str(error)
+        for ours in names.keys() - {"prompt"}:  # That one is also a word in messages.
+            message = re.sub(rf"\b{ours}\b", names[ours], message)
+        raise RequestError(message, names.get(error.param or "", error.param), error.code) from None

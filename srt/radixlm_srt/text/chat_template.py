@@ -4,6 +4,7 @@ import json
 import re
 import uuid
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -46,10 +47,12 @@ class ChatTemplate:
     ) -> str:
         if not self.source:
             raise RequestError(
-                "This model has no chat template. Send a plain prompt, or set `chat_template`.", "messages"
+                "This model has no chat template. Send a plain prompt, or give one with --chat-template.", "messages"
             )
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list of at least one message", "messages")
+        if not isinstance(variables, Mapping | None):
+            raise RequestError("chat_template_kwargs must be a mapping", "chat_template_kwargs")
         if taken := {"messages", "add_generation_prompt"} & set(variables or ()):
             raise RequestError(f"chat_template_kwargs cannot set {taken.pop()}", "chat_template_kwargs")
         turns = [self._normalise(message, f"messages[{i}]") for i, message in enumerate(messages)]
@@ -100,10 +103,11 @@ def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     try:
         results = [{**call, "function": dict(call["function"])} for call in calls]
         for function in (call["function"] for call in results):
-            arguments = function.get("arguments") or {}
-            function["arguments"] = json.loads(arguments) if isinstance(arguments, str) else arguments
-    except (TypeError, KeyError, ValueError, RecursionError) as error:
-        raise RequestError(f"{where} must list function calls whose arguments are JSON ({error})", where) from error
+            function["arguments"] = function.get("arguments") or {}
+            with suppress(TypeError, ValueError, RecursionError):  # A call that was cut short stays text.
+                function["arguments"] = json.loads(function["arguments"])
+    except (TypeError, KeyError, ValueError) as error:
+        raise RequestError(f"{where} must list function calls ({error})", where) from error
     return results
 
 

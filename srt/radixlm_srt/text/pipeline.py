@@ -49,17 +49,18 @@ class TextPipeline:
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # A prompt of token ids may end inside a character.
         self._utf8.decode(b"".join(map(self._token_bytes, prompt[-3:])))
+        self._begun = False
         self._first_word = tokenizer.drops_first_space and all(token in self._skipped for token in prompt)
         self.stops = StopScanner(params.stop, params.include_stop)
 
     def push(self, token: int, may_stop: bool) -> str:
         if token in self._skipped:
             return ""
-        text = self._utf8.decode(self._token_bytes(token))
+        text, self._begun = self._utf8.decode(self._token_bytes(token)), True
         if self._first_word and text:
             text, self._first_word = text.removeprefix(" "), False
         return self.stops.push(text, may_stop)
 
     def flush(self) -> str:
         """What is still held, when the output ends for another reason than a stop string."""
-        return self.stops.held + self._utf8.decode(b"", final=True)
+        return self.stops.held + self._utf8.decode(b"", final=self._begun)

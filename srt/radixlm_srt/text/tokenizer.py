@@ -79,10 +79,11 @@ class Tokenizer:
         return self.backend.token_to_id(self.named[name]) if name in self.named else None
 
     def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
-        # The batch call, unlike encode(), releases the GIL.
-        encodings = self.backend.encode_batch_fast(list(texts), add_special_tokens=add_special_tokens)
         results = []
-        for encoding in encodings:
+        for text in texts:
+            # The batch call, unlike encode(), releases the GIL. With more than one text it would queue
+            # in a thread pool, behind whatever long batch another caller has there.
+            (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
             ids = encoding.ids
             # The text began with BOS, as a rendered chat does, and the tokenizer added another.
             doubled = add_special_tokens and len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]

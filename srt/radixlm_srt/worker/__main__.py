@@ -1,6 +1,7 @@
 """The core process. It talks over the socket that it inherits, and ends when that closes."""
 
 import gc
+import signal
 import sys
 import traceback
 from contextlib import suppress
@@ -81,4 +82,6 @@ def main(connection: Connection) -> int:
 
 
 if __name__ == "__main__":
+    # A service manager signals every process. The server drains first, and then ends this one.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     sys.exit(main(Connection(int(sys.argv[1]))))
