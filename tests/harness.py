@@ -8,6 +8,7 @@ import torch
 
 from radixlm_srt.config import EngineConfig
 from radixlm_srt.hub import find_folder, find_weights
+from radixlm_srt.jobs import read_defaults
 from radixlm_srt.messages import Job, Start
 from radixlm_srt.model_config import read_model_config
 from radixlm_srt.worker.startup import start_core
@@ -23,6 +24,7 @@ class Result:
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
     cached: int = 0
+    forced: int = 0
     finish: str | None = None
 
 
@@ -43,7 +45,7 @@ class Driver:
 
     def add(self, *jobs):
         for each in jobs:
-            self.scheduler.add(each)
+            self.core.add(each, each.grammar)
 
     def step(self):
         for update in self.core.step():
@@ -52,6 +54,7 @@ class Driver:
             result.tokens += [update.token] * (update.token is not None)
             result.logprobs += [update.logprob] * (update.logprob is not None)
             result.prompt_logprobs += update.prompt_logprobs or []
+            result.forced += update.forced
             result.cached, result.finish = update.cached_tokens, update.finish
         check_accounts(self.scheduler)
 
@@ -96,9 +99,9 @@ def load(model, **options):
     """A driver over a real model, with NaN in every free slot."""
     config = EngineConfig(model=str(model), **{"device": "cpu", "kv_tokens": 1024, "quiet": True} | options)
     folder = find_folder(config.model, quiet=True)
-    core, runner, ready = start_core(
-        Start(config, read_model_config(folder), list(map(str, find_weights(config.model, folder, quiet=True))))
-    )
+    shape, weights = read_model_config(folder), list(map(str, find_weights(config.model, folder, quiet=True)))
+    eos_ids = read_defaults(folder, shape.vocab, None).eos_ids
+    core, runner, ready = start_core(Start(config, shape, weights, str(folder), eos_ids))
 
     def poison(slots):
         runner.kv[:, :, slots] = torch.nan

@@ -1,5 +1,6 @@
 """The tuned path: FlashInfer, CUDA graphs and the fused kernels together."""
 
+import json
 import random
 import sys
 
@@ -152,3 +153,21 @@ def test_eight_long_prompts_are_scored_inside_the_planned_memory():
             [random_ids(rng, 8000) for _ in range(8)], SamplingParams(max_tokens=0, prompt_logprobs=5)
         )
     assert [sum(score is not None for score in output.prompt_logprobs) for output in outputs] == [7999] * 8
+
+
+def test_forced_runs_stay_in_the_graph_and_score_like_transformers(model):
+    driver, prompts = load(model, **CUDA | {"max_running": 64}), [[5, 6], [7] * 40, [8] * 9]
+    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9]the quick brown fox, ){4}/"}]})
+    driver.core._compiler.compile(grammar, False).result()  # So that all three start in one step.
+    driver.add(*(job(i, p, 99, temperature=1, seed=i, logprobs=2, grammar=grammar) for i, p in enumerate(prompts)))
+    driver.step()
+    driver.runner.attention = None  # From here on, an eager step would fail.
+    driver.run()
+    references = [reference_model(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16)]
+    results = [driver.results[i] for i in range(3)]
+    assert all(result.finish == "stop" and result.forced == len(result.tokens) - 4 for result in results)
+    exact, theirs = (
+        torch.cat([reference_logprobs(each, p + r.tokens)[len(p) - 1 :] for p, r in zip(prompts, results, strict=True)])
+        for each in references
+    )
+    assert_as_close_as_bfloat16(torch.tensor([s.logprob for r in results for s in r.logprobs]), exact, theirs)

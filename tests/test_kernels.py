@@ -90,6 +90,16 @@ def test_pick(floored, dtype):
     assert tokens.tolist() == wanted_tokens.tolist()
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_mask(dtype):
+    logits, bits = randn(4, 4100, dtype=dtype), ints(np.random.default_rng(0).integers(-(2**31), 2**31, (2, 129)))
+    wanted = logits.clone()
+    fused_pick.mask(logits, ints([3, 1]), bits)
+    reference.mask(wanted, ints([3, 1]), bits)
+    assert torch.equal(logits, wanted) and logits[[0, 2]].isfinite().all()
+    assert logits[3, :32].isfinite().tolist() == [bool(bits[0, 0].item() >> bit & 1) for bit in range(32)]
+
+
 @pytest.mark.skipif(not linear.has_onednn(torch.float32), reason="needs oneDNN")
 def test_onednn_linear():
     weight, bias, x = torch.randn(33, 20), torch.randn(33), torch.randn(5, 20)

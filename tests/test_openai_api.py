@@ -76,9 +76,9 @@ def test_nulls_parts_and_the_developer_role(tiny_server):
     ]
     reply = tiny_server.post(CHAT, messages=messages, stop=None, seed=None, tools=None, n=None, max_completion_tokens=2)
     ids = tiny_server.post("/tokenize", messages=messages)["tokens"]
-    assert (
-        tiny_server.post("/detokenize", tokens=ids)["prompt"]
-        == "<s>system: a\nb<|end|>\nassistant: <|end|>\ntool: c<|end|>\nassistant:"
+    assert tiny_server.post("/detokenize", tokens=ids)["prompt"] == (
+        '<s>system: a\nb<|end|>\nassistant: <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><|end|>\n'
+        "user: <tool_response>\nc\n</tool_response><|end|>\nassistant:"
     )
     assert ChatCompletion.model_validate(reply).usage.prompt_tokens == len(ids)
     assert tiny_server.post(COMPLETIONS, prompt="<s>the")["usage"]["prompt_tokens"] == 2
@@ -223,9 +223,19 @@ def test_logprobs_carry_real_bytes_and_offsets(thinker):
         (CHAT, {"top_logprobs": 2}, "top_logprobs"),
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"stream_options": {"include_usage": True}}, "stream_options"),
-        (CHAT, {"tools": [{"type": "function"}]}, "tools"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
-        (CHAT, {"guided_regex": "a"}, "guided_regex"),
+        (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
+        (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}]}, "tools"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
+        (
+            CHAT,
+            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/x"}}}},
+            "response_format",
+        ),
+        (CHAT, {"guided_regex": "[q-", "stream": True}, "guided_regex"),
+        (CHAT, {"regex": "a", "guided_choice": ["a"]}, "guided_choice"),
+        (CHAT, {"regex": "[0-9]{9}", "max_tokens": 8, "close_within_budget": True}, "max_tokens"),
+        (CHAT, {"structured_outputs": {"structural_tag": "x"}}, "structured_outputs.structural_tag"),
         (CHAT, {"reasoning_effort": "low"}, "reasoning_effort"),
     ],
     ids=lambda value: str(value)[:40],

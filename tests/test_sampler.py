@@ -31,7 +31,9 @@ def draw(request):
             Span(job(i, PROMPT, 9, **own), i, len(history) - 1, len(history), array("i"), True, None)
             for i, own in enumerate(options)
         ]
-        picked, scores = sample(spans, logits.repeat(len(spans), 1).to(device), tokens, SimpleNamespace(pick=pick))
+        picked, scores = sample(
+            spans, logits.repeat(len(spans), 1).to(device), tokens, None, SimpleNamespace(pick=pick)
+        )
         assert picked.tolist() == tokens[:, len(history)].tolist()
         return picked.cpu(), [logprob for part in scores for _, logprob in part.read()]
 

@@ -5,9 +5,11 @@ import random
 import pytest
 
 from harness import Driver, job
+from radixlm_srt.config import EngineConfig
 from radixlm_srt.core.loop import Core
 from radixlm_srt.core.step import StepResult
 from radixlm_srt.core.waiting import PATIENCE
+from radixlm_srt.grammar.compiler import Compiler
 from radixlm_srt.messages import Limits
 from radixlm_srt.outputs import Logprob
 
@@ -46,7 +48,7 @@ class FakeRunner:
                     (span.job.cache_salt, *self.tokens[span.row][:position], self.tokens[span.row][position])
                 )
 
-    def sample(self, step, forward):
+    def sample(self, step, forward, masks):
         result = StepResult({}, {}, {})
         self.queue.append(lambda: self._read(step, result))
         return result, self.queue[-1]
@@ -55,7 +57,7 @@ class FakeRunner:
         for span in step.spans:
             tokens, read = self.tokens[span.row], [self.kv[slot] for slot in self.slots[span.row]]
             if span.scored:
-                result.prompt_logprobs[span.job.id] = [Logprob(tokens[p + 1], read[p], []) for p in span.scored]
+                result.scores[span.job.id] = [Logprob(tokens[p + 1], read[p], []) for p in span.scored]
             if span.samples:
                 assert len(tokens) == span.end
                 tokens.append(next_token(read, span.job.seed))
@@ -87,7 +89,10 @@ def expected(each):
 
 def fake(kv_tokens=256, rows=8, step_tokens=64, overlap=True, prefix_cache=True):
     runner = FakeRunner()
-    driver = Driver(Core(runner, Limits(kv_tokens, kv_tokens, rows, step_tokens), overlap, prefix_cache), runner.poison)
+    config = EngineConfig(model="", overlap=overlap, prefix_cache=prefix_cache)
+    driver = Driver(
+        Core(runner, Limits(kv_tokens, kv_tokens, rows, step_tokens), config, Compiler("none")), runner.poison
+    )
     driver.runner = runner
     return driver
 

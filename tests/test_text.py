@@ -112,6 +112,7 @@ def template(folder, source, override=None):
 def test_a_template_gets_plain_messages_and_transformers_helpers(tmp_path):
     source = (
         "{% for m in messages %}{%- generation -%}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}{{ x }}"
+        "{# tool_calls #}"
     )
     call = {"function": {"name": "f", "arguments": '{"z": "<é>", "a": 1}'}}
     message = {"role": "assistant", "content": None, "name": None, "tool_calls": [call]}

@@ -20,6 +20,7 @@ class Kernels:
     add_norm: Callable[[Tensor, Tensor, Tensor, float], Tensor]
     rope_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, float, Tensor, Tensor], Tensor]
     silu_mul: Callable[[Tensor], Tensor]
+    mask: Callable[[Tensor, Tensor, Tensor], None]
     pick: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
     flashinfer: bool
     names: dict[str, str]  # what was chosen for which job
@@ -28,7 +29,7 @@ class Kernels:
 
 def choose_kernels(heads: Heads, dtype: torch.dtype, device: torch.device) -> Kernels:
     names = {"attention": "torch", "linear": "torch", "norm, RoPE, activation, sampling": "torch"}
-    plain = (reference.add_norm, reference.rope_store, reference.silu_mul, reference.pick)
+    plain = (reference.add_norm, reference.rope_store, reference.silu_mul, reference.mask, reference.pick)
     if device.type == "cpu":
         if has_onednn(dtype):
             return Kernels(onednn_linear, *plain, False, names | {"linear": "oneDNN"})
@@ -40,7 +41,7 @@ def choose_kernels(heads: Heads, dtype: torch.dtype, device: torch.device) -> Ke
     from . import fused, fused_pick
 
     names["norm, RoPE, activation, sampling"] = "Triton"
-    triton = (fused.add_norm, fused.rope_store, fused.silu_mul, fused_pick.pick)
+    triton = (fused.add_norm, fused.rope_store, fused.silu_mul, fused_pick.mask, fused_pick.pick)
     if obstacle := _flashinfer_obstacle(heads, dtype, device):
         return Kernels(plain_linear, *triton, False, names, _slow_path(obstacle))
 

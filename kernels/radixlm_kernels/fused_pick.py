@@ -1,4 +1,4 @@
-"""`reference.pick` in Triton: one pass over the logits, for greedy and sampled rows alike."""
+"""`reference.mask` and `reference.pick` in Triton. Greedy and sampled rows share one pass over the logits."""
 
 import torch
 import triton
@@ -77,3 +77,16 @@ def pick(logits: Tensor, draws: Tensor, floors: Tensor | None, tokens: Tensor) -
     _block_winners[(rows, blocks)](logits, draws, floors, best, winners, vocab, BLOCK, num_warps=8)
     _row_winner[(rows,)](best, winners, draws, tokens, picked, blocks, triton.next_power_of_2(blocks), num_warps=1)
     return picked
+
+
+@triton.jit
+def _mask(logits: tl.tensor, rows: tl.tensor, bits: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    words = tl.load(bits + tl.program_id(0) * ((VOCAB + 31) // 32) + ids // 32, ids < VOCAB, -1)
+    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
+    tl.store(logits + row * VOCAB + ids, float("-inf"), ((words >> (ids % 32)) & 1) == 0)
+
+
+def mask(logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+    vocab = logits.shape[1]
+    _mask[(len(rows), triton.cdiv(vocab, BLOCK))](logits, rows, bits, vocab, BLOCK)

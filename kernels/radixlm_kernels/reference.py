@@ -52,6 +52,12 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     return F.silu(gate).mul_(up)
 
 
+def mask(logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+    """Set ``logits[rows[i], t]`` to -inf wherever bit ``t % 32`` of ``bits[i, t // 32]`` is clear."""
+    allowed = (bits.unsqueeze(2) >> torch.arange(32, dtype=bits.dtype, device=bits.device)) & 1
+    logits[rows] = logits[rows].masked_fill(allowed.flatten(1)[:, : logits.shape[1]] == 0, -torch.inf)
+
+
 def pick(logits: Tensor, draws: Tensor, floors: Tensor | None, tokens: Tensor) -> Tensor:
     """Draw a token for each row of ``logits``, or -1 where the row has a NaN or no finite maximum.
 

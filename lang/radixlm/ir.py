@@ -50,6 +50,8 @@ def gen(
     presence_penalty: float | None = None,
     ignore_eos: bool | None = None,
     seed: int | None = None,
+    regex: str | None = None,
+    json_schema: str | dict[str, Any] | None = None,
 ) -> Gen:
     """Let the model continue the text, and keep what it writes as the variable ``name``."""
     if not isinstance(name, str | None):

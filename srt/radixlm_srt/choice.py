@@ -1,7 +1,11 @@
 """One job's progress in the caller's process: updates go in, outputs come out."""
 
 from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
+from .grammar.constraints import Constraint
+from .grammar.python_types import Parser
 from .messages import Job, Update
 from .outputs import FinishReason, Logprob, Output
 from .params import SamplingParams
@@ -30,8 +34,9 @@ class Choice:
         params: SamplingParams,
         tokenizer: Tokenizer,
         scores: PromptScores | None,
+        constraint: Constraint | None,
     ) -> None:
-        self.index, self.job = index, job
+        self.index, self.job, self.constraint = index, job, constraint
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
         self.generated = 0
@@ -44,6 +49,8 @@ class Choice:
         self._text: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[Logprob] = []
+        self._forced = 0
+        self._taken: list[str] = []  # kept only to be parsed
 
     def feed(self, update: Update) -> None:
         self._cached_tokens = update.cached_tokens
@@ -54,9 +61,10 @@ class Choice:
             self._token_ids.append(token)
             if update.logprob:
                 self._logprobs.append(update.logprob)
-            if update.finish == "stop":
+            self._forced += update.forced
+            if token in self.job.stop_ids:
                 self._matched_stop = token
-            if update.finish != "stop" or self._include_stop:
+            if self._matched_stop is None or self._include_stop:
                 self._text.append(self._pipeline.push(token, may_stop=self.generated > self.job.min_tokens))
             if stop := self._pipeline.stops.matched:
                 self.finish_reason, self._matched_stop = "stop", stop
@@ -69,10 +77,17 @@ class Choice:
         self.finish_reason, self.error = reason, error
 
     def take(self) -> Output:
-        scores = self.scores
+        scores, text, parse = self.scores, "".join(self._text), None
+        if self.constraint and self.constraint.parse:
+            self._taken.append(text)
+            if self.finish_reason:
+                whole = self.finish_reason == "stop" or (
+                    self.finish_reason == "length" and self.job.close_within_budget
+                )
+                parse = partial(_parse, self.constraint.parse, "".join(self._taken), whole)
         output = Output(
             index=self.index,
-            text="".join(self._text),
+            text=text,
             token_ids=self._token_ids,
             finish_reason=self.finish_reason,
             matched_stop=self._matched_stop,
@@ -80,6 +95,14 @@ class Choice:
             cached_tokens=self._cached_tokens,
             logprobs=None if self.job.logprobs is None else self._logprobs,
             prompt_logprobs=scores.values + [None] * (scores.length - len(scores.values)) if scores else None,
+            forced_tokens=self._forced,
+            _parse=parse,
         )
-        self._text, self._token_ids, self._logprobs, self.scores = [], [], [], None
+        self._text, self._token_ids, self._logprobs, self.scores, self._forced = [], [], [], None, 0
         return output
+
+
+def _parse(parser: Parser, text: str, whole: bool) -> Any:
+    if not whole:
+        raise ValueError("The output was cut short. Raise max_tokens, or set close_within_budget.")
+    return parser(text)

@@ -67,7 +67,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--served-model-name", **name)
 
     add = command("bench", _bench, "Time the reference workloads, or load a server.")
-    add("--workloads", nargs="+", choices=list(WORKLOADS), help="default: all on a GPU, single on a CPU")
+    add("--workloads", nargs="+", choices=[*WORKLOADS, "json"], help="default: all but json on a GPU, single on a CPU")
     add("--repeat", type=_count, default=1, metavar="N", help="run each N times, on different ids")
     add(
         "--profile", type=Path, nargs="?", const=Path("trace.json"), metavar="FILE", help="write a torch.profiler trace"
@@ -98,6 +98,7 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-overlap", dest="overlap", action="store_false", help="wait for each step before planning the next")
     add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="share and keep no KV")
     add("--no-cuda-graphs", dest="cuda_graphs", action="store_false", help="launch each decode kernel from Python")
+    add("--no-jump-forward", dest="jump_forward", action="store_false", help="spend a step on each dictated token")
     add("--quiet", action="store_true", help="print no progress and no status")
 
 
@@ -155,6 +156,8 @@ def _bench(args: argparse.Namespace) -> bool:
         args.refuse("--url starts no engine, so --profile and the engine's flags cannot apply")
     if args.workloads and (args.requests or args.prompt_tokens or args.output_tokens):
         args.refuse("--workloads sets the number and the lengths of the requests itself")
+    if "json" in (args.workloads or ()):
+        args.refuse("the json workload runs only without --url")
     named = {name: WORKLOADS[name] for name in args.workloads or ()}
     named = named or {
         "random": load.synthetic(args.requests or 64, args.prompt_tokens or 256, args.output_tokens or 64)

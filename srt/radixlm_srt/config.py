@@ -26,6 +26,7 @@ class EngineConfig:
     overlap: bool = True
     prefix_cache: bool = True
     cuda_graphs: bool = True
+    jump_forward: bool = True
     quiet: bool = False
 
     def __post_init__(self) -> None:
@@ -43,6 +44,6 @@ class EngineConfig:
         fraction = self.memory_fraction
         if fraction is not None and not (type(fraction) in (int, float) and 0 < fraction <= 1):
             raise StartupError(f"memory_fraction must be a float over 0 and at most 1, not {fraction!r}")
-        for name in ("random_weights", "overlap", "prefix_cache", "cuda_graphs", "quiet"):
+        for name in ("random_weights", "overlap", "prefix_cache", "cuda_graphs", "jump_forward", "quiet"):
             if not isinstance(getattr(self, name), bool):
                 raise StartupError(f"{name} must be True or False, not {getattr(self, name)!r}")

@@ -74,7 +74,8 @@ class CoreClient:
 
     def submit(self, choices: list[Choice]) -> Mailbox:
         mailbox = Mailbox(choices, lambda ids: self._outbox.put(_encode(Abort(ids))))
-        message = _encode(Submit([choice.job for choice in choices]))
+        grammars = {choice.constraint.key: choice.constraint.grammar for choice in choices if choice.constraint}
+        message = _encode(Submit([choice.job for choice in choices], grammars))
         with self._lock:
             self._check_alive()
             self._jobs.update((choice.job.id, (mailbox, choice)) for choice in choices)

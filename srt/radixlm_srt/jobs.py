@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from .errors import RequestError, StartupError
+from .grammar.constraints import Constraint
 from .hub import read_json
 from .messages import Job, Limits
 from .params import SamplingParams
@@ -57,18 +58,29 @@ def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":
     return packed
 
 
-def make_jobs(
-    prompt: Sequence[int], params: SamplingParams, model: ModelDefaults, limits: Limits, ids: Iterator[int]
-) -> list[Job]:
-    """One job for each choice."""
+def check_prompt(prompt: Sequence[int], params: SamplingParams, vocab: int, limits: Limits) -> tuple[bytes, int]:
+    """The prompt packed, and the tokens that may follow it."""
     if not prompt:
         raise RequestError("The prompt is empty", "prompt")
     max_tokens = limits.fit(len(prompt), params.max_tokens)
-    tokens = check_ids(prompt, model.vocab, "prompt").tobytes()
     if params.min_tokens > max_tokens:
-        raise RequestError(
-            f"min_tokens is {params.min_tokens}, but only {max_tokens} fit after the prompt", "min_tokens"
-        )
+        message = f"min_tokens is {params.min_tokens}, but only {max_tokens} fit after the prompt"
+        raise RequestError(message, "min_tokens")
+    return check_ids(prompt, vocab, "prompt").tobytes(), max_tokens
+
+
+def make_jobs(
+    tokens: bytes,
+    max_tokens: int,
+    params: SamplingParams,
+    constraint: Constraint | None,
+    model: ModelDefaults,
+    ids: Iterator[int],
+) -> list[Job]:
+    """One job for each choice."""
+    if constraint and (constraint.shortest or 0) > max_tokens:
+        message = f"close_within_budget needs {constraint.shortest} tokens for the shortest reply, but has {max_tokens}"
+        raise RequestError(message, "max_tokens")
     for name in ("stop_token_ids", "logit_bias"):
         if listed := getattr(params, name):
             check_ids(listed, model.vocab, name)
@@ -101,6 +113,8 @@ def make_jobs(
             prompt_logprobs_start=max(params.prompt_logprobs_start, 1),
             cache_salt=params.cache_salt,
             priority=params.priority,
+            grammar=constraint.key if constraint else None,
+            close_within_budget=params.close_within_budget,
             **sampling,
         )
         for choice in range(params.n)

@@ -34,6 +34,8 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     prompt_logprobs_start: int = 1
     cache_salt: str = ""
     priority: int = 0
+    grammar: str | None = None  # its key in `Submit.grammars`
+    close_within_budget: bool = False
 
     @property
     def prompt_length(self) -> int:
@@ -49,6 +51,7 @@ class Update(msgspec.Struct, array_like=True, gc=False):
     logprob: Logprob | None = None
     prompt_logprobs: list[Logprob] | None = None
     finish: FinishReason | None = None
+    forced: bool = False  # the token was dictated by a grammar, not drawn
     error: str | None = None
 
 
@@ -90,10 +93,13 @@ class Start(msgspec.Struct):
     config: EngineConfig
     model: ModelConfig
     weights: list[str]
+    tokenizer_folder: str
+    eos_ids: frozenset[int]
 
 
 class Submit(msgspec.Struct, tag=True):
     jobs: list[Job]
+    grammars: dict[str, str]
 
 
 class Abort(msgspec.Struct, tag=True):

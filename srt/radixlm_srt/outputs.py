@@ -1,7 +1,8 @@
 """What a request returns."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
@@ -27,3 +28,12 @@ class Output:
     cached_tokens: int  # prompt tokens that this request did not have to compute
     logprobs: list[Logprob] | None  # one for each of token_ids
     prompt_logprobs: list[Logprob | None] | None  # one for each prompt token; None where it was not scored
+    forced_tokens: int = 0  # of token_ids, those that a grammar dictated and jump-forward appended
+    _parse: Callable[[], Any] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def parsed(self) -> Any:
+        """The value that a constrained output spells. Raises ValueError if it was cut short, or is not constrained."""
+        if self._parse is None:
+            raise ValueError("Only a constrained output has a parsed value, and of a stream only the last part")
+        return self._parse()

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from typing import Any
 
 from .errors import RequestError
 
@@ -12,6 +13,8 @@ MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_SALT_LENGTH = 1024
+
+CONSTRAINTS = ("json_schema", "regex", "choices", "grammar", "output_type")
 
 _INT32 = 2**31 - 1
 RANGES = (
@@ -60,6 +63,14 @@ class SamplingParams:
     prompt_logprobs_start: int = 0
     cache_salt: str = ""
     priority: int = 0
+    # At most one of these five constrains the output. docs/structured-output.md describes them.
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choices: Sequence[str] | None = None
+    grammar: str | None = None
+    output_type: Any = None
+    whitespace_pattern: str | None = None
+    close_within_budget: bool = False
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
@@ -68,7 +79,7 @@ class SamplingParams:
         for name, kind, low, high in RANGES:
             if (value := getattr(self, name)) is not None:
                 self._set(name, _number(name, value, kind, low, high))
-        for name in ("include_stop", "ignore_eos", "skip_special_tokens"):
+        for name in ("include_stop", "ignore_eos", "skip_special_tokens", "close_within_budget"):
             if not isinstance(getattr(self, name), bool):
                 raise RequestError(f"{name} must be true or false, not {getattr(self, name)!r:.40}", name)
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -77,6 +88,23 @@ class SamplingParams:
         if len(self.cache_salt) > MAX_SALT_LENGTH:
             raise RequestError(f"cache_salt is longer than {MAX_SALT_LENGTH} characters", "cache_salt")
         self._freeze_collections()
+        self._check_constraints()
+
+    def _check_constraints(self) -> None:
+        if len(given := [name for name in CONSTRAINTS if getattr(self, name) is not None]) > 1:
+            raise RequestError(f"{given[0]} and {given[1]} cannot both be given", given[1])
+        for name in ("regex", "grammar", "whitespace_pattern"):
+            if getattr(self, name) is not None:
+                check_text(getattr(self, name), name)
+        if self.choices is not None:
+            if isinstance(self.choices, str) or not isinstance(self.choices, Sequence) or not self.choices:
+                raise RequestError("choices must be a list of at least one string", "choices")
+            self._set("choices", tuple(check_text(choice, "choices") for choice in self.choices))
+
+    @property
+    def _constraint(self) -> str | None:
+        """The name of the field that constrains the output."""
+        return next((name for name in CONSTRAINTS if getattr(self, name) is not None), None)
 
     def _freeze_collections(self) -> None:
         stops = [self.stop] if isinstance(self.stop, str) else self.stop

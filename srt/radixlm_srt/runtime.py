@@ -5,21 +5,25 @@ import sys
 import time
 import weakref
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 from .choice import Choice, PromptScores
 from .config import EngineConfig
 from .core_client import CoreClient
 from .errors import RequestError
+from .grammar.compiler import Compiler
+from .grammar.constraints import Constraint, Constraints
+from .grammar.vocabulary import load_vocabulary
 from .hub import find_folder, find_weights
-from .jobs import make_jobs, read_defaults
+from .jobs import check_prompt, make_jobs, read_defaults
 from .messages import TOO_LONG, Start
 from .model_config import read_model_config
 from .params import SamplingParams, check_text
 from .stream import Mailbox
 from .text.chat_template import ChatTemplate
-from .text.reasoning import CLOSE
 from .text.tokenizer import Tokenizer
+from .text.tool_calls import Tools
 
 Prompt = str | Sequence[int]
 logger = logging.getLogger("radixlm")
@@ -36,11 +40,14 @@ class Runtime:
         tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder)
         self.template = ChatTemplate(tokenizer_folder, self.tokenizer, config.chat_template)
-        self.thinks = CLOSE in self.template.source or self.tokenizer.backend.token_to_id(CLOSE) is not None
         self.defaults = read_defaults(folder, self.model.vocab, self.tokenizer.named_id("eos_token"))
         weights = [] if config.random_weights else find_weights(config.model, folder, config.quiet)
-        self.core = CoreClient(Start(config, self.model, [str(path) for path in weights]))
+        eos_ids = self.defaults.eos_ids
+        with ThreadPoolExecutor(1) as thread:  # While this process would only wait for the core.
+            vocabulary = thread.submit(load_vocabulary, self.tokenizer, self.model.vocab, eos_ids)
+            self.core = CoreClient(Start(config, self.model, list(map(str, weights)), str(tokenizer_folder), eos_ids))
         self.close = weakref.finalize(self, self.core.close)
+        self.constraints = Constraints(Compiler(vocabulary.result()), self.tokenizer, self.template)
         self.limits = self.core.ready.limits
         self._job_ids = count()
         if not config.quiet:
@@ -81,18 +88,26 @@ class Runtime:
         """The template writes the special tokens, BOS among them."""
         return list(self.encode([rendered], add_special_tokens=False)[0])
 
-    def prepare(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> list[Choice]:
+    def prepare(
+        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], tools: Tools | None = None
+    ) -> list[Choice]:
         """Tokenise and validate a whole call, so that none of it runs unless all of it can."""
         choices: list[Choice] = []
+        built: dict[tuple[int, str], Constraint] = {}
         for i, (prompt, own) in enumerate(zip(self.encode(prompts), params, strict=True)):
             try:
-                jobs = make_jobs(prompt, own, self.defaults, self.limits, self._job_ids)
+                packed, max_tokens = check_prompt(prompt, own, self.model.vocab, self.limits)
+                constraint = None
+                if own._constraint or tools:
+                    key = id(own), (thought := self.constraints.thought(prompt))
+                    constraint = built[key] = built.get(key) or self.constraints.build(own, tools, thought)
+                jobs = make_jobs(packed, max_tokens, own, constraint, self.defaults, self._job_ids)
             except RequestError as error:
                 message = f"Prompt {i}: {error}" if len(prompts) > 1 else str(error)
                 raise RequestError(message, error.param, error.code) from None
             scores = None if own.prompt_logprobs is None else PromptScores(len(prompt), own.prompt_logprobs_start)
             for job in jobs:
-                choices.append(Choice(len(choices), job, prompt, own, self.tokenizer, scores))
+                choices.append(Choice(len(choices), job, prompt, own, self.tokenizer, scores, constraint))
         return choices
 
     def submit(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> Mailbox:

@@ -4,7 +4,7 @@ import random
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ..errors import RequestError
 from ..params import SamplingParams
@@ -66,8 +66,9 @@ def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Pat
         f"This device reads {rates['bytes_per_s'] / 1e9:,.0f} GB/s and multiplies {rates['flops'] / 1e12:.2f} TFLOP/s."
     )
     timer = Timer(runtime, Floor(runtime.model, runtime.core.ready.itemsize, **rates))
+    names = names or (list(workloads.WORKLOADS) if on_gpu else ["single"])
     try:
-        if on_gpu:
+        if on_gpu and set(names) != {"json"}:
             workloads.warm_up(timer)
         else:  # The full warm-up would take a CPU minutes.
             timer([workloads.Request(workloads.ids(random.Random("warm-up"), 128), 16)])
@@ -78,8 +79,11 @@ def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Pat
         runtime.core.call("start_profile")
     print(ROW.format("workload", "seconds", "output tok/s", "all tok/s", "cache hits", "floor s", "of limit"))
     ran = False
-    for name in names or (list(workloads.WORKLOADS) if on_gpu else ["single"]):
+    for name in names:
         try:
+            if name == "json":
+                ran |= _run_json(runtime, repeat)
+                continue
             runs = [timer.rows(name, seed) for seed in range(repeat)]
         except RequestError as error:
             print(f"{name:14}skipped: {error}")
@@ -93,6 +97,21 @@ def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Pat
         if idle := decode_idle(profile):
             print(f"The GPU was idle for {idle.share:.1%} of {idle.steps} decode steps of {idle.step_ms:.2f} ms.")
     return ran
+
+
+def _run_json(runtime: Runtime, repeat: int) -> bool:
+    """Returns whether every document was valid. It needs real weights, and has no floor."""
+    from . import json_workload
+
+    def generate(prompts: list[str], schema: dict[str, Any]) -> list[str]:
+        params = SamplingParams(max_tokens=256, temperature=0, json_schema=schema)
+        return [output.text for output in runtime.submit(prompts, [params] * len(prompts)).get(whole=True)]
+
+    runs = [list(json_workload.run(generate, seed)) for seed in range(repeat)]
+    for rows in zip(*runs, strict=True):
+        name, seconds, _ = sorted(rows)[repeat // 2]
+        print(f"{name:14}{seconds:9.2f}    {sum(invalid for _, _, invalid in rows)} invalid documents", flush=True)
+    return not any(invalid for rows in runs for _, _, invalid in rows)
 
 
 def _row(name: str, timing: Timing) -> str:

@@ -45,7 +45,8 @@ class KVCache:
         Where the tree has some of them already, the row still reads its own copies, so those stay until `release`.
         """
         assert request.node is not None
-        start, end, salt = request.shared, min(len(request.slots), len(request.tokens)), request.job.cache_salt
+        start, salt = request.shared, request.job.cache_salt
+        end = min(len(request.slots), len(request.tokens), request.sound)
         if not self._share or request.alone or start == end:
             return
         request.node, known = self.tree.descend(request.node, request.tokens[start:end], salt)

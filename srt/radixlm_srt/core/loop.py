@@ -1,32 +1,65 @@
-"""The overlap loop: plan N+1, launch forward N+1, commit N, launch sample N+1."""
+"""The overlap loop: plan N+1, launch forward N+1, commit N, fill grammar masks, launch sample N+1."""
 
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from typing import Any
 
-from ..messages import Limits, Update
+from ..config import EngineConfig
+from ..grammar.compiler import Compiled, Compiler, GrammarError
+from ..grammar.guide import Guide, MaskFiller
+from ..messages import Job, Limits, Update
 from .scheduler import Scheduler
-from .step import Runner, Step
+from .step import Masks, Runner, Step
 
 
 class Core:
-    def __init__(self, runner: Runner[Any, Any], limits: Limits, overlap: bool, prefix_cache: bool) -> None:
+    def __init__(self, runner: Runner[Any, Any], limits: Limits, config: EngineConfig, compiler: Compiler) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(limits, prefix_cache)
-        self._overlap = overlap
+        self.scheduler = Scheduler(limits, config.prefix_cache)
+        self._config, self._compiler, self._mask_filler = config, compiler, MaskFiller()
+        self._compiling: dict[int, tuple[Job, Future[Compiled]]] = {}
         self._in_flight: tuple[Step, Any] | None = None
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.requests)
+        return bool(self.scheduler.requests or self._compiling)
+
+    def add(self, job: Job, grammar: str | None = None) -> None:
+        if grammar is None:
+            self.scheduler.add(job)
+        else:
+            self._compiling[job.id] = job, self._compiler.compile(grammar, job.close_within_budget)
+
+    def abort(self, job_id: int) -> None:
+        if self._compiling.pop(job_id, None):
+            self.scheduler.refuse(job_id, "abort")
+        self.scheduler.abort(job_id)
 
     def step(self) -> list[Update]:
+        if self._compiling:
+            self._start_compiled()
         step = self.scheduler.plan()
         forward = self.runner.forward(step) if step else None
         self._commit()  # The device has the next forward pass queued while the host waits here.
         if step:
-            self._in_flight = step, self.runner.sample(step, forward)
-        if not self._overlap:
+            self._in_flight = step, self.runner.sample(step, forward, self._masks(step))
+        if not self._config.overlap:
             self._commit()
         return self.scheduler.take_updates()
+
+    def _start_compiled(self) -> None:
+        if not self.scheduler.requests:
+            wait({future for _, future in self._compiling.values()}, 0.01, FIRST_COMPLETED)
+        for job, future in [entry for entry in self._compiling.values() if entry[1].done()]:
+            del self._compiling[job.id]
+            try:
+                self.scheduler.add(job, Guide(future.result(), self._compiler.vocabulary, self._config.jump_forward))
+            except GrammarError as error:
+                self.scheduler.refuse(job.id, "error", str(error))
+
+    def _masks(self, step: Step) -> Masks | None:
+        if limits := self.scheduler.constraints(step):
+            return Masks(list(limits), self._mask_filler.fill(list(limits.values()), self._compiler.vocabulary.size))
+        return None
 
     def _commit(self) -> None:
         if self._in_flight:

@@ -1,16 +1,20 @@
 """A job's state inside the scheduler."""
 
 from array import array
+from collections import deque
+from collections.abc import Iterator
 
-from ..messages import Job
+from ..grammar.guide import Guide
+from ..messages import Job, Update
+from ..outputs import FinishReason, Logprob
 from .radix_tree import Node
 
 
 class Request:
     """A list of tokens, and a count of how many are computed. Every step narrows the gap between them."""
 
-    def __init__(self, job: Job, arrival: int) -> None:
-        self.job = job
+    def __init__(self, job: Job, arrival: int, guide: Guide | None) -> None:
+        self.job, self.guide = job, guide
         self.order = (job.priority, arrival)
         self.tokens = array("i", job.prompt)
         self.prompt_length = len(self.tokens)
@@ -19,10 +23,13 @@ class Request:
         self.max_computed = max(self.max_length - 1, self.prompt_length)
         self.length = self.prompt_length  # counts a token that the device is drawing and `tokens` lacks
         self.in_flight = 0  # planned steps that have not been committed
-        # The next position whose logits score a prompt token; None once there are no more.
+        # The next position whose logits score a known token; None while there are none.
         scores = job.prompt_logprobs is not None and job.prompt_logprobs_start < self.prompt_length
         self.score_from = job.prompt_logprobs_start - 1 if scores else None
         self.cached_tokens: int | None = None  # set at the first admission
+        self.reported = self.prompt_length  # how far the caller has heard; a forced token may wait for its logprob
+        self.logprobs: deque[Logprob] = deque()  # of the tokens after that
+        self.drawn_at = -1  # the position of the last token that the model chose
         self.finished = False
         self.alone = False  # it neither reads the tree nor adds to it
         self.stale = False  # its step in flight rests on something since taken back
@@ -30,12 +37,55 @@ class Request:
         # While it has a row:
         self.row = -1
         self.prefill_end = 0  # the tokens that were known at admission
+        self.forced_from: int | None = None  # where the tokens begin that the device's row lacks
+        self.sound = self.max_length  # KV from this position on belongs to a token that was taken back
         self.slots = array("i")  # one for each computed position, counting steps in flight
         self.node: Node | None = None  # its lock in the tree
         self.shared = 0  # the length of the path to `node`; the slots after that are its own
         self.duplicates = array("i")  # its own slots among the first `shared`, whose tokens the tree already had
 
+    @property
+    def gap(self) -> int:
+        return min(self.length, self.max_computed) - len(self.slots)
+
     def reusable(self) -> "array[int]":
         """The tokens that may come from the cache: all but those whose logits are needed."""
-        end = len(self.tokens) - 1 if self.score_from is None else self.score_from
+        end = min(self.length, self.max_computed) - 1 if self.score_from is None else self.score_from
         return self.tokens[: 0 if self.alone else end]
+
+    def follow_grammar(self, drawn: int | None) -> bool:
+        """Append the token drawn and those that the grammar dictates after it. False if the draw was turned down."""
+        assert self.guide is not None
+        at = len(self.tokens)
+        tokens = self.guide.follow(drawn, self.max_length - at)
+        kept = drawn is not None and tokens[:1] == [drawn]
+        self.tokens.extend(tokens)
+        if kept:
+            self.drawn_at = at
+        if len(tokens) > kept:
+            self.forced_from = at
+            # A step in flight is about to draw the first forced token, and that scores it.
+            first_unscored = max(self.length, at + 1) if kept else at
+            if self.job.logprobs is not None and self.score_from is None and first_unscored < len(self.tokens):
+                self.score_from = first_unscored - 1
+            self.length = len(self.tokens)
+        if self.guide.ended:
+            self.max_length = len(self.tokens)
+            self.max_computed = max(self.max_length - 1, self.prompt_length, len(self.slots))
+        return kept
+
+    def report(self) -> Iterator[Update]:
+        """An update for each token that is ready to be sent. The last has the finish, if it has come."""
+        job, tokens, cached = self.job, self.tokens, self.cached_tokens or 0
+        last: FinishReason = (self.guide and self.guide.ended) or "length"
+        if self.reported == self.max_length:
+            yield Update(job.id, cached, finish=last)
+        while self.reported < len(tokens) and (job.logprobs is None or self.logprobs):
+            token, forced = tokens[self.reported], self.reported != self.drawn_at
+            self.reported += 1
+            finish = "stop" if token in job.stop_ids else last if self.reported == self.max_length else None
+            yield Update(
+                job.id, cached, token, self.logprobs.popleft() if self.logprobs else None, None, finish, forced
+            )
+            if finish:
+                return

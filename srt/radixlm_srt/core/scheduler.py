@@ -10,8 +10,9 @@ from itertools import count
 from operator import attrgetter
 
 from ..errors import RequestError
+from ..grammar.guide import Guide
 from ..messages import Job, Limits, Stats, Update
-from ..outputs import FinishReason
+from ..outputs import FinishReason, Logprob
 from .kv_cache import KVCache
 from .request import Request
 from .step import NewRow, Span, Step, StepResult
@@ -36,16 +37,25 @@ class Scheduler:
         self._blocked = False  # admission found no room, and nothing has changed since
         self._prompt_tokens = self._cached_tokens = self._output_tokens = self._preemptions = 0
 
-    def add(self, job: Job) -> None:
-        request = Request(job, next(self._arrivals))
+    def add(self, job: Job, guide: Guide | None = None) -> None:
+        request = Request(job, next(self._arrivals), guide)
         try:
             self.limits.fit(request.prompt_length, job.max_tokens)
         except RequestError as error:
-            self._updates.append(Update(job.id, 0, finish="error", error=str(error)))
+            self.refuse(job.id, "error", str(error))
             return
+        if guide:
+            request.follow_grammar(None)
+            if guide.ended == "error":
+                self.refuse(job.id, "error", guide.error)
+                return
         self.requests[job.id] = request
         self.waiting.add(request)
         self._blocked = False
+
+    def refuse(self, job_id: int, reason: FinishReason, error: str | None = None) -> None:
+        """The terminal message of a job that never became a request."""
+        self._updates.append(Update(job_id, 0, finish=reason, error=error))
 
     def abort(self, job_id: int) -> None:
         request = self.requests.get(job_id)
@@ -57,8 +67,7 @@ class Scheduler:
         budget, spans, starved = self.limits.step_tokens, [], False
         prefills = []
         for request in self.running:
-            gap = min(request.length, request.max_computed) - len(request.slots)
-            if gap > 1:
+            if (gap := request.gap) > 1:
                 prefills.append((request, gap))
             elif gap and budget:
                 if self.cache.available:
@@ -84,7 +93,7 @@ class Scheduler:
                 if not self._admit(request):
                     break
                 new_rows.append(NewRow(request.row, request.tokens[:], request.slots[:]))
-                length = min(len(request.tokens) - len(request.slots), budget)
+                length = min(request.gap, budget)
                 spans.append(self._span(request, length))
                 budget -= length
                 if not budget or not self.free_rows:
@@ -95,15 +104,16 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         """Needs room for the prompt, not for max_tokens: if the pool runs out later, someone is preempted."""
         self.cache.attach(request)
-        if len(request.tokens) - len(request.slots) + HEADROOM * len(self.running) > self.cache.available:
+        if request.gap + HEADROOM * len(self.running) > self.cache.available:
             self.cache.release(request)
             self._blocked = True
             return False
         self.waiting.remove(request, admitted=True)
         insort(self.running, request, key=attrgetter("order"))
         request.row, request.prefill_end = self.free_rows.pop(), len(request.tokens)
+        request.forced_from, request.sound = None, request.max_length
         if request.cached_tokens is None:
-            request.cached_tokens = len(request.slots)
+            request.cached_tokens = min(len(request.slots), request.prompt_length)
             self._prompt_tokens += request.prompt_length
             self._cached_tokens += request.cached_tokens
         return True
@@ -116,13 +126,26 @@ class Scheduler:
             self.cache.publish(request)
         scored = None
         if request.score_from is not None and request.score_from < end:
-            last = request.prompt_length - 1
+            last = (request.prompt_length if request.job.logprobs is None else len(request.tokens)) - 1
             scored = range(request.score_from, min(end, last))
             request.score_from = end if end < last else None
         samples = end == request.length and end < request.max_length
         request.length += samples
         request.in_flight += 1
-        return Span(request.job, request.row, start, end, slots, samples, scored)
+        forced = None
+        if request.forced_from is not None:
+            forced, request.forced_from = (request.forced_from, request.tokens[request.forced_from :]), None
+        return Span(request.job, request.row, start, end, slots, samples, scored, forced)
+
+    def constraints(self, step: Step) -> dict[int, Guide | int]:
+        """By job, what limits a draw: a grammar, or the token that one has dictated since the step was planned."""
+        limits: dict[int, Guide | int] = {}
+        for span in step.spans:
+            if span.job.grammar and span.samples:
+                request = self.requests[span.job.id]
+                if request.guide and not request.finished and not request.stale:
+                    limits[span.job.id] = request.tokens[span.end] if span.end < len(request.tokens) else request.guide
+        return limits
 
     def commit(self, step: Step, result: StepResult) -> None:
         for span in step.spans:
@@ -135,33 +158,54 @@ class Scheduler:
 
     def _advance(self, request: Request, span: Span, result: StepResult) -> None:
         job = span.job
-        token, scores = result.tokens.get(job.id), result.prompt_logprobs.get(job.id)
+        token, scores = result.tokens.get(job.id), result.scores.get(job.id)
         if token == -1 or (scores and any(math.isnan(score.logprob) for score in scores)):
             self._not_finite(request, span)
             return
-        update = Update(job.id, request.cached_tokens or 0, token, result.logprobs.get(job.id), scores)
-        if token is not None:
-            request.tokens.append(token)
-            self._output_tokens += 1
-            update.finish = _finish_reason(request, token)
-        elif span.end == request.max_length:  # max_tokens is 0
-            update.finish = "length"
-        elif not scores:
+        if scores and span.scored:
+            of_prompt = max(request.prompt_length - 1 - span.scored.start, 0)
+            self._updates.append(Update(job.id, request.cached_tokens or 0, prompt_logprobs=scores[:of_prompt]))
+            request.logprobs += scores[of_prompt:]
+        if token is not None and not self._take(request, span.end, token, result.logprobs.get(job.id)):
             return
-        self._updates.append(update)
-        if update.finish:
-            self._finish(request)
+        if span.end >= request.prompt_length:
+            for update in request.report():
+                self._updates.append(update)
+                self._output_tokens += update.token is not None
+                if update.finish:
+                    self._finish(request)
+        if request.stale and not request.finished:
+            self._rewind(request)
+
+    def _take(self, request: Request, position: int, token: int, logprob: Logprob | None) -> bool:
+        """Append a drawn token, unless it is known already. False if the request has failed."""
+        guide = request.guide
+        if guide is None:
+            request.tokens.append(token)
+            request.drawn_at = position
+        elif position == len(request.tokens) and not request.follow_grammar(token):
+            request.sound, request.stale, logprob = position, True, None
+        if guide and guide.ended == "error":
+            self._fail(request, guide.error)
+        elif logprob:
+            request.logprobs.append(logprob)
+        return not request.finished
 
     def _not_finite(self, request: Request, span: Span) -> None:
         """The cause may lie in KV that another request wrote, so it gets one more try, alone."""
         if request.alone:
-            self._updates.append(Update(request.job.id, 0, finish="error", error=NOT_FINITE))
-            self._finish(request)
+            self._fail(request, NOT_FINITE)
             return
         self.cache.isolate(request)
         if span.scored:
             request.score_from = span.scored.start
+        elif request.job.logprobs is not None and span.end < len(request.tokens):
+            request.score_from = span.end - 1
         self._rewind(request)
+
+    def _fail(self, request: Request, error: str) -> None:
+        self._updates.append(Update(request.job.id, 0, finish="error", error=error))
+        self._finish(request)
 
     def _rewind(self, request: Request) -> None:
         """Disown the step in flight, and start again from the known tokens."""
@@ -205,9 +249,3 @@ class Scheduler:
         cache = self.cache
         totals = (self._prompt_tokens, self._cached_tokens, self._output_tokens, self._preemptions)
         return Stats(len(self.running), len(self.waiting), cache.size - cache.available, cache.tree.evictable, *totals)
-
-
-def _finish_reason(request: Request, token: int) -> FinishReason | None:
-    if token in request.job.stop_ids:
-        return "stop"
-    return "length" if len(request.tokens) == request.max_length else None

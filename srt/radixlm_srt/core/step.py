@@ -3,6 +3,9 @@
 from array import array
 from typing import NamedTuple, Protocol, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from ..messages import Job
 from ..outputs import Logprob
 
@@ -16,7 +19,8 @@ class Span(NamedTuple):
     end: int
     slots: "array[int]"  # where their KV goes
     samples: bool  # draw the token of position `end`
-    scored: range | None  # positions whose logits score the prompt token after them
+    scored: range | None  # positions whose logits score the known token after them
+    forced: "tuple[int, array[int]] | None" = None  # a position, and tokens to write to the row from there first
 
 
 class NewRow(NamedTuple):
@@ -32,12 +36,19 @@ class Step(NamedTuple):
     spans: tuple[Span, ...]  # those of one token first
 
 
+class Masks(NamedTuple):
+    """Job ``job_ids[i]`` may draw token t only if bit ``t % 32`` of ``bits[i, t // 32]`` is set."""
+
+    job_ids: list[int]
+    bits: NDArray[np.int32]
+
+
 class StepResult(NamedTuple):
     """Each by job id."""
 
     tokens: dict[int, int]  # -1 where the logits were not finite
     logprobs: dict[int, Logprob]
-    prompt_logprobs: dict[int, list[Logprob]]
+    scores: dict[int, list[Logprob]]  # of the positions in `Span.scored`
 
 
 Forward = TypeVar("Forward")
@@ -49,6 +60,6 @@ class Runner(Protocol[Forward, Sampled]):
 
     def forward(self, step: Step) -> Forward: ...
 
-    def sample(self, step: Step, forward: Forward) -> Sampled: ...
+    def sample(self, step: Step, forward: Forward, masks: Masks | None) -> Sampled: ...
 
     def wait(self, sampled: Sampled) -> StepResult: ...

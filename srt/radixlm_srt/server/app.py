@@ -20,6 +20,7 @@ from . import info
 from .body import Body, parse_json
 from .chat import chat_call
 from .completions import completion_call
+from .constraint_fields import COMPILED_FIELDS
 from .errors import ApiError
 from .generate import GenerateBody, generate_call
 from .http import CountResponses, GenerationResponse, RequireKey, error_response, json_response, read_body
@@ -83,8 +84,8 @@ def _add_body_routes(app: FastAPI, service: Service, metrics: Metrics, max_queue
 
     async def handle(request: Request, handler: Callable[[Service, Json], T]) -> T:
         data = await read_body(request)
-        if len(data) <= INLINE_BYTES:
-            return handler(service, parse_json(data))
+        if len(data) <= INLINE_BYTES and COMPILED_FIELDS.isdisjoint(fields := parse_json(data)):
+            return handler(service, fields)
         return await asyncio.to_thread(lambda: handler(service, parse_json(data)))
 
     def check_room(choices: int) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from ..errors import RequestError
 from ..outputs import Logprob, Output
 from ..runtime import Prompt
+from .constraint_fields import constraint_fields
 from .openai_common import OpenAIWriter, sampling_params, token_text
 from .openai_types import CompletionBody
-from .service import Call, Json, Service, check_batch_size, prompt_batch
+from .service import Call, Json, Service, check_batch_size, prompt_batch, wire_names
 
 
 def completion_call(service: Service, fields: Json) -> Call:
@@ -16,11 +17,12 @@ def completion_call(service: Service, fields: Json) -> Call:
     service.check_model(body.model)
     if body.best_of not in (None, body.n):
         raise RequestError("best_of is not supported unless it equals n", "best_of", "unsupported_parameter")
-    params = sampling_params(body, logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None)
-    prompts, _ = prompt_batch(body.prompt, "prompt")
-    check_batch_size(len(prompts) * body.n, "prompt")
-    ids = service.runtime.encode(prompts, body.add_special_tokens)
-    choices = service.prepare(ids, [params] * len(ids))
+    with wire_names(constraint_fields(body)[1]):
+        params = sampling_params(body, logprobs=body.logprobs, prompt_logprobs=body.logprobs if body.echo else None)
+        prompts, _ = prompt_batch(body.prompt, "prompt")
+        check_batch_size(len(prompts) * body.n, "prompt")
+        ids = service.runtime.encode(prompts, body.add_special_tokens)
+        choices = service.prepare(ids, [params] * len(ids))
     return Call(choices, CompletionWriter(service, body, prompts, ids, params.skip_special_tokens), body.stream)
 
 

@@ -10,7 +10,6 @@ from ..outputs import Logprob, Output
 from ..params import SamplingParams
 from ..text.tokenizer import Tokenizer
 from .body import Body
-from .openai_types import CONSTRAINTS
 from .service import Call, Json, Service, check_batch_size, prompt_batch, wire_names
 
 RENAMED = {
@@ -18,6 +17,7 @@ RENAMED = {
     "min_tokens": "min_new_tokens",
     "seed": "sampling_seed",
     "include_stop": "no_stop_trim",
+    "grammar": "ebnf",
 }
 
 
@@ -39,9 +39,13 @@ class SamplingBody(Body, kw_only=True):
     no_stop_trim: bool | None = None
     ignore_eos: bool | None = None
     skip_special_tokens: bool | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    close_within_budget: bool | None = None
 
     INERT = ("spaces_between_special_tokens", "stream_interval")
-    REFUSED = {**CONSTRAINTS, "stop_regex": ([],), "custom_params": ({},), "beam_width": (1,), "watermark": ()}
+    REFUSED = {"structural_tag": (), "stop_regex": ([],), "custom_params": ({},), "beam_width": (1,), "watermark": ()}
 
 
 class GenerateBody(Body, kw_only=True):
@@ -126,11 +130,12 @@ class Result:
         self._began = time.perf_counter()
         self._text = ""
         self._ids: list[int] = []
-        self._meta: Json = {"id": rid}
+        self._meta: Json = {"id": rid, "forced_tokens": 0}
 
     def add(self, output: Output) -> Json:
         self._text += output.text
         self._ids += output.token_ids
+        self._meta["forced_tokens"] += output.forced_tokens
         if output.logprobs is not None:
             scored = (output.prompt_logprobs or [])[self._start :]
             self._add_scores("input", self._prompt[self._start :] if scored else [], scored)

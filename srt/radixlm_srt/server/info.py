@@ -8,6 +8,7 @@ from ..errors import RequestError
 from ..jobs import check_ids
 from .openai_types import DetokenizeBody, TokenizeBody
 from .service import Json, Service, check_batch_size, prompt_batch
+from .tools import tool_schemas
 
 MAX_CHARACTERS = 2**21
 MAX_IDS = 2**20
@@ -54,7 +55,8 @@ def tokenize(service: Service, fields: Json) -> Json:
     body, runtime = service.read(fields, TokenizeBody), service.runtime
     service.check_model(body.model)
     if body.messages is not None and body.prompt is None:
-        options = (body.continue_final_message, body.add_generation_prompt, body.chat_template_kwargs)
+        tool_schemas(body.tools)
+        options = (body.continue_final_message, body.add_generation_prompt, body.chat_template_kwargs, body.tools)
         texts = [runtime.template.render(body.messages, *options)]
     elif body.prompt is not None and body.messages is None:
         texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt

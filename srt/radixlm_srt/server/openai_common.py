@@ -8,6 +8,7 @@ from typing import Any
 from ..errors import RequestError
 from ..outputs import Output
 from ..params import SamplingParams
+from .constraint_fields import constraint_fields
 from .openai_types import GenerationBody, StreamOptions
 from .service import Json, Service
 
@@ -18,6 +19,7 @@ def sampling_params(body: GenerationBody, **own: Any) -> SamplingParams:
     if body.stream_options and not body.stream:
         raise RequestError("stream_options is only allowed when stream is true", "stream_options")
     shared: dict[str, Any] = {name: getattr(body, name) for name in SAME_NAMES} | {"stop": body.stop or None}
+    shared |= constraint_fields(body)[0]
     return SamplingParams(include_stop=body.include_stop_str_in_output or body.no_stop_trim, **shared | own)
 
 
@@ -45,7 +47,7 @@ class OpenAIWriter(ABC):
         }
         self._n, self._options = body.n, body.stream_options or StreamOptions()
         self._prompts: dict[int, int] = {}  # each prompt's cached tokens
-        self._prompt_tokens = self._cached_tokens = self._completion_tokens = 0
+        self._prompt_tokens = self._cached_tokens = self._completion_tokens = self._forced_tokens = 0
 
     @abstractmethod
     def choice(self, output: Output) -> Json: ...
@@ -71,6 +73,7 @@ class OpenAIWriter(ABC):
     def _count(self, output: Output) -> None:
         """A prompt counts once, and as cached only as far as none of its choices computed it."""
         self._completion_tokens += len(output.token_ids)
+        self._forced_tokens += output.forced_tokens
         prompt = output.index // self._n
         if prompt not in self._prompts:
             self._prompts[prompt] = output.cached_tokens
@@ -86,4 +89,5 @@ class OpenAIWriter(ABC):
             "completion_tokens": self._completion_tokens,
             "total_tokens": self._prompt_tokens + self._completion_tokens,
             "prompt_tokens_details": {"cached_tokens": self._cached_tokens},
+            "completion_tokens_details": {"forced_tokens": self._forced_tokens},
         }

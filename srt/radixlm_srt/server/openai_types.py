@@ -1,12 +1,10 @@
 """The bodies of OpenAI's requests, with the extensions that vLLM's and SGLang's users send."""
 
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal
 
 import msgspec
 
 from .body import Body
-
-CONSTRAINTS: dict[str, tuple[object, ...]] = dict.fromkeys(("regex", "json_schema", "ebnf", "structural_tag"), ())
 
 
 class StreamOptions(msgspec.Struct):
@@ -39,17 +37,33 @@ class GenerationBody(Body, kw_only=True):
     no_stop_trim: bool = False  # SGLang's
     cache_salt: str | None = None
     priority: int | None = None
+    # Constraints: OpenAI's, SGLang's, then vLLM's.
+    response_format: dict[str, Any] | None = None
+    json_schema: str | dict[str, Any] | None = None
+    regex: str | None = None
+    ebnf: str | None = None
+    structured_outputs: dict[str, Any] | None = None
+    guided_json: str | dict[str, Any] | None = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    guided_whitespace_pattern: str | None = None
+    close_within_budget: bool | None = None
 
-    INERT: ClassVar[tuple[str, ...]] = ("user", "request_id", "rid", "spaces_between_special_tokens")
+    INERT: ClassVar[tuple[str, ...]] = (
+        "user",
+        "request_id",
+        "rid",
+        "spaces_between_special_tokens",
+        "guided_decoding_backend",
+    )
     REFUSED = {
-        **CONSTRAINTS,
-        **dict.fromkeys(("guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"), ()),
+        "structural_tag": (),
         **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds", "lora_path", "extra_key"), ()),
         **dict.fromkeys(("custom_logit_processor", "session_params", "stop_regex", "allowed_token_ids"), ()),
         **dict.fromkeys(("bad_words", "logits_processors"), ([],)),
         **dict.fromkeys(("use_beam_search", "return_hidden_states"), (False,)),
         **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
-        "response_format": ({"type": "text"},),
         **dict.fromkeys(("return_prompt_token_ids", "return_meta_info"), (False,)),
         **dict.fromkeys(("input_ids", "session_id", "custom_params", "watermark", "thinking"), ()),
         "length_penalty": (1,),
@@ -77,17 +91,20 @@ class ChatBody(GenerationBody, kw_only=True):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     separate_reasoning: bool = True
+    tools: list[dict[str, Any]] = []
+    tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
+    parallel_tool_calls: bool = True
 
     INERT = (
         *GenerationBody.INERT,
-        *("metadata", "safety_identifier", "service_tier", "parallel_tool_calls"),
+        *("metadata", "safety_identifier", "service_tier"),
         *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
     )
     REFUSED = {
         **GenerationBody.REFUSED,
         **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation", "chat_template"), ()),
-        **dict.fromkeys(("tools", "functions", "documents"), ([],)),
-        **dict.fromkeys(("tool_choice", "function_call"), ("none", "auto")),
+        **dict.fromkeys(("functions", "documents"), ([],)),
+        "function_call": ("none", "auto"),
         **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
         **dict.fromkeys(("stream_reasoning", "include_reasoning"), (True,)),
         "best_of": (1,),
@@ -104,8 +121,9 @@ class TokenizeBody(Body, kw_only=True):
     chat_template_kwargs: dict[str, Any] = {}
     continue_final_message: bool = False
     add_generation_prompt: bool = True
+    tools: list[dict[str, Any]] = []
 
-    REFUSED = {"tools": ([],), "chat_template": (), "reasoning_effort": (), "return_token_strs": (False,)}
+    REFUSED = {"chat_template": (), "reasoning_effort": (), "return_token_strs": (False,)}
 
 
 class DetokenizeBody(Body, kw_only=True):

@@ -10,6 +10,7 @@ from ..errors import RequestError
 from ..outputs import Output
 from ..params import SamplingParams
 from ..runtime import Prompt, Runtime
+from ..text.tool_calls import Tools
 from .body import BodyReader
 from .errors import ApiError
 
@@ -49,7 +50,9 @@ class Service:
             message = f"The model {name!r:.200} does not exist. --served-model-name is {self.model_name!r}."
             raise ApiError(404, message, "model", "model_not_found")
 
-    def prepare(self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams]) -> list[Choice]:
+    def prepare(
+        self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams], tools: Tools | None = None
+    ) -> list[Choice]:
         """A few kilobytes with a large n could otherwise ask for a reply of gigabytes."""
         size = sum(len(p) * own.n * (1 + (own.prompt_logprobs or 0)) for p, own in zip(prompts, params, strict=True))
         if size > MAX_TOKENS_PER_REQUEST:
@@ -58,7 +61,7 @@ class Service:
                 f"request is {MAX_TOKENS_PER_REQUEST}: split it.",
                 "prompt",
             )
-        return self.runtime.prepare(prompts, params)
+        return self.runtime.prepare(prompts, params, tools)
 
 
 def prompt_batch(prompt: str | list[Any], name: str) -> tuple[Sequence[Prompt], bool]:
@@ -83,6 +86,7 @@ def wire_names(names: Mapping[str, str]) -> Iterator[None]:
         yield
     except RequestError as error:
         message = str(error)
-        for ours in names.keys() - {"prompt"}:  # That one is also a word in messages.
-            message = re.sub(rf"\b{ours}\b", names[ours], message)
+        for ours, theirs in names.items():
+            # A name like "prompt" or "regex" is also a word: it stands for the field only at the start.
+            message = re.sub(rf"\b{ours}\b" if "_" in ours else rf"^{ours}\b", theirs, message)
         raise RequestError(message, names.get(error.param or "", error.param), error.code) from None

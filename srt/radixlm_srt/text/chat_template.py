@@ -15,6 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ..errors import RequestError, StartupError
 from ..params import check_text
 from .tokenizer import Tokenizer
+from .tool_calls import as_plain_text
 
 Message = Mapping[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -44,6 +45,7 @@ class ChatTemplate:
         continue_final_message: bool = False,
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> str:
         if not self.source:
             raise RequestError(
@@ -56,10 +58,12 @@ class ChatTemplate:
         if taken := {"messages", "add_generation_prompt"} & set(variables or ()):
             raise RequestError(f"chat_template_kwargs cannot set {taken.pop()}", "chat_template_kwargs")
         turns = [self._normalise(message, f"messages[{i}]") for i, message in enumerate(messages)]
+        if not re.search(r"\btools\b", self.source) and (tools or "tool_calls" not in self.source):
+            turns = as_plain_text(turns, tools)
         mark = uuid.uuid4().hex
         if continue_final_message:
             turns[-1]["content"] += mark
-        context = {"tools": None, "documents": None, **self._tokens, **(variables or {}), "messages": turns}
+        context = {"tools": tools or None, "documents": None, **self._tokens, **(variables or {}), "messages": turns}
         try:
             text = self._template.render(
                 context, add_generation_prompt=add_generation_prompt and not continue_final_message
@@ -71,6 +75,13 @@ class ChatTemplate:
             if not found:
                 raise RequestError("The chat template leaves out the final message", "continue_final_message")
         return check_text(text, "messages")
+
+    def reply_opening(self) -> str:
+        """What the template writes to begin a reply."""
+        with suppress(RequestError):
+            question = [{"role": "user", "content": "?"}]
+            return self.render(question)[len(self.render(question, add_generation_prompt=False)) :]
+        return ""
 
     def _normalise(self, message: object, where: str) -> dict[str, Any]:
         """Null is absent, and content is one string: a template would print anything else as Python does."""

@@ -14,6 +14,8 @@ from ..hub import read_json
 
 SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 THINKING_TAGS = ("<think>", "</think>")
+PARSED_TAGS = (*THINKING_TAGS, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
+CONTROL = re.compile(r"<(?!0x..>).*>|\[/?[A-Z_]+\]")
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
@@ -40,8 +42,10 @@ class Tokenizer:
         }
         self._add_listed_tokens()
         added = self.backend.get_added_tokens_decoder()
-        # The tags around a thought must reach the text, where the reply is parted at them.
-        self.special_ids = frozenset(i for i, t in added.items() if t.special and t.content not in THINKING_TAGS)
+        # The tags of thoughts and tool calls must reach the text, where the reply is parted at them.
+        self.special_ids = frozenset(i for i, t in added.items() if t.special and t.content not in PARSED_TAGS)
+        # Never part of constrained text, whether or not the model calls them special.
+        self.control_ids = frozenset(i for i, t in added.items() if t.special or CONTROL.fullmatch(t.content))
         self._added = {i: token.content for i, token in added.items()}
         self._read_decoder(path)
         self.token_bytes = cache(self._token_bytes)
@@ -62,7 +66,7 @@ class Tokenizer:
     def _read_decoder(self, path: Path) -> None:
         decoder: dict[str, Any] = json.loads(self.backend.decoder.__getstate__()) if self.backend.decoder else {}
         steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
-        self._byte_of = _byte_level_alphabet() if set(steps) == {"ByteLevel"} else None
+        self._byte_of = byte_level_alphabet() if set(steps) == {"ByteLevel"} else None
         if self._byte_of is None and not set(steps) <= SENTENCEPIECE_STEPS:
             raise StartupError(
                 f"{path} decodes with {list(steps)}. Only byte-level and SentencePiece tokenizers are supported."
@@ -107,7 +111,7 @@ class Tokenizer:
         return piece.replace("▁", " ").encode()
 
 
-def _byte_level_alphabet() -> dict[str, bytes]:
+def byte_level_alphabet() -> dict[str, bytes]:
     """Printable Latin-1 bytes stand for themselves, and the rest are numbered from U+0100."""
     hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
     return {chr(256 + hidden.index(byte) if byte in hidden else byte): bytes([byte]) for byte in range(256)}

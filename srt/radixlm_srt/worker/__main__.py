@@ -31,12 +31,12 @@ def serve(connection: Connection, core: Core, runner: ModelRunner) -> None:
         if not core.busy or connection.poll():
             for message in decoder.decode(connection.recv_bytes()):
                 match message:
-                    case Submit(jobs):
+                    case Submit(jobs, grammars):
                         for job in jobs:
-                            scheduler.add(job)
+                            core.add(job, job.grammar and grammars[job.grammar])
                     case Abort(ids):
                         for job_id in ids:
-                            scheduler.abort(job_id)
+                            core.abort(job_id)
                     case Call():
                         send(connection, answer(message, core, runner, profiler))
         updates, stats = core.step(), scheduler.stats()

@@ -27,7 +27,7 @@ def plan_memory(
     matrices = 1 if model.tied and on_gpu else 2
     weights = (model.layer_parameters + matrices * model.vocab * model.hidden) * dtype.itemsize
     activations = step_tokens * (4 * model.intermediate + 8 * model.hidden) * dtype.itemsize
-    # Logits: a graph's, a step's and an edited float32 copy; then a sort's or a softmax's temporaries.
+    # Logits: a graph's, a step's and an edited or masked copy; then a sort's or a softmax's temporaries.
     logits = model.vocab * (rows * (2 * dtype.itemsize + 4) + min(rows, ROWS_AT_ONCE) * 40)
     working = activations + logits + CUDA_BYTES * on_gpu + GRAPH_BYTES * flashinfer
     # For each position: the token, slot and page tables and RoPE's; and torch attention's masks.

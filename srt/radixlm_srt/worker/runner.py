@@ -1,36 +1,39 @@
 """Runs the scheduler's steps on the device. Nothing but `wait` blocks on it."""
 
 from array import array
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm_kernels.batch import Attention, Batch, Heads, offsets, staged, upload
+from radixlm_kernels.batch import Attention, Batch, Heads, Ints, offsets, staged, upload
 from radixlm_kernels.torch_attention import TorchAttention
 
 from ..core.kv_cache import PADDING_SLOT
-from ..core.step import Span, Step, StepResult
+from ..core.step import Masks, Span, Step, StepResult
 from ..messages import Limits
 from ..models.llama import Llama
 from ..models.rope import rotation_table
 from ..outputs import Logprob
-from .graphs import DecodeGraphs
+from .graphs import DecodeGraphs, Graph
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
 from .sampler import sample
+
+REREAD_BYTES = 2**34  # about as long to read as an eager step takes to launch
 
 
 class Forward(NamedTuple):
     logits: Tensor | None  # a row for each span that samples
-    prompt_scores: list[Scores]
+    known_scores: list[Scores]
 
 
 class Sampled(NamedTuple):
     job_ids: list[int]
     tokens: Tensor | None
     scores: list[Scores]
-    prompt_scores: list[Scores]
+    known_scores: list[Scores]
     done: torch.cuda.Event | None
 
 
@@ -58,7 +61,8 @@ class ModelRunner:
     def capture_graphs(self, quiet: bool) -> None:
         def prepare(rows: int) -> tuple[Tensor, Attention]:
             inputs, attention = self.tokens.new_empty(3, rows), self._flashinfer(rows)
-            self._prepare((), rows, inputs, attention)
+            nothing = np.empty(0, np.int32)
+            self._prepare(Batch(nothing, nothing, nothing), nothing, inputs, attention, padding=rows)
             return inputs, attention
 
         def run(inputs: Tensor, attention: Attention, logits: Tensor) -> None:
@@ -71,38 +75,62 @@ class ModelRunner:
             self._fill(self.tokens[new.row], new.tokens)
             self._fill(self.slots[new.row], new.cached_slots)
         spans = step.spans
-        decodes = all(span.samples and span.end - span.start == 1 and span.scored is None for span in spans)
-        if decodes and (graph := self.graphs.find(len(spans))):
-            self._prepare(spans, graph.rows - len(spans), graph.inputs, graph.attention)
-            graph.captured.replay()
-            return Forward(graph.logits[: len(spans)], [])
-
-        ends = np.cumsum([span.end - span.start for span in spans])
-        inputs = self.tokens.new_empty(3, ends[-1])
-        self._prepare(spans, 0, inputs, self.attention)
-        hidden = self._hidden(inputs, self.attention)
+        for span in spans:
+            if span.forced:
+                self._fill(self.tokens[span.row, span.forced[0] :], span.forced[1])
+        batch = Batch(*np.array([(span.row, span.start, span.end) for span in spans], np.int32).T.copy())
+        slots = np.frombuffer(b"".join([span.slots for span in spans]), np.int32)
+        ends = np.cumsum(batch.ends - batch.starts)
         sampled = ends[[span.samples for span in spans]] - 1
-        logits = self.model.logits(hidden[upload(sampled, self.device)]) if len(sampled) else None
-        return Forward(logits, self._score_prompts(spans, ends.tolist(), hidden, inputs[0]))
+
+        if graph := self._graph_for(spans, batch, len(slots)):
+            inputs, padding = graph.inputs, graph.rows - len(slots)
+            self._prepare(batch, slots, inputs, graph.attention, padding)
+            graph.captured.replay()
+            if len(sampled) == len(slots) and not any(span.scored for span in spans):
+                return Forward(graph.logits[: len(slots)], [])
+            logits_at: Callable[[Tensor], Tensor] = graph.logits.__getitem__
+        else:
+            inputs = self.tokens.new_empty(3, len(slots))
+            self._prepare(batch, slots, inputs, self.attention)
+            hidden = self._hidden(inputs, self.attention)
+
+            def logits_at(at: Tensor) -> Tensor:
+                return self.model.logits(hidden[at])
+
+        logits = logits_at(upload(sampled, self.device)) if len(sampled) else None
+        return Forward(logits, self._score(spans, ends.tolist(), logits_at, inputs[0]))
+
+    def _graph_for(self, spans: tuple[Span, ...], batch: Batch, tokens: int) -> Graph | None:
+        """A forced run enters a graph as a row for each token. Each reads the context anew, so that has a limit."""
+        graph = self.graphs.find(tokens)
+        if graph is None or tokens == len(spans):
+            return graph
+        if any(span.end - span.start > 1 and span.start < span.job.prompt_length for span in spans):
+            return None
+        rereads = int(np.dot(batch.ends - batch.starts - 1, batch.ends.astype(np.int64)))
+        return graph if rereads * self.model.config.kv_values * self.kv.itemsize < REREAD_BYTES else None
 
     def _fill(self, row: Tensor, values: "array[int]") -> None:
         if values:
             row[: len(values)].copy_(staged(np.frombuffer(values, np.int32), self.device), non_blocking=True)
 
-    def _prepare(self, spans: tuple[Span, ...], padding: int, inputs: Tensor, attention: Attention) -> None:
-        """Fill ``inputs`` with each token's cell in the tables, position and slot, and plan attention."""
-        batch = Batch(
-            np.array([span.row for span in spans] + [self.limits.max_running] * padding, np.int32),
-            np.array([span.start for span in spans] + [0] * padding, np.int32),
-            np.array([span.end for span in spans] + [1] * padding, np.int32),
-        )
-        slots = np.frombuffer(
-            b"".join([span.slots for span in spans] + [array("i", [PADDING_SLOT] * padding)]), np.int32
-        )
+    def _prepare(
+        self, batch: Batch, slots: Ints, inputs: Tensor, attention: Attention, padding: int | None = None
+    ) -> None:
+        """Fill ``inputs`` with each token's cell in the tables, position and slot, and plan attention.
+
+        With ``padding`` the step is for a graph: every token is a span of its own, and that many fillers follow.
+        """
         lengths = batch.ends - batch.starts
         positions = np.arange(len(slots), dtype=np.int32) + np.repeat(batch.starts - offsets(lengths)[:-1], lengths)
-        cells = np.repeat(batch.rows, lengths) * self.limits.context_length + positions
-        inputs.copy_(staged(np.stack([cells, positions, slots]), self.device), non_blocking=True)
+        columns = np.stack([np.repeat(batch.rows, lengths), positions, slots])
+        if padding is not None:
+            filler = np.array([[self.limits.max_running], [0], [PADDING_SLOT]], np.int32)
+            columns = np.concatenate([columns, filler.repeat(padding, 1)], 1)
+            batch = Batch(columns[0].copy(), columns[1], columns[1] + 1)
+        columns[0] = columns[0] * self.limits.context_length + columns[1]
+        inputs.copy_(staged(columns, self.device), non_blocking=True)
         self.slots.view(-1)[inputs[0]] = inputs[2]
         attention.plan(batch, self.slots)
 
@@ -111,39 +139,42 @@ class ModelRunner:
         tokens = self.tokens.view(-1).index_select(0, cells)
         return self.model.forward(tokens, positions, slots, self.rotations, self.kv, attention)
 
-    def _score_prompts(self, spans: tuple[Span, ...], ends: list[int], hidden: Tensor, cells: Tensor) -> list[Scores]:
+    def _score(
+        self, spans: tuple[Span, ...], ends: list[int], logits_at: Callable[[Tensor], Tensor], cells: Tensor
+    ) -> list[Scores]:
         indices: list[int] = []
         wanted: list[tuple[int, int]] = []
         for span, end in zip(spans, ends, strict=True):
             if span.scored:
                 indices += [end - span.end + position for position in span.scored]
-                wanted += [(span.job.id, span.job.prompt_logprobs or 0)] * len(span.scored)
+                job, last = span.job, span.job.prompt_length - 1
+                wanted += [(job.id, (job.prompt_logprobs if at < last else job.logprobs) or 0) for at in span.scored]
         scores = []
         for first in range(0, len(indices), ROWS_AT_ONCE):
             part = slice(first, first + ROWS_AT_ONCE)
             at = upload(np.array(indices[part]), self.device)
-            scores.append(score(self.model.logits(hidden[at]), self.tokens.view(-1)[cells[at] + 1], wanted[part]))
+            scores.append(score(logits_at(at), self.tokens.view(-1)[cells[at] + 1], wanted[part]))
         return scores
 
-    def sample(self, step: Step, forward: Forward) -> Sampled:
+    def sample(self, step: Step, forward: Forward, masks: Masks | None) -> Sampled:
         spans = [span for span in step.spans if span.samples]
         scores: list[Scores] = []
         tokens = done = None
         if forward.logits is not None:
-            picked, scores = sample(spans, forward.logits, self.tokens, self.model.kernels)
+            picked, scores = sample(spans, forward.logits, self.tokens, masks, self.model.kernels)
             tokens = to_host(picked)
         if self.device.type == "cuda":
             done = torch.cuda.Event()
             done.record()
-        return Sampled([span.job.id for span in spans], tokens, scores, forward.prompt_scores, done)
+        return Sampled([span.job.id for span in spans], tokens, scores, forward.known_scores, done)
 
     def wait(self, sampled: Sampled) -> StepResult:
         if sampled.done is not None:
             sampled.done.synchronize()
         tokens = [] if sampled.tokens is None else sampled.tokens.tolist()
-        prompt_logprobs: dict[int, list[Logprob]] = {}
-        for scores in sampled.prompt_scores:
+        known: dict[int, list[Logprob]] = {}
+        for scores in sampled.known_scores:
             for job_id, logprob in scores.read():
-                prompt_logprobs.setdefault(job_id, []).append(logprob)
+                known.setdefault(job_id, []).append(logprob)
         logprobs = dict(pair for scores in sampled.scores for pair in scores.read())
-        return StepResult(dict(zip(sampled.job_ids, tokens, strict=True)), logprobs, prompt_logprobs)
+        return StepResult(dict(zip(sampled.job_ids, tokens, strict=True)), logprobs, known)

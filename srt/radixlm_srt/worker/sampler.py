@@ -1,6 +1,6 @@
 """Turns logits into tokens on the device. Only the rows that ask for a feature pay for it.
 
-The order is transformers': penalties and bias, temperature, top-k, top-p, min-p.
+The order is transformers': penalties, bias and grammar masks, temperature, top-k, top-p, min-p.
 """
 
 import math
@@ -13,12 +13,14 @@ from torch import Tensor
 from radixlm_kernels.batch import upload
 from radixlm_kernels.choose import Kernels
 
-from ..core.step import Span
+from ..core.step import Masks, Span
 from ..messages import Job
 from .logprobs import ROWS_AT_ONCE, Scores, score
 
 
-def sample(spans: list[Span], logits: Tensor, tokens: Tensor, kernels: Kernels) -> tuple[Tensor, list[Scores]]:
+def sample(
+    spans: list[Span], logits: Tensor, tokens: Tensor, masks: Masks | None, kernels: Kernels
+) -> tuple[Tensor, list[Scores]]:
     """Draw the next token of each span into ``tokens[row, end]``. Returns them, and the logprobs asked for."""
     draws = np.empty((len(spans), 5), np.int32)
     draws[:, 1] = [span.end for span in spans]
@@ -26,6 +28,11 @@ def sample(spans: list[Span], logits: Tensor, tokens: Tensor, kernels: Kernels) 
     draws[:, 2:4] = np.array([span.job.seed for span in spans], np.uint64).view(np.int32).reshape(-1, 2)
     draws[:, 4] = np.array([span.job.temperature for span in spans], np.float32).view(np.int32)
     edited = _edit(spans, logits, tokens)
+    if masks:
+        edited = logits.clone() if edited is logits else edited
+        index = {span.job.id: i for i, span in enumerate(spans)}
+        rows = np.array([index[job_id] for job_id in masks.job_ids], np.int32)
+        kernels.mask(edited, upload(rows, logits.device), upload(masks.bits, logits.device))
     picked = kernels.pick(edited, upload(draws, logits.device), _floors(spans, edited), tokens)
     scores = [
         score(logits[at], picked[at], [(span.job.id, span.job.logprobs or 0) for span in chosen])

@@ -3,6 +3,7 @@
 import sys
 import threading
 from array import array
+from pathlib import Path
 
 import torch
 from msgspec.structs import replace
@@ -10,9 +11,13 @@ from msgspec.structs import replace
 from radixlm_kernels.batch import Heads
 from radixlm_kernels.choose import choose_kernels
 
+from ..config import EngineConfig
 from ..core.loop import Core
 from ..errors import StartupError
+from ..grammar.compiler import Compiler
+from ..grammar.vocabulary import load_vocabulary
 from ..messages import Job, Ready, Start
+from ..text.tokenizer import Tokenizer
 from .device import choose_device, choose_dtype, device_name, free_memory
 from .memory import plan_memory
 from .runner import ModelRunner
@@ -23,6 +28,7 @@ COMPILING = "Compiling FlashInfer's attention kernels. This takes a few minutes,
 
 def start_core(start: Start) -> tuple[Core, ModelRunner, Ready]:
     config, shape = start.config, start.model
+    vocabulary = load_vocabulary(Tokenizer(Path(start.tokenizer_folder)), shape.vocab, start.eos_ids)
     device = choose_device(config.device)
     dtype = choose_dtype(config.dtype, shape.stored_dtype, device)
     notice = threading.Timer(8, print, [COMPILING], {"file": sys.stderr})
@@ -51,7 +57,7 @@ def start_core(start: Start) -> tuple[Core, ModelRunner, Ready]:
         names["decode"] = f"{len(runner.graphs)} CUDA graphs" if runner.graphs else "eager"
     dtype_name = str(dtype).removeprefix("torch.")
     ready = Ready(limits, str(device), device_name(device), dtype_name, dtype.itemsize, names, kernels.warning)
-    return Core(runner, limits, config.overlap, config.prefix_cache), runner, ready
+    return Core(runner, limits, config, Compiler(vocabulary)), runner, ready
 
 
 def _run_worst_case(runner: ModelRunner) -> None:
@@ -67,9 +73,12 @@ def _run_worst_case(runner: ModelRunner) -> None:
         Job(0, prompt, 2, temperature=1, logit_bias={0: 1}),
         Job(0, prompt, 2, temperature=1, top_p=0.5, repetition_penalty=2, logprobs=2, prompt_logprobs=2),
     ]
-    core = Core(runner, limits, overlap=True, prefix_cache=False)
+    core = Core(runner, limits, EngineConfig(model="", prefix_cache=False), Compiler("unused"))
     for job in variants:
         for i in range(limits.max_running if job is variants[-1] else 1):
-            core.scheduler.add(replace(job, id=i))
+            core.add(replace(job, id=i))
         while core.busy:
             core.step()
+    vocab, zeros = runner.model.config.vocab, runner.tokens.new_zeros
+    for dtype in (runner.kv.dtype, torch.float32):
+        runner.model.kernels.mask(zeros(1, vocab, dtype=dtype), zeros(1), zeros(1, -(-vocab // 32)))

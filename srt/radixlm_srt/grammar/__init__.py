@@ -1,0 +1,1 @@
+"""Constrained generation on llguidance. Host data only: both processes use it."""

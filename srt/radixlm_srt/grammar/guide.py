@@ -1,0 +1,107 @@
+"""One request's place in its grammar."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from llguidance import LLExecutor
+from llguidance.numpy import fill_next_token_bitmask_par
+from numpy.typing import NDArray
+
+from ..outputs import FinishReason
+from .compiler import LONGEST_ENDING, Compiled
+from .ending import EndingSearch
+from .vocabulary import Vocabulary
+
+STEP_EFFORT = 3000  # of a search on the scheduler's loop
+
+
+class Closer:
+    """Always holds an ending that fits the budget, and lets a token through only if it can find the next."""
+
+    def __init__(self, compiled: Compiled, vocabulary: Vocabulary) -> None:
+        assert compiled.letters is not None and compiled.shortest is not None
+        self._matcher, self._vocabulary = compiled.letters.deep_copy(), vocabulary
+        self.ending, self._hints = compiled.shortest, compiled.hints
+
+    def admit(self, token: int, room: int) -> bool:
+        """``room`` is what is left after the token. After a refusal, only `ending` may be used."""
+        vocabulary, letters = self._vocabulary, self._vocabulary.spell(token)
+        self._matcher.consume_tokens(letters)
+        if self.ending[:1] == [token]:
+            self.ending = self.ending[1:]
+            return True
+        old = [letter for each in self.ending for letter in vocabulary.spell(each)]
+        # Within a string, the ending that served before still does.
+        if len(self.ending) <= room and self._finishes(old):
+            return True
+        search = EndingSearch(self._matcher, vocabulary.eos_letter, self._hints, STEP_EFFORT)
+        found = old[len(letters) :] if old[: len(letters)] == letters else search.any(LONGEST_ENDING)
+        return found is not None and (self._adopt(found, room) or self._adopt(search.shorten(found), room))
+
+    def _finishes(self, letters: list[int]) -> bool:
+        trial = self._matcher.deep_copy()
+        return trial.try_consume_tokens(letters) == len(letters) and trial.is_accepting()
+
+    def _adopt(self, letters: list[int], room: int) -> bool:
+        tokens = self._vocabulary.tokenize(letters)
+        if tokens is None or len(tokens) > room:
+            return False
+        self.ending = tokens
+        return True
+
+
+class Guide:
+    def __init__(self, compiled: Compiled, vocabulary: Vocabulary, jump_forward: bool) -> None:
+        self.matcher = compiled.matcher.deep_copy()
+        self.ended: FinishReason | None = None
+        self._vocabulary, self._jump_forward = vocabulary, jump_forward
+        self._closer = Closer(compiled, vocabulary) if compiled.letters else None
+
+    @property
+    def error(self) -> str:
+        return f"The grammar could not go on: {self.matcher.get_error()[:500]}"
+
+    def follow(self, drawn: int | None, room: int) -> list[int]:
+        """At most ``room`` tokens to append: the one drawn, then those that the grammar dictates.
+
+        Where the token drawn would leave no room to finish, the ending comes in its place.
+        """
+        matcher, tokens = self.matcher, [] if drawn is None else [drawn]
+        if drawn in self._vocabulary.eos_ids and matcher.is_accepting():
+            self.ended = "stop"
+            return tokens
+        if drawn is not None:
+            matcher.consume_token(drawn)
+        if self._jump_forward and not matcher.is_stopped() and (forced := matcher.compute_ff_tokens()):
+            forced = forced[: room - len(tokens)]
+            # Where the vocabulary lacks a byte, llguidance proposes tokens that it will not accept.
+            tokens += forced[: matcher.try_consume_tokens(forced)]
+        if matcher.is_error():
+            self.ended = "error"
+            return []
+        if self._closer:
+            for count, token in enumerate(tokens):
+                if not self._closer.admit(token, room - count - 1):
+                    self.ended = "length"
+                    return tokens[:count] + self._closer.ending
+        if tokens and matcher.is_stopped():
+            self.ended = "stop"
+        return tokens
+
+
+class MaskFiller:
+    def __init__(self) -> None:
+        self._threads = LLExecutor()
+
+    def fill(self, rows: Sequence[Guide | int], vocabulary_size: int) -> NDArray[np.int32]:
+        """A bit for each token that a row may draw: those its guide allows, or else the one given."""
+        bits = np.zeros((len(rows), -(-vocabulary_size // 32)), np.uint32)
+        matchers = []
+        for i, row in enumerate(rows):
+            if isinstance(row, Guide):
+                matchers.append((row.matcher, i))
+            else:
+                bits[i, row // 32] = 1 << row % 32
+        if matchers:
+            fill_next_token_bitmask_par(self._threads, matchers, bits.view(np.int32))
+        return bits.view(np.int32)
