@@ -15,7 +15,12 @@ ROOT = Path(__file__).parent.parent
 
 @pytest.mark.parametrize(
     ("path", "printed"),
-    [("README.md", "[' Paris', ' Tokyo']"), ("docs/engine.md", " Paris"), ("examples/fork.py", "Saturdays")],
+    [
+        ("README.md", "[' Paris', ' Tokyo']"),
+        ("docs/engine.md", " Paris"),
+        ("docs/structured-output.md", "City(name='Paris', continent='Europe')"),
+        ("examples/fork.py", "Saturdays"),
+    ],
 )
 def test_sample(path, printed):
     code = (ROOT / path).read_text()

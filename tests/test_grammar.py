@@ -84,10 +84,10 @@ def plain(tiny_model):
 def test_random_schemas_in_a_pool_that_preempts(cramped, plain, tiny_model, seed):
     rng, prompts, params = random.Random(seed), [], []
     for i in range(40):
-        schema, close = random_schema(rng), rng.random() < 0.6
-        budget = (
-            shortest_length(plain, json_schema=schema) + rng.choice([0, 1, 5, 30]) if close else rng.choice([3, 100])
-        )
+        while (shortest := shortest_length(plain, json_schema=(schema := random_schema(rng)))) > 160:
+            pass  # It could never fit the pool.
+        close = rng.random() < 0.6
+        budget = shortest + rng.choice([0, 1, 5, 30]) if close else rng.choice([3, 100])
         scoring = {"logprobs": rng.choice([None, 1]), "prompt_logprobs": rng.choice([None, None, 0])}
         prompts.append([5 + i % 3] * rng.randint(1, 30))
         params.append(
