@@ -80,6 +80,8 @@ class EndingSearch:
             if forced := matcher.compute_ff_tokens():
                 matcher.consume_tokens(forced)
                 letters += forced
+                if not set(CLOSERS).isdisjoint(forced):
+                    seen, stale = set(), set()
                 continue
             if not (options := _options(mask := self._mask(matcher), self._eos)):
                 return None
@@ -90,7 +92,8 @@ class EndingSearch:
             move: Sequence[int] = options[:1]
             if move[0] >= BYTES or move[0] in CLOSERS:
                 seen, stale = set(), set()
-            elif rng:
+            elif rng and (mask not in seen or mask in stale):
+                seen.add(mask)
                 move = [rng.choice(options)]
             elif mask in seen and mask not in stale:  # A loop, as in [a-z]+@: look for the way out.
                 moves = [*zip(options), *self._hints]
