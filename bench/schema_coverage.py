@@ -16,7 +16,7 @@ from radixlm_srt.grammar.compiler import Compiler
 from radixlm_srt.grammar.constraints import Constraints
 from radixlm_srt.grammar.vocabulary import Vocabulary
 from radixlm_srt.hub import find_folder
-from radixlm_srt.text.chat_template import ChatTemplate
+from radixlm_srt.text.chat_template import load_template
 from radixlm_srt.text.tokenizer import Tokenizer
 
 
@@ -25,7 +25,7 @@ def main(path: Path) -> None:
     tokenizer = Tokenizer(folder)
     eos = tokenizer.named_id("eos_token")
     compiler = Compiler(Vocabulary(tokenizer, tokenizer.backend.get_vocab_size(), [eos]))
-    constraints, counts = Constraints(compiler, tokenizer, ChatTemplate(folder, tokenizer, None)), Counter()
+    constraints, counts = Constraints(compiler, tokenizer, load_template(folder, tokenizer, None)), Counter()
     slowest = 0.0
     for case in map(json.loads, path.read_text().splitlines()):
         counts["schemas"] += 1

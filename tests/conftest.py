@@ -1,11 +1,13 @@
 import os
 import signal
 
+import msgspec
 import pytest
 import torch
 
+import radixlm as rl
 from radixlm_srt import Engine
-from serving import serving
+from serving import KEY, serving
 from tiny import REAL_MODEL, make_model
 
 if not torch.cuda.is_available():
@@ -47,3 +49,30 @@ def tiny_server(tiny_model):
 def real_server():
     with serving(REAL_MODEL, "--dtype", "float32", "--kv-tokens", 4096) as server:
         yield server
+
+
+def program_backend(request, size):
+    if request.param == "server":
+        return rl.RuntimeEndpoint(request.getfixturevalue(f"{size}_server").url, api_key=KEY)
+    return rl.Engine(request.getfixturevalue(f"{size}_engine"))
+
+
+@pytest.fixture(scope="module", params=["engine", "server"])
+def backend(request):
+    with program_backend(request, "tiny") as backend:
+        yield backend
+
+
+@pytest.fixture(scope="module", params=["engine", "server"])
+def real_backend(request):
+    with program_backend(request, "real") as backend:
+        yield backend
+
+
+@pytest.fixture
+def runtime_stats(request, backend):
+    """A function that gives the counts of the runtime behind ``backend``."""
+    if isinstance(backend, rl.RuntimeEndpoint):
+        return request.getfixturevalue("tiny_server").stats
+    core = request.getfixturevalue("tiny_engine")._runtime.core
+    return lambda: msgspec.structs.asdict(core.stats)

@@ -65,7 +65,7 @@ class Driver:
         self.step()
         for _ in range(20_000):
             if not self.core.busy:
-                assert self.scheduler.cache.available == self.scheduler.cache.size
+                assert self.scheduler.cache.available + self.scheduler.leases.tokens == self.scheduler.cache.size
                 return [self.results[each.id] for each in jobs]
             self.step()
         raise AssertionError("the scheduler is stuck")
@@ -84,14 +84,19 @@ def check_accounts(scheduler):
             locks[node] += 1
             node, path = node.parent, node.tokens + path
         assert path == request.tokens[: request.shared]
+    leases, leased = defaultdict(int), 0
+    for node in (node for lease in scheduler.leases.deadlines for end in lease.nodes for node in end.path()):
+        leases[node] += 1
     nodes, evictable = list(cache.tree.root.children.values()), 0
     for node in nodes:
         assert len(node.tokens) == len(node.slots) > 0
-        assert node.locks == locks[node]
+        assert (node.locks, node.leases) == (locks[node] + leases[node], leases[node])
+        leased += len(node.slots) if node.leases else 0
         slots += node.slots
         evictable += 0 if node.locks else len(node.slots)
         nodes += node.children.values()
     assert evictable == cache.tree.evictable
+    assert leased == scheduler.leases.tokens <= cache.size / 2
     assert sorted(slots) == list(range(1, cache.size + 1))
 
 

@@ -1,6 +1,8 @@
 """Imports point one way: language, runtime, kernels."""
 
 import ast
+import subprocess
+import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
@@ -20,7 +22,7 @@ def importers(folder, *packages):
 
 def test_the_arrows():
     assert importers("kernels", "radixlm", "radixlm_srt") == importers("srt", "radixlm") == set()
-    assert importers("lang", "radixlm_srt") == {"backends.py"}
+    assert importers("lang", "radixlm_srt") == {"runtime.py"}
 
 
 def test_only_the_worker_and_the_models_use_torch():
@@ -32,3 +34,8 @@ def test_only_the_worker_and_the_models_use_torch():
 def test_no_source_root_is_a_package():
     # A package named `kernels` would shadow the one that transformers imports.
     assert not list(ROOT.glob("*/__init__.py"))
+
+
+def test_importing_the_language_loads_no_runtime():
+    code = "import sys, radixlm; assert not {'torch', 'transformers', 'radixlm_srt'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)

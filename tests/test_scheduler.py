@@ -119,6 +119,7 @@ def test_no_mechanism_changes_the_output(seed):
                 prompt_logprobs_start=rng.randint(1, len(prompt)),
                 cache_salt=rng.choice(["", "", "", "other"]),
                 priority=rng.choice([0, 0, 0, -1]),
+                lease=rng.choice(["", "", "a", "b", "c"]),
             )
             jobs.append((each, prompt))
             texts += [prompt + expected(each)] * (BAD_TOKEN not in prompt)
@@ -126,8 +127,10 @@ def test_no_mechanism_changes_the_output(seed):
         if jobs and rng.random() < 0.1:
             aborted.add(victim := rng.choice(jobs[-8:])[0].id)
             driver.scheduler.abort(victim)
+        if rng.random() < 0.05:
+            driver.scheduler.end_leases([rng.choice("abc")])
         if rng.random() < 0.02:
-            driver.scheduler.cache.flush()
+            driver.scheduler.flush()
         driver.step()
     driver.run()
 
@@ -238,3 +241,56 @@ def test_a_request_completes_or_is_refused_and_blocks_nobody():
         big, small = driver.run(job(0, [3] * 10, count), job(1, [4], 2))
         assert (big.finish, len(big.tokens)) == (("length", count) if count <= 246 else ("error", 0))
         assert len(small.tokens) == 2
+
+
+def churn(driver, first_id):
+    """Unrelated requests, together and each long enough to preempt, that fill the pool several times over."""
+    driver.run(*(job(first_id + i, [first_id + i] * 20, 30) for i in range(12)))
+
+
+@pytest.mark.parametrize(("lease", "cached"), [("program", 44), ("", 0)])
+def test_a_lease_keeps_a_prefix_through_other_traffic(lease, cached):
+    driver, prompt = fake(kv_tokens=128), list(range(200, 240))
+    prompt += driver.run(job(0, prompt, 5, lease=lease))[0].tokens
+    churn(driver, 100)
+    assert driver.scheduler.stats().preemptions
+    assert driver.run(job(1, [*prompt, 7], 1, lease=lease))[0].cached == cached
+    driver.scheduler.end_leases([lease])
+    assert driver.scheduler.cache.available == 128
+
+
+def test_a_lease_expires_unless_it_is_renewed():
+    driver, now = fake(), [0]
+    driver.scheduler.leases._clock = lambda: now[0]
+    driver.run(job(0, [10] * 20, 1, lease="idle"), job(1, [11] * 30, 1, lease="busy"))
+    for now[0], leased in ((299, 50), (301, 30), (600, 30)):
+        driver.run(job(2, [11] * 30, 1, lease="busy"))
+        assert driver.scheduler.stats().leased_slots == leased
+    now[0] = 901
+    driver.step()
+    assert driver.scheduler.stats().leased_slots == 0
+
+
+def test_leases_hold_half_the_pool_at_most_and_count_shared_text_once():
+    driver = fake(kv_tokens=100)
+    for i, leased in enumerate([30, 40, 50, 50]):
+        driver.run(job(i, [9] * 20 + [i] * 10, 1, lease=str(i)))
+        assert driver.scheduler.stats().leased_slots == leased
+
+
+@pytest.mark.parametrize(("prompt", "max_tokens"), [(95, 5), (10, 90)])
+def test_a_lease_yields_to_a_request_that_needs_the_whole_pool(prompt, max_tokens):
+    driver = fake(kv_tokens=100)
+    driver.run(job(0, [9] * 40, 1, lease="program"))
+    whole = job(1, [8] * prompt, max_tokens)
+    assert driver.run(whole)[0].tokens == expected(whole)
+    assert driver.scheduler.stats().preemptions == 0
+
+
+def test_a_request_that_outlives_its_program_takes_no_lease():
+    driver = fake()
+    driver.add(job(0, [9] * 40, 20, lease="program"))
+    driver.step()
+    driver.scheduler.end_leases(["program"])
+    driver.run()
+    assert driver.scheduler.stats().leased_slots == 0

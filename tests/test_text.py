@@ -6,7 +6,7 @@ import pytest
 import tokenizers
 
 from radixlm_srt import RequestError, SamplingParams, StartupError
-from radixlm_srt.text.chat_template import ChatTemplate
+from radixlm_srt.text.chat_template import load_template
 from radixlm_srt.text.pipeline import StopScanner, TextPipeline
 from radixlm_srt.text.reasoning import ReasoningSplitter
 from radixlm_srt.text.tokenizer import Tokenizer
@@ -106,7 +106,7 @@ def test_reasoning_does_not_depend_on_how_the_text_is_divided():
 
 def template(folder, source, override=None):
     write_tokenizer(folder, byte_level_tokenizer(), source)
-    return ChatTemplate(folder, Tokenizer(folder), override)
+    return load_template(folder, Tokenizer(folder), override)
 
 
 def test_a_template_gets_plain_messages_and_transformers_helpers(tmp_path):

@@ -1,7 +1,63 @@
 """A language for LLM programs. The names below are its whole public interface."""
 
-from .backends import BackendError, Engine, RuntimeEndpoint
-from .ir import gen
-from .program import function
+from .backends.base import flush_cache, set_default_backend
+from .backends.native import Engine, Runtime, RuntimeEndpoint
+from .backends.openai import OpenAI
+from .errors import BackendError, Cancelled, CompileError
+from .primitives import (
+    assistant,
+    assistant_begin,
+    assistant_end,
+    gen,
+    gen_int,
+    gen_string,
+    select,
+    separate_reasoning,
+    system,
+    system_begin,
+    system_end,
+    user,
+    user_begin,
+    user_end,
+)
+from .program import Program, function
+from .scoring import (
+    greedy_token_selection,
+    token_length_normalized,
+    total_probability,
+    unconditional_likelihood_normalized,
+)
+from .state import State
 
-__all__ = ["BackendError", "Engine", "RuntimeEndpoint", "function", "gen"]
+__all__ = [
+    "BackendError",
+    "Cancelled",
+    "CompileError",
+    "Engine",
+    "OpenAI",
+    "Program",
+    "Runtime",
+    "RuntimeEndpoint",
+    "State",
+    "assistant",
+    "assistant_begin",
+    "assistant_end",
+    "flush_cache",
+    "function",
+    "gen",
+    "gen_int",
+    "gen_string",
+    "greedy_token_selection",
+    "select",
+    "separate_reasoning",
+    "set_default_backend",
+    "system",
+    "system_begin",
+    "system_end",
+    "token_length_normalized",
+    "total_probability",
+    "unconditional_likelihood_normalized",
+    "user",
+    "user_begin",
+    "user_end",
+]

@@ -1,60 +1,120 @@
-"""What a program appends to its state: text, and requests for text."""
+"""What a program is made of. A state is a list of items, and each `Call` in it is a node of the program's graph."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .scoring import Method
+from .waiting import Work
+
+Json = dict[str, Any]
+Lane = tuple[tuple[int, int], ...]  # from the root to a state: which fork() of its parent, and which of the forks
 
 
 class Expression:
-    def __add__(self, other: "str | Expression") -> "Concatenation":
+    def __add__(self, other: "str | Expression") -> "Expression":
         return Concatenation(parts(self) + parts(other))
 
-    def __radd__(self, other: str) -> "Concatenation":
+    def __radd__(self, other: str) -> "Expression":
         return Concatenation(parts(other) + parts(self))
 
     def __str__(self) -> str:
-        raise TypeError("gen() cannot go in an f-string or be formatted, since it has no text yet. Join it with +.")
+        raise TypeError("gen(), select() and roles cannot go in an f-string, having no text yet. Join them with +.")
 
 
 @dataclass(frozen=True)
 class Gen(Expression):
     name: str | None
-    sampling: dict[str, Any]  # by the names of the runtime's SamplingParams
+    options: Json  # those given, with a dtype's constraint
+    parse: Callable[[str], Any] | None = None
+    separates: bool = False  # its thought from its answer
+
+
+@dataclass(frozen=True)
+class Select(Expression):
+    name: str | None
+    choices: tuple[str, ...]
+    temperature: float
+    method: Method
+
+
+@dataclass(frozen=True)
+class Role(Expression):
+    name: str
+    begins: bool
 
 
 @dataclass(frozen=True)
 class Concatenation(Expression):
-    items: tuple[str | Gen, ...]
+    parts: tuple[str | Expression, ...]
 
 
-def parts(value: object) -> tuple[str | Gen, ...]:
-    if isinstance(value, str | Gen):
-        return (value,)
+def parts(value: object) -> tuple[str | Expression, ...]:
     if isinstance(value, Concatenation):
-        return value.items
-    raise TypeError(f"A program is made of text and gen(), not {type(value).__name__}")
+        return value.parts
+    if isinstance(value, str | Expression):
+        return (value,)
+    raise TypeError(f"A program is made of text, gen(), select() and roles, not {type(value).__name__}")
 
 
-def gen(
-    name: str | None = None,
-    max_tokens: int = 128,
-    *,
-    min_tokens: int | None = None,
-    stop: str | Sequence[str] | None = None,
-    stop_token_ids: Sequence[int] | None = None,
-    temperature: float | None = None,
-    top_p: float | None = None,
-    top_k: int | None = None,
-    min_p: float | None = None,
-    frequency_penalty: float | None = None,
-    presence_penalty: float | None = None,
-    ignore_eos: bool | None = None,
-    seed: int | None = None,
-    regex: str | None = None,
-    json_schema: str | dict[str, Any] | None = None,
-) -> Gen:
-    """Let the model continue the text, and keep what it writes as the variable ``name``."""
-    if not isinstance(name, str | None):
-        raise TypeError(f"gen()'s first argument is the variable's name, not {name!r}")
-    sampling = {key: value for key, value in locals().items() if key != "name" and value is not None}
-    return Gen(name, sampling)
+class Checkpoint(NamedTuple):
+    """A beginning of a state's text, and the token ids that the model had for it."""
+
+    text: str = ""
+    ids: str = ""  # as the backend gave them
+
+
+@dataclass(slots=True)
+class Result:
+    text: str
+    meta: Json
+    checkpoint: Checkpoint | None = None
+    computed: int | None = None  # characters at the prompt's end that were not cached
+    forced: Sequence[Sequence[int]] = ()  # ranges of the text that a grammar dictated
+    thought: str = ""
+
+
+@dataclass(eq=False)
+class Call(Work[Result]):
+    """A `gen` or `select` in its place. It depends on every call among the items before it."""
+
+    op: Gen | Select
+    before: tuple["Item", ...]
+    lane: Lane
+    number: int  # among its lane's calls
+    choice: int = 0  # of n
+    # While it streams: the text so far, and the latest counts.
+    chunks: list[str] = field(default_factory=list)
+    meta: Json = field(default_factory=dict)
+    began: float | None = None
+    ended: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__init__()
+
+
+class Argument(NamedTuple):
+    """Stands for a parameter in a compiled program."""
+
+    name: str
+
+
+Item = str | Role | Call | Argument
+
+
+class Scope(NamedTuple):
+    """The text of ``items[start:]``."""
+
+    items: tuple[Item, ...]
+    start: int
+
+
+class Thought(NamedTuple):
+    call: Call
+
+
+class Plain(NamedTuple):
+    value: Any
+
+
+Variable = Call | Scope | Thought | Plain | list["Variable"]

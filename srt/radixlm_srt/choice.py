@@ -39,17 +39,16 @@ class Choice:
         self.index, self.job, self.constraint = index, job, constraint
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
-        self.generated = 0
+        self.forced: list[bool] = []  # for each token so far, whether a grammar dictated it
         self.scores = scores  # None once reported
         self._include_stop = params.include_stop
-        self._pipeline = TextPipeline(tokenizer, prompt, params)
+        self._pipeline = TextPipeline(tokenizer, prompt, params, healed=job.healed is not None)
         self._matched_stop: str | int | None = None
         self._cached_tokens = 0
         # What has not been taken yet.
         self._text: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[Logprob] = []
-        self._forced = 0
         self._taken: list[str] = []  # kept only to be parsed
 
     def feed(self, update: Update) -> None:
@@ -57,15 +56,14 @@ class Choice:
         if update.prompt_logprobs and self.scores:
             self.scores.values += update.prompt_logprobs
         if (token := update.token) is not None:
-            self.generated += 1
+            self.forced.append(update.forced)
             self._token_ids.append(token)
             if update.logprob:
                 self._logprobs.append(update.logprob)
-            self._forced += update.forced
             if token in self.job.stop_ids:
                 self._matched_stop = token
             if self._matched_stop is None or self._include_stop:
-                self._text.append(self._pipeline.push(token, may_stop=self.generated > self.job.min_tokens))
+                self._text.append(self._pipeline.push(token, may_stop=len(self.forced) > self.job.min_tokens))
             if stop := self._pipeline.stops.matched:
                 self.finish_reason, self._matched_stop = "stop", stop
                 return
@@ -95,10 +93,10 @@ class Choice:
             cached_tokens=self._cached_tokens,
             logprobs=None if self.job.logprobs is None else self._logprobs,
             prompt_logprobs=scores.values + [None] * (scores.length - len(scores.values)) if scores else None,
-            forced_tokens=self._forced,
+            forced_tokens=sum(self.forced[len(self.forced) - len(self._token_ids) :]),
             _parse=parse,
         )
-        self._text, self._token_ids, self._logprobs, self.scores, self._forced = [], [], [], None, 0
+        self._text, self._token_ids, self._logprobs, self.scores = [], [], [], None
         return output
 
 

@@ -92,6 +92,7 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--memory-fraction", type=float, metavar="F", help="share of the spare memory for the pool (GPU 0.95, CPU 0.3)")
     add("--max-running", type=_count, metavar="N", help="most requests in a batch (GPU 512, CPU 64)")
     add("--step-tokens", type=_count, metavar="N", help="most tokens in a step (GPU 8192, CPU 1024)")
+    add("--lease-seconds", type=float, metavar="S", help="how long an idle program keeps its cache (default: 300)")
     add("--tokenizer", metavar="MODEL", help="take the tokenizer and chat template from another model")
     add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the model's")
     add("--random-weights", action="store_true", help="for timing: only config.json and a tokenizer are read")

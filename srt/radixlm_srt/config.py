@@ -22,6 +22,7 @@ class EngineConfig:
     memory_fraction: float | None = None
     max_running: int | None = None
     step_tokens: int | None = None
+    lease_seconds: float = 300
     random_weights: bool = False
     overlap: bool = True
     prefix_cache: bool = True
@@ -44,6 +45,8 @@ class EngineConfig:
         fraction = self.memory_fraction
         if fraction is not None and not (type(fraction) in (int, float) and 0 < fraction <= 1):
             raise StartupError(f"memory_fraction must be a float over 0 and at most 1, not {fraction!r}")
+        if not (type(self.lease_seconds) in (int, float) and 0 <= self.lease_seconds < 2**31):
+            raise StartupError(f"lease_seconds must be a number from 0 to 2**31, not {self.lease_seconds!r}")
         for name in ("random_weights", "overlap", "prefix_cache", "cuda_graphs", "jump_forward", "quiet"):
             if not isinstance(getattr(self, name), bool):
                 raise StartupError(f"{name} must be True or False, not {getattr(self, name)!r}")

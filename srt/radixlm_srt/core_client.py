@@ -18,7 +18,21 @@ import msgspec
 
 from .choice import Choice
 from .errors import EngineError, RequestError, StartupError
-from .messages import Abort, Call, Command, Failed, FromCore, Progress, Ready, Reply, Start, Stats, Submit, ToCore
+from .messages import (
+    Abort,
+    Call,
+    Command,
+    Failed,
+    FromCore,
+    Progress,
+    Ready,
+    Release,
+    Reply,
+    Start,
+    Stats,
+    Submit,
+    ToCore,
+)
 from .stream import Mailbox, wake
 
 
@@ -81,6 +95,9 @@ class CoreClient:
             self._jobs.update((choice.job.id, (mailbox, choice)) for choice in choices)
             self._outbox.put(message)
         return mailbox
+
+    def release(self, leases: list[str]) -> None:
+        self._outbox.put(_encode(Release(leases)))
 
     def call(self, command: Command, argument: str = "") -> Any:
         call_id, future = next(self._call_ids), Future[Any]()

@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from .grammar.constraints import Constraint
 from .hub import read_json
 from .messages import Job, Limits
 from .params import SamplingParams
+from .text.healing import Healing
 
 NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
 GREEDY_BELOW = 1e-5
@@ -25,6 +26,13 @@ class ModelDefaults:
     vocab: int
     eos_ids: frozenset[int]
     sampling: dict[str, Any]
+
+
+class Hints(NamedTuple):
+    """What a program adds to a request."""
+
+    lease: str
+    healing: Healing | None
 
 
 def read_defaults(folder: Path, vocab: int, tokenizer_eos: int | None) -> ModelDefaults:
@@ -47,7 +55,9 @@ def read_defaults(folder: Path, vocab: int, tokenizer_eos: int | None) -> ModelD
 def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":
     try:
         # array() would read bytes as machine words, and take booleans for ids.
-        if isinstance(ids, bytes | bytearray) or bool in set(map(type, ids := list(ids))):
+        if not isinstance(ids, array) and (
+            isinstance(ids, bytes | bytearray) or bool in set(map(type, ids := list(ids)))
+        ):
             raise TypeError
         packed = array("i", ids)
     except (TypeError, OverflowError):
@@ -74,6 +84,7 @@ def make_jobs(
     max_tokens: int,
     params: SamplingParams,
     constraint: Constraint | None,
+    hints: Hints | None,
     model: ModelDefaults,
     ids: Iterator[int],
 ) -> list[Job]:
@@ -95,13 +106,14 @@ def make_jobs(
         sampling["top_k"] = 0
     if sampling["temperature"] < GREEDY_BELOW or sampling["top_k"] == 1 or sampling["top_p"] == 0:
         sampling |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+    lease, healing = hints or ("", None)
     seed = secrets.randbits(64) if params.seed is None else params.seed
     return [
         Job(
             id=next(ids),
-            prompt=tokens,
+            prompt=tokens[:-4] if healing else tokens,
             max_tokens=max_tokens,
-            min_tokens=params.min_tokens,
+            min_tokens=params.min_tokens + bool(healing and params.min_tokens),
             stop_ids=stop_ids,
             seed=int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()),
             frequency_penalty=params.frequency_penalty,
@@ -115,6 +127,9 @@ def make_jobs(
             priority=params.priority,
             grammar=constraint.key if constraint else None,
             close_within_budget=params.close_within_budget,
+            lease=lease,
+            healed=healing.token if healing else None,
+            first_mask=healing.mask if healing and not constraint else b"",  # A grammar begins with the text.
             **sampling,
         )
         for choice in range(params.n)

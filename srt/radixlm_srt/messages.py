@@ -36,6 +36,9 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     priority: int = 0
     grammar: str | None = None  # its key in `Submit.grammars`
     close_within_budget: bool = False
+    lease: str = ""
+    healed: int | None = None  # the token taken off the prompt's end
+    first_mask: bytes = b""  # a bit for each token that may come first in its place
 
     @property
     def prompt_length(self) -> int:
@@ -80,8 +83,9 @@ class Limits(msgspec.Struct, frozen=True):
 class Stats(msgspec.Struct, frozen=True, array_like=True):
     running: int = 0
     waiting: int = 0
-    used_slots: int = 0  # held by running requests
+    used_slots: int = 0  # held by running requests or by leases
     cached_slots: int = 0  # held only by the tree, and so free on demand
+    leased_slots: int = 0
     # Totals since the start.
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -104,6 +108,10 @@ class Submit(msgspec.Struct, tag=True):
 
 class Abort(msgspec.Struct, tag=True):
     ids: list[int]
+
+
+class Release(msgspec.Struct, tag=True):
+    leases: list[str]
 
 
 Command = Literal["flush_cache", "start_profile", "stop_profile", "measure_device"]
@@ -142,5 +150,5 @@ class Failed(msgspec.Struct, tag=True):
     cause: str
 
 
-ToCore = Submit | Abort | Call
+ToCore = Submit | Abort | Release | Call
 FromCore = Ready | Progress | Reply | Failed

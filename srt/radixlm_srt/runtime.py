@@ -16,12 +16,14 @@ from .grammar.compiler import Compiler
 from .grammar.constraints import Constraint, Constraints
 from .grammar.vocabulary import load_vocabulary
 from .hub import find_folder, find_weights
-from .jobs import check_prompt, make_jobs, read_defaults
+from .jobs import Hints, check_prompt, make_jobs, read_defaults
 from .messages import TOO_LONG, Start
 from .model_config import read_model_config
 from .params import SamplingParams, check_text
 from .stream import Mailbox
-from .text.chat_template import ChatTemplate
+from .text.chat_template import load_template
+from .text.continuation import Continuations
+from .text.healing import Healer
 from .text.tokenizer import Tokenizer
 from .text.tool_calls import Tools
 
@@ -39,7 +41,8 @@ class Runtime:
         wanted_context = self.model.context_length(config.context_length)
         tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder)
-        self.template = ChatTemplate(tokenizer_folder, self.tokenizer, config.chat_template)
+        self.template = load_template(tokenizer_folder, self.tokenizer, config.chat_template)
+        self.continuations, self.healer = Continuations(self.tokenizer), Healer(self.tokenizer, self.model.vocab)
         self.defaults = read_defaults(folder, self.model.vocab, self.tokenizer.named_id("eos_token"))
         weights = [] if config.random_weights else find_weights(config.model, folder, config.quiet)
         eos_ids = self.defaults.eos_ids
@@ -76,32 +79,41 @@ class Runtime:
         texts = [check_text(prompt, "prompt") for prompt in prompts if isinstance(prompt, str)]
         if "" in texts:  # Even where the tokenizer would make a BOS of it.
             raise RequestError("The prompt is empty", "prompt")
+        self.check_lengths(texts)
+        encoded = iter(self.tokenizer.encode(texts, add_special_tokens) if texts else [])
+        return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
+
+    def check_lengths(self, texts: Sequence[str]) -> None:
+        """Tokenising megabytes takes seconds, so what cannot fit is refused unread."""
         context, longest = self.limits.context_length, max(map(len, texts), default=0)
-        # Tokenising megabytes takes seconds, so what cannot fit is refused unread.
         if longest > context and longest > context * self.tokenizer.longest_token:
             message = f"The prompt has {longest} characters, and the maximum context length is {context} tokens"
             raise RequestError(message, "prompt", TOO_LONG)
-        encoded = iter(self.tokenizer.encode(texts, add_special_tokens) if texts else [])
-        return [next(encoded) if isinstance(prompt, str) else prompt for prompt in prompts]
 
     def encode_chat(self, rendered: str) -> list[int]:
         """The template writes the special tokens, BOS among them."""
         return list(self.encode([rendered], add_special_tokens=False)[0])
 
     def prepare(
-        self, prompts: Sequence[Prompt], params: Sequence[SamplingParams], tools: Tools | None = None
+        self,
+        prompts: Sequence[Prompt],
+        params: Sequence[SamplingParams],
+        tools: Tools | None = None,
+        hints: Hints | None = None,
     ) -> list[Choice]:
         """Tokenise and validate a whole call, so that none of it runs unless all of it can."""
         choices: list[Choice] = []
         built: dict[tuple[int, str], Constraint] = {}
+        lead = hints.healing.text if hints and hints.healing else ""
         for i, (prompt, own) in enumerate(zip(self.encode(prompts), params, strict=True)):
             try:
                 packed, max_tokens = check_prompt(prompt, own, self.model.vocab, self.limits)
                 constraint = None
                 if own._constraint or tools:
-                    key = id(own), (thought := self.constraints.thought(prompt))
-                    constraint = built[key] = built.get(key) or self.constraints.build(own, tools, thought)
-                jobs = make_jobs(packed, max_tokens, own, constraint, self.defaults, self._job_ids)
+                    # A program's constraint is for the whole of its variable, so no thought may come first.
+                    key = id(own), (thought := "none" if hints else self.constraints.thought(prompt))
+                    constraint = built[key] = built.get(key) or self.constraints.build(own, tools, thought, lead)
+                jobs = make_jobs(packed, max_tokens, own, constraint, hints, self.defaults, self._job_ids)
             except RequestError as error:
                 message = f"Prompt {i}: {error}" if len(prompts) > 1 else str(error)
                 raise RequestError(message, error.param, error.code) from None

@@ -14,7 +14,7 @@ from .step import Masks, Runner, Step
 class Core:
     def __init__(self, runner: Runner[Any, Any], limits: Limits, config: EngineConfig, compiler: Compiler) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(limits, config.prefix_cache)
+        self.scheduler = Scheduler(limits, config.prefix_cache, config.lease_seconds)
         self._config, self._compiler, self._mask_filler = config, compiler, MaskFiller()
         self._compiling: dict[int, tuple[Job, Future[Compiled]]] = {}
         self._in_flight: tuple[Step, Any] | None = None

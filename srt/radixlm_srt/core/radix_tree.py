@@ -18,6 +18,14 @@ class Node:
     slots: "array[int]"
     children: "dict[Key, Node]" = field(default_factory=dict)
     locks: int = 0  # held on this node or below it
+    leases: int = 0  # those of the locks that leases hold
+
+    def path(self) -> Iterator["Node"]:
+        """Upwards from this node, without the root."""
+        node = self
+        while node.parent is not None:
+            yield node
+            node = node.parent
 
 
 class RadixTree:
@@ -51,12 +59,11 @@ class RadixTree:
         return node.children[key]
 
     def unlock(self, node: Node) -> None:
-        while node.parent is not None:
-            node.locks -= 1
-            if node.locks == 0:
-                self._unlocked[node] = None
-                self.evictable += len(node.slots)
-            node = node.parent
+        for each in node.path():
+            each.locks -= 1
+            if each.locks == 0:
+                self._unlocked[each] = None
+                self.evictable += len(each.slots)
 
     def evict(self, count: int) -> "array[int]":
         """Give up ``count`` evictable slots, from the ends of the least recently used leaves."""
@@ -88,7 +95,7 @@ class RadixTree:
     def _split(self, node: Node, length: int) -> Node:
         """The lower part stays ``node``, so that its holders and its place in the eviction order stay right."""
         assert node.parent is not None
-        upper = Node(node.parent, node.key, node.tokens[:length], node.slots[:length], locks=node.locks)
+        upper = Node(node.parent, node.key, node.tokens[:length], node.slots[:length], {}, node.locks, node.leases)
         node.parent.children[node.key] = upper
         del node.tokens[:length], node.slots[:length]
         node.parent, node.key = upper, node.tokens[0]

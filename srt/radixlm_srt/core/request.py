@@ -7,14 +7,15 @@ from collections.abc import Iterator
 from ..grammar.guide import Guide
 from ..messages import Job, Update
 from ..outputs import FinishReason, Logprob
+from .leases import Lease
 from .radix_tree import Node
 
 
 class Request:
     """A list of tokens, and a count of how many are computed. Every step narrows the gap between them."""
 
-    def __init__(self, job: Job, arrival: int, guide: Guide | None) -> None:
-        self.job, self.guide = job, guide
+    def __init__(self, job: Job, arrival: int, guide: Guide | None, lease: Lease | None) -> None:
+        self.job, self.guide, self.lease = job, guide, lease
         self.order = (job.priority, arrival)
         self.tokens = array("i", job.prompt)
         self.prompt_length = len(self.tokens)
@@ -53,13 +54,19 @@ class Request:
         end = min(self.length, self.max_computed) - 1 if self.score_from is None else self.score_from
         return self.tokens[: 0 if self.alone else end]
 
+    def append(self, tokens: list[int]) -> None:
+        if len(self.tokens) == self.prompt_length and tokens[:1] == [self.job.healed]:
+            # That token was the prompt's, so it does not count against max_tokens.
+            self.max_length, self.max_computed = self.max_length + 1, self.max_length
+        self.tokens.extend(tokens)
+
     def follow_grammar(self, drawn: int | None) -> bool:
         """Append the token drawn and those that the grammar dictates after it. False if the draw was turned down."""
         assert self.guide is not None
         at = len(self.tokens)
         tokens = self.guide.follow(drawn, self.max_length - at)
         kept = drawn is not None and tokens[:1] == [drawn]
-        self.tokens.extend(tokens)
+        self.append(tokens)
         if kept:
             self.drawn_at = at
         if len(tokens) > kept:

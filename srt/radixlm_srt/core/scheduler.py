@@ -5,15 +5,18 @@ device reads that token from the request's row.
 """
 
 import math
+import time
 from bisect import insort
+from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 
 from ..errors import RequestError
-from ..grammar.guide import Guide
+from ..grammar.guide import Allowed, Guide
 from ..messages import Job, Limits, Stats, Update
 from ..outputs import FinishReason, Logprob
 from .kv_cache import KVCache
+from .leases import Leases
 from .request import Request
 from .step import NewRow, Span, Step, StepResult
 from .waiting import WaitingQueue
@@ -23,9 +26,12 @@ NOT_FINITE = "The model's logits were not finite. With float16 this is an overfl
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, prefix_cache: bool) -> None:
+    def __init__(
+        self, limits: Limits, prefix_cache: bool, lease_seconds: float, clock: Callable[[], float] = time.monotonic
+    ) -> None:
         self.limits = limits
         self.cache = KVCache(limits.kv_tokens, share=prefix_cache)
+        self.leases = Leases(self.cache.tree, limits.kv_tokens, lease_seconds, clock)
         # A request is waiting, running, or leaving: stopped, with its row held for a step in flight.
         self.requests: dict[int, Request] = {}
         self.waiting = WaitingQueue(self.cache.match_length)
@@ -38,7 +44,7 @@ class Scheduler:
         self._prompt_tokens = self._cached_tokens = self._output_tokens = self._preemptions = 0
 
     def add(self, job: Job, guide: Guide | None = None) -> None:
-        request = Request(job, next(self._arrivals), guide)
+        request = Request(job, next(self._arrivals), guide, self.leases.find(job.lease))
         try:
             self.limits.fit(request.prompt_length, job.max_tokens)
         except RequestError as error:
@@ -63,7 +69,20 @@ class Scheduler:
             self._updates.append(Update(job_id, request.cached_tokens or 0, finish="abort"))
             self._finish(request)
 
+    def end_leases(self, names: list[str]) -> None:
+        for name in names:
+            self.leases.end(name)
+        self._blocked = False
+
+    def flush(self) -> int:
+        while self.leases.deadlines:
+            self.leases.drop_oldest()
+        self._blocked = False
+        return self.cache.flush()
+
     def plan(self) -> Step | None:
+        if self.leases.deadlines and self.leases.expire():
+            self._blocked = False
         budget, spans, starved = self.limits.step_tokens, [], False
         prefills = []
         for request in self.running:
@@ -83,7 +102,9 @@ class Scheduler:
 
         new_rows = []
         if starved:
-            if not self.leaving:  # Otherwise slots are about to come back.
+            if len(self.running) == 1 and self.leases.deadlines:
+                self.leases.drop_oldest()
+            elif not self.leaving:  # Otherwise slots are about to come back.
                 self._preemptions += 1
                 self._stop(self.running[-1])
         elif budget and self.waiting and self.free_rows and not self._blocked:
@@ -104,7 +125,11 @@ class Scheduler:
     def _admit(self, request: Request) -> bool:
         """Needs room for the prompt, not for max_tokens: if the pool runs out later, someone is preempted."""
         self.cache.attach(request)
-        if request.gap + HEADROOM * len(self.running) > self.cache.available:
+        needed = request.gap + HEADROOM * len(self.running)
+        # It waits for running requests sooner than break a lease, unless even their slots would not do.
+        while needed > self.cache.available and self.leases.deadlines and not self._fits_beside_leases(request):
+            self.leases.drop_oldest()
+        if needed > self.cache.available:
             self.cache.release(request)
             self._blocked = True
             return False
@@ -117,6 +142,11 @@ class Scheduler:
             self._prompt_tokens += request.prompt_length
             self._cached_tokens += request.cached_tokens
         return True
+
+    def _fits_beside_leases(self, request: Request) -> bool:
+        assert request.node is not None
+        unleased = sum(len(node.slots) for node in request.node.path() if not node.leases)
+        return unleased + request.gap <= self.cache.size - self.leases.tokens
 
     def _span(self, request: Request, length: int) -> Span:
         start = len(request.slots)
@@ -137,11 +167,13 @@ class Scheduler:
             forced, request.forced_from = (request.forced_from, request.tokens[request.forced_from :]), None
         return Span(request.job, request.row, start, end, slots, samples, scored, forced)
 
-    def constraints(self, step: Step) -> dict[int, Guide | int]:
-        """By job, what limits a draw: a grammar, or the token that one has dictated since the step was planned."""
-        limits: dict[int, Guide | int] = {}
+    def constraints(self, step: Step) -> dict[int, Allowed]:
+        """By job, what limits a draw: healing, a grammar, or a token that one has dictated since the plan."""
+        limits: dict[int, Allowed] = {}
         for span in step.spans:
-            if span.job.grammar and span.samples:
+            if span.job.first_mask and span.samples and span.end == span.job.prompt_length:
+                limits[span.job.id] = span.job.first_mask
+            elif span.job.grammar and span.samples:
                 request = self.requests[span.job.id]
                 if request.guide and not request.finished and not request.stale:
                     limits[span.job.id] = request.tokens[span.end] if span.end < len(request.tokens) else request.guide
@@ -181,7 +213,7 @@ class Scheduler:
         """Append a drawn token, unless it is known already. False if the request has failed."""
         guide = request.guide
         if guide is None:
-            request.tokens.append(token)
+            request.append([token])
             request.drawn_at = position
         elif position == len(request.tokens) and not request.follow_grammar(token):
             request.sound, request.stale, logprob = position, True, None
@@ -227,6 +259,8 @@ class Scheduler:
         self.running.remove(request)
         self.leaving.add(request)
         self.cache.publish(request)  # Now, not at release: the next turn may arrive before that.
+        if request.lease and request.node and request.finished and not request.alone:
+            self.leases.hold(request.lease, request.node)
         if not request.in_flight:
             self._release(request)
 
@@ -248,4 +282,5 @@ class Scheduler:
     def stats(self) -> Stats:
         cache = self.cache
         totals = (self._prompt_tokens, self._cached_tokens, self._output_tokens, self._preemptions)
-        return Stats(len(self.running), len(self.waiting), cache.size - cache.available, cache.tree.evictable, *totals)
+        slots = (cache.size - cache.available, cache.tree.evictable, self.leases.tokens)
+        return Stats(len(self.running), len(self.waiting), *slots, *totals)

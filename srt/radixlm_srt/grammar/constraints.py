@@ -42,7 +42,8 @@ class Constraints:
         opened = self._reply_opening and tail.endswith(self._reply_opening) and not tail.endswith(CLOSE)
         return "optional" if opened else "none"
 
-    def build(self, params: SamplingParams, tools: Tools | None, thought: Thought) -> Constraint:
+    def build(self, params: SamplingParams, tools: Tools | None, thought: Thought, lead: str = "") -> Constraint:
+        """``lead`` is text that must come first: the end of a prompt that is being healed."""
         named = params._constraint or "tools"
         for name in ("min_tokens", "ignore_eos"):
             if getattr(params, name):
@@ -58,7 +59,7 @@ class Constraints:
             body = make_part(field, value, params.whitespace_pattern)
             if thought != "none":
                 parse = partial(_after_thought, parse, thought == "begun")
-        grammar = reply_grammar(body, tools, thought, params.whitespace_pattern, self._tokenizer)
+        grammar = reply_grammar(lead, body, tools, thought, params.whitespace_pattern, self._tokenizer)
         if len(grammar) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"{named} is over the limit of {MAX_GRAMMAR_BYTES // 2**20} MiB", named)
         future = self._compiler.compile(grammar, params.close_within_budget)

@@ -89,17 +89,22 @@ class Guide:
         return tokens
 
 
+Allowed = Guide | int | bytes  # what a guide allows, one token, or a mask
+
+
 class MaskFiller:
     def __init__(self) -> None:
         self._threads = LLExecutor()
 
-    def fill(self, rows: Sequence[Guide | int], vocabulary_size: int) -> NDArray[np.int32]:
-        """A bit for each token that a row may draw: those its guide allows, or else the one given."""
+    def fill(self, rows: Sequence[Allowed], vocabulary_size: int) -> NDArray[np.int32]:
+        """A bit for each token that a row may draw."""
         bits = np.zeros((len(rows), -(-vocabulary_size // 32)), np.uint32)
         matchers = []
         for i, row in enumerate(rows):
             if isinstance(row, Guide):
                 matchers.append((row.matcher, i))
+            elif isinstance(row, bytes):
+                bits[i] = np.frombuffer(row, np.uint32)
             else:
                 bits[i, row // 32] = 1 << row % 32
         if matchers:

@@ -16,9 +16,14 @@ TAGS = re.compile(r"(</?\w+>|\[[A-Z_]+\]|<\|\w+\|>)")
 
 
 def reply_grammar(
-    body: Part | None, tools: Tools | None, thought: Thought, whitespace_pattern: str | None, tokenizer: Tokenizer
+    lead: str,
+    body: Part | None,
+    tools: Tools | None,
+    thought: Thought,
+    whitespace_pattern: str | None,
+    tokenizer: Tokenizer,
 ) -> str:
-    if body and not tools and thought == "none":
+    if body and not tools and thought == "none" and not lead:
         return json.dumps({"grammars": [body]})
     lark = Lark(tokenizer)
     parts = [body | {"name": "body"}] if body else []
@@ -30,7 +35,7 @@ def reply_grammar(
         answer = _tool_rules(lark, tools, has_body=body is not None)
     lark.rules.append(f"answer: {answer}")
     if thought == "none":
-        start = "answer"
+        start = f"{literal(lead)} answer" if lead else "answer"
     else:
         rest = f'{lark.until(CLOSE)} "\\n\\n" answer'
         start = rest if thought == "begun" else f"{lark.text(OPEN)} {rest} | answer"

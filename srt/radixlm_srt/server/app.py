@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -16,7 +16,7 @@ from starlette.middleware.cors import CORSMiddleware
 
 from ..errors import EngineError, RequestError
 from ..runtime import Runtime
-from . import info
+from . import info, program
 from .body import Body, parse_json
 from .chat import chat_call
 from .completions import completion_call
@@ -93,8 +93,11 @@ def _add_body_routes(app: FastAPI, service: Service, metrics: Metrics, max_queue
         if core.open_jobs and core.open_jobs + choices > core.ready.limits.max_running + max_queue:
             raise ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
 
-    def add_generating(path: str, body: type[Body], make_call: Callable[[Service, Json], Call]) -> None:
-        @app.post(path, name=make_call.__name__, openapi_extra=request_body(body, service))
+    def described(body: type[Body] | None) -> dict[str, Any]:
+        return {"openapi_extra": request_body(body, service)} if body else {"include_in_schema": False}
+
+    def add_generating(path: str, body: type[Body] | None, make_call: Callable[[Service, Json], Call]) -> None:
+        @app.post(path, name=make_call.__name__, **described(body))
         async def route(request: Request) -> Response:
             arrival = time.perf_counter()
             check_room(1)
@@ -103,8 +106,8 @@ def _add_body_routes(app: FastAPI, service: Service, metrics: Metrics, max_queue
             metrics.arrived(call.choices, arrival)
             return GenerationResponse(call, core.submit(call.choices))
 
-    def add_answering(path: str, body: type[Body], answer: Callable[[Service, Json], Json]) -> None:
-        @app.post(path, name=answer.__name__, openapi_extra=request_body(body, service))
+    def add_answering(path: str, body: type[Body] | None, answer: Callable[[Service, Json], Json]) -> None:
+        @app.post(path, name=answer.__name__, **described(body))
         async def route(request: Request) -> Response:
             return json_response(await handle(request, answer))
 
@@ -113,6 +116,10 @@ def _add_body_routes(app: FastAPI, service: Service, metrics: Metrics, max_queue
     add_generating("/generate", GenerateBody, generate_call)
     add_answering("/tokenize", TokenizeBody, info.tokenize)
     add_answering("/detokenize", DetokenizeBody, info.detokenize)
+    for name, make_call in program.CALLS.items():
+        add_generating(f"/_program/{name}", None, make_call)
+    for name, answer in program.ANSWERS.items():
+        add_answering(f"/_program/{name}", None, answer)
 
 
 def _add_plain_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:

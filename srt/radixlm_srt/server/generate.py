@@ -42,6 +42,8 @@ class SamplingBody(Body, kw_only=True):
     json_schema: str | dict[str, Any] | None = None
     regex: str | None = None
     ebnf: str | None = None
+    choices: list[str] | None = None
+    whitespace_pattern: str | None = None
     close_within_budget: bool | None = None
 
     INERT = ("spaces_between_special_tokens", "stream_interval")
@@ -90,7 +92,7 @@ def generate_call(service: Service, fields: Json) -> Call:
     with wire_names(
         RENAMED | {"prompt": source, "logprobs": "top_logprobs_num", "prompt_logprobs_start": "logprob_start_len"}
     ):
-        params = [_params(service, body.priority, *values) for values in zip(*map(each, per_prompt), strict=True)]
+        params = [native_params(service, body.priority, *values) for values in zip(*map(each, per_prompt), strict=True)]
         check_batch_size(sum(own.n for own in params), source)
         ids = service.runtime.encode(prompts)
         choices = service.prepare(ids, params)
@@ -103,7 +105,7 @@ def generate_call(service: Service, fields: Json) -> Call:
     return Call(choices, GenerateWriter(results, single and len(results) == 1), body.stream)
 
 
-def _params(
+def native_params(
     service: Service, priority: int | None, fields: Json, logprobs: bool, start: int | None, top: int, salt: Any
 ) -> SamplingParams:
     body = service.read(fields, SamplingBody, prefix="sampling_params.")

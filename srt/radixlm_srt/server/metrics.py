@@ -55,7 +55,8 @@ class Metrics(Collector):
             ("requests_running", "Requests in the batch", stats.running),
             ("requests_waiting", "Requests in the queue", stats.waiting),
             ("kv_pool_tokens", "Size of the KV pool", pool),
-            ("kv_pool_usage_ratio", "Share of the pool that running requests hold", stats.used_slots / pool),
+            ("kv_pool_usage_ratio", "Share of the pool that requests and leases hold", stats.used_slots / pool),
+            ("kv_pool_leased_ratio", "Share of the pool that programs' leases hold", stats.leased_slots / pool),
             ("kv_pool_cached_ratio", "Share of the pool that only the cache holds", stats.cached_slots / pool),
             (
                 "cache_hit_ratio",

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 from ..choice import Choice
 from ..errors import RequestError
+from ..jobs import Hints
 from ..outputs import Output
 from ..params import SamplingParams
 from ..runtime import Prompt, Runtime
@@ -51,7 +52,11 @@ class Service:
             raise ApiError(404, message, "model", "model_not_found")
 
     def prepare(
-        self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams], tools: Tools | None = None
+        self,
+        prompts: Sequence[Sequence[int]],
+        params: Sequence[SamplingParams],
+        tools: Tools | None = None,
+        hints: Hints | None = None,
     ) -> list[Choice]:
         """A few kilobytes with a large n could otherwise ask for a reply of gigabytes."""
         size = sum(len(p) * own.n * (1 + (own.prompt_logprobs or 0)) for p, own in zip(prompts, params, strict=True))
@@ -61,7 +66,7 @@ class Service:
                 f"request is {MAX_TOKENS_PER_REQUEST}: split it.",
                 "prompt",
             )
-        return self.runtime.prepare(prompts, params, tools)
+        return self.runtime.prepare(prompts, params, tools, hints)
 
 
 def prompt_batch(prompt: str | list[Any], name: str) -> tuple[Sequence[Prompt], bool]:

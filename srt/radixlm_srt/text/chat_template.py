@@ -22,9 +22,8 @@ ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class ChatTemplate:
-    def __init__(self, folder: Path, tokenizer: Tokenizer, override: str | None) -> None:
-        self.source = _find_source(folder, tokenizer, override)
-        self._tokens = tokenizer.named
+    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+        self.source, self._tokens = source, tokens
         environment = ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
         )
@@ -120,6 +119,10 @@ def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     except (TypeError, KeyError, ValueError) as error:
         raise RequestError(f"{where} must list function calls ({error})", where) from error
     return results
+
+
+def load_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> ChatTemplate:
+    return ChatTemplate(_find_source(folder, tokenizer, override), tokenizer.named)
 
 
 def _find_source(folder: Path, tokenizer: Tokenizer, override: str | None) -> str:

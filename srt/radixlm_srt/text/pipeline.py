@@ -43,23 +43,34 @@ class StopScanner:
 
 
 class TextPipeline:
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], params: SamplingParams, healed: bool = False
+    ) -> None:
+        """If ``healed``, the output begins by spelling the prompt's last token again."""
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.special_ids if params.skip_special_tokens else frozenset()
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
         # A prompt of token ids may end inside a character.
         self._utf8.decode(b"".join(map(self._token_bytes, prompt[-3:])))
         self._begun = False
+        self._repeated = len(self._token_bytes(prompt[-1])) if healed else 0
         self._first_word = tokenizer.drops_first_space and all(token in self._skipped for token in prompt)
         self.stops = StopScanner(params.stop, params.include_stop)
 
     def push(self, token: int, may_stop: bool) -> str:
         if token in self._skipped:
             return ""
-        text, self._begun = self._utf8.decode(self._token_bytes(token)), True
+        data = self._token_bytes(token)
+        if self._repeated:
+            data, self._repeated = data[self._repeated :], max(self._repeated - len(data), 0)
+        text, self._begun = self._utf8.decode(data), True
         if self._first_word and text:
             text, self._first_word = text.removeprefix(" "), False
         return self.stops.push(text, may_stop)
+
+    @property
+    def between_characters(self) -> bool:
+        return not self._utf8.getstate()[0]
 
     def flush(self) -> str:
         """What is still held, when the output ends for another reason than a stop string."""

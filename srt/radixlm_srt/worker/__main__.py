@@ -12,7 +12,7 @@ import torch
 
 from ..core.loop import Core
 from ..errors import StartupError
-from ..messages import Abort, Call, Failed, FromCore, Progress, Reply, Start, Submit, ToCore
+from ..messages import Abort, Call, Failed, FromCore, Progress, Release, Reply, Start, Submit, ToCore
 from .device import measure_device
 from .profiler import Profiler
 from .runner import ModelRunner
@@ -37,6 +37,8 @@ def serve(connection: Connection, core: Core, runner: ModelRunner) -> None:
                     case Abort(ids):
                         for job_id in ids:
                             core.abort(job_id)
+                    case Release(leases):
+                        scheduler.end_leases(leases)
                     case Call():
                         send(connection, answer(message, core, runner, profiler))
         updates, stats = core.step(), scheduler.stats()
@@ -50,7 +52,7 @@ def answer(call: Call, core: Core, runner: ModelRunner, profiler: Profiler) -> R
     try:
         match call.command:
             case "flush_cache":
-                value = core.scheduler.cache.flush()
+                value = core.scheduler.flush()
             case "start_profile":
                 profiler.start()
             case "stop_profile":

@@ -1,0 +1,13 @@
+"""The errors that callers see."""
+
+
+class BackendError(RuntimeError):
+    """The backend refused a request, failed it, or could not be reached."""
+
+
+class Cancelled(RuntimeError):
+    """The program was stopped before this value was ready."""
+
+
+class CompileError(TypeError):
+    """What a program does depends on a value that is not known until it runs."""

@@ -1,0 +1,84 @@
+"""Turns one call, whose dependencies have ended, into a request to the backend."""
+
+import hashlib
+from collections.abc import Sequence
+from re import Pattern
+
+from . import runtime
+from .backends.base import OnText, Prompt
+from .ir import Call, Checkpoint, Gen, Json, Result, Select
+from .options import Options
+from .scoring import decide
+from .transcript import Template, Transcript
+
+
+class _Matched(Exception):
+    """A stop_regex has matched. Raised through the backend, this ends the request."""
+
+
+def make_prompt(call: Call, template: Template | None, lease: str) -> Prompt:
+    transcript = Transcript.of(call.before)
+    text = transcript.text(template)
+    # Usually the last call's, unless the template has since rewritten what that covered.
+    known = (item.result.checkpoint for item in reversed(call.before) if isinstance(item, Call))
+    checkpoint = next((each for each in known if each and text.startswith(each.text)), Checkpoint())
+    return Prompt(transcript, text, checkpoint, lease)
+
+
+async def request(call: Call, prompt: Prompt, options: Options, index: int, on_text: OnText | None) -> Result:
+    """``index`` is the program's place in its batch."""
+    seed = None if options.seed is None else _derive(options.seed, index, call.lane, call.number)
+    if isinstance(call.op, Select):
+        return await _select(call.op, prompt, options, seed)
+    sampling = options.sampling | call.op.options
+    if (seed := sampling.get("seed", seed)) is not None:
+        sampling["seed"] = _derive(seed, call.choice) if call.choice else seed
+    return await _generate(call.op, prompt, options, sampling, on_text)
+
+
+def _derive(*place: object) -> int:
+    """From where a call stands in the program, never from when it runs."""
+    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=7).digest())
+
+
+async def _select(op: Select, prompt: Prompt, options: Options, seed: int | None) -> Result:
+    result = await options.backend._score(prompt, op.choices, op.method.unconditional, options.sampling)
+    result.text = op.choices[decide(op.method, op.temperature, seed, result.meta)]
+    return result
+
+
+async def _generate(op: Gen, prompt: Prompt, options: Options, sampling: Json, on_text: OnText | None) -> Result:
+    sampling.pop("n", None)
+    if own_stop := sampling.pop("own_stop", None):
+        sampling["stop"] = [*sampling.get("stop", ()), *own_stop]
+    # What may yet be cut from the text is not streamed.
+    if patterns := sampling.pop("stop_regex", None):
+        result = await _until_match(patterns, prompt, options, sampling)
+    else:
+        result = await options.backend._generate(prompt, sampling, None if op.separates else on_text)
+    if op.separates:
+        result.thought, result.text = runtime.split_thought(prompt.text, result.text)
+        result.forced = ()
+    return result
+
+
+async def _until_match(patterns: Sequence[Pattern[str]], prompt: Prompt, options: Options, sampling: Json) -> Result:
+    """Matched here, where a slow pattern costs no other client of the server anything."""
+    so_far = Result("", {})
+
+    def watch(text: str, meta: Json) -> None:
+        seen, so_far.text, so_far.meta = len(so_far.text), so_far.text + text, meta
+        if any(pattern.search(so_far.text) for pattern in patterns):
+            # The match that ends first wins, so the result does not depend on how the text arrived.
+            ends = range(seen, len(so_far.text) + 1)
+            match = next(
+                found for end in ends for pattern in patterns if (found := pattern.search(so_far.text, 0, end))
+            )
+            so_far.text = so_far.text[: match.start()]
+            so_far.meta = meta | {"finish_reason": {"type": "stop", "matched": match[0]}}
+            raise _Matched
+
+    try:
+        return await options.backend._generate(prompt, sampling, watch)
+    except _Matched:
+        return so_far
