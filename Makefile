@@ -23,7 +23,7 @@ lint: $(VENV)/.installed
 test-install:
 	set -e; work=$$(mktemp -d); trap 'rm -rf "$$work"' EXIT; \
 	$(PYTHON) -m venv "$$work/venv"; "$$work/venv/bin/pip" install --quiet '$(TORCH)' .; \
-	cp examples/fork.py "$$work"; cd "$$work"; venv/bin/python fork.py; \
+	cp examples/extract.py "$$work"; cd "$$work"; venv/bin/python extract.py; \
 	venv/bin/python -c 'import radixlm_srt.server.serve, radixlm_srt.server.batch'; venv/bin/radixlm --help
 
 $(VENV)/.installed: pyproject.toml

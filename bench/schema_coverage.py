@@ -20,6 +20,14 @@ from radixlm_srt.text.chat_template import load_template
 from radixlm_srt.text.tokenizer import Tokenizer
 
 
+def has_unnamed_keys(data: object, grammar: str) -> bool:
+    schema = json.loads(grammar)["grammars"][0]["json_schema"]
+    errors = list(jsonschema.validators.validator_for(schema)(schema).iter_errors(data))
+    for error in errors:
+        errors += error.context
+    return any(error.validator == "additionalProperties" for error in errors)
+
+
 def main(path: Path) -> None:
     folder = find_folder("HuggingFaceTB/SmolLM2-135M-Instruct", quiet=True)
     tokenizer = Tokenizer(folder)
@@ -40,7 +48,9 @@ def main(path: Path) -> None:
             (ids,), trial = tokenizer.encode([json.dumps(test["data"], ensure_ascii=False)]), matcher.deep_copy()
             accepted = trial.try_consume_tokens(ids) == len(ids) and trial.is_accepting()
             counts[f"{'valid' if test['valid'] else 'invalid'} {'accepted' if accepted else 'rejected'}"] += 1
-            if accepted != test["valid"]:
+            if test["valid"] and not accepted and has_unnamed_keys(test["data"], grammar):
+                counts["of them, with keys that the schema does not name"] += 1
+            elif accepted != test["valid"]:
                 print(f"{case['name']}: wrong for {test}")
         start = time.perf_counter()
         shortest = compiler.compile(grammar, True).result().shortest

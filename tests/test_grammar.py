@@ -60,6 +60,12 @@ def random_schema(rng, depth=0):
     return rng.choice(leaves)
 
 
+def chain(links):
+    """Each link is one subschema."""
+    definitions = {f"d{i}": {"$ref": f"#/$defs/d{i + 1}", "minLength": 0} for i in range(links)}
+    return {"$ref": "#/$defs/d0", "$defs": definitions | {f"d{links}": {"const": "end"}}}
+
+
 def shortest_length(engine, **constraint):
     try:
         engine.generate("a", SamplingParams(max_tokens=0, close_within_budget=True, **constraint))
@@ -204,7 +210,8 @@ def test_split_characters_stream_whole(request, engine):
 
 
 def test_whitespace_is_fixed_or_bounded(real_engine):
-    params = SamplingParams(json_schema=FLAG, logit_bias={198: 100, 216: 100}, temperature=0)
+    flag = {"type": "object", "properties": FLAG["properties"], "required": ["ok"]}
+    params = SamplingParams(json_schema=flag, logit_bias={198: 100, 216: 100}, temperature=0)
     assert real_engine.generate("Is it ok?", params).text in ('{"ok": true}', '{"ok": false}')
     loose = FLAG | {"x-guidance": {"whitespace_flexible": True, "lenient": True}}
     output = real_engine.generate(
@@ -297,6 +304,15 @@ def test_outlines_terms_choices_and_grammars(tiny_engine):
         ({"json_schema": "{oops"}, "not valid JSON"),
         ({"json_schema": {"const": "x" * 2**20}}, "1 MiB"),
         ({"grammar": "start: missing"}, "missing"),
+        ({"json_schema": {"type": "object", "minProperties": 3}}, "minProperties"),
+        ({"json_schema": {"enum": [1234567890123456789]}}, "enum holds"),
+        ({"json_schema": {"properties": {"a": {"$ref": "#"}}, "required": ["a"], "type": "object"}}, "enforced"),
+        ({"json_schema": chain(5000)}, "subschemas"),
+        ({"json_schema": {"properties": {str(i): True for i in range(1001)}}}, "1000 properties"),
+        ({"grammar": "".join(f"t{i}: t{i + 1}\n" for i in range(2001))}, "2000 rules"),
+        ({"regex": "a\\"}, "backslash"),
+        ({"regex": "(?x) a #c\n b"}, "one line"),
+        ({"json_schema": FLAG, "whitespace_pattern": r"(\s*){60}x"}, "whitespace"),
         ({"choices": "ab"}, "list"),
         ({"output_type": type("Opaque", (), {})}, "no JSON schema"),
         ({"regex": "a", "choices": ["a"]}, "both"),
@@ -343,6 +359,7 @@ def test_the_grammar_starts_after_the_thought(tmp_path, variables):
         output = engine.chat([{"role": "user", "content": "the"}], params, chat_template_kwargs=variables)
         assert output.text.removeprefix("<think>").startswith("AB</think>\n\n{") and "ok" in output.parsed
         assert engine.generate("the", params).text.startswith("{")
+        assert engine.generate("the reply:<think>A", params).text.startswith("B</think>\n\n{")
         tight = dataclasses.replace(params, max_tokens=16, close_within_budget=True)
         assert "ok" in engine.chat([{"role": "user", "content": "the"}], tight, chat_template_kwargs=variables).parsed
 
@@ -363,3 +380,56 @@ def test_closing_changes_nothing_while_there_is_room(plain):
     pairs = zip(plain.generate(["a"] * 30, params), plain.generate(["a"] * 30, closing), strict=True)
     finished = [(free.text, closed.text) for free, closed in pairs if free.finish_reason == "stop"]
     assert len(finished) > 15 and all(free == closed for free, closed in finished)
+
+
+def accepts(engine, text, **constraint):
+    from radixlm_srt.grammar.ending import completes
+
+    constraints = engine._runtime.constraints
+    grammar = constraints.build(SamplingParams(**constraint), None, "none").grammar
+    return completes(constraints._compiler.compile(grammar, False).result().matcher, engine.tokenize(text)[1:])
+
+
+NAMED = {"properties": {"a": {"type": "integer"}}}
+
+
+@pytest.mark.parametrize(
+    ("schema", "valid", "invalid"),
+    [
+        (NAMED, '{"a": 1}', '{"a": 1, "b": 2}'),
+        (NAMED | {"additionalProperties": True}, '{"a": 1, "b": 2}', r'{"a": 1, "\u0061": "x"}'),
+        (
+            {"allOf": [NAMED, {"properties": {"b": {}}, "required": ["b"]}]},
+            '{"a": 1, "b": 2}',
+            r'{"b": 2, "\u0061": ""}',
+        ),
+        ({"type": "integer", "minimum": 2**53 + 1}, str(2**53 + 2), str(2**53)),
+        ({"type": "string", "format": "date", "pattern": "^20"}, '"2024-02-29"', '"2023-02-29"'),
+        (
+            {"properties": {"enum": {"type": "string", "format": "date"}}},
+            '{"enum": "2024-02-29"}',
+            '{"enum": "2023-02-29"}',
+        ),
+        ({"type": "string", "format": "email"}, '"a@b.org"', f'"{"a" * 65}@b.org"'),
+    ],
+)
+def test_where_llguidance_alone_is_too_loose(tiny_engine, schema, valid, invalid):
+    assert accepts(tiny_engine, valid, json_schema=schema) and not accepts(tiny_engine, invalid, json_schema=schema)
+
+
+def test_the_largest_grammars_allowed_do_not_overflow_a_stack(tiny_engine, monkeypatch):
+    monkeypatch.setattr("radixlm_srt.grammar.constraints.COMPILE_SECONDS", 60)
+    arrays = {f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(2490)} | {"d2490": {}}
+    rules = "".join(f"t{i}: t{i + 1}\n" for i in range(1990)) + 't1990: "a"'
+    for constraint, start in (
+        ({"json_schema": {"$ref": "#/$defs/d0", "$defs": arrays}}, "["),
+        ({"json_schema": {"type": "object", "properties": {str(i): True for i in range(1000)}}}, "{"),
+        ({"grammar": f"?start: t0\n{rules}"}, "a"),
+        ({"grammar": "start: T0\n" + rules.replace("t", "T")}, "a"),
+    ):
+        assert tiny_engine.generate("a", SamplingParams(max_tokens=4, **constraint)).text.startswith(start)
+
+
+def test_a_stop_string_leaves_nothing_to_parse(tiny_engine):
+    with pytest.raises(ValueError, match="cut short"):
+        _ = tiny_engine.generate("a", SamplingParams(regex="abc,def", stop=",")).parsed

@@ -50,7 +50,9 @@ class Order(pydantic.BaseModel):
         *(({name: "[0-9]{3}"}, r"\d{3}") for name in ("regex", "guided_regex")),
         *(({name: 'root ::= "a" [0-9]'}, r"a\d") for name in ("ebnf", "guided_grammar")),
         ({"structured_outputs": {"choice": ["yes", "no"]}}, "yes|no"),
-        ({"guided_choice": ["yes", "no"]}, "yes|no"),
+        *(({name: ["yes", "no"]}, "yes|no") for name in ("guided_choice", "choices")),
+        ({"grammar": '?start: "a" /[0-9]/'}, r"a\d"),
+        ({"response_format": {"type": "json_object", "schema": CITY}}, '{"city": ".*"}'),
     ],
     ids=lambda value: str(value)[:30],
 )
@@ -189,3 +191,16 @@ def test_under_auto_a_call_spelled_as_text_is_held_too(tiny_engine, form):
     call = f"{form.start}{form.before_name}%s{form.after_name}%s{form.end}"
     assert accepts(call % ("weather", '{"city": "Oslo"}')) and accepts('{"a": <tool [T') and accepts("")
     assert not accepts(call % ("weather", '{"city": "Rome"}')) and not accepts(call % ("other", "{}"))
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        ("/generate", {"text": "a", "regex": "a"}),
+        ("/generate", {"text": "a", "sampling_params": {"grammar": 'start: "a"'}}),
+        ("/v1/completions", {"prompt": "a", "tools": TOOLS}),
+        ("/v1/completions", {"prompt": "a", "structured_outputs": {"json": False}}),
+    ],
+)
+def test_a_constraint_in_the_wrong_place_is_refused(tiny_server, path, fields):
+    assert tiny_server.http.post(path, json=fields).status_code == 400

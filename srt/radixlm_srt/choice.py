@@ -79,9 +79,8 @@ class Choice:
         if self.constraint and self.constraint.parse:
             self._taken.append(text)
             if self.finish_reason:
-                whole = self.finish_reason == "stop" or (
-                    self.finish_reason == "length" and self.job.close_within_budget
-                )
+                closed = self.finish_reason == "length" and self.job.close_within_budget
+                whole = closed or (self.finish_reason == "stop" and not isinstance(self._matched_stop, str))
                 parse = partial(_parse, self.constraint.parse, "".join(self._taken), whole)
         output = Output(
             index=self.index,
@@ -102,5 +101,5 @@ class Choice:
 
 def _parse(parser: Parser, text: str, whole: bool) -> Any:
     if not whole:
-        raise ValueError("The output was cut short. Raise max_tokens, or set close_within_budget.")
+        raise ValueError("The output was cut short, by a stop string or by max_tokens (see close_within_budget)")
     return parser(text)

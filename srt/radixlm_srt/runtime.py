@@ -42,15 +42,16 @@ class Runtime:
         tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder)
         self.template = load_template(tokenizer_folder, self.tokenizer, config.chat_template)
-        self.continuations, self.healer = Continuations(self.tokenizer), Healer(self.tokenizer, self.model.vocab)
         self.defaults = read_defaults(folder, self.model.vocab, self.tokenizer.named_id("eos_token"))
         weights = [] if config.random_weights else find_weights(config.model, folder, config.quiet)
         eos_ids = self.defaults.eos_ids
         with ThreadPoolExecutor(1) as thread:  # While this process would only wait for the core.
             vocabulary = thread.submit(load_vocabulary, self.tokenizer, self.model.vocab, eos_ids)
+            healer = thread.submit(Healer, self.tokenizer, self.model.vocab)
             self.core = CoreClient(Start(config, self.model, list(map(str, weights)), str(tokenizer_folder), eos_ids))
         self.close = weakref.finalize(self, self.core.close)
         self.constraints = Constraints(Compiler(vocabulary.result()), self.tokenizer, self.template)
+        self.continuations, self.healer = Continuations(self.tokenizer), healer.result()
         self.limits = self.core.ready.limits
         self._job_ids = count()
         if not config.quiet:

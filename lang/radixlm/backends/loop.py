@@ -5,6 +5,8 @@ import os
 import threading
 from collections.abc import Awaitable, Callable
 
+import uvloop
+
 from ..errors import BackendError
 
 CLOSED = "The backend is closed"
@@ -12,7 +14,7 @@ CLOSED = "The backend is closed"
 
 class LoopThread:
     def __init__(self) -> None:
-        self.loop = asyncio.new_event_loop()
+        self.loop = uvloop.new_event_loop()
         self.cleanups: list[Callable[[], Awaitable[None]]] = []
         self._pid, self._lock, self._stopping = os.getpid(), threading.RLock(), asyncio.Event()
         self.closed = False

@@ -9,13 +9,16 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from .ending import EndingSearch
 from .examples import examples
+from .schema import MAX_PROPERTIES
 from .vocabulary import Vocabulary
 
 MAX_GRAMMAR_BYTES = 2**20
 COMPILE_SECONDS = 2
 CACHED_GRAMMARS = 128
 THREADS = 4
-LONGEST_ENDING = 16_384  # bytes
+STACK_BYTES = 2**28  # llguidance recurses, and an overflow would end the process. Only what is touched is used.
+MAX_ROW_ITEMS = 5 * MAX_PROPERTIES
+LONGEST_ENDING = 4096  # bytes. The scheduler's loop replays the ending for each token.
 SEARCH_EFFORT = 20_000
 
 
@@ -52,8 +55,12 @@ class Compiler:
         key = grammar, closable
         with self._lock:
             future = self._cache.pop(key, None)
-            if future is None or future.cancelled():
-                future = self._threads.submit(self._compile, grammar, closable)
+            if future is None:
+                usual = threading.stack_size(STACK_BYTES)  # The pool may start a thread now.
+                try:
+                    future = self._threads.submit(self._compile, grammar, closable)
+                finally:
+                    threading.stack_size(usual)
             self._cache[key] = future
             if len(self._cache) > CACHED_GRAMMARS:
                 self._cache.popitem(last=False)
@@ -71,11 +78,16 @@ class Compiler:
 
 
 def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=LLParserLimits(verbose_errors=False))
+    matcher = LLMatcher(
+        tokenizer, grammar, log_level=0, limits=LLParserLimits(max_items_in_row=MAX_ROW_ITEMS, verbose_errors=False)
+    )
     # llguidance does not raise, and a warning means that it left part of the grammar unenforced.
     problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
     if not problems:
         (trial := matcher.deep_copy()).compute_bitmask()
+        trial.try_consume_tokens(trial.compute_ff_tokens())
+        if not trial.is_stopped():
+            trial.compute_bitmask()
         problems = [trial.get_error()] * trial.is_error()
     if problems:
         raise GrammarError(problems[0].partition(". Enable 'coerce_one_of'")[0][:1000])

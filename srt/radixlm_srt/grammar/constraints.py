@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from concurrent.futures import CancelledError
+from concurrent.futures import wait
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,8 +17,6 @@ from .compiler import COMPILE_SECONDS, MAX_GRAMMAR_BYTES, Compiler, GrammarError
 from .parts import make_part
 from .python_types import Parser, from_type
 from .reply import Thought, reply_grammar
-
-TAIL_TOKENS = 32  # of a prompt: enough to hold a template's opening of the reply
 
 
 class Constraint(NamedTuple):
@@ -36,8 +34,9 @@ class Constraints:
 
     def thought(self, prompt: Sequence[int]) -> Thought:
         """A model may begin a thought only where its template has just opened a reply."""
-        tail = self._tokenizer.decode(prompt[-TAIL_TOKENS:]).rstrip() if self.thinks else ""
-        if tail.endswith(OPEN):
+        tail = self._tokenizer.decode(prompt).rstrip() if self.thinks else ""
+        reply = tail.rfind(self._reply_opening) if self._reply_opening else -1
+        if tail.endswith(OPEN) or (0 <= reply <= tail.rfind(OPEN) > tail.rfind(CLOSE)):
             return "begun"
         opened = self._reply_opening and tail.endswith(self._reply_opening) and not tail.endswith(CLOSE)
         return "optional" if opened else "none"
@@ -56,19 +55,21 @@ class Constraints:
             field, value, parse = named, getattr(params, named), json.loads if named == "json_schema" else str
             if field == "output_type":
                 field, value, parse = from_type(value)
-            body = make_part(field, value, params.whitespace_pattern)
+            own_spaces = getattr(params.output_type, "whitespace_pattern", None)  # outlines' JsonSchema has one
+            body = make_part(field, value, own_spaces if isinstance(own_spaces, str) else params.whitespace_pattern)
             if thought != "none":
                 parse = partial(_after_thought, parse, thought == "begun")
         grammar = reply_grammar(lead, body, tools, thought, params.whitespace_pattern, self._tokenizer)
         if len(grammar) > MAX_GRAMMAR_BYTES:
             raise RequestError(f"{named} is over the limit of {MAX_GRAMMAR_BYTES // 2**20} MiB", named)
         future = self._compiler.compile(grammar, params.close_within_budget)
+        while not future.running() and not future.done():  # Time in the queue is not this grammar's fault.
+            wait([future], 0.05)
         try:
             shortest = future.result(COMPILE_SECONDS).shortest
         except GrammarError as error:
             raise RequestError(f"{named} cannot be enforced: {error}", named) from None
-        except (TimeoutError, CancelledError):
-            future.cancel()
+        except TimeoutError:
             raise RequestError(f"{named} did not compile within {COMPILE_SECONDS} s. Simplify it.", named) from None
         if params.close_within_budget and shortest is None:
             message = f"close_within_budget cannot be promised: no way to finish this {named} was found"

@@ -35,6 +35,11 @@ def _options(mask: bytes, eos: int) -> tuple[int, ...]:
     return tuple(controls + plain or [letter for letter in reversed(allowed) if letter != eos])
 
 
+def completes(matcher: LLMatcher, tokens: list[int]) -> bool:
+    trial = matcher.deep_copy()
+    return trial.try_consume_tokens(tokens) == len(tokens) and trial.is_accepting()
+
+
 class EndingSearch:
     def __init__(self, matcher: LLMatcher, eos: int, hints: Sequence[bytes], effort: int) -> None:
         """``effort`` counts the masks that may be computed, so a search's result never depends on the clock."""

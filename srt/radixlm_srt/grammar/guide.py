@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from ..outputs import FinishReason
 from .compiler import LONGEST_ENDING, Compiled
-from .ending import EndingSearch
+from .ending import EndingSearch, completes
 from .vocabulary import Vocabulary
 
 STEP_EFFORT = 3000  # of a search on the scheduler's loop
@@ -22,31 +22,28 @@ class Closer:
         assert compiled.letters is not None and compiled.shortest is not None
         self._matcher, self._vocabulary = compiled.letters.deep_copy(), vocabulary
         self.ending, self._hints = compiled.shortest, compiled.hints
+        self._spelled = [letter for token in self.ending for letter in vocabulary.spell(token)]
 
     def admit(self, token: int, room: int) -> bool:
         """``room`` is what is left after the token. After a refusal, only `ending` may be used."""
         vocabulary, letters = self._vocabulary, self._vocabulary.spell(token)
         self._matcher.consume_tokens(letters)
         if self.ending[:1] == [token]:
-            self.ending = self.ending[1:]
+            self.ending, self._spelled = self.ending[1:], self._spelled[len(letters) :]
             return True
-        old = [letter for each in self.ending for letter in vocabulary.spell(each)]
+        old = self._spelled
         # Within a string, the ending that served before still does.
-        if len(self.ending) <= room and self._finishes(old):
+        if len(self.ending) <= room and completes(self._matcher, old):
             return True
         search = EndingSearch(self._matcher, vocabulary.eos_letter, self._hints, STEP_EFFORT)
         found = old[len(letters) :] if old[: len(letters)] == letters else search.any(LONGEST_ENDING)
         return found is not None and (self._adopt(found, room) or self._adopt(search.shorten(found), room))
 
-    def _finishes(self, letters: list[int]) -> bool:
-        trial = self._matcher.deep_copy()
-        return trial.try_consume_tokens(letters) == len(letters) and trial.is_accepting()
-
     def _adopt(self, letters: list[int], room: int) -> bool:
         tokens = self._vocabulary.tokenize(letters)
         if tokens is None or len(tokens) > room:
             return False
-        self.ending = tokens
+        self.ending, self._spelled = tokens, letters
         return True
 
 

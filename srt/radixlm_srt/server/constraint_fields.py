@@ -11,6 +11,9 @@ FLAT_FIELDS = {
     "json_schema": "json_schema",
     "regex": "regex",
     "ebnf": "grammar",
+    "choices": "choices",
+    "grammar": "grammar",
+    "whitespace_pattern": "whitespace_pattern",
     "guided_json": "json_schema",
     "guided_regex": "regex",
     "guided_choice": "choices",
@@ -48,7 +51,11 @@ def _given(body: GenerationBody) -> Iterator[tuple[str, str, Any]]:
             yield theirs, ours, value
     for key, value in (body.structured_outputs or {}).items():
         theirs = f"structured_outputs.{key}"
-        if value is None or value is False or key in ("disable_any_whitespace", "disable_fallback"):
+        if (
+            value is None
+            or (value is False and key not in STRUCTURED_OUTPUTS)
+            or key in ("disable_any_whitespace", "disable_fallback")
+        ):
             continue
         if key == "json_object":
             yield theirs, "json_schema", ANY_OBJECT
@@ -59,6 +66,8 @@ def _given(body: GenerationBody) -> Iterator[tuple[str, str, Any]]:
     match body.response_format:
         case None | {"type": "text"}:
             pass
+        case {"type": "json_object", "schema": schema} if schema is not None:  # llama.cpp's spelling
+            yield "response_format", "json_schema", schema
         case {"type": "json_object"}:
             yield "response_format", "json_schema", ANY_OBJECT
         case {"type": "json_schema", "json_schema": {"schema": dict() | True as schema}}:

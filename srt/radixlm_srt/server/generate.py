@@ -10,6 +10,7 @@ from ..outputs import Logprob, Output
 from ..params import SamplingParams
 from ..text.tokenizer import Tokenizer
 from .body import Body
+from .constraint_fields import FLAT_FIELDS
 from .service import Call, Json, Service, check_batch_size, prompt_batch, wire_names
 
 RENAMED = {
@@ -47,7 +48,12 @@ class SamplingBody(Body, kw_only=True):
     close_within_budget: bool | None = None
 
     INERT = ("spaces_between_special_tokens", "stream_interval")
-    REFUSED = {"structural_tag": (), "stop_regex": ([],), "custom_params": ({},), "beam_width": (1,), "watermark": ()}
+    REFUSED = {
+        **dict.fromkeys(("structural_tag", "watermark", "grammar", "response_format", "structured_outputs"), ()),
+        "stop_regex": ([],),
+        "custom_params": ({},),
+        "beam_width": (1,),
+    }
 
 
 class GenerateBody(Body, kw_only=True):
@@ -70,6 +76,7 @@ class GenerateBody(Body, kw_only=True):
         **dict.fromkeys(("input_embeds", "image_data", "video_data", "audio_data", "token_ids_logprob"), ([],)),
         **dict.fromkeys(("lora_path", "custom_logit_processor", "session_params", "session_id", "extra_key"), ()),
         **dict.fromkeys(("watermark", "max_thinking_tokens"), ()),
+        **dict.fromkeys((*FLAT_FIELDS, "response_format"), ()),  # They belong in sampling_params.
         **dict.fromkeys(("return_hidden_states", "return_routed_experts", "return_entropy"), (False,)),
     }
 

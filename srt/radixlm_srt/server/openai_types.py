@@ -48,6 +48,10 @@ class GenerationBody(Body, kw_only=True):
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
+    # The engine's own.
+    choices: list[str] | None = None
+    grammar: str | None = None
+    whitespace_pattern: str | None = None
     close_within_budget: bool | None = None
 
     INERT: ClassVar[tuple[str, ...]] = (
@@ -78,7 +82,7 @@ class CompletionBody(GenerationBody, kw_only=True):
     best_of: int | None = None
     add_special_tokens: bool = True
 
-    REFUSED = {**GenerationBody.REFUSED, "suffix": ("",)}
+    REFUSED = {**GenerationBody.REFUSED, "suffix": ("",), "tools": ([],), "tool_choice": ("none", "auto")}
 
 
 class ChatBody(GenerationBody, kw_only=True):

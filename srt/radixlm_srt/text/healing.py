@@ -4,7 +4,7 @@ So the prompt's last token is taken back, and the first one drawn must begin wit
 """
 
 from bisect import bisect_left
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -21,22 +21,19 @@ class Healing(NamedTuple):
 class Healer:
     def __init__(self, tokenizer: Tokenizer, vocab: int) -> None:
         self._tokenizer, self._vocab = tokenizer, vocab
+        ids, controls = tokenizer.backend.get_vocab(), tokenizer.control_ids
+        # Pieces spell their bytes one by one, so those with a common beginning are neighbours.
+        self._pieces = sorted(piece for piece, token in ids.items() if token < vocab and token not in controls)
+        self._ids = [ids[piece] for piece in self._pieces]
         self.healing = lru_cache(512)(self._healing)
-
-    @cached_property
-    def _sorted(self) -> tuple[list[str], list[int]]:
-        """Pieces spell their bytes one by one, so those with a common beginning are neighbours."""
-        ids, controls = self._tokenizer.backend.get_vocab(), self._tokenizer.control_ids
-        pieces = sorted(piece for piece, token in ids.items() if token < self._vocab and token not in controls)
-        return pieces, [ids[piece] for piece in pieces]
 
     def _healing(self, token: int) -> Healing | None:
         """None unless the token ends in a space, letter or digit, and a longer one begins with it."""
         text = self._tokenizer.token_bytes(token).decode(errors="replace")
         if "\ufffd" in text or not (text[-1:] == " " or text[-1:].isalnum()) or token in self._tokenizer.control_ids:
             return None
-        (pieces, ids), piece = self._sorted, self._tokenizer.backend.id_to_token(token) or ""
-        longer = ids[bisect_left(pieces, piece) : bisect_left(pieces, piece + "\U0010ffff")]
+        piece = self._tokenizer.backend.id_to_token(token) or ""
+        longer = self._ids[bisect_left(self._pieces, piece) : bisect_left(self._pieces, piece + "\U0010ffff")]
         if len(longer) < 2:
             return None
         allowed = np.zeros(-(-self._vocab // 32) * 32, bool)
