@@ -79,6 +79,16 @@ def agent(s, task, results):
         s += result
 
 
+@rl.function
+async def async_agent(s, task, results):
+    s += task
+    for result in results:
+        s += "\nThought:" + rl.gen("thought", 32, **GREEDY)
+        await s.sync()
+        await asyncio.sleep(TOOL_SECONDS)
+        s += result
+
+
 async def agent_by_api(api, task, results):
     for result in results:
         task += "\nThought:"
@@ -99,7 +109,8 @@ def workloads(rng, scale):
         (f"{rules}\nTask: {prose(rng, 50)}", [f"\nResult: {prose(rng, 100 // scale)}" for _ in range(STEPS)])
         for _ in range(32 // scale)
     ]
-    yield "agents", agent, agent_by_api, tasks, STEPS * len(tasks)
+    yield "agents, async", async_agent, agent_by_api, tasks, STEPS * len(tasks)
+    yield "agents, threads", agent, agent_by_api, tasks, STEPS * len(tasks)
 
 
 def stats(url):

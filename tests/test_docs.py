@@ -18,6 +18,7 @@ ROOT = Path(__file__).parent.parent
     [
         ("README.md", "[' Paris', ' Tokyo']"),
         ("docs/engine.md", " Paris"),
+        ("docs/language.md", "Paris Europe"),
         ("docs/structured-output.md", "City(name='Paris', continent='Europe')"),
         ("examples/agent.py", "It returned 31"),
         ("examples/branch_solve_merge.py", "out of 5."),

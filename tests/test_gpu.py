@@ -155,16 +155,19 @@ def test_eight_long_prompts_are_scored_inside_the_planned_memory():
     assert [sum(score is not None for score in output.prompt_logprobs) for output in outputs] == [7999] * 8
 
 
-def test_forced_runs_stay_in_the_graph_and_score_like_transformers(model):
-    driver, prompts = load(model, **CUDA | {"max_running": 64}), [[5, 6], [7] * 40, [8] * 9]
+@pytest.mark.parametrize("count", [3, 120], ids=["narrow", "wide"])
+def test_forced_runs_stay_in_the_graph_and_score_like_transformers(model, count):
+    driver = load(model, **CUDA | {"max_running": 256, "kv_tokens": 16384})
+    prompts = [[5 + i] * (2, 12, 7)[i % 3] for i in range(count)]
     grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9]the quick brown fox, ){4}/"}]})
-    driver.core._compiler.compile(grammar, False).result()  # So that all three start in one step.
-    driver.add(*(job(i, p, 99, temperature=1, seed=i, logprobs=2, grammar=grammar) for i, p in enumerate(prompts)))
-    driver.step()
-    driver.runner.attention = None  # From here on, an eager step would fail.
-    driver.run()
+    driver.runner.attention = None  # An eager step would fail.
+    sizes, forward = [], driver.runner.forward
+    driver.runner.forward = lambda step: (sizes.append(sum(len(s.slots) for s in step.spans)), forward(step))[1]
+    results = driver.run(
+        *(job(i, p, 99, temperature=1, seed=i, logprobs=2, grammar=grammar) for i, p in enumerate(prompts))
+    )
+    assert (max(sizes) > 256) == (count > 3)
     references = [reference_model(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16)]
-    results = [driver.results[i] for i in range(3)]
     assert all(result.finish == "stop" and result.forced == len(result.tokens) - 4 for result in results)
     exact, theirs = (
         torch.cat([reference_logprobs(each, p + r.tokens)[len(p) - 1 :] for p, r in zip(prompts, results, strict=True)])

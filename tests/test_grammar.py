@@ -7,6 +7,7 @@ import json
 import random
 import re
 import shutil
+from types import SimpleNamespace
 from typing import Literal
 
 import interegular
@@ -15,6 +16,7 @@ import pydantic
 import pytest
 import torch
 
+from harness import job, load
 from radixlm_srt import Engine, GenerationError, RequestError, SamplingParams
 from tiny import (
     EOS,
@@ -433,3 +435,38 @@ def test_the_largest_grammars_allowed_do_not_overflow_a_stack(tiny_engine, monke
 def test_a_stop_string_leaves_nothing_to_parse(tiny_engine):
     with pytest.raises(ValueError, match="cut short"):
         _ = tiny_engine.generate("a", SamplingParams(regex="abc,def", stop=",")).parsed
+
+
+def test_lanes_and_an_early_commit_change_nothing(tiny_model, monkeypatch):
+    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9a-z]{1,3}the quick brown fox, ){3}/"}]})
+    jobs = [job(i, [5 + i], 80, temperature=1, seed=i, grammar=grammar) for i in range(40)]
+    wanted = load(tiny_model, kv_tokens=4096).run(*jobs)
+    monkeypatch.setattr("os.cpu_count", lambda: 8)
+    driver, rng = load(tiny_model, kv_tokens=4096), random.Random(0)
+    driver.runner.is_idle = lambda: rng.random() < 0.5
+    assert [result.tokens for result in driver.run(*jobs)] == [result.tokens for result in wanted]
+    assert len(driver.core._compiler._cache[grammar, False]) == 6
+
+
+def test_forced_runs_as_graph_rows_equal_eager_steps(tiny_model):
+    """On a CPU a "graph" is a function, so this checks how the runner lays out and reads its rows."""
+    from radixlm_srt.worker.graphs import Graph
+
+    driver, replayed = load(tiny_model, kv_tokens=8192, max_running=96), []
+    runner, attention = driver.runner, driver.runner.attention
+
+    def capture(outputs, prepare, run, quiet):
+        for output in outputs:
+            inputs, _ = prepare(len(output))
+            replay = lambda i=inputs, o=output: (replayed.append(len(o)), run(i, attention, o))  # noqa: E731
+            runner.graphs._graphs.append(Graph(len(output), inputs, attention, SimpleNamespace(replay=replay), output))
+
+    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9]the quick brown fox, ){2}/"}]})
+    jobs = [job(i, [5 + i] * (2 + i % 5), 99, temperature=1, seed=i, logprobs=0, grammar=grammar) for i in range(40)]
+    wanted = driver.run(*jobs)
+    runner._flashinfer, runner.graphs.capture, runner.attention = lambda rows: attention, capture, None
+    runner.capture_graphs(quiet=True)
+    for ours, theirs in zip(driver.run(*jobs), wanted, strict=True):
+        assert (ours.tokens, ours.forced) == (theirs.tokens, len(ours.tokens) - 2)
+        assert [s.logprob for s in ours.logprobs] == pytest.approx([s.logprob for s in theirs.logprobs], abs=1e-4)
+    assert min(replayed) <= 96 < max(replayed)

@@ -63,6 +63,9 @@ class FakeRunner:
                 tokens.append(next_token(read, span.job.seed))
                 result.tokens[span.job.id] = -1 if BAD_TOKEN in tokens else tokens[-1]
 
+    def is_idle(self):
+        return not self.queue
+
     def wait(self, sampled):
         result, last = sampled
         while last in self.queue:

@@ -45,8 +45,9 @@ def staged(array: NDArray[Any], device: torch.device) -> Tensor:
     """
     if device.type != "cuda":
         return torch.from_numpy(array)
-    source = torch.from_numpy(array)
-    return torch.empty(source.shape, dtype=source.dtype, pin_memory=True).copy_(source)
+    pinned = torch.empty(array.shape, dtype=torch.from_numpy(array).dtype, pin_memory=True)
+    pinned.numpy()[...] = array  # torch's own copy would wake its thread pool, whose threads then spin.
+    return pinned
 
 
 def upload(array: NDArray[Any], device: torch.device) -> Tensor:

@@ -1,9 +1,9 @@
 """One run of a program. Each call is a task on the backend's event loop, which starts when those before it end."""
 
 import asyncio
+import secrets
 import threading
 import time
-import uuid
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
@@ -16,7 +16,7 @@ from .ir import Call, Item, Json, Role
 from .options import Options
 from .requests import make_prompt, request
 from .transcript import Template
-from .waiting import Signal, Steps, Work, awaiting, blocking, signal
+from .waiting import Signal, Steps, Work, awaiting, blocking
 
 T = TypeVar("T")
 
@@ -29,8 +29,8 @@ class Run:
         self.began = time.perf_counter()
         self.calls: list[Call] = []
         self.body: Work[Any] = Work()
-        self.ended = signal()  # the body and every call
-        self.news = signal()  # when streaming: the next time that a state grows
+        self.ended = Signal()  # the body and every call
+        self.news = Signal()  # when streaming: the next time that a state grows
         self.failure: BaseException | None = None  # why it was stopped
         self.interrupt: BaseException | None = None  # Ctrl-C or the like, for `run` alone to raise
         self._nested: set[Run] = set()
@@ -55,17 +55,17 @@ class Run:
         if self.failure:
             raise self.failure
         self._nested.add(nested)
-        nested.ended.add_done_callback(lambda _: self._nested.discard(nested))
+        nested.ended.then(lambda: self._nested.discard(nested))
 
     def check_live(self) -> None:
         if self.failure:
             raise self.failure
-        if self.body.done.done():
+        if self.body.done.is_set:
             raise RuntimeError("The program has ended, so its state can only be read")
 
     def add(self, call: Call) -> None:
         if self.options.stream:
-            call.news = signal()
+            call.news = Signal()
         self._start(call, partial(self._execute, call))
         self.calls.append(call)
 
@@ -90,14 +90,14 @@ class Run:
     def announce(self) -> None:
         if self.options.stream:
             with self._lock:
-                old, self.news = self.news, signal()
-            old.set_result(None)
+                old, self.news = self.news, Signal()
+            old.set()
 
     def end_body(self, result: Any, error: BaseException | None) -> None:
         if error:
             self.cancel(error)
         self.body.result, self.body.error = result, self.failure
-        self.body.done.set_result(None)
+        self.body.done.set()
         self.announce()
         self._close_one()
 
@@ -124,10 +124,10 @@ class Run:
         return blocking(steps, self.wait)
 
     def wait(self, needed: Signal) -> None:
-        if threading.current_thread() is self._loop.thread and not needed.done():
+        if threading.current_thread() is self._loop.thread and not needed.is_set:
             raise RuntimeError("This would block the loop that it waits for. In an async program, use run_async().")
         try:
-            needed.result()
+            needed.wait()
         except BaseException as interrupt:
             self.cancel(interrupt)
             raise
@@ -141,9 +141,9 @@ class Run:
             work.error = (self.failure or BackendError(CLOSED)) if task.cancelled() else task.exception()
             if work.error is None:
                 work.result = task.result()
-            work.done.set_result(None)
+            work.done.set()
             if work.news is not work.done:
-                work.news.set_result(None)
+                work.news.set()
             self._close_one()
 
         with self._lock:
@@ -153,8 +153,8 @@ class Run:
     async def _execute(self, call: Call) -> Any:
         template = await awaiting(self.ready(call.before))
         # Only a body that is still running can keep the next request waiting.
-        if not self._lease and not self.body.done.done():
-            self._lease = uuid.uuid4().hex
+        if not self._lease and not self.body.done.is_set:
+            self._lease = secrets.token_hex(16)
         prompt, call.began = make_prompt(call, template, self._lease), time.perf_counter()
         try:
             on_text = partial(_stream, call) if self.options.stream else None
@@ -175,7 +175,7 @@ class Run:
         elif self._lease or self.options.timeout:
             with suppress(BackendError):
                 self._loop.soon(self._tidy)
-        self.ended.set_result(None)
+        self.ended.set()
 
     def _tidy(self) -> None:
         if self._timer:
@@ -188,5 +188,5 @@ def _stream(call: Call, text: str, meta: Json) -> None:
     call.meta = meta
     if text:
         call.chunks.append(text)
-        old, call.news = call.news, signal()
-        old.set_result(None)
+        old, call.news = call.news, Signal()
+        old.set()

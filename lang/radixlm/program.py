@@ -78,7 +78,7 @@ class Program:
         start() if self._is_async else _in_thread(start)
         if not run.options.stream:
             try:
-                await asyncio.wrap_future(run.ended)
+                await run.ended.wait_async()
             except asyncio.CancelledError:
                 state.cancel()
                 raise
@@ -121,7 +121,7 @@ class Program:
                 state, start = self._new_run(arguments, options, index)
                 window.append(state)
                 if bar is not None:
-                    state._run.ended.add_done_callback(lambda _: bar.update())
+                    state._run.ended.then(bar.update)
                 options.backend._loop.soon(start) if self._is_async else pool.submit(start)
                 if len(window) == BATCH_WINDOW:
                     yield first()

@@ -60,7 +60,7 @@ def pieces_of(run: Run, variable: Variable) -> Generator[Piece | Signal, None, N
         return
     sent, done = 0, False
     while not done:
-        news, done = variable.news, variable.done.done()  # Before looking, so that nothing is missed.
+        news, done = variable.news, variable.done.is_set  # Before looking, so that nothing is missed.
         if chunks := variable.chunks[sent:]:
             sent += len(chunks)
             yield Piece("".join(chunks), variable.meta)

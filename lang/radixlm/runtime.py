@@ -67,8 +67,8 @@ class LocalServer:
             raise BackendError(str(error)) from error
 
     async def _generate(self, name: str, fields: Json, on_event: Callable[[Json], None]) -> None:
-        make_call, sampling = self._routes.CALLS[name], fields.get("sampling_params", {})
-        if sampling.keys() & {"regex", "json_schema", "ebnf", "choices"}:  # It may wait for a compiler.
+        make_call = self._routes.CALLS[name]
+        if self._routes.is_constrained(fields):
             call = await asyncio.to_thread(make_call, self._service, fields)
         else:
             call = make_call(self._service, fields)

@@ -164,7 +164,7 @@ class State:
     @property
     def ret_value(self) -> Any:
         """What the body returned."""
-        if not self._outside and not self._run.body.done.done():
+        if not self._outside and not self._run.body.done.is_set:
             raise RuntimeError("The body has not returned yet")
         return self._run.read(self._run.body.outcome())
 
@@ -186,7 +186,7 @@ class State:
                 yield tuple(piece) if return_meta_data else piece.text
                 continue
             try:
-                await asyncio.wrap_future(piece)
+                await piece.wait_async()
             except asyncio.CancelledError:
                 if self._outside:
                     self.cancel()
@@ -194,13 +194,13 @@ class State:
 
     def html(self) -> str:
         """A page that shows the run: its forks in time, and which text was cached, computed, forced or sampled."""
-        if not self._outside and not self._run.ended.done():
+        if not self._outside and not self._run.ended.is_set:
             raise RuntimeError("A run can be looked at only from outside its body")
         self._run.wait(self._run.ended)
         return page(self._run, self._items)
 
     def _repr_html_(self) -> str | None:
-        return embedded(self.html(), self._run) if self._run.ended.done() else None
+        return embedded(self.html(), self._run) if self._run.ended.is_set else None
 
     def __repr__(self) -> str:
         return f"<State of {self._run.name}, with the variables {list(self._variables)}>"
@@ -212,7 +212,7 @@ class State:
         return view
 
     def _read(self, steps: Steps[T]) -> Any:
-        return Pending(steps) if self._awaits and not self._run.body.done.done() else self._run.read(steps)
+        return Pending(steps) if self._awaits and not self._run.body.done.is_set else self._run.read(steps)
 
     def _join(self, calls: list[Call]) -> Any:
         def steps() -> Steps[None]:
@@ -248,7 +248,7 @@ class State:
 
     def _find(self, name: str) -> Steps[Variable]:
         while True:
-            news, ended = self._run.news, self._run.body.done.done()  # Before looking, so that nothing is missed.
+            news, ended = self._run.news, self._run.body.done.is_set  # Before looking, so that nothing is missed.
             if name in self._variables:
                 return self._variables[name]
             if ended or not self._outside:
@@ -263,7 +263,7 @@ class State:
             yield from pieces_of(run, (yield from self._find(name)))
             return
         while True:
-            news, ended, items = run.news, run.body.done.done() or not self._outside, tuple(self._items)
+            news, ended, items = run.news, run.body.done.is_set or not self._outside, tuple(self._items)
             # What a template makes of a message is known only once a call follows it, or the body ends.
             end = next((i for i in range(start, len(items)) if isinstance(items[i], Call)), len(items))
             if end == len(items) and not ended and any(isinstance(item, Role) for item in items[start:]):

@@ -1,19 +1,60 @@
 """Waiting, written once for threads and event loops: a generator yields each signal that it needs."""
 
 import asyncio
+import threading
+from collections import deque
 from collections.abc import Callable, Generator
-from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
-Signal = Future[None]
+
+
+class Signal:
+    """An event that any thread can set once, and that threads and loops can wait for.
+
+    A run makes several, and a concurrent Future would cost it more than all else that it does.
+    """
+
+    __slots__ = ("_callbacks", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._callbacks: deque[Callable[[], object]] = deque()
+
+    def set(self) -> None:
+        self.is_set = True
+        with suppress(IndexError):
+            while self._callbacks:
+                self._callbacks.popleft()()  # Popping is atomic, so each runs once even if two threads get here.
+
+    def then(self, callback: Callable[[], object]) -> None:
+        self._callbacks.append(callback)
+        if self.is_set:
+            self.set()
+
+    def wait(self) -> None:
+        if not self.is_set:
+            (lock := threading.Lock()).acquire()
+            self.then(lock.release)
+            lock.acquire()
+
+    async def wait_async(self) -> None:
+        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        future = loop.create_future()
+
+        def wake() -> None:
+            if threading.get_ident() != thread:
+                with suppress(RuntimeError):  # The loop has closed.
+                    loop.call_soon_threadsafe(wake)
+            elif not future.done():
+                future.set_result(None)
+
+        self.then(wake)
+        await future
+
+
 Steps = Generator[Signal, None, T]
-
-
-def signal() -> Signal:
-    future = Signal()
-    future.set_running_or_notify_cancel()  # Otherwise one waiter that is cancelled would cancel it for all.
-    return future
 
 
 class Work(Generic[T]):
@@ -23,11 +64,11 @@ class Work(Generic[T]):
 
     def __init__(self) -> None:
         self.error: BaseException | None = None
-        self.done = signal()
+        self.done = Signal()
         self.news = self.done  # Streamed work has a new one for each part.
 
     def outcome(self) -> Steps[T]:
-        if not self.done.done():
+        if not self.done.is_set:
             yield self.done
         if self.error:
             raise self.error
@@ -45,8 +86,7 @@ def blocking(steps: Steps[T], wait: Callable[[Signal], None]) -> T:
 async def awaiting(steps: Steps[T]) -> T:
     try:
         while True:
-            if not (needed := next(steps)).done():
-                await asyncio.wrap_future(needed)
+            await next(steps).wait_async()
     except StopIteration as end:
         return end.value  # type: ignore[no-any-return]
 

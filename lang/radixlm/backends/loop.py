@@ -28,7 +28,8 @@ class LoopThread:
         with self._lock:
             if self.closed:
                 raise BackendError(CLOSED)
-            self.loop.call_soon_threadsafe(callback, *arguments)
+            here = threading.current_thread() is self.thread
+            (self.loop.call_soon if here else self.loop.call_soon_threadsafe)(callback, *arguments)
 
     def close(self) -> None:
         if os.getpid() != self._pid:

@@ -1,6 +1,8 @@
 """The overlap loop: plan N+1, launch forward N+1, commit N, fill grammar masks, launch sample N+1."""
 
+import os
 from concurrent.futures import FIRST_COMPLETED, Future, wait
+from itertools import cycle
 from typing import Any
 
 from ..config import EngineConfig
@@ -10,12 +12,17 @@ from ..messages import Job, Limits, Update
 from .scheduler import Scheduler
 from .step import Masks, Runner, Step
 
+MAX_LANES = 12
+LANES_FROM = 16  # open requests. With fewer, masks cost less than compiling a grammar again.
+
 
 class Core:
     def __init__(self, runner: Runner[Any, Any], limits: Limits, config: EngineConfig, compiler: Compiler) -> None:
         self.runner = runner
         self.scheduler = Scheduler(limits, config.prefix_cache, config.lease_seconds)
-        self._config, self._compiler, self._mask_filler = config, compiler, MaskFiller()
+        lanes = min(max((os.cpu_count() or 1) * 3 // 4, 1), MAX_LANES)
+        self._config, self._compiler, self._mask_filler = config, compiler, MaskFiller(lanes)
+        self._lanes = cycle(range(lanes))
         self._compiling: dict[int, tuple[Job, Future[Compiled]]] = {}
         self._in_flight: tuple[Step, Any] | None = None
 
@@ -27,7 +34,8 @@ class Core:
         if grammar is None:
             self.scheduler.add(job)
         else:
-            self._compiling[job.id] = job, self._compiler.compile(grammar, job.close_within_budget)
+            lane = next(self._lanes) if len(self.scheduler.requests) + len(self._compiling) >= LANES_FROM else 0
+            self._compiling[job.id] = job, self._compiler.compile(grammar, job.close_within_budget, lane)
 
     def abort(self, job_id: int) -> None:
         if self._compiling.pop(job_id, None):
@@ -40,9 +48,13 @@ class Core:
         step = self.scheduler.plan()
         forward = self.runner.forward(step) if step else None
         self._commit()  # The device has the next forward pass queued while the host waits here.
+        overlap = self._config.overlap
         if step:
-            self._in_flight = step, self.runner.sample(step, forward, self._masks(step))
-        if not self._config.overlap:
+            masks = self._masks(step)
+            # If the device waits for the host, planning ahead gains nothing, and puts off forced tokens by a step.
+            overlap = overlap and not (masks and len(masks.job_ids) >= LANES_FROM and self.runner.is_idle())
+            self._in_flight = step, self.runner.sample(step, forward, masks)
+        if not overlap:
             self._commit()
         return self.scheduler.take_updates()
 

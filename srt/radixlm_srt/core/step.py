@@ -62,4 +62,7 @@ class Runner(Protocol[Forward, Sampled]):
 
     def sample(self, step: Step, forward: Forward, masks: Masks | None) -> Sampled: ...
 
+    def is_idle(self) -> bool:
+        """Whether the device has run out of queued work."""
+
     def wait(self, sampled: Sampled) -> StepResult: ...

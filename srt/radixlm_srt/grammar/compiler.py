@@ -27,9 +27,14 @@ class GrammarError(ValueError):
 
 
 class Compiled(NamedTuple):
-    """Copy a matcher before it is used."""
+    """Copy a matcher before it is used. Even `deep_copy` shares its lexer, which has one lock and keeps its errors.
+
+    So a busy grammar is compiled once for each of several lanes, and again after a request has failed in it.
+    """
 
     matcher: LLMatcher
+    lane: int
+    spoilt: threading.Event
     # For close_within_budget: the same grammar over bytes, and the shortest document found, in tokens.
     letters: LLMatcher | None = None
     shortest: list[int] | None = None
@@ -42,7 +47,7 @@ class Compiler:
     def __init__(self, vocabulary: Vocabulary | str) -> None:
         self._vocabulary = vocabulary
         self._threads = ThreadPoolExecutor(THREADS, "radixlm-grammar")
-        self._cache: OrderedDict[tuple[str, bool], Future[Compiled]] = OrderedDict()
+        self._cache: OrderedDict[tuple[str, bool], dict[int, Future[Compiled]]] = OrderedDict()
         self._lock = threading.Lock()
 
     @property
@@ -51,30 +56,31 @@ class Compiler:
             raise GrammarError(self._vocabulary)
         return self._vocabulary
 
-    def compile(self, grammar: str, closable: bool) -> Future[Compiled]:
+    def compile(self, grammar: str, closable: bool, lane: int = 0) -> Future[Compiled]:
         key = grammar, closable
         with self._lock:
-            future = self._cache.pop(key, None)
-            if future is None:
+            lanes = self._cache[key] = self._cache.pop(key, {})
+            future = lanes.get(lane)
+            if future is None or (future.done() and not future.exception() and future.result().spoilt.is_set()):
                 usual = threading.stack_size(STACK_BYTES)  # The pool may start a thread now.
                 try:
-                    future = self._threads.submit(self._compile, grammar, closable)
+                    future = lanes[lane] = self._threads.submit(self._compile, grammar, closable, lane)
                 finally:
                     threading.stack_size(usual)
-            self._cache[key] = future
             if len(self._cache) > CACHED_GRAMMARS:
                 self._cache.popitem(last=False)
         return future
 
-    def _compile(self, grammar: str, closable: bool) -> Compiled:
+    def _compile(self, grammar: str, closable: bool, lane: int) -> Compiled:
         vocabulary = self.vocabulary
         matcher = _matcher(vocabulary.tokens, grammar)
         if not closable:
-            return Compiled(matcher)
+            return Compiled(matcher, lane, threading.Event())
         letters, hints = _matcher(vocabulary.letters, grammar), tuple(examples(grammar))
         search = EndingSearch(letters, vocabulary.eos_letter, hints, SEARCH_EFFORT)
         found = search.any(LONGEST_ENDING)
-        return Compiled(matcher, letters, None if found is None else vocabulary.tokenize(search.shorten(found)), hints)
+        shortest = None if found is None else vocabulary.tokenize(search.shorten(found))
+        return Compiled(matcher, lane, threading.Event(), letters, shortest, hints)
 
 
 def _matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:

@@ -1,9 +1,10 @@
 """One request's place in its grammar."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from llguidance import LLExecutor
+from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
@@ -49,7 +50,7 @@ class Closer:
 
 class Guide:
     def __init__(self, compiled: Compiled, vocabulary: Vocabulary, jump_forward: bool) -> None:
-        self.matcher = compiled.matcher.deep_copy()
+        self.matcher, self.lane, self._spoilt = compiled.matcher.deep_copy(), compiled.lane, compiled.spoilt
         self.ended: FinishReason | None = None
         self._vocabulary, self._jump_forward = vocabulary, jump_forward
         self._closer = Closer(compiled, vocabulary) if compiled.letters else None
@@ -75,6 +76,7 @@ class Guide:
             tokens += forced[: matcher.try_consume_tokens(forced)]
         if matcher.is_error():
             self.ended = "error"
+            self._spoilt.set()
             return []
         if self._closer:
             for count, token in enumerate(tokens):
@@ -90,20 +92,26 @@ Allowed = Guide | int | bytes  # what a guide allows, one token, or a mask
 
 
 class MaskFiller:
-    def __init__(self) -> None:
-        self._threads = LLExecutor()
+    """A thread for each lane. Threads that shared a lane's lexer would only queue for its lock."""
+
+    def __init__(self, lanes: int) -> None:
+        self._executors = [LLExecutor(1) for _ in range(lanes)]  # These release the GIL.
+        self._threads = ThreadPoolExecutor(lanes, "radixlm-masks")
 
     def fill(self, rows: Sequence[Allowed], vocabulary_size: int) -> NDArray[np.int32]:
         """A bit for each token that a row may draw."""
         bits = np.zeros((len(rows), -(-vocabulary_size // 32)), np.uint32)
-        matchers = []
+        lanes: dict[int, list[tuple[LLMatcher, int]]] = {}
         for i, row in enumerate(rows):
             if isinstance(row, Guide):
-                matchers.append((row.matcher, i))
+                lanes.setdefault(row.lane, []).append((row.matcher, i))
             elif isinstance(row, bytes):
                 bits[i] = np.frombuffer(row, np.uint32)
             else:
                 bits[i, row // 32] = 1 << row % 32
-        if matchers:
-            fill_next_token_bitmask_par(self._threads, matchers, bits.view(np.int32))
+
+        def fill_lane(lane: int) -> None:
+            fill_next_token_bitmask_par(self._executors[lane], lanes[lane], bits.view(np.int32))
+
+        list((self._threads.map if len(lanes) > 1 else map)(fill_lane, lanes))
         return bits.view(np.int32)

@@ -30,6 +30,7 @@ from .openapi import request_body
 from .service import Call, Json, Service
 
 INLINE_BYTES = 4096  # a longer body is parsed and tokenised in a thread, to keep other streams moving
+INLINE_PROGRAM_BYTES = 2**17
 
 T = TypeVar("T")
 
@@ -84,7 +85,10 @@ def _add_body_routes(app: FastAPI, service: Service, metrics: Metrics, max_queue
 
     async def handle(request: Request, handler: Callable[[Service, Json], T]) -> T:
         data = await read_body(request)
-        if len(data) <= INLINE_BYTES and COMPILED_FIELDS.isdisjoint(fields := parse_json(data)):
+        if handler in program.CALLS.values():
+            if len(data) <= INLINE_PROGRAM_BYTES and program.is_quick(fields := parse_json(data)):
+                return handler(service, fields)
+        elif len(data) <= INLINE_BYTES and COMPILED_FIELDS.isdisjoint(fields := parse_json(data)):
             return handler(service, fields)
         return await asyncio.to_thread(lambda: handler(service, parse_json(data)))
 

@@ -53,6 +53,18 @@ class ReleaseBody(Body, kw_only=True):
     leases: list[str]
 
 
+def is_constrained(fields: Json) -> bool:
+    """Such a call may have to wait for a compiler."""
+    sampling = fields.get("sampling_params")
+    return isinstance(sampling, dict) and not sampling.keys().isdisjoint(("regex", "json_schema", "ebnf", "choices"))
+
+
+def is_quick(fields: Json) -> bool:
+    """Settled ids cost little however many they are, so only new text can make a call worth a thread."""
+    texts = [fields.get("text", ""), *(choices if isinstance(choices := fields.get("choices"), list) else ())]
+    return not is_constrained(fields) and len(texts) <= 16 and sum(len(str(text)) for text in texts) <= 4096
+
+
 def template(service: Service, fields: Json) -> Json:
     return {"source": service.runtime.template.source, "tokens": service.runtime.tokenizer.named}
 

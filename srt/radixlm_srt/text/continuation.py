@@ -31,7 +31,7 @@ class Continuations:
         self._reading = [threading.Lock() for _ in range(64)]
 
     def encode(self, text: str, start: Start, salt: str) -> "array[int]":
-        ids, rest, start = self.split(text, start, salt)
+        ids, rest, start = self.split(text, start, salt) if len(text) > 2 * CHUNK else (array("i"), text, start)
         return ids + self.encode_rest(rest, start)
 
     def split(self, text: str, start: Start, salt: str) -> "tuple[array[int], str, Start]":

@@ -1,4 +1,4 @@
-"""CUDA graphs for steps in which every span is one token."""
+"""CUDA graphs for steps in which every token is a row of its own."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -10,13 +10,15 @@ from tqdm import tqdm
 
 from radixlm_kernels.batch import Attention
 
+WIDE_SIZES = (768, 1024, 1536, 2048, 3072, 4096)  # for forced runs, which can outnumber the requests
+
 
 class Graph(NamedTuple):
     rows: int
     inputs: Tensor
     attention: Attention
     captured: torch.cuda.CUDAGraph
-    logits: Tensor  # shared by all the graphs: valid until the next replay
+    output: Tensor  # logits or, past max_running, hidden states. Graphs share it, so it lasts until the next replay.
 
 
 def graph_sizes(max_rows: int) -> list[int]:
@@ -39,23 +41,26 @@ class DecodeGraphs:
 
     def capture(
         self,
-        logits: Tensor,
+        outputs: list[Tensor],
         prepare: Callable[[int], tuple[Tensor, Attention]],
         run: Callable[[Tensor, Attention, Tensor], object],
         quiet: bool,
     ) -> None:
-        """``prepare(rows)`` sets up a step of padding; ``run(inputs, attention, logits)`` is what is captured."""
+        """A graph for each output, the shortest first.
+
+        ``prepare(rows)`` sets up a step of padding; ``run(inputs, attention, output)`` is what is captured.
+        """
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             # The largest goes first, so that the others fit in the memory that it took.
-            for rows in tqdm(graph_sizes(len(logits))[::-1], "Capturing CUDA graphs", leave=False, disable=quiet):
-                graph = Graph(rows, *prepare(rows), torch.cuda.CUDAGraph(), logits[:rows])
-                run(graph.inputs, graph.attention, graph.logits)  # Kernels cannot compile or load in a capture.
+            for output in tqdm(outputs[::-1], "Capturing CUDA graphs", leave=False, disable=quiet):
+                graph = Graph(len(output), *prepare(len(output)), torch.cuda.CUDAGraph(), output)
+                run(graph.inputs, graph.attention, graph.output)  # Kernels cannot compile or load in a capture.
                 stream.synchronize()
                 # Not torch.cuda.graph(), which empties the allocator's cache for every graph.
                 graph.captured.capture_begin(pool)
-                run(graph.inputs, graph.attention, graph.logits)
+                run(graph.inputs, graph.attention, graph.output)
                 graph.captured.capture_end()
                 self._graphs.insert(0, graph)
         stream.synchronize()

@@ -17,11 +17,13 @@ from ..messages import Limits
 from ..models.llama import Llama
 from ..models.rope import rotation_table
 from ..outputs import Logprob
-from .graphs import DecodeGraphs, Graph
+from .graphs import WIDE_SIZES, DecodeGraphs, Graph, graph_sizes
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
 from .sampler import sample
 
-REREAD_BYTES = 2**34  # about as long to read as an eager step takes to launch
+# Each takes a GPU about as long as an eager step takes to launch. Past them, a graph would gain nothing.
+REREAD_BYTES = 2**34
+WIDE_GRAPH_FLOPS = 2**42
 
 
 class Forward(NamedTuple):
@@ -65,10 +67,16 @@ class ModelRunner:
             self._prepare(Batch(nothing, nothing, nothing), nothing, inputs, attention, padding=rows)
             return inputs, attention
 
-        def run(inputs: Tensor, attention: Attention, logits: Tensor) -> None:
-            logits.copy_(self.model.logits(self._hidden(inputs, attention)))
+        def run(inputs: Tensor, attention: Attention, output: Tensor) -> None:
+            hidden = self._hidden(inputs, attention)
+            output.copy_(hidden if len(output) > most else self.model.logits(hidden))
 
-        self.graphs.capture(self.kv.new_empty(self.limits.max_running, self.model.config.vocab), prepare, run, quiet)
+        most, config = self.limits.max_running, self.model.config
+        widest = min(WIDE_GRAPH_FLOPS // (2 * config.layer_parameters), self.limits.step_tokens, self.slots.numel())
+        wide = [rows for rows in WIDE_SIZES if most < rows <= min(widest, 8 * most)]
+        logits, hidden = self.kv.new_empty(most, config.vocab), self.kv.new_empty(max(wide, default=0), config.hidden)
+        outputs = [logits[:rows] for rows in graph_sizes(most)] + [hidden[:rows] for rows in wide]
+        self.graphs.capture(outputs, prepare, run, quiet)
 
     def forward(self, step: Step) -> Forward:
         for new in step.new_rows:
@@ -87,29 +95,31 @@ class ModelRunner:
             inputs, padding = graph.inputs, graph.rows - len(slots)
             self._prepare(batch, slots, inputs, graph.attention, padding)
             graph.captured.replay()
-            if len(sampled) == len(slots) and not any(span.scored for span in spans):
-                return Forward(graph.logits[: len(slots)], [])
-            logits_at: Callable[[Tensor], Tensor] = graph.logits.__getitem__
+            output, has_logits = graph.output, graph.rows <= self.limits.max_running
+            if has_logits and len(sampled) == len(slots) and not any(span.scored for span in spans):
+                return Forward(output[: len(slots)], [])
         else:
             inputs = self.tokens.new_empty(3, len(slots))
             self._prepare(batch, slots, inputs, self.attention)
-            hidden = self._hidden(inputs, self.attention)
+            output, has_logits = self._hidden(inputs, self.attention), False
 
-            def logits_at(at: Tensor) -> Tensor:
-                return self.model.logits(hidden[at])
+        def logits_at(at: Tensor) -> Tensor:
+            return output[at] if has_logits else self.model.logits(output[at])
 
         logits = logits_at(upload(sampled, self.device)) if len(sampled) else None
         return Forward(logits, self._score(spans, ends.tolist(), logits_at, inputs[0]))
 
     def _graph_for(self, spans: tuple[Span, ...], batch: Batch, tokens: int) -> Graph | None:
-        """A forced run enters a graph as a row for each token. Each reads the context anew, so that has a limit."""
+        """Forced runs, and prompts beside them, enter a graph as a row for each token. Each reads its context anew."""
         graph = self.graphs.find(tokens)
         if graph is None or tokens == len(spans):
             return graph
-        if any(span.end - span.start > 1 and span.start < span.job.prompt_length for span in spans):
+        if not any(span.job.grammar for span in spans):
             return None
-        rereads = int(np.dot(batch.ends - batch.starts - 1, batch.ends.astype(np.int64)))
-        return graph if rereads * self.model.config.kv_values * self.kv.itemsize < REREAD_BYTES else None
+        reads = int(np.dot(batch.ends - batch.starts, batch.ends.astype(np.int64)))
+        rereads = (reads - int(batch.ends.sum())) * self.model.config.kv_values * self.kv.itemsize
+        # Attention's page table, which is as large as `slots`, has an entry for each read.
+        return graph if rereads < REREAD_BYTES and reads + graph.rows <= self.slots.numel() else None
 
     def _fill(self, row: Tensor, values: "array[int]") -> None:
         if values:
@@ -167,6 +177,9 @@ class ModelRunner:
             done = torch.cuda.Event()
             done.record()
         return Sampled([span.job.id for span in spans], tokens, scores, forward.known_scores, done)
+
+    def is_idle(self) -> bool:
+        return self.device.type == "cuda" and torch.cuda.current_stream().query()
 
     def wait(self, sampled: Sampled) -> StepResult:
         if sampled.done is not None:
