@@ -117,6 +117,8 @@ def test_text_in_chunks_has_the_ids_of_the_whole(tmp_path, kind):
         texts.append(text)
         for start in ("plain", "chat"):
             assert list(continuations.encode(text, start, "")) == tokenizer.encode([text], start == "plain")[0]
+        head, rest, start = continuations.split(text, "plain", "")
+        assert list(head + continuations.encode_each([rest + "fox"], start)[0]) == tokenizer.encode([text + "fox"])[0]
     assert len(continuations._chunks) > 100
     for text in ("fox", " fox", "\n\nfox", "\x01"):
         assert b"".join(map(tokenizer.token_bytes, continuations.encode(text, "more", ""))) == text.encode()

@@ -92,6 +92,10 @@ class Call(Work[Result]):
     def __post_init__(self) -> None:
         super().__init__()
 
+    def is_made_in(self, lane: Lane) -> bool:
+        """Or in an ancestor. Otherwise only its text has been put there, as by a join."""
+        return lane[: len(self.lane)] == self.lane
+
 
 class Argument(NamedTuple):
     """Stands for a parameter in a compiled program."""

@@ -20,7 +20,8 @@ def make_prompt(call: Call, template: Template | None, lease: str) -> Prompt:
     transcript = Transcript.of(call.before)
     text = transcript.text(template)
     # Usually the last call's, unless the template has since rewritten what that covered.
-    known = (item.result.checkpoint for item in reversed(call.before) if isinstance(item, Call))
+    earlier = (item for item in reversed(call.before) if isinstance(item, Call) and item.is_made_in(call.lane))
+    known = (item.result.checkpoint for item in earlier)
     checkpoint = next((each for each in known if each and text.startswith(each.text)), Checkpoint())
     return Prompt(transcript, text, checkpoint, lease)
 

@@ -95,7 +95,7 @@ def _section(run: Run, call: Call) -> str:
     title = f"{_lane_name(call.lane)}: {escape(describe(call))}"
     if call.error:
         return f"<h2>{title}</h2><pre class=failed>{escape(repr(call.error))}</pre>"
-    meta, prompt = call.result.meta, _new_text(run, call.before)
+    meta, prompt = call.result.meta, _new_text(run, call.before, call.lane)
     notes = [f"{(call.ended or 0) - (call.began or 0):.3g} s"]
     if "cached_tokens" in meta:
         notes.append(f"{meta['cached_tokens']:,} of {meta['prompt_tokens']:,} prompt tokens cached")
@@ -110,13 +110,14 @@ def _section(run: Run, call: Call) -> str:
 def _ending(run: Run, items: Sequence[Item]) -> str:
     if run.failure or any(isinstance(item, Call) and item.error for item in items):
         return ""
-    text = _new_text(run, items)
+    text = _new_text(run, items, ())
     return f"<h2>The end <small>never sent to the model</small></h2><pre>\n{_span('plain', text)}</pre>" if text else ""
 
 
-def _new_text(run: Run, items: Sequence[Item]) -> str:
-    """What follows the last call that was made at its place among these items, and not copied there by a join."""
-    own = (i + 1 for i, item in enumerate(items) if isinstance(item, Call) and len(item.before) == i)
+def _new_text(run: Run, items: Sequence[Item], lane: Lane) -> str:
+    """What follows the lane's last call. A compiled program may quote a call later, too."""
+    calls = [(i, item) for i, item in enumerate(items) if isinstance(item, Call)]
+    own = (i + 1 for i, call in calls if call.is_made_in(lane) and len(call.before) == i)
     try:
         return text_after(
             items, max(own, default=0), run.template.result if run.template and not run.template.error else None

@@ -20,9 +20,10 @@ from ..text.pipeline import TextPipeline
 from ..text.tokenizer import Tokenizer
 from .body import Body
 from .generate import Result, native_params
-from .service import Call, Json, Service
+from .service import MAX_TOKENS_PER_REQUEST, Call, Json, Service
 
 MAX_LEASE_LENGTH = 64
+PLAIN = SamplingParams()
 
 
 class ProgramBody(Body, kw_only=True):
@@ -98,7 +99,9 @@ def select_call(service: Service, fields: Json) -> Call:
     ids, start = _settled(service, body)
     service.runtime.check_lengths([check_text(choice, "choices") for choice in body.choices])
     head, rest, start = continuations.split(body.text, start, body.cache_salt)
-    endings = [continuations.encode_rest(rest + choice, start) for choice in ["", *body.choices]]
+    if len(rest) * len(body.choices) > MAX_TOKENS_PER_REQUEST:
+        raise RequestError("The text has no word gap near its end, and is too long for that many choices", "choices")
+    endings = continuations.encode_each([rest + choice for choice in ["", *body.choices]], start)
     head, common = ids + head, len(commonprefix([ending.tolist() for ending in endings]))  # type: ignore[arg-type]
     if not len(head) + common:
         raise RequestError("select needs text before it: the first token of all has no probability", "text")
@@ -170,7 +173,7 @@ class GenWriter:
         """The ids settle up to the last token that lies whole within the text: a stop string may cut one."""
         prompt = self._prompt if self._healed is None else self._prompt[:-1]
         taken_back = _characters(self._tokenizer, self._prompt[len(prompt) :])
-        pipeline = TextPipeline(self._tokenizer, prompt, SamplingParams())
+        pipeline = TextPipeline(self._tokenizer, prompt, PLAIN)
         kept, settled, end, forced = 0, -taken_back, -taken_back, []
         for count, (token, is_forced) in enumerate(zip(ids, self._forced(ids), strict=True), 1):
             start, end = end, end + len(pipeline.push(token, may_stop=False))

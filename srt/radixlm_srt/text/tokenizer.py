@@ -82,20 +82,17 @@ class Tokenizer:
     def named_id(self, name: str) -> int | None:
         return self.backend.token_to_id(self.named[name]) if name in self.named else None
 
-    def encode(self, texts: Sequence[str], add_special_tokens: bool = True) -> list[list[int]]:
+    def encode(self, texts: Sequence[str], add_special_tokens: bool = True, together: bool = False) -> list[list[int]]:
+        """``together`` uses a thread pool, where a long batch makes the next wait. So it is for short texts."""
         results = []
-        for text in texts:
-            # The batch call, unlike encode(), releases the GIL. With more than one text it would queue
-            # in a thread pool, behind whatever long batch another caller has there.
-            (encoding,) = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
-            results.append(encoding.ids[_doubled(encoding, add_special_tokens) :])
+        for batch in [list(texts)] if together and texts else ([text] for text in texts):
+            # The batch call, unlike encode(), releases the GIL.
+            for encoding in self.backend.encode_batch_fast(batch, add_special_tokens=add_special_tokens):
+                ids = encoding.ids
+                # The text began with BOS, as a rendered chat does, and the tokenizer added another.
+                doubled = add_special_tokens and len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
+                results.append(ids[1:] if doubled else ids)
         return results
-
-    def encode_with_ends(self, text: str, add_special_tokens: bool) -> tuple[list[int], list[int]]:
-        """The ids, and the offset in ``text`` at which each ends."""
-        (encoding,) = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)
-        first = _doubled(encoding, add_special_tokens)
-        return encoding.ids[first:], [end for _, end in encoding.offsets[first:]]
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         skipped = self.special_ids if skip_special_tokens else ()
@@ -112,14 +109,6 @@ class Tokenizer:
         if re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", piece):
             return bytes.fromhex(piece[3:5])
         return piece.replace("▁", " ").encode()
-
-
-def _doubled(encoding: Any, add_special_tokens: bool) -> bool:
-    """Whether the text began with BOS, as a rendered chat does, and the tokenizer added another."""
-    if not add_special_tokens or len(encoding) < 2 or not encoding.special_tokens_mask[0]:
-        return False
-    first, second = encoding.ids[:2]
-    return bool(first == second)
 
 
 def byte_level_alphabet() -> dict[str, bytes]:
