@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import re
+import textwrap
 
 import pytest
 
@@ -70,6 +71,11 @@ class Box:
     value: str
 
 
+def test_a_stand_in_is_never_returned():
+    with pytest.raises(rl.CompileError, match="The result of"):
+        rl.function(lambda s, text: Box(text)).compile()
+
+
 def swallow(s):
     try:
         return bool(s["x"])
@@ -93,6 +99,10 @@ def swallow(s):
         lambda s: f"{s['x']:>4}",
         lambda s: f"{[s['x']]}",
         lambda s: Box(s["x"]),
+        lambda s: s.user(f"is {s['x']}".replace("7", "8")),
+        lambda s: s.user(re.sub("7", "8", f"is {s['x']}")),
+        lambda s: s.user(textwrap.dedent(f"  is {s['x']}")),
+        lambda s: s.user(f"is {s['x']}"[:2000]),
         lambda s: s.text(),
         lambda s: s.value("x"),
         lambda s: s.get_meta_info("x"),

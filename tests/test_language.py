@@ -123,10 +123,52 @@ def test_three_ways_to_write_roles_give_the_models_own_prompt(backend, tiny_engi
     ):
         assert state.messages() == [*messages, {"role": "assistant", "content": wanted.text}]
         assert state.get_meta_info("reply")["prompt_tokens"] == wanted.prompt_tokens
-        assert state.text() == f"<s>system: Be brief.<|end|>\nuser: the fox<|end|>\nassistant: {wanted.text}<|end|>\n"
+        assert (
+            state.text()
+            == f"<s>system: Be brief.<|end|>\nuser: the fox<|end|>\nassistant: {wanted.text.removeprefix(' ')}<|end|>\n"
+        )
     for bad in (rl.user(rl.assistant("x")), rl.user_end(), rl.user_begin() + rl.system_end()):
         with pytest.raises(ValueError, match="role cannot"):
             run(backend, bad)
+
+
+def test_the_space_that_a_template_writes_before_a_reply_is_there_once(backend, tiny_engine):
+    scored = rl.gen("next", 0, return_logprob=True, logprob_start_len=0)
+    for reply in ("the", rl.gen(regex=" the"), rl.select("x", ["the"])):
+        state = run(backend, rl.user("a"), rl.assistant(reply + scored))
+        ids = [token for _, token, _ in state.get_meta_info("next")["input_token_logprobs"]]
+        assert tiny_engine.detokenize(ids) + "<|end|>\n" == state.text() == "<s>user: a<|end|>\nassistant: the<|end|>\n"
+    assert state.get_meta_info("x")["input_token_logprobs"][0][0][2] == " the"
+
+
+def test_text_between_turns_where_the_template_marks_the_last(tmp_path):
+    template = "{% for m in messages %}[{{ '*' if loop.last }}{{ m.content }}]{% endfor %}"
+    with rl.Engine(make_scripted_model(tmp_path, "A", template), device="cpu", kv_tokens=512, quiet=True) as backend:
+        assert run(backend, rl.user("1"), "a", rl.assistant("2"), "b", rl.user("3")).text() == "[1]a[2]b[*3]"
+
+
+def test_a_nested_program_inherits_the_seed_and_the_salt(backend):
+    @rl.function
+    def outer(s):
+        return [run(None, "nested:" + rl.gen("x", regex=WORDS)) for _ in range(2)]
+
+    ours, theirs = (outer.run(backend=backend, seed=1, cache_salt=salt).ret_value for salt in ("ours", "theirs"))
+    assert ours[0]["x"] == theirs[0]["x"] != theirs[1]["x"]
+    assert theirs[0].get_meta_info("x")["cached_tokens"] == 0
+
+
+def test_exit_in_an_async_body_spares_the_backend(backend):
+    @rl.function
+    async def program(s):
+        raise SystemExit(3)
+
+    with pytest.raises(SystemExit):
+        program.run(backend=backend)
+    assert run(backend, "a" + rl.gen("x", regex="b"))["x"] == "b"
+
+
+def test_a_stop_regex_sees_the_next_character(backend):
+    assert run(backend, "a:" + rl.gen("x", regex="the foxes, fox", stop_regex=r"fox\b"))["x"] == "the foxes, "
 
 
 def test_a_template_that_drops_earlier_thoughts_is_followed(tmp_path):
@@ -228,6 +270,8 @@ def test_a_real_model_heals_a_space_and_half_a_word(real_backend):
     assert rest("The capital of France is Par") == "is" and rest("The capital of France is") == " Paris"
     assert rest("The capital of France is ", regex="[A-Z][a-z]+") == "Paris"
     assert rest("1, 2, 3, 4, ") == "5"
+    assert rest("The capital of France" + rl.gen(regex=" is ")) == "Paris"
+    assert not rest("Continue? (y/n): " + rl.select("a", ["y"])).startswith("es")
     state = run(real_backend, "A spider has 8 legs. A dog has " + rl.gen_int("legs", temperature=0))
     assert state.value("legs") == 4
 
@@ -393,11 +437,18 @@ def test_an_error_in_the_body_stops_its_requests(backend, runtime_stats):
     assert runtime_stats()["output_tokens"] - before < 3000
 
 
-def test_closing_a_backend_ends_its_programs_and_its_thread(tiny_engine):
-    before = set(threading.enumerate())
+def test_closing_a_backend_ends_its_programs_their_leases_and_its_thread(tiny_engine):
+    @rl.function
+    def program(s):
+        s += "the" + rl.gen("x", **ENDLESS)
+        closed.wait()
+
+    before, closed = set(threading.enumerate()), threading.Event()
     with rl.Engine(tiny_engine) as backend:
-        state = run(backend, "the" + rl.gen("x", **ENDLESS), stream=True)
+        state = program.run(backend=backend, stream=True)
         next(state.text_iter("x"))
+    eventually(lambda: not tiny_engine._runtime.core.stats.used_slots)
+    closed.set()
     with pytest.raises(rl.BackendError, match="closed"):
         state["x"]
     with pytest.raises(rl.BackendError, match="closed"):

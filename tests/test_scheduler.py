@@ -297,3 +297,11 @@ def test_a_request_that_outlives_its_program_takes_no_lease():
     driver.scheduler.end_leases(["program"])
     driver.run()
     assert driver.scheduler.stats().leased_slots == 0
+
+
+def test_a_programs_old_branches_make_way_for_its_trunk():
+    driver = fake(kv_tokens=100)
+    driver.run(*(job(i, [9] * 10 + [i] * 10, 1, lease="program") for i in range(5)))
+    driver.run(job(5, [9] * 45, 1, lease="program"))
+    driver.run(*(job(100 + i, [100 + i] * 20, 10) for i in range(12)))
+    assert driver.run(job(6, [9] * 46, 1))[0].cached == 45

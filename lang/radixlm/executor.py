@@ -8,13 +8,14 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
+from itertools import count
 from typing import Any, TypeVar
 
 from .backends.loop import CLOSED
 from .errors import BackendError, Cancelled
 from .ir import Call, Item, Json, Role
 from .options import Options
-from .requests import make_prompt, request
+from .requests import derive_seed, make_prompt, request
 from .transcript import Template
 from .waiting import Signal, Steps, Work, awaiting, blocking
 
@@ -34,6 +35,7 @@ class Run:
         self.failure: BaseException | None = None  # why it was stopped
         self.interrupt: BaseException | None = None  # Ctrl-C or the like, for `run` alone to raise
         self._nested: set[Run] = set()
+        self._nestings = count()
         self._loop, self._lock = options.backend._loop, threading.RLock()
         self._open, self._lease = 1, ""
         self.template: Work[Template] | None = None
@@ -49,6 +51,17 @@ class Run:
         if timeout := self.options.timeout:
             error = TimeoutError(f"The program {self.name} took more than {timeout} s")
             self._loop.soon(lambda: setattr(self, "_timer", self._loop.loop.call_later(timeout, self.cancel, error)))
+
+    def heritage(self) -> Json:
+        """The options of the next program that this one runs, unless that is given its own."""
+        options = self.options
+        seed = None if options.seed is None else derive_seed(options.seed, self._index, next(self._nestings))
+        routing = {name: options.sampling.get(name) for name in ("cache_salt", "priority")}
+        return routing | {
+            "backend": options.backend,
+            "seed": seed,
+            "chat_template_kwargs": options.chat_template_kwargs,
+        }
 
     def adopt(self, nested: "Run") -> None:
         """A program that this one runs is stopped with it."""

@@ -12,14 +12,23 @@ from typing import Any, NoReturn
 from .errors import CompileError
 from .ir import Argument, Call, Concatenation, Expression, parts
 
+MARK_KEYS = 1500
+
 Part = str | Call | Argument
+
+
+def _package(frame: FrameType) -> str:
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]
+
+
+def _is_users(frame: FrameType) -> bool:
+    return _package(frame) != __package__ and _package(frame) not in sys.stdlib_module_names
 
 
 def users_line(frames: Iterator[tuple[FrameType, int]]) -> str:
     """Of the frames, innermost first, the first that is neither this package's nor the standard library's."""
     for frame, line in frames:
-        package = frame.f_globals.get("__name__", "").partition(".")[0]
-        if package != __package__ and package not in sys.stdlib_module_names:
+        if _is_users(frame):
             path = frame.f_code.co_filename
             return f"{path}, line {line}: {linecache.getline(path, line).strip()}".removesuffix(": ")
     return "an unknown line"
@@ -32,16 +41,35 @@ class Holes:
         self.key = uuid.uuid4().hex
         self.refusal: CompileError | None = None  # kept, since the body might catch it
         self.unused: dict[object, str] = {}  # reads and marks, with the line of each
+        self.default_line = ""
         self._marked: list[Hole] = []
-        # Its spaces, cases and quotes make strip(), lower() and repr() show.
-        self._mark = re.compile(f' <"Hole"\n{self.key}-(\\d+)> ')
+        # Its spaces, cases, quotes and length make strip(), lower(), repr() and slices show.
+        self._opening = f' <"Hole" {self.key * MARK_KEYS}-'
+        self._mark = re.compile(f' <"Hole" (?:{self.key}){{{MARK_KEYS}}}-(\\d+)> ')
+
+    def watch(self, frame: FrameType, event: str, argument: Any) -> None:
+        """A profile function. What an f-string made of a hole is a real string, so only this sees its methods."""
+        if event == "c_call" and _is_users(frame) and argument.__name__ not in ("format", "join"):
+            values = [getattr(argument, "__self__", None)]
+        elif (
+            event == "call" and frame.f_back and _is_users(frame.f_back) and _package(frame) in sys.stdlib_module_names
+        ):
+            values = list(frame.f_locals.values())
+        else:
+            return
+        if any(type(value) is str and self.key in value for value in values):
+            self.refuse("This works on text that holds a value which is not known until the program runs.")
 
     def here(self) -> str:
         return users_line(traceback.walk_stack(sys._getframe()))
 
+    def _line(self) -> str:
+        """Once the body has returned, the stack shows only the call of compile()."""
+        return next(iter(self.unused.values()), self.default_line) if self.default_line else self.here()
+
     def refuse(self, problem: str, line: str | None = None) -> NoReturn:
         self.refusal = self.refusal or CompileError(
-            f"{line or self.here()}\n{problem} A compiled program can only put its arguments and variables into "
+            f"{line or self._line()}\n{problem} A compiled program can only put its arguments and variables into "
             "its text, with + or an f-string, and return them. Give the argument to compile(), or run it uncompiled."
         )
         raise self.refusal
@@ -50,7 +78,7 @@ class Holes:
         """Text that stands for a hole in an f-string."""
         self._marked.append(hole)
         self.unused[len(self._marked) - 1] = self.here()
-        return f' <"Hole"\n{self.key}-{len(self._marked) - 1}> '
+        return f"{self._opening}{len(self._marked) - 1}> "
 
     def expand(self, value: "str | Hole") -> list[Part]:
         if type(value) is Hole:
@@ -62,8 +90,10 @@ class Holes:
             if i % 2:
                 self.unused.pop(int(piece), None)
                 expanded += self.expand(self._marked[int(piece)])
-            elif changed := re.search(rf"{self.key}-(\d+)", piece.lower()):
-                self.refuse("The text that this value went into was then changed.", self.unused.get(int(changed[1])))
+            elif self.key in piece.lower():
+                self.refuse(
+                    "The text that this value went into was then changed.", next(iter(self.unused.values()), None)
+                )
             elif piece:
                 expanded.append(piece)
         return expanded

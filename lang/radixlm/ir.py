@@ -36,6 +36,7 @@ class Select(Expression):
     choices: tuple[str, ...]
     temperature: float
     method: Method
+    seed: int | None = None
 
 
 @dataclass(frozen=True)

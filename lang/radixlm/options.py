@@ -31,7 +31,7 @@ class Options:
     sampling: Json = field(default_factory=dict)
 
 
-def read_options(given: dict[str, Any], inherited: Backend | None) -> Options:
+def read_options(given: dict[str, Any]) -> Options:
     if unknown := given.keys() - NAMES:
         raise TypeError(f"There is no option {unknown.pop()!r}. The options are {', '.join(sorted(NAMES))}.")
     given = {name: value for name, value in given.items() if value is not None}
@@ -39,6 +39,6 @@ def read_options(given: dict[str, Any], inherited: Backend | None) -> Options:
         raise TypeError(f"seed must be an integer, not {given['seed']!r}")
     if not (isinstance(timeout := given.get("timeout", 1), int | float) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    given["backend"] = choose_backend(given.get("backend", inherited))
+    given["backend"] = choose_backend(given.get("backend"))
     sampling = {"max_tokens": 128} | {SAMPLING[name]: value for name, value in given.items() if name in SAMPLING}
     return Options(**{name: given[name] for name in SETTINGS if name in given}, sampling=checked(sampling))

@@ -60,7 +60,9 @@ def gen(
     if len(given := [key for key in (*CONSTRAINTS, "choices") if key in options]) > 1:
         raise TypeError(f"gen() cannot take both {given[0]} and {given[1]}")
     if choices is not None:
-        return select(name, choices, temperature or 0.0, choices_method or total_probability)
+        if n not in (None, 1):
+            raise TypeError("gen() cannot take both choices and n")
+        return replace(select(name, choices, temperature or 0.0, choices_method or total_probability), seed=seed)
     options.pop("choices_method", None)
     parse: Callable[[str], Any] | None = json.loads if json_schema is not None else None
     if dtype is not None:
@@ -76,7 +78,7 @@ def checked(options: Json) -> Json:
     # Lists are copied: a request is sent later, and the body may change them meanwhile.
     options = {key: value.copy() if isinstance(value, list | dict) else value for key, value in options.items()}
     for key in ("stop", "stop_regex"):
-        if isinstance(options.get(key), str):
+        if isinstance(options.get(key), str | re.Pattern):
             options[key] = [options[key]]
     if "stop_regex" in options:
         options["stop_regex"] = [re.compile(pattern) for pattern in options["stop_regex"]]
@@ -114,7 +116,7 @@ def select(
     choices: Sequence[str] | None = None,
     temperature: float = 0.0,
     choices_method: Method = total_probability,
-) -> Expression:
+) -> Select:
     """Append the choice that the model finds likeliest, and keep it as the variable ``name``."""
     _check_name(name)
     listed = () if choices is None or isinstance(choices, str) else tuple(choices)

@@ -6,7 +6,7 @@ import inspect
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial, update_wrapper
@@ -165,7 +165,10 @@ class Program:
 
     def _options(self, given: Json) -> Options:
         enclosing = enclosing_run.get()
-        return read_options(given, enclosing.options.backend if enclosing else None)
+        inherited = enclosing.heritage() if enclosing else {}
+        if given.get("backend") not in (None, inherited.get("backend")):
+            inherited.pop("chat_template_kwargs", None)
+        return read_options(inherited | {name: value for name, value in given.items() if value is not None})
 
     def _prepare(self, args: Sequence[Any], kwargs: Json) -> tuple[State, Callable[[], None]]:
         """A keyword that the body names is the body's, even if it is an option's name too."""
@@ -200,8 +203,16 @@ class Program:
             )
             run.end_body(None if error else task.result(), error)
 
-        run.watch(task := asyncio.create_task(result))
+        run.watch(task := asyncio.create_task(_without_exit(result, run)))
         task.add_done_callback(ended)
+
+
+async def _without_exit(body: Awaitable[Any], run: Run) -> Any:
+    """Out of a task, these two would end the loop that other programs share."""
+    try:
+        return await body
+    except (SystemExit, KeyboardInterrupt) as error:
+        run.cancel(error)
 
 
 def _in_thread(start: Callable[[], None]) -> None:

@@ -36,9 +36,10 @@ def chat_template(source: str, tokens: Mapping[str, str]) -> Callable[[Json | No
             except RequestError as error:
                 raise BackendError(str(error)) from error
 
-        return render
+        return Template(render)
 
-    return with_variables
+    plain = with_variables(None)
+    return lambda variables: with_variables(variables) if variables else plain
 
 
 class LocalServer:
@@ -68,7 +69,7 @@ class LocalServer:
 
     async def _generate(self, name: str, fields: Json, on_event: Callable[[Json], None]) -> None:
         make_call = self._routes.CALLS[name]
-        if self._routes.is_constrained(fields):
+        if self._routes.is_constrained(fields) or len(fields.get("choices", ())) > self._routes.QUICK_CHOICES:
             call = await asyncio.to_thread(make_call, self._service, fields)
         else:
             call = make_call(self._service, fields)

@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import sys
 import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -49,12 +50,17 @@ class Tracer(Holes):
         self.refuse("This needs a run in progress.")
 
     def capture(self, value: Any) -> Any:
-        """Other objects are kept as they are. A hole inside one counts as unused, which is refused."""
         if type(value) in (Hole, str):
             return Text(self.expand(value))
         if type(value) is dict:
-            return {key: self.capture(each) for key, each in value.items()}
-        return type(value)(map(self.capture, value)) if type(value) in (list, tuple) else value
+            return {self._whole(key): self.capture(each) for key, each in value.items()}
+        return type(value)(map(self.capture, value)) if type(value) in (list, tuple) else self._whole(value)
+
+    def _whole(self, value: Any) -> Any:
+        """Any other object is kept as it is, so it must hold no stand-in. The repr of a hole refuses by itself."""
+        if self.key in repr((value, getattr(value, "__dict__", None))):
+            self.refuse(f"A {type(value).__name__} holds a value that is not known until the program runs.")
+        return value
 
 
 class TracedState(State):
@@ -114,8 +120,13 @@ def trace(body: Callable[..., Any], signature: inspect.Signature, fixed: Json) -
 
     def call() -> Any:
         enclosing_run.set(tracer)  # type: ignore[arg-type]
-        result = body(state, *arguments.args, **arguments.kwargs)
-        return asyncio.run(result) if is_async else result
+        profiler = sys.getprofile()
+        sys.setprofile(tracer.watch)
+        try:
+            result = body(state, *arguments.args, **arguments.kwargs)
+            return asyncio.run(result) if is_async else result
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
 
     try:
         if is_async:  # The caller's thread may be running a loop, as a notebook's is.
@@ -131,10 +142,11 @@ def trace(body: Callable[..., Any], signature: inspect.Signature, fixed: Json) -
             frames = reversed(list(traceback.walk_tb(error.__traceback__)))
             tracer.refuse(f"This failed on a stand-in for a value ({error!r:.200}).", users_line(frames))
         raise
-    variables = {name: _capture_plain(tracer, variable) for name, variable in state._variables.items()}
-    returned = tracer.capture(returned)
     if tracer.refusal:
         raise tracer.refusal
+    tracer.default_line = f"The result of {getattr(body, '__name__', 'the program')}"
+    variables = {name: _capture_plain(tracer, variable) for name, variable in state._variables.items()}
+    returned = tracer.capture(returned)
     for line in tracer.unused.values():
         tracer.refuse("This value goes neither into the text nor into the result, so it is used some other way.", line)
     return Trace(tracer.calls, state._items, variables, returned)

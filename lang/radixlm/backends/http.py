@@ -35,9 +35,9 @@ class HttpClient:
         self._session: aiohttp.ClientSession | None = None
         loop.cleanups.append(self._close)
 
-    async def post(self, path: str, fields: Json, on_event: Callable[[Json], None]) -> None:
+    async def post(self, url: str, fields: Json, on_event: Callable[[Json], None]) -> None:
         """Cancelling this closes the connection, which stops the request on the server."""
-        url, deadline = self.url + path, time.monotonic() + BUSY_SECONDS
+        deadline = time.monotonic() + BUSY_SECONDS
         try:
             data = orjson.dumps(fields, option=orjson.OPT_NON_STR_KEYS | orjson.OPT_SERIALIZE_NUMPY)
             while True:

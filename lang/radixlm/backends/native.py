@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from .. import runtime
@@ -37,8 +38,8 @@ RELEASE_SECONDS = 0.05  # for which ended leases are gathered into one request
 
 
 class NativeBackend(Backend):
-    def _attach(self, post: Post) -> None:
-        self._post, self._releases = post, Releases(post, self._loop)
+    def _attach(self, post: Post, post_release: Post) -> None:
+        self._post, self._releases = post, Releases(post_release, self._loop)
         self._fetching, self._fetched_at = asyncio.Lock(), -math.inf
         self._template_file: Json | None = None
 
@@ -57,7 +58,7 @@ class NativeBackend(Backend):
 
     async def _generate(self, prompt: Prompt, options: Json, on_text: OnText | None) -> Result:
         sampling = {SAMPLING_NAMES.get(key, key): value for key, value in options.items() if key not in OUTER_FIELDS}
-        fields = _fields(prompt, options, OUTER_FIELDS) | {"sampling_params": sampling, "stream": bool(on_text)}
+        fields = self._fields(prompt, options, OUTER_FIELDS) | {"sampling_params": sampling, "stream": bool(on_text)}
         texts: list[str] = []
         last: Json = {}
 
@@ -73,7 +74,7 @@ class NativeBackend(Backend):
         return _result(prompt, "".join(texts), last)
 
     async def _score(self, prompt: Prompt, choices: tuple[str, ...], unconditional: bool, options: Json) -> Result:
-        fields = _fields(prompt, options, ROUTING_FIELDS) | {"choices": choices, "unconditional": unconditional}
+        fields = self._fields(prompt, options, ROUTING_FIELDS) | {"choices": choices, "unconditional": unconditional}
         return _result(prompt, "", await self._ask("select", fields))
 
     def _release(self, lease: str) -> None:
@@ -82,14 +83,15 @@ class NativeBackend(Backend):
     def flush_cache(self) -> None:
         self._call(lambda: self._post("flush_cache", {}, lambda reply: None))  # type: ignore[arg-type,return-value]
 
-
-def _fields(prompt: Prompt, options: Json, names: tuple[str, ...]) -> Json:
-    return {name: options[name] for name in names if name in options} | {
-        "ids": prompt.checkpoint.ids,
-        "text": prompt.text[len(prompt.checkpoint.text) :],
-        "chat": bool(prompt.transcript.messages) and 0 not in prompt.transcript.loose,
-        "lease": prompt.lease,
-    }
+    def _fields(self, prompt: Prompt, options: Json, names: tuple[str, ...]) -> Json:
+        if prompt.lease:
+            self._releases.live.add(prompt.lease)
+        return {name: options[name] for name in names if name in options} | {
+            "ids": prompt.checkpoint.ids,
+            "text": prompt.text[len(prompt.checkpoint.text) :],
+            "chat": bool(prompt.transcript.messages),
+            "lease": prompt.lease,
+        }
 
 
 def _result(prompt: Prompt, text: str, reply: Json) -> Result:
@@ -104,9 +106,15 @@ class Releases:
     def __init__(self, post: Post, loop: LoopThread) -> None:
         self._post, self._leases = post, list[str]()
         self._sender: asyncio.Task[None] | None = None
-        loop.cleanups.append(self._send)
+        self.live: set[str] = set()
+        loop.cleanups.append(self._end_all)
+
+    async def _end_all(self) -> None:
+        self._leases += self.live
+        await self._send()
 
     def add(self, lease: str) -> None:
+        self.live.discard(lease)
         self._leases.append(lease)
         if self._sender is None or self._sender.done():
             self._sender = asyncio.create_task(self._keep_sending())
@@ -129,7 +137,7 @@ class Engine(NativeBackend):
     def __init__(self, model: Any = None, *, model_path: Any = None, **options: Any) -> None:
         self._server = runtime.LocalServer(model_path if model is None else model, options)
         super().__init__()
-        self._attach(self._server.post)
+        self._attach(self._server.post, self._server.post)
 
     def close(self) -> None:
         super().close()
@@ -146,10 +154,11 @@ class RuntimeEndpoint(NativeBackend):
         self, base_url: str, api_key: str | None = None, verify: str | None = None, *, timeout: float | None = 600
     ) -> None:
         super().__init__()
-        client = HttpClient(base_url, api_key, verify, timeout, self._loop)
-        client.url = client.url.removesuffix("/v1")
+        # Releases have their own pool, so that they never queue behind long requests.
+        clients = [HttpClient(base_url, api_key, verify, timeout, self._loop) for _ in range(2)]
+        self._attach(*(partial(_post, client) for client in clients))
 
-        def post(name: str, fields: Json, on_event: Callable[[Json], None]) -> Awaitable[None]:
-            return client.post("/flush_cache" if name == "flush_cache" else f"/_program/{name}", fields, on_event)
 
-        self._attach(post)
+def _post(client: HttpClient, name: str, fields: Json, on_event: Callable[[Json], None]) -> Awaitable[None]:
+    path = "/flush_cache" if name == "flush_cache" else f"/_program/{name}"
+    return client.post(client.url.removesuffix("/v1") + path, fields, on_event)

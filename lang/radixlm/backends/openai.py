@@ -13,7 +13,9 @@ from .http import HttpClient
 
 STANDARD = ("max_tokens", "stop", "temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed")
 # SGLang's programs often spell out these defaults.
-NEUTRAL = {"top_k": -1, "min_p": 0, "min_tokens": 0, "repetition_penalty": 1, "priority": 0, "stop_token_ids": []}
+NEUTRAL = {"top_k": -1, "logprob_start_len": -1, "repetition_penalty": 1, "stop_token_ids": []} | dict.fromkeys(
+    ("min_p", "min_tokens", "priority", "top_logprobs_num"), 0
+)
 
 
 class OpenAI(Backend):
@@ -36,7 +38,7 @@ class OpenAI(Backend):
     async def _template(self, variables: Json | None) -> Template:
         if variables:
             raise _cannot("set chat_template_kwargs for a run. Put it in extra_body, if the server takes it")
-        return _plain_template
+        return Template(_plain_template)
 
     async def _generate(self, prompt: Prompt, options: Json, on_text: OnText | None) -> Result:
         path, fields = _request(prompt, options)
@@ -52,12 +54,14 @@ class OpenAI(Backend):
                 if message.get("refusal"):
                     raise BackendError(f"The model refused: {message['refusal']}")
                 texts.append(choice.get("text") or message.get("content") or "")
+                if thought := message.get("reasoning_content") or message.get("reasoning"):
+                    meta["reasoning_content"] = meta.get("reasoning_content", "") + thought
                 if choice.get("finish_reason"):
                     meta["finish_reason"] = {"type": choice["finish_reason"]}
                 if on_text:
                     on_text(texts[-1], dict(meta))
 
-        await self._client.post(path, self._common | fields, on_event)
+        await self._client.post(self._client.url + path, self._common | fields, on_event)
         if not meta["finish_reason"]:
             raise BackendError(f"The reply from {self._client.url} ended without a finish_reason")
         if "response_format" in fields and meta["finish_reason"]["type"] == "stop":
@@ -70,7 +74,7 @@ class OpenAI(Backend):
             raise _cannot("select in a conversation, with no text before it, or by unconditional likelihood")
         fields = {"prompt": [prompt.text + choice for choice in choices], "max_tokens": 0, "echo": True, "logprobs": 1}
         replies: list[Json] = []
-        await self._client.post("/completions", self._common | fields, replies.append)
+        await self._client.post(f"{self._client.url}/completions", self._common | fields, replies.append)
         try:
             scores = [choice["logprobs"] for choice in sorted(replies[0]["choices"], key=lambda each: each["index"])]
             # The text is not tokenised alone, so the tokens that lie within it stand for it.
@@ -104,10 +108,10 @@ def _request(prompt: Prompt, options: Json) -> tuple[str, Json]:
             "schema": json.loads(schema) if isinstance(schema, str) else schema,
         }
         fields["response_format"] = {"type": "json_schema", "json_schema": described}
-    messages, loose, is_open = prompt.transcript
+    messages, loose, _ = prompt.transcript
     if not messages:
         return "/completions", fields | {"prompt": prompt.text}
-    if "".join(loose.values()).strip() or not is_open or messages[-1] != {"role": "assistant", "content": ""}:
+    if "".join(loose.values()).strip() or not prompt.transcript.opens_reply:
         raise _cannot(
             "continue a message. In a conversation, all text must be in roles, and gen() must begin assistant()"
         )

@@ -12,7 +12,7 @@ LEASED_SHARE = 0.5  # of the pool
 
 @dataclass(eq=False)
 class Lease:
-    nodes: set[Node] = field(default_factory=set)  # the ends of the paths that it locks
+    nodes: dict[Node, None] = field(default_factory=dict)  # the ends of the paths that it locks, the oldest first
     ended: bool = False  # A request that outlives its program must not renew it.
 
 
@@ -33,17 +33,20 @@ class Leases:
         self.deadlines[lease] = self._clock() + self._seconds
         self.deadlines.move_to_end(lease)
         path = list(node.path())
-        added = sum(len(each.slots) for each in path if not each.leases)
-        if self.tokens + added > self._most:
-            return
+        on_path = set(path)
+        while self.tokens + (added := sum(len(each.slots) for each in path if not each.leases)) > self._most:
+            # Its own old branches make way: they are often forks that the program has discarded.
+            if (oldest := next((each for each in lease.nodes if each not in on_path), None)) is None:
+                return
+            self._let_go(lease, oldest)
         self.tokens += added
         for each in path:
             each.leases += 1
             each.locks += 1  # The request has it locked too, so it is not among the evictable.
-        for covered in lease.nodes.intersection(path):
-            lease.nodes.remove(covered)
-            self._let_go(covered)
-        lease.nodes.add(node)
+        for covered in on_path.intersection(lease.nodes):
+            self._let_go(lease, covered)
+        if path:
+            lease.nodes[node] = None
 
     def end(self, name: str) -> None:
         if lease := self._by_name.pop(name, None):
@@ -61,10 +64,11 @@ class Leases:
 
     def _drop(self, lease: Lease) -> None:
         self.deadlines.pop(lease, None)
-        while lease.nodes:
-            self._let_go(lease.nodes.pop())
+        for node in list(lease.nodes):
+            self._let_go(lease, node)
 
-    def _let_go(self, node: Node) -> None:
+    def _let_go(self, lease: Lease, node: Node) -> None:
+        del lease.nodes[node]
         for each in node.path():
             each.leases -= 1
             self.tokens -= 0 if each.leases else len(each.slots)

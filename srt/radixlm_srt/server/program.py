@@ -23,6 +23,7 @@ from .generate import Result, native_params
 from .service import MAX_TOKENS_PER_REQUEST, Call, Json, Service
 
 MAX_LEASE_LENGTH = 64
+QUICK_CHOICES = 16
 PLAIN = SamplingParams()
 
 
@@ -63,7 +64,9 @@ def is_constrained(fields: Json) -> bool:
 def is_quick(fields: Json) -> bool:
     """Settled ids cost little however many they are, so only new text can make a call worth a thread."""
     texts = [fields.get("text", ""), *(choices if isinstance(choices := fields.get("choices"), list) else ())]
-    return not is_constrained(fields) and len(texts) <= 16 and sum(len(str(text)) for text in texts) <= 4096
+    return (
+        not is_constrained(fields) and len(texts) <= QUICK_CHOICES + 1 and sum(len(str(text)) for text in texts) <= 4096
+    )
 
 
 def template(service: Service, fields: Json) -> Json:
@@ -99,8 +102,8 @@ def select_call(service: Service, fields: Json) -> Call:
     ids, start = _settled(service, body)
     service.runtime.check_lengths([check_text(choice, "choices") for choice in body.choices])
     head, rest, start = continuations.split(body.text, start, body.cache_salt)
-    if len(rest) * len(body.choices) > MAX_TOKENS_PER_REQUEST:
-        raise RequestError("The text has no word gap near its end, and is too long for that many choices", "choices")
+    if (len(ids) + len(head) + len(rest)) * len(body.choices) > MAX_TOKENS_PER_REQUEST:
+        raise RequestError(f"The text's tokens times the number of choices is over {MAX_TOKENS_PER_REQUEST}", "choices")
     endings = continuations.encode_each([rest + choice for choice in ["", *body.choices]], start)
     head, common = ids + head, len(commonprefix([ending.tolist() for ending in endings]))  # type: ignore[arg-type]
     if not len(head) + common:
@@ -179,7 +182,9 @@ class GenWriter:
             start, end = end, end + len(pipeline.push(token, may_stop=False))
             if is_forced:
                 forced.append((max(start, 0), max(end, 0)))
-            if end <= len(text) and pipeline.between_characters and count <= len(ids) - ends_in_stop_token:
+            # A last space is left as text, so that it can join the word that follows.
+            whole = pipeline.between_characters and not self._tokenizer.token_bytes(token).endswith(b" ")
+            if whole and end <= len(text) and count <= len(ids) - ends_in_stop_token:
                 kept, settled = count, end
         return {"ids": _packed(prompt + array("i", ids[:kept])), "unsettled": len(text) - settled, "forced": forced}
 
