@@ -7,6 +7,7 @@ import argparse
 import asyncio
 import json
 import random
+import sys
 import time
 import urllib.request
 
@@ -150,6 +151,7 @@ def main(url, repeat, scale):
                 ours = measure(backend, url, lambda: by_program(program, batch))  # noqa: B023
                 theirs = measure(backend, url, lambda: runner.run(by_api(function, batch)))  # noqa: B023
                 rows.setdefault((name, calls), []).append((ours, theirs))
+                print(f"Run {seed}, {name}: {ours[0]:.3f} s, and {theirs[0]:.3f} s by the API", file=sys.stderr)
         runner.run(session.close())
     print(f"{'':16}{'program s':>10}{'API s':>8}{'hits':>8}{'best':>8}{'API hits':>10}{'client ms a call':>18}")
     for (name, calls), runs in rows.items():
