@@ -1,5 +1,6 @@
 """KV ownership and overlap races on a tiny model, with NaN in every free slot."""
 
+import json
 import random
 
 import pytest
@@ -46,7 +47,8 @@ def test_a_penalised_request_joins_a_running_batch(tiny_model):
 
 def test_eight_streams_in_a_pool_that_preempts(tiny_model):
     options = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logprobs": 1}
-    jobs = [job(i, [10 + i] * 5, 200, seed=i, **options) for i in range(8)]
+    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9]{3}the lazy dog){99}/"}]})
+    jobs = [job(i, [10 + i] * 5, 200, seed=i, grammar=grammar if i in (1, 6) else None, **options) for i in range(8)]
     driver = load(tiny_model, kv_tokens=512)
     results = driver.run(*jobs)
     assert driver.scheduler.stats().preemptions
