@@ -470,3 +470,14 @@ def test_forced_runs_as_graph_rows_equal_eager_steps(tiny_model):
         assert (ours.tokens, ours.forced) == (theirs.tokens, len(ours.tokens) - 2)
         assert [s.logprob for s in ours.logprobs] == pytest.approx([s.logprob for s in theirs.logprobs], abs=1e-4)
     assert min(replayed) <= 96 < max(replayed)
+
+
+def test_a_grammar_in_which_a_request_failed_is_compiled_again(tiny_engine):
+    from radixlm_srt.grammar.guide import Guide
+
+    compiler = tiny_engine._runtime.constraints._compiler
+    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /[0-9]{7}/"}]})
+    first = compiler.compile(grammar, False).result()
+    assert compiler.compile(grammar, False).result() is first
+    (guide := Guide(first, compiler.vocabulary, jump_forward=True)).follow(tiny_engine.tokenize("x")[-1], 9)
+    assert guide.ended == "error" and compiler.compile(grammar, False).result() is not first

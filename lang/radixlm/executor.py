@@ -11,6 +11,7 @@ from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
+from .backends.base import ROUTING
 from .backends.loop import CLOSED
 from .errors import BackendError, Cancelled
 from .ir import Call, Item, Json, Role
@@ -56,7 +57,7 @@ class Run:
         """The options of the next program that this one runs, unless that is given its own."""
         options = self.options
         seed = None if options.seed is None else derive_seed(options.seed, self._index, next(self._nestings))
-        routing = {name: options.sampling.get(name) for name in ("cache_salt", "priority")}
+        routing = {name: options.sampling.get(name) for name in ROUTING}
         return routing | {
             "backend": options.backend,
             "seed": seed,

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from .backends.base import Backend, choose_backend
+from .backends.base import ROUTING, Backend, choose_backend
 from .ir import Json
 from .primitives import checked
 
@@ -14,7 +14,7 @@ SAMPLING = {"max_new_tokens": "max_tokens"} | {
         *("max_tokens", "min_tokens", "n", "stop", "stop_token_ids", "stop_regex", "ignore_eos", "heal"),
         *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
         *("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"),
-        *("cache_salt", "priority"),
+        *ROUTING,
     )
 }
 SETTINGS = ("backend", "stream", "seed", "timeout", "chat_template_kwargs")

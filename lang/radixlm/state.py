@@ -215,10 +215,7 @@ class State:
         return Pending(steps) if self._awaits and not self._run.body.done.is_set else self._run.read(steps)
 
     def _join(self, calls: list[Call]) -> Any:
-        def steps() -> Steps[None]:
-            yield from self._run.ready(calls)
-
-        return self._read(steps())
+        return self._read(self._run.ready(calls))
 
     def _snapshot(self) -> tuple[Item, ...] | None:
         return None if self._outside else tuple(self._items)

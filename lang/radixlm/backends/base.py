@@ -11,6 +11,8 @@ from ..ir import Checkpoint, Json, Result
 from ..transcript import Template, Transcript
 from .loop import LoopThread
 
+ROUTING = ("cache_salt", "priority")  # the options that every request of a run carries, a select too
+
 OnText = Callable[[str, Json], None]  # new text, and the counts so far
 
 

@@ -12,7 +12,7 @@ from .. import runtime
 from ..errors import BackendError
 from ..ir import Checkpoint, Json, Result
 from ..transcript import Template
-from .base import Backend, OnText, Prompt
+from .base import ROUTING, Backend, OnText, Prompt
 from .http import HttpClient
 from .loop import LoopThread
 
@@ -24,9 +24,8 @@ SAMPLING_NAMES = {
     "seed": "sampling_seed",
     "grammar": "ebnf",
 }
-ROUTING_FIELDS = ("cache_salt", "priority")
 OUTER_FIELDS = (
-    *ROUTING_FIELDS,
+    *ROUTING,
     "heal",
     "return_logprob",
     "logprob_start_len",
@@ -74,7 +73,7 @@ class NativeBackend(Backend):
         return _result(prompt, "".join(texts), last)
 
     async def _score(self, prompt: Prompt, choices: tuple[str, ...], unconditional: bool, options: Json) -> Result:
-        fields = self._fields(prompt, options, ROUTING_FIELDS) | {"choices": choices, "unconditional": unconditional}
+        fields = self._fields(prompt, options, ROUTING) | {"choices": choices, "unconditional": unconditional}
         return _result(prompt, "", await self._ask("select", fields))
 
     def _release(self, lease: str) -> None:

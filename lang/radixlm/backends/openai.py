@@ -8,7 +8,7 @@ from os.path import commonprefix
 from ..errors import BackendError
 from ..ir import Json, Result
 from ..transcript import Message, Template
-from .base import Backend, OnText, Prompt
+from .base import ROUTING, Backend, OnText, Prompt
 from .http import HttpClient
 
 STANDARD = ("max_tokens", "stop", "temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed")
@@ -69,7 +69,7 @@ class OpenAI(Backend):
         return Result("".join(texts), meta)
 
     async def _score(self, prompt: Prompt, choices: tuple[str, ...], unconditional: bool, options: Json) -> Result:
-        _refuse_unsupported({key: options[key] for key in ("cache_salt", "priority") if key in options})
+        _refuse_unsupported({key: options[key] for key in ROUTING if key in options})
         if prompt.transcript.messages or unconditional or not prompt.text:
             raise _cannot("select in a conversation, with no text before it, or by unconditional likelihood")
         fields = {"prompt": [prompt.text + choice for choice in choices], "max_tokens": 0, "echo": True, "logprobs": 1}

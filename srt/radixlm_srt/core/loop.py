@@ -14,6 +14,7 @@ from .step import Masks, Runner, Step
 
 MAX_LANES = 12
 LANES_FROM = 16  # open requests. With fewer, masks cost less than compiling a grammar again.
+EARLY_COMMIT_FROM = 16  # masked rows in a step
 
 
 class Core:
@@ -52,7 +53,7 @@ class Core:
         if step:
             masks = self._masks(step)
             # If the device waits for the host, planning ahead gains nothing, and puts off forced tokens by a step.
-            overlap = overlap and not (masks and len(masks.job_ids) >= LANES_FROM and self.runner.is_idle())
+            overlap = overlap and not (masks and len(masks.job_ids) >= EARLY_COMMIT_FROM and self.runner.is_idle())
             self._in_flight = step, self.runner.sample(step, forward, masks)
         if not overlap:
             self._commit()

@@ -7,7 +7,6 @@ device reads that token from the request's row.
 import math
 import time
 from bisect import insort
-from collections.abc import Callable
 from itertools import count
 from operator import attrgetter
 
@@ -26,12 +25,10 @@ NOT_FINITE = "The model's logits were not finite. With float16 this is an overfl
 
 
 class Scheduler:
-    def __init__(
-        self, limits: Limits, prefix_cache: bool, lease_seconds: float, clock: Callable[[], float] = time.monotonic
-    ) -> None:
+    def __init__(self, limits: Limits, prefix_cache: bool, lease_seconds: float) -> None:
         self.limits = limits
         self.cache = KVCache(limits.kv_tokens, share=prefix_cache)
-        self.leases = Leases(self.cache.tree, limits.kv_tokens, lease_seconds, clock)
+        self.leases = Leases(self.cache.tree, limits.kv_tokens, lease_seconds, time.monotonic)
         # A request is waiting, running, or leaving: stopped, with its row held for a step in flight.
         self.requests: dict[int, Request] = {}
         self.waiting = WaitingQueue(self.cache.match_length)

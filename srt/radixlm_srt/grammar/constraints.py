@@ -34,11 +34,11 @@ class Constraints:
 
     def thought(self, prompt: Sequence[int]) -> Thought:
         """A model may begin a thought only where its template has just opened a reply."""
-        tail = self._tokenizer.decode(prompt).rstrip() if self.thinks else ""
-        reply = tail.rfind(self._reply_opening) if self._reply_opening else -1
-        if tail.endswith(OPEN) or (0 <= reply <= tail.rfind(OPEN) > tail.rfind(CLOSE)):
+        text = self._tokenizer.decode(prompt).rstrip() if self.thinks else ""
+        reply = text.rfind(self._reply_opening) if self._reply_opening else -1
+        if text.endswith(OPEN) or (0 <= reply <= text.rfind(OPEN) > text.rfind(CLOSE)):
             return "begun"
-        opened = self._reply_opening and tail.endswith(self._reply_opening) and not tail.endswith(CLOSE)
+        opened = self._reply_opening and text.endswith(self._reply_opening) and not text.endswith(CLOSE)
         return "optional" if opened else "none"
 
     def build(self, params: SamplingParams, tools: Tools | None, thought: Thought, lead: str = "") -> Constraint:

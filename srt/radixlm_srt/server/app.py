@@ -7,7 +7,7 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from datetime import datetime
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -29,10 +29,18 @@ from .openai_types import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from .openapi import request_body
 from .service import Call, Json, Service
 
-INLINE_BYTES = 4096  # a longer body is parsed and tokenised in a thread, to keep other streams moving
-INLINE_PROGRAM_BYTES = 2**17
-
 T = TypeVar("T")
+
+
+class Inline(NamedTuple):
+    """Which requests are handled on the event loop. The rest go to a thread, to keep other streams moving."""
+
+    most_bytes: int
+    is_quick: Callable[[Json], bool]
+
+
+API_INLINE = Inline(4096, COMPILED_FIELDS.isdisjoint)
+PROGRAM_INLINE = Inline(2**17, program.is_quick)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,14 +91,14 @@ def create_app(runtime: Runtime, config: ServerConfig) -> FastAPI:
 def _add_body_routes(app: FastAPI, service: Service, metrics: Metrics, max_queue: int) -> None:
     core = service.runtime.core
 
-    async def handle(request: Request, handler: Callable[[Service, Json], T]) -> T:
+    async def handle(request: Request, handler: Callable[[Service, Json], T], inline: Inline = API_INLINE) -> T:
         data = await read_body(request)
-        if handler in program.CALLS.values():
-            if len(data) <= INLINE_PROGRAM_BYTES and program.is_quick(fields := parse_json(data)):
-                return handler(service, fields)
-        elif len(data) <= INLINE_BYTES and COMPILED_FIELDS.isdisjoint(fields := parse_json(data)):
-            return handler(service, fields)
-        return await asyncio.to_thread(lambda: handler(service, parse_json(data)))
+        if len(data) > inline.most_bytes:
+            return await asyncio.to_thread(lambda: handler(service, parse_json(data)))
+        fields = parse_json(data)
+        return (
+            handler(service, fields) if inline.is_quick(fields) else await asyncio.to_thread(handler, service, fields)
+        )
 
     def check_room(choices: int) -> None:
         # An idle server takes any valid request, or a large one could never run.
@@ -100,12 +108,14 @@ def _add_body_routes(app: FastAPI, service: Service, metrics: Metrics, max_queue
     def described(body: type[Body] | None) -> dict[str, Any]:
         return {"openapi_extra": request_body(body, service)} if body else {"include_in_schema": False}
 
-    def add_generating(path: str, body: type[Body] | None, make_call: Callable[[Service, Json], Call]) -> None:
+    def add_generating(
+        path: str, body: type[Body] | None, make_call: Callable[[Service, Json], Call], inline: Inline = API_INLINE
+    ) -> None:
         @app.post(path, name=make_call.__name__, **described(body))
         async def route(request: Request) -> Response:
             arrival = time.perf_counter()
             check_room(1)
-            call = await handle(request, make_call)
+            call = await handle(request, make_call, inline)
             check_room(len(call.choices))
             metrics.arrived(call.choices, arrival)
             return GenerationResponse(call, core.submit(call.choices))
@@ -121,7 +131,7 @@ def _add_body_routes(app: FastAPI, service: Service, metrics: Metrics, max_queue
     add_answering("/tokenize", TokenizeBody, info.tokenize)
     add_answering("/detokenize", DetokenizeBody, info.detokenize)
     for name, make_call in program.CALLS.items():
-        add_generating(f"/_program/{name}", None, make_call)
+        add_generating(f"/_program/{name}", None, make_call, PROGRAM_INLINE)
     for name, answer in program.ANSWERS.items():
         add_answering(f"/_program/{name}", None, answer)
 
