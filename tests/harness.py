@@ -57,6 +57,7 @@ class Driver:
             result.forced += update.forced
             result.cached, result.finish = update.cached_tokens, update.finish
         check_accounts(self.scheduler)
+        check_groups(self.scheduler)
 
     def run(self, *jobs):
         for each in jobs:
@@ -98,6 +99,23 @@ def check_accounts(scheduler):
     assert evictable == cache.tree.evictable
     assert leased == scheduler.leases.tokens <= cache.size / 2
     assert sorted(slots) == list(range(1, cache.size + 1))
+
+
+def check_groups(scheduler):
+    """The groups, which are kept up to date row by row, are those that a fresh look at the tree gives."""
+    readers, wanted = defaultdict(set), defaultdict(int)
+    for request in scheduler.running:
+        for node in request.node.path():
+            readers[node].add(request.row)
+    for node, rows in readers.items():
+        assert node.readers == rows and node.end == sum(len(each.tokens) for each in node.path())
+        if len(rows) > 1:
+            wanted[frozenset(rows)] = max(wanted[frozenset(rows)], node.end)
+    groups = scheduler.sharing.groups()
+    assert len(groups) == len(wanted) and {frozenset(group.rows): group.end for group in groups} == wanted
+    for i, group in enumerate(groups):
+        holders = [at for at, other in enumerate(groups) if set(other.rows) > set(group.rows)]
+        assert group.parent == max(holders, default=-1) < i
 
 
 def load(model, **options):

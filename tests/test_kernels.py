@@ -1,47 +1,43 @@
-"""Each kernel against its reference. Without a GPU, Triton's interpreter runs them in float32."""
-
-import random
+"""Each kernel but attention, against its reference."""
 
 import numpy as np
 import pytest
 import torch
 
 from radixlm_kernels import linear, reference
-from radixlm_kernels.batch import Batch, Heads
-from radixlm_kernels.torch_attention import TorchAttention
+from radixlm_kernels.batch import Heads
+from tensors import DEVICE, DTYPES, assert_close, ints, randn, seeded  # noqa: F401
 
 fused = pytest.importorskip("radixlm_kernels.fused")
+fused_linear = pytest.importorskip("radixlm_kernels.fused_linear")
 fused_pick = pytest.importorskip("radixlm_kernels.fused_pick")
-
-DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-DTYPES = [torch.float32, *(pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16))]
-
-
-@pytest.fixture(autouse=True)
-def seeded():
-    torch.manual_seed(0)
-
-
-def randn(*shape, dtype=torch.float32):
-    return torch.randn(shape, device=DEVICE).to(dtype)
-
-
-def ints(values):
-    return torch.tensor(values, dtype=torch.int32, device=DEVICE)
-
-
-def assert_close(actual, wanted):
-    tolerance = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}[actual.dtype]
-    torch.testing.assert_close(actual.float(), wanted.float(), atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [48, 576, 4096])
-def test_add_norm(width, dtype):
-    x, residual, weight = randn(3, width, dtype=dtype), randn(3, width, dtype=dtype), randn(width, dtype=dtype)
-    total = residual.clone()
-    assert_close(fused.add_norm(x, residual, weight, 1e-5), reference.add_norm(x, total, weight, 1e-5))
-    assert_close(residual, total)
+def test_rms_norm(width, dtype):
+    x, weight = randn(3, width, dtype=dtype), randn(width, dtype=dtype)
+    assert_close(fused.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("inputs", "outputs", "biased"), [(48, 70, True), (576, 38, False), (14336, 6, True)])
+def test_fused_linear(inputs, outputs, biased, dtype):
+    weight = randn(outputs, inputs, dtype=dtype) * inputs**-0.5
+    bias, gains = randn(outputs, dtype=dtype) if biased else None, randn(inputs, dtype=dtype)
+    ours, plain = (
+        fused_linear.FusedLinear(weight, bias),
+        linear.Linear(weight.float(), bias.float() if biased else None),
+    )
+    norm = linear.Norm(gains, 1e-5)
+    for count in (1, 3, fused_linear.FEW_TOKENS + 1):
+        x, residual = randn(count, inputs, dtype=dtype), randn(count + 1, outputs, dtype=dtype)
+        assert_close(ours.normed(x, norm), plain.normed(x.float(), norm))
+        assert_close(ours.gated(x, norm) / 2, plain.gated(x.float(), norm) / 2)
+        wanted = residual.to(torch.float32, copy=True)
+        ours.add_to(residual[:count], x)
+        plain.add_to(wanted[:count], x.float())
+        assert_close(residual, wanted)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -103,69 +99,4 @@ def test_mask(dtype):
 @pytest.mark.skipif(not linear.has_onednn(torch.float32), reason="needs oneDNN")
 def test_onednn_linear():
     weight, bias, x = torch.randn(33, 20), torch.randn(33), torch.randn(5, 20)
-    assert_close(linear.onednn_linear(weight, bias)(x), x @ weight.T + bias)
-
-
-def random_step(rng, heads, dtype, longest):
-    """Rows that share nested prefixes, over a pool whose other slots hold NaN."""
-    free = rng.sample(range(12 * longest), 10 * longest)
-    paths, spans = [[]], []
-    for row in range(rng.randint(1, 10)):
-        base = rng.choice(paths)
-        path = base[: rng.choice([len(base), rng.randint(0, len(base))])][: longest - 1]
-        own = rng.randint(1, longest - len(path))
-        paths.append(path + [free.pop() for _ in range(own)])
-        spans.append((row, len(paths[-1]) - rng.choice([1, 1, min(own, 3), own]), len(paths[-1])))
-    spans.sort(key=lambda span: span[2] - span[1] > 1)
-    pool = randn(2, 12 * longest, heads.kv, heads.size, dtype=dtype)
-    pool[:, sorted(set(range(12 * longest)).difference(*paths))] = torch.nan
-    table = ints([path + [free[0]] * (longest - len(path)) for path in paths[1:]])
-    q = randn(sum(end - start for _, start, end in spans), heads.query, heads.size, dtype=dtype)
-    return Batch(*np.array(spans, np.int32).T.copy()), table, q, pool
-
-
-def plain_attention(batch, table, q, pool):
-    outputs = []
-    for queries, row, start, end in zip(q.double().split((batch.ends - batch.starts).tolist()), *batch, strict=True):
-        keys, values = pool[:, table[row, :end]].double().repeat_interleave(q.shape[1] // pool.shape[2], 2)
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) / q.shape[2] ** 0.5
-        future = torch.arange(end, device=DEVICE) > torch.arange(start, end, device=DEVICE)[:, None]
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(2), values))
-    return torch.cat(outputs)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("heads", [Heads(6, 2, 32), Heads(5, 1, 64), Heads(7, 1, 96), Heads(16, 1, 128)])
-def test_torch_attention(heads, dtype):
-    attention = TorchAttention(dtype, DEVICE)
-    for seed in range(8):
-        batch, table, q, pool = random_step(random.Random(seed), heads, dtype, longest=(40, 400)[seed % 2])
-        attention.plan(batch, table)
-        assert_close(attention(q, *pool), plain_attention(batch, table, q, pool))
-
-
-def test_torch_attention_gathers_a_shared_prefix_once_and_keeps_a_nan_to_its_row():
-    table = ints([[*range(1000), *range(1000 + 10 * row, 1010 + 10 * row)] for row in range(16)])
-    batch = Batch(*np.array([range(16), [1009] * 16, [1010] * 16], np.int32))
-    q, pool = randn(16, 4, 16), randn(2, 1160, 2, 16)
-    attention = TorchAttention(torch.float32, DEVICE)
-    attention.plan(batch, table)
-    assert [len(work.slots) for work in attention.work] == [1160]
-    pool[1, 1005] = torch.nan
-    out = attention(q, *pool)
-    assert out[0].isnan().all()
-    assert_close(out[1:], plain_attention(batch, table, q, pool)[1:])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("size", "dtype"), [(64, torch.bfloat16), (128, torch.bfloat16), (128, torch.float16)])
-@pytest.mark.parametrize("group", [1, 3, 5, 7, 16])
-def test_flashinfer_attention(group, size, dtype):
-    from radixlm_kernels.flashinfer_attention import FlashInferAttention, make_workspace
-
-    heads = Heads(2 * group, 2, size)
-    attention = FlashInferAttention(heads, dtype, make_workspace(heads, DEVICE), ints([0] * 20_000))
-    for seed in range(6):
-        batch, table, q, pool = random_step(random.Random(seed), heads, dtype, longest=(40, 1500)[seed % 2])
-        attention.plan(batch, table)
-        assert_close(attention(q, *pool), plain_attention(batch, table, q, pool))
+    assert_close(linear.OneDnnLinear(weight, bias)(x), x @ weight.T + bias)

@@ -54,6 +54,10 @@ class FakeRunner:
         return result, self.queue[-1]
 
     def _read(self, step, result):
+        spans = {span.row: span for span in step.spans}
+        for end, _, rows in step.groups:
+            prefixes = {tuple(self.kv[slot] for slot in self.slots[row][:end]) for row in rows if row in spans}
+            assert len(prefixes) <= 1 and all(len(prefix) == end for prefix in prefixes)
         for span in step.spans:
             tokens, read = self.tokens[span.row], [self.kv[slot] for slot in self.slots[span.row]]
             if span.scored:

@@ -1,5 +1,6 @@
 """What an attention kernel is told about a step, and how host arrays reach the device."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -7,7 +8,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+LONG_SPAN = 128  # tokens. FlashInfer's prefill kernel works in tiles of this many, and wastes what they lack.
+
 Ints = NDArray[np.int32]
+# (end, parent, rows): those rows have the same first `end` tokens. A parent is an earlier group that holds them, or -1.
+Groups = Sequence[tuple[int, int, tuple[int, ...]]]
 
 
 class Heads(NamedTuple):
@@ -17,7 +22,7 @@ class Heads(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """Span i computes positions ``starts[i]:ends[i]`` of row ``rows[i]``. One-token spans come first."""
+    """Span i computes positions ``starts[i]:ends[i]`` of row ``rows[i]``. The shortest come first."""
 
     rows: Ints
     starts: Ints
@@ -25,16 +30,26 @@ class Batch(NamedTuple):
 
 
 class Attention(Protocol):
-    def plan(self, batch: Batch, table: Tensor) -> None:
-        """Prepare one step. ``table[row, position]`` is a KV slot, and already holds the step's new ones."""
+    """It is made with the table in which ``[row, position]`` is a KV slot."""
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    def plan(self, batch: Batch, groups: Groups, tokens: int) -> None:
+        """Prepare one step, whose slots are in the table. Any ``tokens`` beyond the batch's are a graph's padding."""
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
         """Attend ``q[token, head, :]`` causally over one layer's ``keys[slot, head, :]`` and ``values``."""
 
 
-def offsets(lengths: Ints) -> Ints:
+def offsets(lengths: NDArray[Any]) -> Ints:
     result = np.zeros(len(lengths) + 1, np.int32)
-    np.cumsum(lengths, out=result[1:])
+    lengths.cumsum(out=result[1:])
+    return result
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """Each ``range(start, start + length)``, end to end."""
+    bounds = offsets(lengths)
+    result = np.arange(bounds[-1], dtype=np.int32)
+    result += (starts - bounds[:-1]).repeat(lengths)
     return result
 
 

@@ -1,14 +1,14 @@
-"""Paged attention on FlashInfer: its decode kernel for one-token spans, its prefill kernel for the rest."""
-
-from concurrent.futures import ThreadPoolExecutor
+"""Paged attention on FlashInfer: its prefill kernel for long spans, and its decode kernel for the plain path."""
 
 import flashinfer
 import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import Batch, Heads, Ints, offsets, staged, upload
+from .batch import Batch, Groups, Heads, Ints, offsets, staged, upload
 from .fused import gather_pages
+
+GATHERED_TOKENS = 2**15
 
 
 def prefill_backend(device: torch.device) -> str:
@@ -22,74 +22,84 @@ def make_workspace(heads: Heads, device: torch.device) -> Tensor:
     return torch.empty(2 * tiles * 128 * (heads.size + 1) * 4, dtype=torch.uint8, device=device)
 
 
-def compile_kernels(heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
-    """Build, or load from FlashInfer's cache, both kernels at once. Raises where that cannot be done."""
-
-    def plan(length: int) -> None:
-        with torch.cuda.device(device):
-            table = torch.zeros(1, 16, dtype=torch.int32, device=device)
-            attention = FlashInferAttention(heads, dtype, make_workspace(heads, device), torch.zeros_like(table[0]))
-            attention.plan(Batch(*np.array([[0], [0], [length]], np.int32)), table)
-            torch.cuda.synchronize()
-
-    plan_lengths = (1, 2)
-    with ThreadPoolExecutor() as threads:
-        list(threads.map(plan, plan_lengths))
+def build(kind: "type[Prefill | Decode]", heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+    """Compile one kernel, or load it from FlashInfer's cache. Raises where that cannot be done."""
+    with torch.cuda.device(device):
+        table = torch.zeros(1, 16, dtype=torch.int32, device=device)
+        attention = kind(heads, dtype, make_workspace(heads, device), table)
+        attention.plan(Batch(*np.array([[0], [0], [1]], np.int32)), (), 1)
+        torch.cuda.synchronize()
 
 
-class FlashInferAttention:
-    """With ``graph_rows``, serves exactly that many one-token spans from buffers that a CUDA graph can capture.
+def _paging(table: Tensor, rows: Ints, ends: Ints, pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Lists the rows' slots in ``pages``. plan() blocks unless that is on the device, and the rest on the host."""
+    bounds, device = offsets(ends), table.device
+    layout = upload(np.concatenate([rows, bounds]), device)
+    gather_pages(table, layout[: len(rows)], layout[len(rows) :], pages)
+    return staged(bounds, device), pages[: bounds[-1]], staged(np.ones_like(rows), device)
 
-    ``pages`` must have room for every position of every row: shared slots are listed once per reader.
+
+class Prefill:
+    def __init__(self, heads: Heads, dtype: torch.dtype, workspace: Tensor, table: Tensor) -> None:
+        self._heads, self._dtype, self._table = heads, dtype, table
+        backend = prefill_backend(table.device)
+        self._paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
+        self._ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, backend=backend)
+        self._gathered: Tensor | None = None
+
+    def plan(self, batch: Batch, groups: Groups, tokens: int) -> None:
+        queries = staged(offsets(batch.ends - batch.starts), self._table.device)
+        bounds, pages, last = _paging(self._table, batch.rows, batch.ends, self._table.new_empty(batch.ends.sum()))
+        self._gathered = pages if len(pages) <= GATHERED_TOKENS and tokens >= 2048 * len(batch.rows) else None
+        if self._gathered is None:
+            self._paged.plan(queries, bounds, pages, last, *self._heads, 1, causal=True, q_data_type=self._dtype)
+        else:
+            self._ragged.plan(queries, bounds, *self._heads, causal=True, q_data_type=self._dtype)
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+        if self._gathered is None:
+            self._paged.run(q, (keys, values), out=out)
+        else:
+            self._ragged.run(q, keys.index_select(0, self._gathered), values.index_select(0, self._gathered), out=out)
+
+
+class Decode:
+    """One-token spans, each of which reads all its keys. With ``graph``, a fixed number of them.
+
+    That is the number and a buffer as large as the table: shared slots are listed once for each reader.
     """
 
     def __init__(
-        self, heads: Heads, dtype: torch.dtype, workspace: Tensor, pages: Tensor, graph_rows: int | None = None
+        self,
+        heads: Heads,
+        dtype: torch.dtype,
+        workspace: Tensor,
+        table: Tensor,
+        graph: tuple[int, Tensor] | None = None,
     ) -> None:
-        self._heads, self._dtype, self._pages, self._device = heads, dtype, pages, pages.device
-        self._decodes = 0
-        self._decode_planned = torch.cuda.Event()
-        fixed = {}
-        if graph_rows is None:
-            backend = prefill_backend(self._device)
-            self._prefill = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
-        else:
-            fixed = {
-                "use_cuda_graph": True,
-                "paged_kv_indptr_buffer": pages.new_zeros(graph_rows + 1),
-                "paged_kv_indices_buffer": pages,
-                "paged_kv_last_page_len_buffer": pages.new_ones(graph_rows),
-            }
+        self._heads, self._dtype, self._table, self._graph = heads, dtype, table, graph
+        self._planned = torch.cuda.Event()
+        fixed = graph and {
+            "use_cuda_graph": True,
+            "paged_kv_indptr_buffer": table.new_zeros(graph[0] + 1),
+            "paged_kv_indices_buffer": graph[1],
+            "paged_kv_last_page_len_buffer": table.new_ones(graph[0]),
+        }
         # The tensor-core kernel takes any GQA group size.
-        self._decode = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-            workspace, use_tensor_cores=True, backend="fa2", **fixed
+        self._wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+            workspace, use_tensor_cores=True, backend="fa2", **fixed or {}
         )
 
-    def plan(self, batch: Batch, table: Tensor) -> None:
-        spans, lengths, bounds = len(batch.rows), batch.ends - batch.starts, offsets(batch.ends)
-        layout = upload(np.concatenate([batch.rows, bounds]), self._device)
-        gather_pages(table, layout[:spans], layout[spans:], self._pages)
-        decodes = self._decodes = int(np.count_nonzero(lengths == 1))
-        if decodes:
-            # The wrapper rewrites one pinned buffer unguarded. The last copy from it was queued
-            # ahead of the step now running, so this does not wait for that step.
-            self._decode_planned.synchronize()
-            self._decode.plan(*self._paging(bounds[: decodes + 1]), *self._heads, 1, q_data_type=self._dtype)
-            self._decode_planned.record()
-        if decodes < spans:
-            queries = staged(offsets(lengths[decodes:]), self._device)
-            paging = self._paging(bounds[decodes:])
-            self._prefill.plan(queries, *paging, *self._heads, 1, causal=True, q_data_type=self._dtype)
+    def plan(self, batch: Batch, groups: Groups, tokens: int) -> None:
+        padding = np.ones(tokens - len(batch.rows), np.int32)  # It reads one key of the table's last row.
+        rows = np.concatenate([batch.rows, padding * (len(self._table) - 1)])
+        ends = np.concatenate([batch.ends, padding])
+        paging = _paging(self._table, rows, ends, self._graph[1] if self._graph else self._table.new_empty(ends.sum()))
+        # The wrapper rewrites one pinned buffer unguarded. The last copy from it was queued
+        # ahead of the step now running, so this does not wait for that step.
+        self._planned.synchronize()
+        self._wrapper.plan(*paging, *self._heads, 1, q_data_type=self._dtype)
+        self._planned.record()
 
-    def _paging(self, bounds: Ints) -> tuple[Tensor, Tensor, Tensor]:
-        # plan() blocks unless offsets and lengths are on the host and page indices on the device.
-        last_page_lengths = staged(np.ones(len(bounds) - 1, np.int32), self._device)
-        return staged(bounds - bounds[0], self._device), self._pages[bounds[0] : bounds[-1]], last_page_lengths
-
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        out, decodes = torch.empty_like(q), self._decodes
-        if decodes:
-            self._decode.run(q[:decodes], (keys, values), out=out[:decodes])
-        if decodes < len(q):
-            self._prefill.run(q[decodes:], (keys, values), out=out[decodes:])
-        return out
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+        self._wrapper.run(q, (keys, values), out=out)

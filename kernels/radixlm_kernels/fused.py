@@ -1,7 +1,7 @@
 """Triton kernels for a decoder layer. `reference` says what each computes.
 
-On Hopper and later they are launched while the kernel before them drains (programmatic dependent
-launch), so each must call `await_inputs` before it touches memory.
+On Hopper and later a kernel starts while those ahead of it still run (programmatic dependent launch). Until
+it calls `await_inputs`, it may read only what no kernel of the forward pass writes, and may write nothing.
 """
 
 from functools import cache
@@ -22,16 +22,20 @@ def early_launch(device: torch.device) -> dict[str, Any]:
 
 
 @triton.jit
-def await_inputs(EARLY: tl.constexpr) -> None:
+def release_next(EARLY: tl.constexpr) -> None:
     if EARLY:
-        gdc_wait()
         gdc_launch_dependents()
 
 
 @triton.jit
-def _add_norm(
+def await_inputs(EARLY: tl.constexpr) -> None:
+    if EARLY:
+        gdc_wait()
+
+
+@triton.jit
+def _rms_norm(
     x: tl.tensor,
-    residual: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     eps: float,
@@ -39,24 +43,22 @@ def _add_norm(
     BLOCK: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    release_next(EARLY)
     columns = tl.arange(0, BLOCK)
     inside = columns < WIDTH
     at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gains = tl.load(weight + columns, inside)
     await_inputs(EARLY)
-    scale = tl.load(weight + columns, inside).to(tl.float32)
-    total = tl.load(x + at, inside, 0).to(tl.float32) + tl.load(residual + at, inside, 0).to(tl.float32)
-    total = total.to(residual.dtype.element_ty)
-    tl.store(residual + at, total, inside)
-    total = total.to(tl.float32)
-    tl.store(out + at, total * tl.rsqrt(tl.sum(total * total) / WIDTH + eps) * scale, inside)
+    row = tl.load(x + at, inside, 0).to(tl.float32)
+    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gains.to(tl.float32), inside)
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     count, width = x.shape
     out = torch.empty_like(x)
     block = triton.next_power_of_2(width)
     warps = min(max(block // 512, 4), 16)
-    _add_norm[(count,)](x, residual, weight, out, eps, width, block, num_warps=warps, **early_launch(x.device))
+    _rms_norm[(count,)](x, weight, out, eps, width, block, num_warps=warps, **early_launch(x.device))
     return out
 
 
@@ -79,19 +81,23 @@ def _rope_store(
     HALF: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
+    release_next(EARLY)
     token = tl.program_id(0).to(tl.int64)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
     column = tl.arange(0, HALF)[None, :]
     in_head = column < SIZE // 2
     inside = in_head & (head < Q + 2 * KV)
     is_q, is_v = head < Q, head >= Q + KV
+    slot = tl.load(slots + token).to(tl.int64)
+    rotation = rotations + tl.load(positions + token).to(tl.int64) * SIZE + column
+    cos, sin = tl.load(rotation, in_head), tl.load(rotation + SIZE // 2, in_head)
+    if head_norms is not None:
+        weight = head_norms + tl.where(is_q, 0, SIZE) + column
+        low_gains, high_gains = tl.load(weight, inside), tl.load(weight + SIZE // 2, inside)
     await_inputs(EARLY)
     source = qkv + (token * (Q + 2 * KV) + head) * SIZE + column
     low = tl.load(source, inside, 0).to(tl.float32)
     high = tl.load(source + SIZE // 2, inside, 0).to(tl.float32)
-    slot = tl.load(slots + token).to(tl.int64)
-    rotation = rotations + tl.load(positions + token).to(tl.int64) * SIZE + column
-    cos, sin = tl.load(rotation, in_head), tl.load(rotation + SIZE // 2, in_head)
 
     target = values + (slot * KV + head - Q - KV) * SIZE + column
     tl.store(target, low, inside & is_v)
@@ -99,9 +105,7 @@ def _rope_store(
 
     if head_norms is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + eps)[:, None]
-        weight = head_norms + tl.where(is_q, 0, SIZE) + column
-        low = low * scale * tl.load(weight, inside).to(tl.float32)
-        high = high * scale * tl.load(weight + SIZE // 2, inside).to(tl.float32)
+        low, high = low * scale * low_gains.to(tl.float32), high * scale * high_gains.to(tl.float32)
     low, high = low * cos - high * sin, high * cos + low * sin
 
     target = q + (token * Q + head) * SIZE + column
@@ -137,6 +141,7 @@ def rope_store(
 def _silu_mul(
     gate_up: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
 ) -> None:
+    release_next(EARLY)
     blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token = (tl.program_id(0) // blocks).to(tl.int64)
     columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)

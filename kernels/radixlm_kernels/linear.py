@@ -1,25 +1,53 @@
-"""Linear layers, with the weights laid out once for the library that multiplies them."""
+"""Linear layers in plain torch: the CPU's path, and the definition that `fused_linear` is tested against."""
 
 import platform
-from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-Linear = Callable[[Tensor], Tensor]
+from .reference import rms_norm, silu_mul
 
 
-def plain_linear(weight: Tensor, bias: Tensor | None) -> Linear:
-    return partial(F.linear, weight=weight, bias=bias)
+class Norm(NamedTuple):
+    weight: Tensor
+    eps: float
 
 
-def onednn_linear(weight: Tensor, bias: Tensor | None) -> Linear:
+class Linear:
+    """A matrix, with the steps that a decoder puts around one, so that a subclass can fuse them."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight, self.bias = weight, bias
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        result = self._multiply(x)
+        return result if out is None else out.copy_(result)
+
+    def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
+        return self(rms_norm(x, *norm), out)
+
+    def gated(self, x: Tensor, norm: Norm) -> Tensor:
+        """SiLU of the first half of `normed`, times its second half."""
+        return silu_mul(self.normed(x, norm))
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        residual += self(x)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+
+class OneDnnLinear(Linear):
     """torch's own call packs the weights again each time, which costs more than a small batch's product."""
-    packed = torch.ops.mkldnn._reorder_linear_weight(weight, 16)
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-    return lambda x: multiply(x, packed, bias, "none", [], "")
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias)
+
+    def _multiply(self, x: Tensor) -> Tensor:
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, self.weight, self.bias, "none", [], "")
+        return product
 
 
 def has_onednn(dtype: torch.dtype) -> bool:
@@ -27,7 +55,7 @@ def has_onednn(dtype: torch.dtype) -> bool:
         return False
     # The operators are private to torch, and a processor may lack the dtype: try them.
     try:
-        onednn_linear(torch.ones(16, 16, dtype=dtype), None)(torch.ones(1, 16, dtype=dtype))
+        OneDnnLinear(torch.ones(16, 16, dtype=dtype), None)(torch.ones(1, 16, dtype=dtype))
     except (AttributeError, RuntimeError):
         return False
     return True

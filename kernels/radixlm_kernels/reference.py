@@ -9,12 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-def add_norm(x: Tensor, residual: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """Add ``x`` to ``residual`` in place, and return the RMS norm of the sum."""
-    return _norm(residual.add_(x), weight, eps)
-
-
-def _norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     wide = x.float()
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).mul_(weight).to(x.dtype)
 
@@ -38,7 +33,8 @@ def rope_store(
     heads = qkv.unflatten(1, (-1, size))
     qk = heads[:, :-kv_heads].float()
     if head_norms is not None:
-        qk = torch.cat([_norm(qk[:, :-kv_heads], head_norms[0], eps), _norm(qk[:, -kv_heads:], head_norms[1], eps)], 1)
+        q, k = qk[:, :-kv_heads], qk[:, -kv_heads:]
+        qk = torch.cat([rms_norm(q, head_norms[0], eps), rms_norm(k, head_norms[1], eps)], 1)
     cos, sin = rotations[positions].unsqueeze(1).chunk(2, -1)
     low, high = qk.chunk(2, -1)
     qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)

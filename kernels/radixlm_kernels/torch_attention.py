@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .batch import Batch, Ints, offsets
+from .batch import Batch, Groups, Ints, offsets
 
 # The cost model counts query-key pairs.
 GATHER_COST = 16  # of copying one key
@@ -70,17 +70,20 @@ def _group(spans: list[_Span]) -> list[_Group]:
 
 
 class TorchAttention:
-    def __init__(self, dtype: torch.dtype, device: torch.device) -> None:
-        self._dtype, self._device = dtype, device
+    def __init__(self, dtype: torch.dtype, table: Tensor, share: bool) -> None:
+        self._dtype, self._table, self._device, self._share = dtype, table, table.device, share
         self.work: list[_Work] = []
 
-    def plan(self, batch: Batch, table: Tensor) -> None:
+    def plan(self, batch: Batch, groups: Groups, tokens: int) -> None:
         firsts = offsets(batch.ends - batch.starts)[:-1].tolist()
         spans = [
-            _Span(first, start, table[row, :end].cpu().numpy())
+            _Span(first, start, self._table[row, :end].cpu().numpy())
             for first, row, start, end in zip(firsts, *(column.tolist() for column in batch), strict=True)
         ]
-        self.work = [self._prepare(group) for group in _group(spans)]
+        self.work = [self._prepare(group) for group in _group(spans)] if self._share else self._apart(spans)
+
+    def _apart(self, spans: list[_Span]) -> list[_Work]:
+        return [self._prepare(_Group().add(span, 0)) for span in spans]
 
     def _prepare(self, group: _Group) -> _Work:
         visible = np.zeros((group.queries, group.keys), np.bool_)
@@ -104,15 +107,13 @@ class TorchAttention:
             blocks.append((torch.from_numpy(query[block]).to(self._device), mask))
         return _Work(group.spans, torch.from_numpy(np.concatenate(slots)).to(self._device), blocks)
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        out = q.new_empty(q.shape)
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
         for work in self.work:
             _attend(work, q, keys, values, out)
         # A mask does not stop a NaN (0 * NaN), so one span's NaN has reached its whole group: part them.
         if len(self.work) < sum(len(work.spans) for work in self.work) and out.sum().isnan():
-            self.work = [self._prepare(_Group().add(span, 0)) for work in self.work for span in work.spans]
-            return self(q, keys, values)
-        return out
+            self.work = self._apart([span for work in self.work for span in work.spans])
+            self(q, keys, values, out)
 
 
 def _attend(work: _Work, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:

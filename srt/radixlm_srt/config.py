@@ -1,7 +1,7 @@
 """An engine's settings. Both processes read the same frozen object."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 from .errors import StartupError
 
@@ -27,6 +27,7 @@ class EngineConfig:
     overlap: bool = True
     prefix_cache: bool = True
     cuda_graphs: bool = True
+    tree_attention: bool = True
     jump_forward: bool = True
     quiet: bool = False
 
@@ -47,6 +48,6 @@ class EngineConfig:
             raise StartupError(f"memory_fraction must be a float over 0 and at most 1, not {fraction!r}")
         if not (type(self.lease_seconds) in (int, float) and 0 <= self.lease_seconds < 2**31):
             raise StartupError(f"lease_seconds must be a number from 0 to 2**31, not {self.lease_seconds!r}")
-        for name in ("random_weights", "overlap", "prefix_cache", "cuda_graphs", "jump_forward", "quiet"):
+        for name in (field.name for field in fields(self) if field.type is bool):
             if not isinstance(getattr(self, name), bool):
                 raise StartupError(f"{name} must be True or False, not {getattr(self, name)!r}")

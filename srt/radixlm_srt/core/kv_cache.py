@@ -4,7 +4,7 @@ from array import array
 
 import numpy as np
 
-from .radix_tree import RadixTree
+from .radix_tree import Node, RadixTree
 from .request import Request
 
 PADDING_SLOT = 0  # written by the filler rows of a CUDA graph, and never handed out
@@ -39,8 +39,8 @@ class KVCache:
         request.slots += slots
         return slots
 
-    def publish(self, request: Request) -> None:
-        """Hand the tree the slots of a request's known tokens, whose KV writes are queued by now.
+    def publish(self, request: Request) -> Node:
+        """Hand the tree the slots of a request's known tokens, whose KV writes are queued by now. Returns its node.
 
         Where the tree has some of them already, the row still reads its own copies, so those stay until `release`.
         """
@@ -48,13 +48,14 @@ class KVCache:
         start, salt = request.shared, request.job.cache_salt
         end = min(len(request.slots), len(request.tokens), request.sound)
         if not self._share or request.alone or start == end:
-            return
+            return request.node
         request.node, known = self.tree.descend(request.node, request.tokens[start:end], salt)
         request.duplicates += request.slots[start : start + len(known)]
         start += len(known)
         if start < end:
             request.node = self.tree.append(request.node, request.tokens[start:end], request.slots[start:end], salt)
         request.shared = end
+        return request.node
 
     def isolate(self, request: Request) -> None:
         """A NaN spreads backwards within a span, so nothing on this request's path can be trusted."""

@@ -16,9 +16,11 @@ class Node:
     key: Key
     tokens: "array[int]"
     slots: "array[int]"
+    end: int  # the tokens from the root to this node's last
     children: "dict[Key, Node]" = field(default_factory=dict)
     locks: int = 0  # held on this node or below it
     leases: int = 0  # those of the locks that leases hold
+    readers: set[int] = field(default_factory=set)  # the running rows among the holders
 
     def path(self) -> Iterator["Node"]:
         """Upwards from this node, without the root."""
@@ -32,7 +34,7 @@ class RadixTree:
     """A holder locks one node, and with it the path to the root. What is unlocked can be evicted."""
 
     def __init__(self) -> None:
-        self.root = Node(None, 0, array("i"), array("i"))
+        self.root = Node(None, 0, array("i"), array("i"), 0)
         self.evictable = 0
         # Least recently used first. A parent is never unlocked before its children, so the first is a leaf.
         self._unlocked: OrderedDict[Node, None] = OrderedDict()
@@ -55,7 +57,7 @@ class RadixTree:
     def append(self, node: Node, tokens: "array[int]", slots: "array[int]", salt: str) -> Node:
         """Take over ``slots`` as a new leaf of ``node``, and move a lock from there to it."""
         key = self._key(node, tokens[0], salt)
-        node.children[key] = Node(node, key, tokens, slots, locks=1)
+        node.children[key] = Node(node, key, tokens, slots, node.end + len(tokens), locks=1)
         return node.children[key]
 
     def unlock(self, node: Node) -> None:
@@ -95,7 +97,8 @@ class RadixTree:
     def _split(self, node: Node, length: int) -> Node:
         """The lower part stays ``node``, so that its holders and its place in the eviction order stay right."""
         assert node.parent is not None
-        upper = Node(node.parent, node.key, node.tokens[:length], node.slots[:length], {}, node.locks, node.leases)
+        upper = Node(node.parent, node.key, node.tokens[:length], node.slots[:length], node.parent.end + length)
+        upper.locks, upper.leases, upper.readers = node.locks, node.leases, set(node.readers)
         node.parent.children[node.key] = upper
         del node.tokens[:length], node.slots[:length]
         node.parent, node.key = upper, node.tokens[0]
@@ -106,6 +109,7 @@ class RadixTree:
         assert leaf.parent is not None
         slots = leaf.slots[-count:]
         del leaf.tokens[-count:], leaf.slots[-count:]
+        leaf.end -= len(slots)
         self.evictable -= len(slots)
         if not leaf.slots:
             del leaf.parent.children[leaf.key], self._unlocked[leaf]

@@ -17,6 +17,7 @@ from ..outputs import FinishReason, Logprob
 from .kv_cache import KVCache
 from .leases import Leases
 from .request import Request
+from .sharing import Sharing
 from .step import NewRow, Span, Step, StepResult
 from .waiting import WaitingQueue
 
@@ -29,6 +30,7 @@ class Scheduler:
         self.limits = limits
         self.cache = KVCache(limits.kv_tokens, share=prefix_cache)
         self.leases = Leases(self.cache.tree, limits.kv_tokens, lease_seconds, time.monotonic)
+        self.sharing = Sharing()
         # A request is waiting, running, or leaving: stopped, with its row held for a step in flight.
         self.requests: dict[int, Request] = {}
         self.waiting = WaitingQueue(self.cache.match_length)
@@ -116,8 +118,8 @@ class Scheduler:
                 budget -= length
                 if not budget or not self.free_rows:
                     break
-        spans.sort(key=lambda span: span.end - span.start > 1)
-        return Step(tuple(new_rows), tuple(spans)) if spans else None
+        spans.sort(key=lambda span: span.end - span.start)
+        return Step(tuple(new_rows), tuple(spans), self.sharing.groups()) if spans else None
 
     def _admit(self, request: Request) -> bool:
         """Needs room for the prompt, not for max_tokens: if the pool runs out later, someone is preempted."""
@@ -150,7 +152,7 @@ class Scheduler:
         end = start + length
         slots = self.cache.grow(request, length)
         if start < request.prefill_end:
-            self.cache.publish(request)
+            self.sharing.join(request.row, self.cache.publish(request))
         scored = None
         if request.score_from is not None and request.score_from < end:
             last = (request.prompt_length if request.job.logprobs is None else len(request.tokens)) - 1
@@ -255,8 +257,10 @@ class Scheduler:
         """Take a request out of the batch: finished, aborted or preempted."""
         self.running.remove(request)
         self.leaving.add(request)
+        assert request.node is not None
+        self.sharing.leave(request.row, request.node)
         self.cache.publish(request)  # Now, not at release: the next turn may arrive before that.
-        if request.lease and request.node and request.finished and not request.alone:
+        if request.lease and request.finished and not request.alone:
             self.leases.hold(request.lease, request.node)
         if not request.in_flight:
             self._release(request)

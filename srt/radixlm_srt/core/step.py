@@ -29,11 +29,20 @@ class NewRow(NamedTuple):
     cached_slots: "array[int]"
 
 
+class Group(NamedTuple):
+    """Rows that have the same first ``end`` tokens. Each has their KV, or writes it in this step."""
+
+    end: int
+    parent: int  # the index of the smallest group that holds this one and comes before it, or -1
+    rows: tuple[int, ...]  # Some may have no span in the step.
+
+
 class Step(NamedTuple):
     """A span may read slots that another span of the same step writes: a layer stores KV before it attends."""
 
     new_rows: tuple[NewRow, ...]
-    spans: tuple[Span, ...]  # those of one token first
+    spans: tuple[Span, ...]  # the shortest first
+    groups: tuple[Group, ...]
 
 
 class Masks(NamedTuple):

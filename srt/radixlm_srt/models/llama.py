@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radixlm_kernels.batch import Attention
 from radixlm_kernels.choose import Kernels
-from radixlm_kernels.linear import Linear
+from radixlm_kernels.linear import Linear, Norm
 
 from ..model_config import ModelConfig
 
@@ -33,7 +33,7 @@ class Layer:
 
         hidden, inner, size = config.hidden, config.intermediate, config.head_size
         q, kv = config.heads * size, config.kv_heads * size
-        self.attention_norm = weights.get(f"{prefix}.input_layernorm.weight", hidden)
+        self.attention_norm = Norm(weights.get(f"{prefix}.input_layernorm.weight", hidden), config.eps)
         self.qkv = linear(
             hidden, config.qkv_bias, {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
         )
@@ -41,7 +41,7 @@ class Layer:
         if config.head_norms:
             self.head_norms = torch.stack([weights.get(f"{prefix}.self_attn.{x}_norm.weight", size) for x in "qk"])
         self.out = linear(q, config.out_bias, {"self_attn.o_proj": hidden})
-        self.mlp_norm = weights.get(f"{prefix}.post_attention_layernorm.weight", hidden)
+        self.mlp_norm = Norm(weights.get(f"{prefix}.post_attention_layernorm.weight", hidden), config.eps)
         self.gate_up = linear(hidden, config.mlp_bias, {"mlp.gate_proj": inner, "mlp.up_proj": inner})
         self.down = linear(inner, config.mlp_bias, {"mlp.down_proj": hidden})
 
@@ -53,21 +53,24 @@ class Llama:
         # A tied checkpoint may store the matrix under either name, or under both.
         self.embedding = weights.get(HEAD if config.tied and not weights.has(EMBEDDING) else EMBEDDING, *shape)
         head = self.embedding if config.tied and not weights.has(HEAD) else weights.get(HEAD, *shape)
-        self.logits = kernels.linear(self.embedding if torch.equal(head, self.embedding) else head, None)
+        self.head = kernels.linear(self.embedding if torch.equal(head, self.embedding) else head, None)
         self.layers = [Layer(config, kernels, weights, f"model.layers.{i}") for i in range(config.layers)]
-        self.norm = weights.get("model.norm.weight", config.hidden)
+        self.norm = Norm(weights.get("model.norm.weight", config.hidden), config.eps)
 
     def forward(
         self, tokens: Tensor, positions: Tensor, slots: Tensor, rotations: Tensor, kv: Tensor, attention: Attention
     ) -> Tensor:
         """Write each token's keys and values to ``kv[layer, :, slot]``, and return the final hidden states."""
-        kernels, eps = self.kernels, self.config.eps
+        rope_store, eps = self.kernels.rope_store, self.config.eps
         x = F.embedding(tokens, self.embedding)
-        residual = torch.zeros_like(x)
+        attended = x.new_empty(len(x), self.config.heads, self.config.head_size)
         for layer, (keys, values) in zip(self.layers, kv, strict=True):
-            x = kernels.add_norm(x, residual, layer.attention_norm, eps)
-            q = kernels.rope_store(layer.qkv(x), positions, slots, rotations, layer.head_norms, eps, keys, values)
-            x = layer.out(attention(q, keys, values).flatten(1))
-            x = kernels.add_norm(x, residual, layer.mlp_norm, eps)
-            x = layer.down(kernels.silu_mul(layer.gate_up(x)))
-        return kernels.add_norm(x, residual, self.norm, eps)
+            qkv = layer.qkv.normed(x, layer.attention_norm)
+            q = rope_store(qkv, positions, slots, rotations, layer.head_norms, eps, keys, values)
+            attention(q, keys, values, attended)
+            layer.out.add_to(x, attended.flatten(1))
+            layer.down.add_to(x, layer.gate_up.gated(x, layer.mlp_norm))
+        return x
+
+    def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
+        return self.head.normed(hidden, self.norm, out)

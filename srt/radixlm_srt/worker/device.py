@@ -56,9 +56,7 @@ def free_memory(device: torch.device) -> int:
     return free
 
 
-def measure_device(
-    linear: Callable[[torch.Tensor, None], Linear], dtype: torch.dtype, device: torch.device
-) -> dict[str, float]:
+def measure_device(linear: type[Linear], dtype: torch.dtype, device: torch.device) -> dict[str, float]:
     """The best rates seen for reading memory and for multiplying matrices: the device's physical limits."""
 
     def best_seconds(work: Callable[[], object]) -> float:

@@ -1,4 +1,4 @@
-"""CUDA graphs for steps in which every token is a row of its own."""
+"""CUDA graphs, each for the steps of up to some number of tokens."""
 
 from bisect import bisect_left
 from collections.abc import Callable
@@ -10,11 +10,11 @@ from tqdm import tqdm
 
 from radixlm_kernels.batch import Attention
 
-WIDE_SIZES = (768, 1024, 1536, 2048, 3072, 4096)  # for forced runs, which can outnumber the requests
+WIDE_SIZES = (32, 64, 128, 256, 512, 640, 768, 1024, 1536, 2048, 3072, 4096)  # for more tokens than max_running
 
 
 class Graph(NamedTuple):
-    rows: int
+    tokens: int
     inputs: Tensor
     attention: Attention
     captured: torch.cuda.CUDAGraph
@@ -26,7 +26,7 @@ def graph_sizes(max_rows: int) -> list[int]:
     return [size for size in sizes if size < max_rows] + [max_rows]
 
 
-class DecodeGraphs:
+class Graphs:
     """A step takes the smallest graph that holds it, and fills the rest with the padding row."""
 
     def __init__(self) -> None:
@@ -35,27 +35,29 @@ class DecodeGraphs:
     def __len__(self) -> int:
         return len(self._graphs)
 
-    def find(self, rows: int) -> Graph | None:
-        at = bisect_left(self._graphs, rows, key=lambda graph: graph.rows)
+    def find(self, tokens: int) -> Graph | None:
+        at = bisect_left(self._graphs, tokens, key=lambda graph: graph.tokens)
         return self._graphs[at] if at < len(self._graphs) else None
 
     def capture(
         self,
         outputs: list[Tensor],
-        prepare: Callable[[int], tuple[Tensor, Attention]],
+        attention_for: Callable[[int], Attention],
+        padding: Callable[[int, Attention], Tensor],
         run: Callable[[Tensor, Attention, Tensor], object],
         quiet: bool,
     ) -> None:
         """A graph for each output, the shortest first.
 
-        ``prepare(rows)`` sets up a step of padding; ``run(inputs, attention, output)`` is what is captured.
+        ``padding(tokens, attention)`` plans an empty step; ``run(inputs, attention, output)`` is what is captured.
         """
         pool, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
         stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(stream):
             # The largest goes first, so that the others fit in the memory that it took.
             for output in tqdm(outputs[::-1], "Capturing CUDA graphs", leave=False, disable=quiet):
-                graph = Graph(len(output), *prepare(len(output)), torch.cuda.CUDAGraph(), output)
+                attention = attention_for(len(output))
+                graph = Graph(len(output), padding(len(output), attention), attention, torch.cuda.CUDAGraph(), output)
                 run(graph.inputs, graph.attention, graph.output)  # Kernels cannot compile or load in a capture.
                 stream.synchronize()
                 # Not torch.cuda.graph(), which empties the allocator's cache for every graph.

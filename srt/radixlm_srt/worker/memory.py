@@ -14,14 +14,14 @@ GRAPH_BYTES = 2**29  # the graphs, and FlashInfer's buffers for each
 
 
 def plan_memory(
-    config: EngineConfig, model: ModelConfig, dtype: torch.dtype, device: torch.device, flashinfer: bool, free: int
+    config: EngineConfig, model: ModelConfig, dtype: torch.dtype, device: torch.device, fast: bool, free: int
 ) -> Limits:
     """Runs before the weights load, so that a model that cannot fit is refused at once."""
     on_gpu = device.type == "cuda"
     context = model.context_length(config.context_length)
     context = min(context, config.kv_tokens or context)
-    rows = config.max_running or (512 if flashinfer else 64)
-    step_tokens = config.step_tokens or (8192 if flashinfer else 1024)
+    rows = config.max_running or (512 if fast else 64)
+    step_tokens = config.step_tokens or (_full_step(device) if fast else 1024)
 
     # On a CPU the output head is a packed copy, even where it is tied.
     matrices = 1 if model.tied and on_gpu else 2
@@ -29,9 +29,10 @@ def plan_memory(
     activations = step_tokens * (4 * model.intermediate + 8 * model.hidden) * dtype.itemsize
     # Logits: a graph's, a step's and an edited or masked copy; then a sort's or a softmax's temporaries.
     logits = model.vocab * (rows * (2 * dtype.itemsize + 4) + min(rows, ROWS_AT_ONCE) * 40)
-    working = activations + logits + CUDA_BYTES * on_gpu + GRAPH_BYTES * flashinfer
+    parts = (2 * step_tokens + 8192) * model.heads * (model.head_size + 2) * 4  # tree attention's partial results
+    working = activations + logits + CUDA_BYTES * on_gpu + (GRAPH_BYTES + parts) * fast
     # For each position: the token, slot and page tables and RoPE's; and torch attention's masks.
-    per_position = 12 * (rows + 1) + 4 * model.head_size + (0 if flashinfer else step_tokens * (dtype.itemsize + 1))
+    per_position = 12 * (rows + 1) + 4 * model.head_size + (0 if fast else step_tokens * (dtype.itemsize + 1))
     per_token = model.kv_values * dtype.itemsize
 
     # A CPU's memory is shared with everything else that the user runs.
@@ -55,6 +56,12 @@ def plan_memory(
     if (rows + 1) * context >= 2**31:
         raise StartupError(f"{rows} rows of {context} tokens are too many. Lower max_running or context_length.")
     return Limits(kv_tokens, context, rows, step_tokens)
+
+
+def _full_step(device: torch.device) -> int:
+    """About 8,192 tokens, such that cuBLAS's tiles of 128 by 256 keep every multiprocessor busy to the last wave."""
+    wave: int = 64 * torch.cuda.get_device_properties(device).multi_processor_count
+    return wave * max(round(8192 / wave), 1)
 
 
 def _gib(size: int) -> str:

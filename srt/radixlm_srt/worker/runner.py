@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm_kernels.batch import Attention, Batch, Heads, Ints, offsets, staged, upload
+from radixlm_kernels.batch import LONG_SPAN, Attention, Batch, Groups, Ints, ranges, staged, upload
 from radixlm_kernels.torch_attention import TorchAttention
 
 from ..core.kv_cache import PADDING_SLOT
@@ -17,13 +17,13 @@ from ..messages import Limits
 from ..models.llama import Llama
 from ..models.rope import rotation_table
 from ..outputs import Logprob
-from .graphs import WIDE_SIZES, DecodeGraphs, Graph, graph_sizes
+from .graphs import WIDE_SIZES, Graph, Graphs, graph_sizes
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
 from .sampler import sample
 
-# Each takes a GPU about as long as an eager step takes to launch. Past them, a graph would gain nothing.
-REREAD_BYTES = 2**34
-WIDE_GRAPH_FLOPS = 2**42
+WIDE_GRAPH_FLOPS = 2**44  # A GPU takes about as long over this as an eager step takes to launch.
+# In a graph, tree attention takes long spans too. It is slower at them than FlashInfer, which shows past this.
+GRAPH_ATTENTION_FLOPS = 2**43
 
 
 class Forward(NamedTuple):
@@ -40,9 +40,9 @@ class Sampled(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, model: Llama, limits: Limits) -> None:
+    def __init__(self, model: Llama, limits: Limits, share: bool) -> None:
         config, dtype, device = model.config, model.embedding.dtype, model.embedding.device
-        self.model, self.limits, self.device = model, limits, device
+        self.model, self.limits, self.device, self._share = model, limits, device, share
         self.kv = torch.empty(
             config.layers, 2, limits.kv_tokens + 1, config.kv_heads, config.head_size, dtype=dtype, device=device
         )
@@ -50,33 +50,32 @@ class ModelRunner:
         # A request keeps one row of each while it runs. The last row is the graphs' padding.
         self.tokens = torch.zeros(limits.max_running + 1, limits.context_length, dtype=torch.int32, device=device)
         self.slots = torch.zeros_like(self.tokens)
-        self.graphs = DecodeGraphs()
-        self.attention: Attention = TorchAttention(dtype, device)
-        if model.kernels.flashinfer:
-            from radixlm_kernels.flashinfer_attention import FlashInferAttention, make_workspace
+        self.graphs = Graphs()
+        self.attention: Attention = TorchAttention(dtype, self.slots, share)
+        self._mixed_graphs = False
 
-            heads = Heads(config.heads, config.kv_heads, config.head_size)
-            workspace, pages = make_workspace(heads, device), torch.zeros_like(self.slots).view(-1)
-            self._flashinfer = lambda graph_rows: FlashInferAttention(heads, dtype, workspace, pages, graph_rows)
-            self.attention = self._flashinfer(None)
-
-    def capture_graphs(self, quiet: bool) -> None:
-        def prepare(rows: int) -> tuple[Tensor, Attention]:
-            inputs, attention = self.tokens.new_empty(3, rows), self._flashinfer(rows)
-            nothing = np.empty(0, np.int32)
-            self._prepare(Batch(nothing, nothing, nothing), nothing, inputs, attention, padding=rows)
-            return inputs, attention
+    def capture_graphs(self, attention_for: Callable[[int], Attention], mixed: bool, quiet: bool) -> None:
+        """With ``mixed``, the attentions take spans of any length; otherwise only those of one token."""
 
         def run(inputs: Tensor, attention: Attention, output: Tensor) -> None:
-            hidden = self._hidden(inputs, attention)
-            output.copy_(hidden if len(output) > most else self.model.logits(hidden))
+            hidden = self.hidden(inputs, attention)
+            if len(output) > most:
+                output.copy_(hidden)
+            else:
+                self.model.logits(hidden, output)
 
-        most, config = self.limits.max_running, self.model.config
-        widest = min(WIDE_GRAPH_FLOPS // (2 * config.layer_parameters), self.limits.step_tokens, self.slots.numel())
-        wide = [rows for rows in WIDE_SIZES if most < rows <= min(widest, 8 * most)]
+        self._mixed_graphs, most, config = mixed, self.limits.max_running, self.model.config
+        widest = min(WIDE_GRAPH_FLOPS // (2 * config.layer_parameters), self.limits.step_tokens) if mixed else 0
+        wide = [tokens for tokens in WIDE_SIZES if most < tokens <= widest]
         logits, hidden = self.kv.new_empty(most, config.vocab), self.kv.new_empty(max(wide, default=0), config.hidden)
-        outputs = [logits[:rows] for rows in graph_sizes(most)] + [hidden[:rows] for rows in wide]
-        self.graphs.capture(outputs, prepare, run, quiet)
+        outputs = [logits[:tokens] for tokens in graph_sizes(most)] + [hidden[:tokens] for tokens in wide]
+        self.graphs.capture(outputs, attention_for, self.padding, run, quiet)
+
+    def padding(self, tokens: int, attention: Attention) -> Tensor:
+        """Plan a step of nothing but padding, and return its inputs."""
+        inputs, nothing = self.tokens.new_empty(3, tokens), np.empty(0, np.int32)
+        self._prepare(Batch(nothing, nothing, nothing), (), nothing, inputs, attention)
+        return inputs
 
     def forward(self, step: Step) -> Forward:
         for new in step.new_rows:
@@ -91,17 +90,18 @@ class ModelRunner:
         ends = np.cumsum(batch.ends - batch.starts)
         sampled = ends[[span.samples for span in spans]] - 1
 
-        if graph := self._graph_for(spans, batch, len(slots)):
-            inputs, padding = graph.inputs, graph.rows - len(slots)
-            self._prepare(batch, slots, inputs, graph.attention, padding)
+        groups = step.groups if self._share else ()
+        if graph := self._graph_for(batch, len(slots)):
+            inputs = graph.inputs
+            self._prepare(batch, groups, slots, inputs, graph.attention)
             graph.captured.replay()
-            output, has_logits = graph.output, graph.rows <= self.limits.max_running
+            output, has_logits = graph.output, graph.tokens <= self.limits.max_running
             if has_logits and len(sampled) == len(slots) and not any(span.scored for span in spans):
                 return Forward(output[: len(slots)], [])
         else:
             inputs = self.tokens.new_empty(3, len(slots))
-            self._prepare(batch, slots, inputs, self.attention)
-            output, has_logits = self._hidden(inputs, self.attention), False
+            self._prepare(batch, groups, slots, inputs, self.attention)
+            output, has_logits = self.hidden(inputs, self.attention), False
 
         def logits_at(at: Tensor) -> Tensor:
             return output[at] if has_logits else self.model.logits(output[at])
@@ -109,42 +109,31 @@ class ModelRunner:
         logits = logits_at(upload(sampled, self.device)) if len(sampled) else None
         return Forward(logits, self._score(spans, ends.tolist(), logits_at, inputs[0]))
 
-    def _graph_for(self, spans: tuple[Span, ...], batch: Batch, tokens: int) -> Graph | None:
-        """Forced runs, and prompts beside them, enter a graph as a row for each token. Each reads its context anew."""
-        graph = self.graphs.find(tokens)
-        if graph is None or tokens == len(spans):
+    def _graph_for(self, batch: Batch, tokens: int) -> Graph | None:
+        graph, config = self.graphs.find(tokens), self.model.config
+        if graph is None or tokens == len(batch.rows):
             return graph
-        if not any(span.job.grammar for span in spans):
-            return None
-        reads = int(np.dot(batch.ends - batch.starts, batch.ends.astype(np.int64)))
-        rereads = (reads - int(batch.ends.sum())) * self.model.config.kv_values * self.kv.itemsize
-        # Attention's page table, which is as large as `slots`, has an entry for each read.
-        return graph if rereads < REREAD_BYTES and reads + graph.rows <= self.slots.numel() else None
+        lengths = batch.ends - batch.starts
+        pairs = int(np.dot(lengths * (lengths >= LONG_SPAN), batch.starts + lengths / 2))
+        flops = 4 * pairs * config.layers * config.heads * config.head_size
+        return graph if self._mixed_graphs and flops < GRAPH_ATTENTION_FLOPS else None
 
     def _fill(self, row: Tensor, values: "array[int]") -> None:
         if values:
             row[: len(values)].copy_(staged(np.frombuffer(values, np.int32), self.device), non_blocking=True)
 
-    def _prepare(
-        self, batch: Batch, slots: Ints, inputs: Tensor, attention: Attention, padding: int | None = None
-    ) -> None:
-        """Fill ``inputs`` with each token's cell in the tables, position and slot, and plan attention.
-
-        With ``padding`` the step is for a graph: every token is a span of its own, and that many fillers follow.
-        """
-        lengths = batch.ends - batch.starts
-        positions = np.arange(len(slots), dtype=np.int32) + np.repeat(batch.starts - offsets(lengths)[:-1], lengths)
-        columns = np.stack([np.repeat(batch.rows, lengths), positions, slots])
-        if padding is not None:
-            filler = np.array([[self.limits.max_running], [0], [PADDING_SLOT]], np.int32)
-            columns = np.concatenate([columns, filler.repeat(padding, 1)], 1)
-            batch = Batch(columns[0].copy(), columns[1], columns[1] + 1)
-        columns[0] = columns[0] * self.limits.context_length + columns[1]
+    def _prepare(self, batch: Batch, groups: Groups, slots: Ints, inputs: Tensor, attention: Attention) -> None:
+        """Fill ``inputs`` with each token's cell in the tables, position and slot, then padding; and plan attention."""
+        lengths, count, width = batch.ends - batch.starts, len(slots), self.limits.context_length
+        columns = np.empty(inputs.shape, np.int32)
+        columns[1:, :count] = ranges(batch.starts, lengths), slots
+        columns[0, :count] = (batch.rows * width).repeat(lengths) + columns[1, :count]
+        columns[:, count:] = [[self.limits.max_running * width], [0], [PADDING_SLOT]]
         inputs.copy_(staged(columns, self.device), non_blocking=True)
         self.slots.view(-1)[inputs[0]] = inputs[2]
-        attention.plan(batch, self.slots)
+        attention.plan(batch, groups, inputs.shape[1])
 
-    def _hidden(self, inputs: Tensor, attention: Attention) -> Tensor:
+    def hidden(self, inputs: Tensor, attention: Attention) -> Tensor:
         cells, positions, slots = inputs
         tokens = self.tokens.view(-1).index_select(0, cells)
         return self.model.forward(tokens, positions, slots, self.rotations, self.kv, attention)

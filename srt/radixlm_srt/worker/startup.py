@@ -3,6 +3,9 @@
 import sys
 import threading
 from array import array
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -23,7 +26,8 @@ from .memory import plan_memory
 from .runner import ModelRunner
 from .weights import load_model
 
-COMPILING = "Compiling FlashInfer's attention kernels. This takes a few minutes, once for each head size."
+NOTICE_SECONDS = 5
+SLOWER = "Long prompts take Triton's attention in its place, which is slower at them."
 
 
 def start_core(start: Start) -> tuple[Core, ModelRunner, Ready]:
@@ -31,33 +35,80 @@ def start_core(start: Start) -> tuple[Core, ModelRunner, Ready]:
     vocabulary = load_vocabulary(Tokenizer(Path(start.tokenizer_folder)), shape.vocab, start.eos_ids)
     device = choose_device(config.device)
     dtype = choose_dtype(config.dtype, shape.stored_dtype, device)
-    notice = threading.Timer(8, print, [COMPILING], {"file": sys.stderr})
-    if not config.quiet:
-        notice.start()
-    try:
-        kernels = choose_kernels(Heads(shape.heads, shape.kv_heads, shape.head_size), dtype, device)
-    finally:
-        notice.cancel()
-    limits = plan_memory(config, shape, dtype, device, kernels.flashinfer, free_memory(device))
-    try:
+    heads = Heads(shape.heads, shape.kv_heads, shape.head_size)
+    kernels = choose_kernels(heads, dtype, device)
+    limits = plan_memory(config, shape, dtype, device, kernels.gpu_attention, free_memory(device))
+    names, warning = dict(kernels.names), kernels.warning
+
+    def load() -> ModelRunner:
         model = load_model(shape, start.weights, kernels, dtype, device, config.quiet)
         free_memory(device)  # Returns the loader's temporaries to the driver, before the pool asks for them.
-        runner = ModelRunner(model, limits)
-        if kernels.flashinfer and config.cuda_graphs:
-            runner.capture_graphs(config.quiet)
+        return ModelRunner(model, limits, config.tree_attention)
+
+    try:
+        if kernels.gpu_attention:
+            runner, names["attention"], warning = _load_and_compile(load, heads, dtype, device, config)
+        else:
+            runner = load()
         if device.type == "cuda":
+            names["steps"] = f"{len(runner.graphs)} CUDA graphs" if runner.graphs else "eager"
             _run_worst_case(runner)
     except torch.OutOfMemoryError as error:
         raise StartupError(
             f"{device} ran out of memory with a KV pool of {limits.kv_tokens} tokens. Lower kv_tokens, "
             f"memory_fraction, max_running or step_tokens. ({str(error).partition('. If')[0]})"
         ) from error
-    names = dict(kernels.names)
-    if device.type == "cuda":
-        names["decode"] = f"{len(runner.graphs)} CUDA graphs" if runner.graphs else "eager"
     dtype_name = str(dtype).removeprefix("torch.")
-    ready = Ready(limits, str(device), device_name(device), dtype_name, dtype.itemsize, names, kernels.warning)
+    ready = Ready(limits, str(device), device_name(device), dtype_name, dtype.itemsize, names, warning)
     return Core(runner, limits, config, Compiler(vocabulary)), runner, ready
+
+
+def _load_and_compile(
+    load: Callable[[], ModelRunner], heads: Heads, dtype: torch.dtype, device: torch.device, config: EngineConfig
+) -> tuple[ModelRunner, str, str | None]:
+    """FlashInfer builds while the weights load, and Triton compiles for each size of step on a thread of its own.
+
+    Returns the runner, the name of its attention, and a warning if FlashInfer is missing from that.
+    """
+    from radixlm_kernels.gpu_attention import FlashInferBuild, GpuAttention
+
+    @torch.inference_mode()
+    def compile_step(inputs: torch.Tensor) -> None:
+        with torch.cuda.device(device):
+            runner.model.logits(runner.hidden(inputs, attention.eager))
+
+    threads = ThreadPoolExecutor(8)
+    # Triton's matrix instructions begin with Ampere.
+    decode = not config.tree_attention or torch.cuda.get_device_capability(device)[0] < 8
+    flashinfer = FlashInferBuild(heads, dtype, device, decode, threads)
+    runner = load()
+    attention = GpuAttention(heads, dtype, runner.slots, max(runner.limits.step_tokens, runner.limits.max_running, 32))
+    with _notice("Compiling Triton kernels, which takes some seconds at a model's first start.", config.quiet):
+        # The largest is planned last, and its empty plan serves the others.
+        list(threads.map(compile_step, [runner.padding(tokens, attention.eager) for tokens in (1, 2, 4, 32)]))
+    with _notice(
+        "Compiling FlashInfer's attention, which takes a minute or two once for each head size.", config.quiet
+    ):
+        obstacle = flashinfer.obstacle()
+    threads.shutdown()
+    if not obstacle:
+        attention.use_flashinfer(decode)
+    runner.attention = attention.eager
+    if config.cuda_graphs:
+        runner.capture_graphs(attention.for_graph, attention.mixed_graphs, config.quiet)
+    return runner, attention.name, obstacle and f"{obstacle}. {SLOWER}"
+
+
+@contextmanager
+def _notice(text: str, quiet: bool) -> Iterator[None]:
+    """Says what is going on, if it takes long."""
+    timer = threading.Timer(NOTICE_SECONDS, print, [text], {"file": sys.stderr})
+    if not quiet:
+        timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
 
 
 def _run_worst_case(runner: ModelRunner) -> None:

@@ -1,0 +1,139 @@
+"""Turns a step into tree attention's work list.
+
+A piece of work is some query tokens and a range of one row's keys. A group's shared keys are one piece for
+all its members, and what is left of each span is another. Pieces are cut into tiles of as many queries as a
+kernel holds. The tiles' keys are then laid end to end and dealt out in equal lengths, one to each lane of
+the GPU. Each cut leaves a token with one more partial result to merge.
+"""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from .batch import Batch, Groups, Ints, offsets, ranges
+
+# The fields of a piece. Its queries are those from FIRST in a list of tokens.
+ROW, START, END, FIRST, COUNT = range(5)
+ITEM_FIELDS, QUERY_FIELDS = 5, 3
+
+# The cost model's unit is the time to read one position's keys and values.
+WIDE_COST = 1.5  # of a position in a wide tile, which is bound by arithmetic too
+PART_COST = 24  # of one more partial result for a token
+TILE_COST = 128  # of starting a tile
+WIDE_START_COST = 3072  # of giving the wide kernel any work at all
+
+
+class Tiling(NamedTuple):
+    tokens: int  # the most that a tile holds
+    keys: int  # read at a time
+    lanes: int  # each attends for every KV head, in a block of threads apiece
+    warps: int
+    stages: int
+
+
+class TreePlanner:
+    """Narrow tiles serve decoding rows at the speed of memory; wide ones serve groups and prompts."""
+
+    def __init__(self, narrow: Tiling, wide: Tiling, most_tokens: int) -> None:
+        self.narrow, self.wide = narrow, wide
+        self._most_shared = max(most_tokens, 4096)  # tokens in groups, counted once for each group
+        self.most_parts = most_tokens + self._most_shared + narrow.lanes * narrow.tokens + wide.lanes * wide.tokens
+        self.wide_at, self.parts_at = narrow.lanes + 1, narrow.lanes + wide.lanes + 2
+        self.most_ints = self.parts_at + most_tokens + 1 + self.most_parts * (ITEM_FIELDS + QUERY_FIELDS)
+
+    def plan(self, batch: Batch, groups: Groups, padded_tokens: int) -> Ints:
+        """One array, whose sections point into each other by index:
+
+        the bounds of each narrow lane's items, and of each wide lane's; the bounds of each token's parts;
+        the items (row, start, end, first query, queries); the queries (token, position, part).
+        """
+        pieces, tokens = self.pieces(batch, groups)
+        positions = ranges(batch.starts, batch.ends - batch.starts)
+        is_wide = pieces[COUNT] > self.narrow.tokens
+        if is_wide.any():
+            items, narrow_lanes = _deal(pieces[:, ~is_wide], self.narrow)
+            wide, wide_lanes = _deal(_tiles(pieces[:, is_wide], positions[tokens], self.wide.tokens), self.wide)
+            items, lanes = np.hstack([items, wide]), np.concatenate([narrow_lanes, wide_lanes + narrow_lanes[-1]])
+        else:
+            items, narrow_lanes = _deal(pieces, self.narrow)
+            lanes = np.concatenate([narrow_lanes, np.zeros(self.wide.lanes + 1, np.int32)])
+
+        tokens = tokens[ranges(items[FIRST], items[COUNT])]
+        queries = np.empty((len(tokens), QUERY_FIELDS), np.int32)
+        queries[:, 0], queries[:, 1] = tokens, positions[tokens]
+        queries[tokens.argsort(kind="stable"), 2] = np.arange(len(tokens))  # A token's parts lie together.
+        items_at = self.parts_at + padded_tokens + 1
+        items[FIRST] = items_at + items.size + QUERY_FIELDS * offsets(items[COUNT])[:-1]
+        parts = offsets(np.bincount(tokens, minlength=padded_tokens))
+        return np.concatenate([items_at + ITEM_FIELDS * lanes, parts, items.T.ravel(), queries.ravel()], dtype=np.int32)
+
+    def pieces(self, batch: Batch, groups: Groups) -> tuple[Ints, Ints]:
+        """A piece for each span, then one for each group that pays; and the tokens that they point into."""
+        lengths = batch.ends - batch.starts
+        firsts = offsets(lengths)
+        own = np.array([batch.rows, np.zeros_like(lengths), batch.ends, firsts[:-1], lengths])
+        tokens = np.arange(firsts[-1], dtype=np.int32)
+        if not groups or len(lengths) < 2:
+            return own, tokens
+
+        # A span that fills a tile by itself has nothing to gain.
+        short = np.flatnonzero(lengths < self.wide.tokens)
+        members = np.fromiter(chain.from_iterable(rows for _, _, rows in groups), np.int32)
+        span_of_row = np.full(max(batch.rows.max(), members.max()) + 1, -1)
+        span_of_row[batch.rows[short]] = short
+        spans, labels = span_of_row[members], np.arange(len(groups)).repeat([len(rows) for _, _, rows in groups])
+        spans, labels = spans[spans >= 0], labels[spans >= 0]
+        counts = np.bincount(labels, lengths[spans], len(groups)).astype(np.int32)
+        starts = np.array(self._choose(groups, np.bincount(labels, minlength=len(groups)).tolist(), counts.tolist()))
+        chosen = np.flatnonzero(starts >= 0)
+        if not len(chosen):
+            return own, tokens
+
+        spans, labels = spans[starts[labels] >= 0], labels[starts[labels] >= 0]
+        ends = np.array([end for end, _, _ in groups], np.int32)
+        np.maximum.at(own[START], spans, ends[labels])
+        rows = batch.rows[spans[labels.searchsorted(chosen)]]  # Any member's row lists the group's slots.
+        shared = [rows, starts[chosen], ends[chosen], len(tokens) + offsets(counts[chosen])[:-1], counts[chosen]]
+        return np.hstack([own, shared], dtype=np.int32), np.concatenate([tokens, ranges(firsts[spans], lengths[spans])])
+
+    def _choose(self, groups: Groups, readers: list[int], counts: list[int]) -> list[int]:
+        """Where each group's piece starts, or -1 where sharing would not pay. Its keys then fall to those below."""
+        starts: list[int] = []
+        reached: list[int] = []
+        room, gain, needs_wide = self._most_shared, 0.0, False
+        for (end, parent, _), spans, count in zip(groups, readers, counts, strict=True):
+            start = reached[parent] if parent >= 0 else 0
+            is_wide, tiles = count > self.narrow.tokens, -(-count // self.wide.tokens)
+            cost = tiles * ((end - start) * (WIDE_COST if is_wide else 1) + TILE_COST) + count * PART_COST
+            pays = spans * (end - start) > cost and count <= room
+            if pays:
+                room, gain, needs_wide = room - count, gain + spans * (end - start) - cost, needs_wide or is_wide
+            starts.append(start if pays else -1)
+            reached.append(end if pays else start)
+        return [-1] * len(starts) if needs_wide and gain < WIDE_START_COST else starts
+
+
+def _tiles(pieces: Ints, positions: Ints, most: int) -> Ints:
+    counts = -(-pieces[COUNT] // most)
+    tiles, before = pieces.repeat(counts, 1), ranges(np.zeros_like(counts), counts) * most
+    tiles[FIRST] += before
+    tiles[COUNT] = np.minimum(tiles[COUNT] - before, most)
+    # Keys after a tile's last query are masked for all of it.
+    tiles[END] = np.clip(np.maximum.reduceat(positions, tiles[FIRST]) + 1, tiles[START], tiles[END])
+    return tiles
+
+
+def _deal(tiles: Ints, tiling: Tiling) -> tuple[Ints, Ints]:
+    """Cut the tiles into items so that every lane has as much to read. Returns them, and each lane's bounds."""
+    block = tiling.keys
+    blocks = (tiles[END] - tiles[START] + (block - 1)) // block
+    line = offsets(blocks + TILE_COST // block)
+    cuts = np.arange(tiling.lanes + 1) * max(-(-int(line[-1]) // tiling.lanes), 1)
+    marks = np.sort(np.concatenate([line, cuts[: cuts.searchsorted(line[-1])]]))
+    tile = line.searchsorted(marks[:-1], "right") - 1
+    items = tiles[:, tile]
+    origin = items[START] - line[tile].astype(np.int64) * block
+    items[START], items[END] = origin + marks[:-1] * block, np.minimum(origin + marks[1:] * block, items[END])
+    kept = items[START] < items[END]
+    return items[:, kept], marks[:-1][kept].searchsorted(cuts)
