@@ -18,7 +18,7 @@ from radixlm_srt.core.step import StepResult
 from radixlm_srt.messages import Limits
 from tensors import DEVICE, DTYPES, assert_close, ints, randn, seeded  # noqa: F401
 
-H100 = Tiling(4, 64, 49, 4, 3), Tiling(32, 64, 16, 8, 3)  # for 32 query heads on 8 KV heads
+H100 = Tiling(4, 16, 64, 33)  # for 32 query heads on 8 KV heads
 
 
 def random_steps(seed, longest, rows, step_tokens, count):
@@ -118,7 +118,7 @@ def test_torch_attention_gathers_a_shared_prefix_once_and_keeps_a_nan_to_its_row
 
 def small_tree_attention(heads, table):
     group = heads.query // heads.kv
-    planner = TreePlanner(Tiling(max(8 // group, 1), 16, 5, 4, 2), Tiling(32 // group, 16, 3, 4, 2), 64)
+    planner = TreePlanner(Tiling(max(8 // group, 1), 32 // group, 16, 5), 64)
     return pytest.importorskip("radixlm_kernels.tree_attention").TreeAttention(heads, planner, table)
 
 
@@ -168,8 +168,9 @@ def test_eager_steps_beside_flashinfer(heads, dtype, plain):
 
 
 def read_plan(planner, plan, tokens):
-    """Each lane's items, as (row, start, end, [(token, position, part), ...]); and each token's bounds of parts."""
-    lanes = [*pairwise(plan[: planner.wide_at]), *pairwise(plan[planner.wide_at : planner.parts_at])]
+    """The lanes' narrow items, then their wide ones, as (row, start, end, queries); and each token's parts."""
+    lanes = plan[: planner.parts_at].reshape(-1, 5)
+    lanes = [*lanes[:, :2], *lanes[:, 2:4]]
     items = [[plan[at : at + 5].tolist() for at in range(*lane, 5)] for lane in lanes]
     items = [[(*item[:3], plan[item[3] :][: 3 * item[4]].reshape(-1, 3).tolist()) for item in lane] for lane in items]
     return items, list(pairwise(plan[planner.parts_at :][: tokens + 1].tolist()))
@@ -177,7 +178,7 @@ def read_plan(planner, plan, tokens):
 
 @pytest.mark.parametrize("seed", range(12))
 def test_a_plan_shows_each_token_each_of_its_keys_once(seed):
-    planner, shared = TreePlanner(*H100, 600), 0
+    planner, shared = TreePlanner(H100, 600), 0
     for step, batch, table in random_steps(seed, 3000, 40, 600, 40):
         tokens = [(span.row, at) for span in step.spans for at in range(span.start, span.end)]
         plan = planner.plan(batch, step.groups, 600)
@@ -186,7 +187,10 @@ def test_a_plan_shows_each_token_each_of_its_keys_once(seed):
         seen, parts = [[] for _ in tokens], Counter()
         for lane, items in enumerate(lanes):
             for row, start, end, queries in items:
-                assert 0 < len(queries) <= H100[lane >= H100[0].lanes].tokens and table[row, start:end].all()
+                assert (
+                    0 < len(queries) <= (H100.wide if lane >= H100.lanes else H100.narrow)
+                    and table[row, start:end].all()
+                )
                 for token, position, part in queries:
                     own_row, parts[part] = tokens[token][0], parts[part] + 1
                     assert position == tokens[token][1] and bounds[token][0] <= part < bounds[token][1]
@@ -202,7 +206,7 @@ def test_a_plan_shows_each_token_each_of_its_keys_once(seed):
 
 def decode_pieces(ends, groups, tokens_each=1):
     ends = np.array(ends, np.int32)
-    pieces, _ = TreePlanner(*H100, 8192).pieces(
+    pieces, _ = TreePlanner(H100, 8192).pieces(
         Batch(np.arange(len(ends), dtype=np.int32), ends - tokens_each, ends), groups
     )
     return Counter(zip(*pieces[[tree_plan.START, tree_plan.END, tree_plan.COUNT]].tolist(), strict=True))
@@ -231,6 +235,14 @@ def test_short_extensions_share_and_long_ones_fill_tiles_alone():
 
 
 def test_lanes_get_equal_work():
-    planner, ends = TreePlanner(*H100, 64), np.array([100_000, *range(300, 6000, 150)], np.int32)
+    planner, ends = TreePlanner(H100, 64), np.array([100_000, *range(300, 6000, 150)], np.int32)
     lanes, _ = read_plan(planner, planner.plan(Batch(np.arange(len(ends), dtype=np.int32), ends - 1, ends), (), 64), 64)
-    assert max(sum(end - start for _, start, end, _ in lane) for lane in lanes) < 1.06 * ends.sum() / H100[0].lanes
+    assert max(sum(end - start for _, start, end, _ in lane) for lane in lanes) < 1.06 * ends.sum() / H100.lanes
+
+
+def test_a_groups_tiles_read_the_same_keys_at_the_same_time():
+    planner, ends = TreePlanner(H100, 96), np.full(96, 8100, np.int32)
+    plan = planner.plan(Batch(np.arange(96, dtype=np.int32), ends - 1, ends), [(8000, -1, (*range(96),))], 96)
+    turns, wide = plan[4 : planner.parts_at : 5], read_plan(planner, plan, 96)[0][H100.lanes :]
+    together = Counter((turn, start, end) for turn, lane in zip(turns, wide, strict=True) for _, start, end, _ in lane)
+    assert list(together.values()) == [6] * 5

@@ -21,8 +21,12 @@ def test_rms_norm(width, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize(("inputs", "outputs", "biased"), [(48, 70, True), (576, 38, False), (14336, 6, True)])
-def test_fused_linear(inputs, outputs, biased, dtype):
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "biased"), [(48, 70, True), (576, 38, False), (200, 272, False), (14336, 6, True)]
+)
+def test_fused_linear(inputs, outputs, biased, dtype, monkeypatch):
+    if dtype == torch.float32:  # Its tiles would not fit a GPU's shared memory.
+        monkeypatch.setattr(fused_linear, "_hopper_blocks", lambda device: 3 * (device.type == "cpu"))
     weight = randn(outputs, inputs, dtype=dtype) * inputs**-0.5
     bias, gains = randn(outputs, dtype=dtype) if biased else None, randn(inputs, dtype=dtype)
     ours, plain = (
@@ -30,7 +34,7 @@ def test_fused_linear(inputs, outputs, biased, dtype):
         linear.Linear(weight.float(), bias.float() if biased else None),
     )
     norm = linear.Norm(gains, 1e-5)
-    for count in (1, 3, fused_linear.FEW_TOKENS + 1):
+    for count in (1, 2, 3, 70, 2200 if inputs == 200 else 9):
         x, residual = randn(count, inputs, dtype=dtype), randn(count + 1, outputs, dtype=dtype)
         assert_close(ours.normed(x, norm), plain.normed(x.float(), norm))
         assert_close(ours.gated(x, norm) / 2, plain.gated(x.float(), norm) / 2)

@@ -50,7 +50,7 @@ class Prefill:
     def plan(self, batch: Batch, groups: Groups, tokens: int) -> None:
         queries = staged(offsets(batch.ends - batch.starts), self._table.device)
         bounds, pages, last = _paging(self._table, batch.rows, batch.ends, self._table.new_empty(batch.ends.sum()))
-        self._gathered = pages if len(pages) <= GATHERED_TOKENS and tokens >= 2048 * len(batch.rows) else None
+        self._gathered = pages if len(pages) <= GATHERED_TOKENS and tokens >= 1024 * len(batch.rows) else None
         if self._gathered is None:
             self._paged.plan(queries, bounds, pages, last, *self._heads, 1, causal=True, q_data_type=self._dtype)
         else:

@@ -4,16 +4,19 @@ A few tokens' product takes as long as its weights take to read. Each block of t
 into registers before it waits for the kernel ahead, so memory stays busy from one kernel to the next.
 """
 
+from functools import cache
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import fused
 from .fused import await_inputs, early_launch, release_next
 from .linear import Linear, Norm
 
-FEW_TOKENS = 4
+FEW_TOKENS = 2
 MOST_INPUTS = 2**15  # a row of weights must fit a block's registers
 
 
@@ -67,10 +70,58 @@ def _product(
         tl.store(out + token * OUTPUTS + rows, result, rows < tl.where(token < count, OUTPUTS, 0))
 
 
-def block_shape(block: int, gated: bool, tokens: int) -> tuple[int, int]:
-    """The rows that a block of threads takes, and its warps."""
-    weights = max(min(8 * block, 16384), block << gated)
-    return weights // block >> gated, min(max(weights // 2048, 1), 16)
+@triton.jit
+def _corner(tile: tl.tensor, row_tiles: tl.tensor, COLUMN_TILES: tl.constexpr) -> tl.tuple:
+    """Tiles go down bands of 16 rows, so that those that run together share inputs in the L2 cache."""
+    top, within = tile // (16 * COLUMN_TILES) * 16, tile % (16 * COLUMN_TILES)
+    height = tl.minimum(row_tiles - top, 16)
+    return top + within % height, within // height
+
+
+@triton.jit(do_not_specialize=["count"])
+def _gated_product(
+    x: tl.tensor_descriptor,
+    weight: tl.tensor_descriptor,
+    out: tl.tensor_descriptor,
+    count: int,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    release_next(EARLY)
+    row_tiles, blocks = tl.cdiv(count, ROWS), tl.num_programs(0)
+    column_tiles: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
+    ended = tl.program_id(0) - blocks  # Counted apart, so that a tile's store overlaps the next one's loads.
+    await_inputs(EARLY)
+    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, blocks, flatten=True):
+        row, column = _corner(tile, row_tiles, column_tiles)
+        total = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
+        for at in range(0, INPUTS, DEPTH):
+            both = weight.load([0, column * COLUMNS, at]).reshape(2 * COLUMNS, DEPTH)
+            total = tl.dot(x.load([row * ROWS, at]), both.T, total)
+        ended += blocks
+        row, column = _corner(ended, row_tiles, column_tiles)
+        gate, up = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
+        out.store([row * ROWS, column * COLUMNS], (gate * tl.sigmoid(gate) * up).to(out.dtype))
+
+
+def gated_tile(count: int, outputs: int, blocks: int) -> tuple[int, int, int, int, int]:
+    """Rows, columns and depth; then warps and stages. The largest that leaves few multiprocessors without a tile."""
+    row_tiles = -(-count // 128)
+    if count > 64 and row_tiles * outputs >= 96 * blocks:
+        return 128, 128, 64, 8, 4
+    if count > 64 and row_tiles * outputs >= 40 * blocks:
+        return 128, 64, 64, 8, 6
+    return 64, 64, 128, 4, 4
+
+
+@cache
+def _hopper_blocks(device: torch.device) -> int:
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count if properties.major == 9 else 0
 
 
 class CublasLinear(Linear):
@@ -96,7 +147,19 @@ class FusedLinear(CublasLinear):
         return self._product(x, norm, out) if self._suits(x) else super().normed(x, norm, out)
 
     def gated(self, x: Tensor, norm: Norm) -> Tensor:
-        return self._product(x, norm, gated=True) if self._suits(x) else super().gated(x, norm)
+        if self._suits(x):
+            return self._product(x, norm, gated=True)
+        (count, inputs), outputs = x.shape, len(self.weight) // 2
+        # The copy engine takes rows of whole 16 bytes, and these tiles an H100's shared memory.
+        if self.bias is not None or inputs % 8 or outputs % 8 or not (blocks := _hopper_blocks(x.device)):
+            return super().gated(x, norm)
+        x, out, describe = fused.rms_norm(x, *norm), x.new_empty(count, outputs), TensorDescriptor.from_tensor
+        rows, columns, depth, warps, stages = gated_tile(count, outputs, blocks)
+        weight = describe(self.weight.view(2, outputs, inputs), [2, columns, depth])
+        tensors = (describe(x, [rows, depth]), weight, describe(out, [rows, columns]))
+        launch = {"num_warps": warps, "num_stages": stages, **early_launch(x.device)}
+        _gated_product[(blocks,)](*tensors, count, outputs, inputs, rows, columns, depth, **launch)
+        return out
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         if self._suits(x):
@@ -114,7 +177,7 @@ class FusedLinear(CublasLinear):
         out = x.new_empty(count, outputs) if out is None else out
         gains, eps = norm or (None, 0.0)
         tokens, block = triton.next_power_of_2(count), triton.next_power_of_2(inputs)
-        rows, warps = block_shape(block, gated, tokens)
+        rows, warps = max(min(4, MOST_INPUTS // block) >> gated, 1), min(max(block // 1024, 1), 16)
         shape = (outputs, inputs, tokens, rows, block, gated, add)
         _product[(triton.cdiv(outputs, rows),)](
             x, self.weight, self.bias, gains, out, eps, count, *shape, num_warps=warps, **early_launch(x.device)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .batch import LONG_SPAN, Attention, Batch, Groups, Heads
-from .tree_attention import TreeAttention, choose_tilings
+from .tree_attention import TreeAttention, choose_tiling
 from .tree_plan import TreePlanner
 
 FLASHINFER_HEAD_SIZES = (64, 128)
@@ -68,7 +68,7 @@ class GpuAttention:
 
     def __init__(self, heads: Heads, dtype: torch.dtype, table: Tensor, step_tokens: int) -> None:
         self._heads, self._dtype, self._table = heads, dtype, table
-        self._tree = TreeAttention(heads, TreePlanner(*choose_tilings(heads, table.device), step_tokens), table)
+        self._tree = TreeAttention(heads, TreePlanner(choose_tiling(heads, table.device), step_tokens), table)
         self.eager: Attention = self._tree
         self.mixed_graphs = True  # whether a graph takes spans of several tokens
         self.name = "Triton"

@@ -16,7 +16,55 @@ from .fused import await_inputs, early_launch, release_next
 from .tree_plan import Tiling, TreePlanner
 
 
-@triton.jit(do_not_specialize=["width", "lanes_at"])
+@triton.jit
+def _attend_items(
+    tensors: tl.tuple,
+    width: int,
+    bounds: tl.tensor,
+    SCALE: tl.constexpr,
+    KV: tl.constexpr,
+    GROUP: tl.constexpr,
+    SIZE: tl.constexpr,
+    PADDED: tl.constexpr,
+    KEYS: tl.constexpr,
+    QUERIES: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    q, keys, values, table, plan, sums, scales = tensors
+    kv_head, at, columns = tl.program_id(0) % KV, tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
+    head, inside = kv_head * GROUP + at % GROUP, columns < SIZE
+    for item in range(tl.load(bounds), tl.load(bounds + 1), 5):
+        row = table + tl.load(plan + item).to(tl.int64) * width
+        start, end = tl.load(plan + item + 1), tl.load(plan + item + 2)
+        query, used = plan + tl.load(plan + item + 3) + at // GROUP * 3, at // GROUP < tl.load(plan + item + 4)
+        token, last_seen = tl.load(query, used, 0), tl.minimum(tl.load(query + 1, used, end), end - 1)
+        part = tl.load(query + 2, used, 0) * KV * GROUP + head
+        # Slots are read a block ahead, so that keys never wait for their own addresses.
+        slots = tl.load(row + tl.minimum(start + tl.arange(0, KEYS), end - 1))
+        seen_by_all = tl.min(last_seen) if QUERIES > 16 else 0
+        await_inputs(EARLY)
+        queries = tl.load(q + (token * KV * GROUP + head)[:, None] * SIZE + columns, used[:, None] & inside, 0)
+        peak = tl.full((QUERIES,), -1e30, tl.float32)  # finite, since a query may see none of an item's keys
+        weight, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, PADDED), tl.float32)
+        for first in range(start, end, KEYS):
+            positions, cells = first + tl.arange(0, KEYS), (slots * KV + kv_head)[:, None] * SIZE + columns
+            # Past the end the last key stands in. Any other slot might hold a NaN, which no mask stops.
+            slots = tl.load(row + tl.minimum(positions + KEYS, end - 1))
+            live = inside if QUERIES > 16 else inside & (positions[:, None] < end)
+            scores = tl.dot(queries, tl.load(keys + cells, live, 0).T, input_precision="ieee")
+            block = tl.load(values + cells, live, 0)
+            if QUERIES <= 16 or first + KEYS - 1 > seen_by_all:
+                scores = tl.where(positions[None, :] <= last_seen[:, None], scores, float("-inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
+            shares, kept = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
+            peak, weight = new_peak, weight * kept + tl.sum(shares, 1)
+            total = tl.dot(shares.to(block.dtype), block, total * kept[:, None], input_precision="ieee")
+        tl.store(sums + part[:, None] * SIZE + columns, total, used[:, None] & inside)
+        tl.store(scales + part * 2, peak, used)
+        tl.store(scales + part * 2 + 1, weight, used)
+
+
+@triton.jit(do_not_specialize=["width"])
 def _attend(
     q: tl.tensor,
     keys: tl.tensor,
@@ -26,60 +74,28 @@ def _attend(
     sums: tl.tensor,
     scales: tl.tensor,
     width: int,
-    lanes_at: int,
     SCALE: tl.constexpr,
     KV: tl.constexpr,
     GROUP: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED: tl.constexpr,
-    QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
-    MODE: tl.constexpr,
+    NARROW: tl.constexpr,
+    WIDE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     release_next(EARLY)
     # Heads vary fastest, so that the blocks that read one slot run together.
-    kv_head, lane = tl.program_id(0) % KV, plan + lanes_at + tl.program_id(0) // KV
-    at, columns = tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
-    head, inside = kv_head * GROUP + at % GROUP, columns < SIZE
-    for item in range(tl.load(lane), tl.load(lane + 1), 5):
-        slots = table + tl.load(plan + item).to(tl.int64) * width
-        start, end = tl.load(plan + item + 1), tl.load(plan + item + 2)
-        query, used = plan + tl.load(plan + item + 3) + at // GROUP * 3, at // GROUP < tl.load(plan + item + 4)
-        token, last_seen = tl.load(query, used, 0), tl.minimum(tl.load(query + 1, used, end), end - 1)
-        if MODE & 1:
-            ahead = tl.load(slots + tl.minimum(start + tl.arange(0, KEYS), end - 1))
-        if MODE & 2:
-            seen_by_all = tl.min(last_seen)
-        await_inputs(EARLY)
-        queries = tl.load(q + (token * KV * GROUP + head)[:, None] * SIZE + columns, used[:, None] & inside, 0)
-        # Finite, since a query may see none of an item's keys.
-        peak = tl.full((QUERIES,), -1e30, tl.float32)
-        weight, total = tl.zeros((QUERIES,), tl.float32), tl.zeros((QUERIES, PADDED), tl.float32)
-        for first in range(start, end, KEYS):
-            positions = first + tl.arange(0, KEYS)
-            # Past the end the last key is read again: any other slot might hold a NaN, which no mask stops.
-            if MODE & 1:
-                slot = ahead
-                ahead = tl.load(slots + tl.minimum(positions + KEYS, end - 1))
+    tensors, lane = (q, keys, values, table, plan, sums, scales), plan + tl.program_id(0) // KV * 5
+    if WIDE:
+        wide_turn = tl.load(lane + 4)
+        for turn in range(2):
+            if turn == wide_turn:
+                _attend_items(tensors, width, lane + 2, SCALE, KV, GROUP, SIZE, PADDED, KEYS, WIDE, EARLY)
             else:
-                slot = tl.load(slots + tl.minimum(positions, end - 1))
-            cells = (slot * KV + kv_head)[:, None] * SIZE + columns
-            scores = tl.dot(queries, tl.load(keys + cells, inside, 0).T, input_precision="ieee")
-            if MODE & 2:
-                if first + KEYS - 1 > seen_by_all:
-                    scores = tl.where(positions[None, :] <= last_seen[:, None], scores, float("-inf"))
-            else:
-                scores = tl.where(positions[None, :] <= last_seen[:, None], scores, float("-inf"))
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * SCALE)
-            shares, kept = tl.exp2(scores * SCALE - new_peak[:, None]), tl.exp2(peak - new_peak)
-            peak, weight = new_peak, weight * kept + tl.sum(shares, 1)
-            block = tl.load(values + cells, inside, 0)
-            total = tl.dot(shares.to(block.dtype), block, total * kept[:, None], input_precision="ieee")
-        part = tl.load(query + 2, used, 0) * KV * GROUP + head
-        tl.store(sums + part[:, None] * SIZE + columns, total, used[:, None] & inside)
-        tl.store(scales + part * 2, peak, used)
-        tl.store(scales + part * 2 + 1, weight, used)
+                _attend_items(tensors, width, lane, SCALE, KV, GROUP, SIZE, PADDED, KEYS, NARROW, EARLY)
+    else:
+        _attend_items(tensors, width, lane, SCALE, KV, GROUP, SIZE, PADDED, KEYS, NARROW, EARLY)
     await_inputs(EARLY)  # Even with no work: the next kernel waits for this one alone.
 
 
@@ -118,23 +134,16 @@ def _merge(
     tl.store(out + (token * Q + head) * SIZE + columns, result, (head < Q) & (columns < SIZE))
 
 
-def choose_tilings(heads: Heads, device: torch.device) -> tuple[Tiling, Tiling]:
-    """Narrow and wide. Measured on an H100; other GPUs get tiles that fit their smaller shared memory."""
+def choose_tiling(heads: Heads, device: torch.device) -> Tiling:
+    """Two blocks to a multiprocessor. Measured on an H100; other GPUs have less shared memory for keys."""
     properties, group = torch.cuda.get_device_properties(device), heads.query // heads.kv
-
-    def tiling(queries: int, keys: int, blocks_each: int, warps: int, stages: int) -> Tiling:
-        lanes = max(properties.multi_processor_count * blocks_each // heads.kv, 1)
-        return Tiling(max(queries // group, 1), keys, lanes, warps, stages)
-
-    if properties.major in (9, 10) and heads.size <= 128:
-        return tiling(16, 64, 3, 4, 3), tiling(128, 64, 1, 8, 5)
-    return tiling(16, 32, 2, 4, 3), tiling(64, 32, 1, 4, 3)
+    keys = 64 if properties.major in (9, 10) and heads.size <= 128 else 32
+    return Tiling(
+        max(16 // group, 1), max(64 // group, 1), keys, max(2 * properties.multi_processor_count // heads.kv, 1)
+    )
 
 
 class TreeAttention:
-    modes = (0, 2)
-    merges = ((16, 1, 4), (4, 4, 4))
-
     def __init__(self, heads: Heads, planner: TreePlanner, table: Tensor) -> None:
         self._heads, self._planner, self._table = heads, planner, table
         self._plan = table.new_zeros(planner.most_ints)
@@ -147,31 +156,19 @@ class TreeAttention:
         self._plan[: len(plan)].copy_(staged(plan, self._plan.device), non_blocking=True)
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
-        (query_heads, kv_heads, size), planner, early = self._heads, self._planner, early_launch(q.device)
-        group, padded = query_heads // kv_heads, max(triton.next_power_of_2(size), 16)
+        (query_heads, kv_heads, size), tiling, early = self._heads, self._planner.tiling, early_launch(q.device)
+        group, padded = query_heads // kv_heads, _padded(size)
         tensors = (q, keys, values, self._table, self._plan, self._sums, self._scales, self._table.stride(0))
-        shape = (math.log2(math.e) / math.sqrt(size), kv_heads, group, size, padded)
-        launches = [(planner.wide, planner.wide_at, self.modes[1])] * (len(q) > planner.narrow.tokens) + [
-            (planner.narrow, 0, self.modes[0])
-        ]
-        for tiling, lanes_at, mode in launches:
-            tile = (max(triton.next_power_of_2(tiling.tokens * group), 16), tiling.keys, mode)
-            _attend[(tiling.lanes * kv_heads,)](
-                *tensors, lanes_at, *shape, *tile, num_warps=tiling.warps, num_stages=tiling.stages, **early
-            )
-        # Few tokens are each cut into many parts.
-        parts, heads, warps = self.merges[len(q) > 16]
-        _merge[(len(q), triton.cdiv(query_heads, heads))](
-            self._sums,
-            self._scales,
-            self._plan,
-            out,
-            planner.parts_at,
-            query_heads,
-            size,
-            padded,
-            parts,
-            heads,
-            num_warps=warps,
-            **early,
+        shape = (math.log2(math.e) / math.sqrt(size), kv_heads, group, size, padded, tiling.keys)
+        tiles = (_padded(tiling.narrow * group), _padded(tiling.wide * group) if len(q) > tiling.narrow else 0)
+        _attend[(tiling.lanes * kv_heads,)](*tensors, *shape, *tiles, num_warps=4, num_stages=3, **early)
+        parts, heads = (16, 1) if len(q) <= 16 else (4, 4)  # Few tokens are each cut into many parts.
+        buffers = (self._sums, self._scales, self._plan, out, self._planner.parts_at)
+        _merge[(len(q), -(-query_heads // heads))](
+            *buffers, query_heads, size, padded, parts, heads, num_warps=1, **early
         )
+
+
+def _padded(size: int) -> int:
+    """A side of a matrix product."""
+    return max(1 << (size - 1).bit_length(), 16)

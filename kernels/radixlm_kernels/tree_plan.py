@@ -15,58 +15,62 @@ from .batch import Batch, Groups, Ints, offsets, ranges
 
 # The fields of a piece. Its queries are those from FIRST in a list of tokens.
 ROW, START, END, FIRST, COUNT = range(5)
-ITEM_FIELDS, QUERY_FIELDS = 5, 3
+LANE_FIELDS, ITEM_FIELDS, QUERY_FIELDS = 5, 5, 3
 
 # The cost model's unit is the time to read one position's keys and values.
-WIDE_COST = 1.5  # of a position in a wide tile, which is bound by arithmetic too
+WIDE_COST = 1.2  # of a position in a wide tile, which is bound by arithmetic too
 PART_COST = 24  # of one more partial result for a token
 TILE_COST = 128  # of starting a tile
-WIDE_START_COST = 3072  # of giving the wide kernel any work at all
+WIDE_START_COST = 2048  # of giving the lanes any wide work at all
 
 
 class Tiling(NamedTuple):
-    tokens: int  # the most that a tile holds
+    """Narrow tiles serve decoding rows at the speed of memory. Wide ones serve groups and prompts."""
+
+    narrow: int  # the most tokens in a tile
+    wide: int
     keys: int  # read at a time
-    lanes: int  # each attends for every KV head, in a block of threads apiece
-    warps: int
-    stages: int
+    lanes: int  # Each is a block of threads for every KV head, and all run at once.
 
 
 class TreePlanner:
-    """Narrow tiles serve decoding rows at the speed of memory; wide ones serve groups and prompts."""
-
-    def __init__(self, narrow: Tiling, wide: Tiling, most_tokens: int) -> None:
-        self.narrow, self.wide = narrow, wide
+    def __init__(self, tiling: Tiling, most_tokens: int) -> None:
+        self.tiling = tiling
         self._most_shared = max(most_tokens, 4096)  # tokens in groups, counted once for each group
-        self.most_parts = most_tokens + self._most_shared + narrow.lanes * narrow.tokens + wide.lanes * wide.tokens
-        self.wide_at, self.parts_at = narrow.lanes + 1, narrow.lanes + wide.lanes + 2
+        self.most_parts = most_tokens + self._most_shared + tiling.lanes * (tiling.narrow + tiling.wide)
+        self.parts_at = tiling.lanes * LANE_FIELDS
         self.most_ints = self.parts_at + most_tokens + 1 + self.most_parts * (ITEM_FIELDS + QUERY_FIELDS)
 
     def plan(self, batch: Batch, groups: Groups, padded_tokens: int) -> Ints:
         """One array, whose sections point into each other by index:
 
-        the bounds of each narrow lane's items, and of each wide lane's; the bounds of each token's parts;
-        the items (row, start, end, first query, queries); the queries (token, position, part).
+        - each lane: the bounds of its narrow items and of its wide ones, and whether the wide ones come second;
+        - the bounds of each token's parts;
+        - each item: a row, a start and an end, its first query and how many it has;
+        - each query: a token, its position, and the part to write.
         """
         pieces, tokens = self.pieces(batch, groups)
         positions = ranges(batch.starts, batch.ends - batch.starts)
-        is_wide = pieces[COUNT] > self.narrow.tokens
+        lanes, items_at = np.zeros((self.tiling.lanes, LANE_FIELDS), np.int32), self.parts_at + padded_tokens + 1
+        is_wide = pieces[COUNT] > self.tiling.narrow
+        items, bounds, _ = _deal(pieces[:, ~is_wide], self.tiling, align=False)
+        bounds = items_at + ITEM_FIELDS * bounds
+        lanes[:, 0], lanes[:, 1] = bounds[:-1], bounds[1:]
         if is_wide.any():
-            items, narrow_lanes = _deal(pieces[:, ~is_wide], self.narrow)
-            wide, wide_lanes = _deal(_tiles(pieces[:, is_wide], positions[tokens], self.wide.tokens), self.wide)
-            items, lanes = np.hstack([items, wide]), np.concatenate([narrow_lanes, wide_lanes + narrow_lanes[-1]])
-        else:
-            items, narrow_lanes = _deal(pieces, self.narrow)
-            lanes = np.concatenate([narrow_lanes, np.zeros(self.wide.lanes + 1, np.int32)])
+            tiles = _tiles(pieces[:, is_wide], positions[tokens], self.tiling.wide)
+            wide, bounds, ranks = _deal(tiles, self.tiling, align=True)
+            bounds = items_at + items.size + ITEM_FIELDS * bounds
+            # Half the lanes multiply while the others stream, and those that read the same keys do so together.
+            lanes[:, 2], lanes[:, 3], lanes[:, 4] = bounds[:-1], bounds[1:], ranks % 2
+            items = np.hstack([items, wide])
 
         tokens = tokens[ranges(items[FIRST], items[COUNT])]
         queries = np.empty((len(tokens), QUERY_FIELDS), np.int32)
         queries[:, 0], queries[:, 1] = tokens, positions[tokens]
         queries[tokens.argsort(kind="stable"), 2] = np.arange(len(tokens))  # A token's parts lie together.
-        items_at = self.parts_at + padded_tokens + 1
         items[FIRST] = items_at + items.size + QUERY_FIELDS * offsets(items[COUNT])[:-1]
         parts = offsets(np.bincount(tokens, minlength=padded_tokens))
-        return np.concatenate([items_at + ITEM_FIELDS * lanes, parts, items.T.ravel(), queries.ravel()], dtype=np.int32)
+        return np.concatenate([lanes.ravel(), parts, items.T.ravel(), queries.ravel()])
 
     def pieces(self, batch: Batch, groups: Groups) -> tuple[Ints, Ints]:
         """A piece for each span, then one for each group that pays; and the tokens that they point into."""
@@ -78,7 +82,7 @@ class TreePlanner:
             return own, tokens
 
         # A span that fills a tile by itself has nothing to gain.
-        short = np.flatnonzero(lengths < self.wide.tokens)
+        short = np.flatnonzero(lengths < self.tiling.wide)
         members = np.fromiter(chain.from_iterable(rows for _, _, rows in groups), np.int32)
         span_of_row = np.full(max(batch.rows.max(), members.max()) + 1, -1)
         span_of_row[batch.rows[short]] = short
@@ -104,7 +108,7 @@ class TreePlanner:
         room, gain, needs_wide = self._most_shared, 0.0, False
         for (end, parent, _), spans, count in zip(groups, readers, counts, strict=True):
             start = reached[parent] if parent >= 0 else 0
-            is_wide, tiles = count > self.narrow.tokens, -(-count // self.wide.tokens)
+            is_wide, tiles = count > self.tiling.narrow, -(-count // self.tiling.wide)
             cost = tiles * ((end - start) * (WIDE_COST if is_wide else 1) + TILE_COST) + count * PART_COST
             pays = spans * (end - start) > cost and count <= room
             if pays:
@@ -124,16 +128,27 @@ def _tiles(pieces: Ints, positions: Ints, most: int) -> Ints:
     return tiles
 
 
-def _deal(tiles: Ints, tiling: Tiling) -> tuple[Ints, Ints]:
-    """Cut the tiles into items so that every lane has as much to read. Returns them, and each lane's bounds."""
+def _deal(tiles: Ints, tiling: Tiling, align: bool) -> tuple[Ints, Ints, Ints]:
+    """Cut the tiles into items so that every lane has as much to read.
+
+    Returns the items, the bounds of each lane's, and how many lanes before each begin in the same tile.
+    """
     block = tiling.keys
-    blocks = (tiles[END] - tiles[START] + (block - 1)) // block
-    line = offsets(blocks + TILE_COST // block)
-    cuts = np.arange(tiling.lanes + 1) * max(-(-int(line[-1]) // tiling.lanes), 1)
+    costs = (tiles[END] - tiles[START] + (block - 1)) // block + TILE_COST // block
+    share = max(-(-int(costs.sum()) // tiling.lanes), 1)
+    if align and len(costs) < tiling.lanes:
+        # A group's tiles read the same keys. Cut at the same places, all but one find them in the L2 cache.
+        shares = np.linspace(share, share * 1.2 + 1, 8).astype(np.int32)
+        rounded = -(-costs // shares[:, None])
+        if len(fits := np.flatnonzero(rounded.sum(1) <= tiling.lanes)):
+            share = int(shares[fits[0]])
+            costs = rounded[fits[0]] * share
+    line, cuts = offsets(costs), np.arange(tiling.lanes + 1, dtype=np.int32) * share
     marks = np.sort(np.concatenate([line, cuts[: cuts.searchsorted(line[-1])]]))
     tile = line.searchsorted(marks[:-1], "right") - 1
-    items = tiles[:, tile]
-    origin = items[START] - line[tile].astype(np.int64) * block
-    items[START], items[END] = origin + marks[:-1] * block, np.minimum(origin + marks[1:] * block, items[END])
+    items, done = tiles[:, tile], marks[:-1] - line[tile]
+    items[END] = np.minimum(items[START] + (marks[1:] - line[tile]) * block, items[END])
+    items[START] += done * block
     kept = items[START] < items[END]
-    return items[:, kept], marks[:-1][kept].searchsorted(cuts)
+    ranks = (cuts[:-1] - line[line.searchsorted(cuts[:-1], "right") - 1]) // share
+    return items[:, kept], marks[:-1][kept].searchsorted(cuts).astype(np.int32), ranks

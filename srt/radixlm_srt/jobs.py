@@ -54,15 +54,15 @@ def read_defaults(folder: Path, vocab: int, tokenizer_eos: int | None) -> ModelD
 
 def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":
     try:
-        # array() would read bytes as machine words, and take booleans for ids.
-        if not isinstance(ids, array) and (
-            isinstance(ids, bytes | bytearray) or bool in set(map(type, ids := list(ids)))
-        ):
+        if isinstance(ids, bytes | bytearray):  # array() would read them as machine words.
             raise TypeError
-        packed = array("i", ids)
+        packed = array("i", ids := ids if isinstance(ids, array | list) else list(ids))
+        values = np.frombuffer(packed, np.int32)
+        # It takes booleans for ids too. Only a 0 or a 1 can have been one.
+        if any(type(ids[at]) is bool for at in np.flatnonzero(values <= 1).tolist()):
+            raise TypeError
     except (TypeError, OverflowError):
         raise RequestError(f"{name} must hold only token ids, from 0 to {vocab - 1}", name) from None
-    values = np.frombuffer(packed, np.int32)
     if len(outside := values[(values < 0) | (values >= vocab)]):
         raise RequestError(f"{name} holds the token id {outside[0]}, but ids go from 0 to {vocab - 1}", name)
     return packed
