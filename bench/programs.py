@@ -7,15 +7,19 @@ import argparse
 import asyncio
 import json
 import random
+import statistics
 import sys
 import time
+import timeit
 import urllib.request
+from functools import partial
 
 import aiohttp
 import orjson
 import uvloop
 
 import radixlm as rl
+from radixlm.backends.native import NativeBackend
 
 WORDS = ["river", "market", "winter", "letter", "engine", "garden", "silver", "window", "bridge", "quiet", "early"]
 LABELS = [" sport", " business", " science", " world news"]
@@ -114,6 +118,34 @@ def workloads(rng, scale):
     yield "agents, threads", agent, agent_by_api, tasks, STEPS * len(tasks)
 
 
+class Replay(NativeBackend):
+    """Answers at once with what a server said to the same call, which leaves the language's own time."""
+
+    def __init__(self, replies):
+        async def post(name, fields, on_event):
+            on_event(orjson.loads(replies.get((name, fields.get("ids"), fields.get("text")), b"{}")))
+
+        super().__init__()
+        self._attach(post, post)
+
+
+def frontend_seconds(backend, run):
+    """CPU time of ``run(backend)`` without the HTTP library and the sockets."""
+    replies, post = {}, backend._post
+
+    async def record(name, fields, on_event):
+        await post(
+            name, fields, lambda reply: replies.setdefault((name, fields["ids"], fields["text"]), orjson.dumps(reply))
+        )
+        on_event(orjson.loads(replies[name, fields["ids"], fields["text"]]))
+
+    backend._post = record
+    run(backend)
+    backend._post = post
+    with Replay(replies) as replay:
+        return statistics.median(timeit.repeat(lambda: run(replay), "gc.enable()", time.process_time, 3, 1))
+
+
 def stats(url):
     with urllib.request.urlopen(f"{url}/server_info") as response:
         return json.load(response)["stats"]
@@ -140,25 +172,26 @@ def main(url, repeat, scale):
     async def by_api(function, batch):
         await asyncio.gather(*(function(Api(session, url), *arguments) for arguments in batch))
 
-    def by_program(program, batch):
+    def by_program(program, batch, backend):
         for state in program.run_batch(batch, backend=backend):
             state.text()  # Raises if it failed.
 
     with rl.RuntimeEndpoint(url) as backend, asyncio.Runner(loop_factory=uvloop.new_event_loop) as runner:
-        session, rows = runner.run(connect()), {}
+        session, rows, frontend = runner.run(connect()), {}, {}
         for seed in range(repeat + 1):  # The first is a warm-up.
             for name, program, function, batch, calls in workloads(random.Random(seed), scale):
-                ours = measure(backend, url, lambda: by_program(program, batch))  # noqa: B023
+                ours = measure(backend, url, partial(by_program, program, batch, backend))
                 theirs = measure(backend, url, lambda: runner.run(by_api(function, batch)))  # noqa: B023
                 rows.setdefault((name, calls), []).append((ours, theirs))
                 print(f"Run {seed}, {name}: {ours[0]:.3f} s, and {theirs[0]:.3f} s by the API", file=sys.stderr)
+                if seed == repeat:
+                    frontend[name] = frontend_seconds(backend, partial(by_program, program, batch))
         runner.run(session.close())
-    print(f"{'':16}{'program s':>10}{'API s':>8}{'hits':>8}{'best':>8}{'API hits':>10}{'client ms a call':>18}")
+    print(f"{'':16}{'program s':>10}{'API s':>8}{'hits':>8}{'best':>8}  CPU ms a call: frontend, with HTTP, by the API")
     for (name, calls), runs in rows.items():
         (seconds, cpu, hits, best), theirs = (sorted(side)[repeat // 2] for side in zip(*runs[1:], strict=True))
-        print(
-            f"{name:16}{seconds:10.3f}{theirs[0]:8.3f}{hits:8.1%}{best:8.1%}{theirs[2]:10.1%}{cpu / calls * 1000:18.2f}"
-        )
+        each = "".join(f"{total / calls * 1000:12.2f}" for total in (frontend[name], cpu, theirs[1]))
+        print(f"{name:16}{seconds:10.3f}{theirs[0]:8.3f}{hits:8.1%}{best:8.1%}{'':13}{each}")
 
 
 if __name__ == "__main__":

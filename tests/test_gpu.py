@@ -1,4 +1,4 @@
-"""The tuned path: FlashInfer, CUDA graphs and the fused kernels together."""
+"""The tuned path: tree attention, FlashInfer, CUDA graphs and the fused kernels together."""
 
 import json
 import random
@@ -9,6 +9,7 @@ import torch
 import transformers
 
 from harness import job, load, record_logits
+from radixlm_kernels.tree_plan import TreePlanner
 from tiny import REAL_MODEL, make_model, random_ids, reference_logits, reference_logprobs, reference_model
 
 pytestmark = pytest.mark.gpu
@@ -31,24 +32,43 @@ def model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("gpu"), "qwen3", head_dim=128, hidden_size=64)
 
 
+def record_sharing(monkeypatch):
+    """Returns a list that gains, for each step, how many groups tree attention reads once."""
+    counts, pieces = [], TreePlanner.pieces
+
+    def counting(planner, batch, groups):
+        result = pieces(planner, batch, groups)
+        counts.append(result[0].shape[1] - len(batch.rows))
+        return result
+
+    monkeypatch.setattr(TreePlanner, "pieces", counting)
+    return counts
+
+
 def assert_as_close_as_bfloat16(ours, exact, theirs):
     assert (ours - exact).abs().mean() < 2 * (theirs - exact).abs().mean()
     assert (ours - exact).abs().max() < 2 * (theirs - exact).abs().max()
 
 
-@pytest.mark.parametrize("options", [{}, {"step_tokens": 48, "kv_tokens": 400}], ids=["plain", "chunked-preempted"])
-def test_real_logprobs_are_as_close_as_transformers_own_bfloat16(options):
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"step_tokens": 48, "kv_tokens": 2000}, {"tree_attention": False, "fused_linear": False}],
+    ids=["default", "chunked-preempted", "plain"],
+)
+def test_real_logprobs_are_as_close_as_transformers_own_bfloat16(options, monkeypatch):
     encode = transformers.AutoTokenizer.from_pretrained(REAL_MODEL).encode
-    document = "The lighthouse on Skerry Point was built in 1871, after three ships were lost in a single winter. " * 4
-    prompts = [encode(document + start) for start in ("It", "The keeper", "In 1902,", "Today", "Sailors say")]
-    driver = load(REAL_MODEL, **CUDA | {"kv_tokens": 4096} | options)
+    document = "The lighthouse on Skerry Point was built in 1871, after three ships were lost in one winter. " * 30
+    starts = ["It", "The keeper", "In 1902,", "Today", "Sailors say"]
+    prompts = [encode(document + start) for start in [*starts, *(document + start for start in starts[:3])]]
+    driver, shared = load(REAL_MODEL, **CUDA | {"kv_tokens": 4096} | options), record_sharing(monkeypatch)
     assert "FlashInfer" in driver.ready.kernels["attention"] and driver.runner.graphs
     jobs = [
-        job(i, p, 150, temperature=1, seed=i, logprobs=0, prompt_logprobs=None if i else 0)
+        job(i, p, 200 - 12 * i, temperature=1, seed=i, logprobs=0, prompt_logprobs=None if i else 0)
         for i, p in enumerate(prompts)
     ]
     results = driver.run(*jobs)
-    assert (driver.scheduler.stats().preemptions > 0) == bool(options)
+    assert (driver.scheduler.stats().preemptions > 0) == ("kv_tokens" in options)
+    assert max(shared, default=0) == (2 if options.get("tree_attention", True) else 0)
     scores = [[score.logprob for score in result.prompt_logprobs + result.logprobs] for result in results]
     references = []
     for dtype in (torch.float32, torch.bfloat16):
@@ -78,7 +98,7 @@ def test_a_shape_is_right_on_the_fast_path_or_on_a_stated_fallback(tmp_path, fam
     shape = {"num_attention_heads": group, "num_key_value_heads": 1, "head_dim": size, "hidden_size": 16 * group}
     folder = make_model(tmp_path, family, **shape)
     driver = load(folder, **CUDA | {"dtype": dtype, "step_tokens": 128})
-    assert (driver.ready.warning is None) == bool(driver.runner.graphs) == fast
+    assert (driver.ready.warning is None, bool(driver.runner.graphs)) == (fast, dtype != "float32")
     logits, prompt = record_logits(driver), random_ids(random.Random(0), 300)
     ids = prompt + driver.run(job(0, prompt, 32))[0].tokens[:-1]
     exact, theirs = (
@@ -88,17 +108,18 @@ def test_a_shape_is_right_on_the_fast_path_or_on_a_stated_fallback(tmp_path, fam
     assert dtype != "float32" or (torch.cat(logits) - exact).abs().max() < 1e-3
 
 
-def test_without_flashinfer_there_is_a_warning_and_the_torch_path(model, monkeypatch):
+def test_without_flashinfer_there_is_a_warning_and_triton_takes_all(model, monkeypatch):
     monkeypatch.setitem(sys.modules, "flashinfer", None)
     driver = load(model, **CUDA)
     assert "FlashInfer is not installed" in driver.ready.warning
-    assert len(driver.run(job(0, [4, 5, 6], 5))[0].tokens) == 5
+    assert len(driver.run(job(0, [4, 5, 6] * 300, 5))[0].tokens) == 5
 
 
-def test_graphs_equal_eager_and_write_only_their_slots(model):
+@pytest.mark.parametrize("tree", [True, False])
+def test_graphs_equal_eager_and_write_only_their_slots(model, tree):
     runs = []
     for graphs in (True, False):
-        driver = load(model, **CUDA, cuda_graphs=graphs, overlap=False)
+        driver = load(model, **CUDA, cuda_graphs=graphs, overlap=False, tree_attention=tree)
         runner, rng, logits = driver.runner, random.Random(0), record_logits(driver)
         forward = runner.forward
 

@@ -25,7 +25,7 @@ class Kernels:
     warning: str | None = None  # why a GPU is not on its fast path
 
 
-def choose_kernels(heads: Heads, dtype: torch.dtype, device: torch.device) -> Kernels:
+def choose_kernels(heads: Heads, dtype: torch.dtype, device: torch.device, fuse_linear: bool) -> Kernels:
     names = {"attention": "torch", "linear": "torch", "norm, RoPE, activation, sampling": "torch"}
     plain = (reference.rope_store, reference.mask, reference.pick)
     if device.type == "cpu":
@@ -44,8 +44,8 @@ def choose_kernels(heads: Heads, dtype: torch.dtype, device: torch.device) -> Ke
         return Kernels(linear, *triton, False, names, _slow_path("The dtype is float32 (use bfloat16 or float16)"))
     if heads.size > LARGEST_HEAD:
         return Kernels(linear, *triton, False, names, _slow_path(f"The head size is over {LARGEST_HEAD}"))
-    if fused.early_launch(device)["EARLY"]:  # which is where its gain comes from
-        linear, names["linear"] = fused_linear.FusedLinear, f"cuBLAS, and Triton up to {fused_linear.FEW_TOKENS} tokens"
+    if fuse_linear and fused.early_launch(device)["EARLY"]:  # which is where its gain comes from
+        linear, names["linear"] = fused_linear.FusedLinear, "cuBLAS and fused Triton"
     return Kernels(linear, *triton, True, names)
 
 

@@ -100,6 +100,7 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--no-prefix-cache", dest="prefix_cache", action="store_false", help="share and keep no KV")
     add("--no-cuda-graphs", dest="cuda_graphs", action="store_false", help="launch each decode kernel from Python")
     add("--no-tree-attention", dest="tree_attention", action="store_false", help="read shared text for each request")
+    add("--no-fused-linear", dest="fused_linear", action="store_false", help="leave every product to cuBLAS")
     add("--no-jump-forward", dest="jump_forward", action="store_false", help="spend a step on each dictated token")
     add("--quiet", action="store_true", help="print no progress and no status")
 

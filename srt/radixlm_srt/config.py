@@ -28,6 +28,7 @@ class EngineConfig:
     prefix_cache: bool = True
     cuda_graphs: bool = True
     tree_attention: bool = True
+    fused_linear: bool = True
     jump_forward: bool = True
     quiet: bool = False
 
