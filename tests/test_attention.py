@@ -246,3 +246,18 @@ def test_a_groups_tiles_read_the_same_keys_at_the_same_time():
     turns, wide = plan[4 : planner.parts_at : 5], read_plan(planner, plan, 96)[0][H100.lanes :]
     together = Counter((turn, start, end) for turn, lane in zip(turns, wide, strict=True) for _, start, end, _ in lane)
     assert list(together.values()) == [6] * 5
+
+
+def test_a_steady_plan_is_advanced_and_now_and_then_made_anew(monkeypatch):
+    planner, rows = TreePlanner(H100, 64), np.arange(40, dtype=np.int32)
+    groups, made, lay_out = [(3000, -1, (*range(30),))], [], planner._lay_out
+    monkeypatch.setattr(planner, "_lay_out", lambda *given: (made.append(step), lay_out(*given))[1])
+    for step in range(70):
+        ends = 3000 + step + 7 * rows  # At first, one row ends where its group does.
+        lanes, _ = read_plan(planner, planner.plan(Batch(rows, ends - 1, ends), groups, 48), 48)
+        seen = Counter()
+        for _, start, end, queries in (item for lane in lanes for item in lane):
+            assert all(position == ends[token] - 1 for token, position, _ in queries)
+            seen.update({token: end - start for token, _, _ in queries})
+        assert [seen[row] for row in rows] == ends.tolist()
+    assert made == [0, 1, 34, 67]

@@ -32,8 +32,10 @@ class Batch(NamedTuple):
 class Attention(Protocol):
     """It is made with the table in which ``[row, position]`` is a KV slot."""
 
+    plan_reads_table: bool  # Otherwise a step's new slots need not be there before the call.
+
     def plan(self, batch: Batch, groups: Groups, tokens: int) -> None:
-        """Prepare one step, whose slots are in the table. Any ``tokens`` beyond the batch's are a graph's padding."""
+        """Prepare one step. Any ``tokens`` beyond the batch's are a graph's padding."""
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
         """Attend ``q[token, head, :]`` causally over one layer's ``keys[slot, head, :]`` and ``values``."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from .batch import Batch, Groups, Heads, Ints, offsets, staged, upload
 from .fused import gather_pages
 
-GATHERED_TOKENS = 2**15
+GATHERED_TOKENS = 2**15  # bounds the copy of one layer's keys and values
 
 
 def prefill_backend(device: torch.device) -> str:
@@ -40,6 +40,10 @@ def _paging(table: Tensor, rows: Ints, ends: Ints, pages: Tensor) -> tuple[Tenso
 
 
 class Prefill:
+    """Long spans' keys are first copied side by side, where the kernel reads them a tenth faster than by slot."""
+
+    plan_reads_table = True
+
     def __init__(self, heads: Heads, dtype: torch.dtype, workspace: Tensor, table: Tensor) -> None:
         self._heads, self._dtype, self._table = heads, dtype, table
         backend = prefill_backend(table.device)
@@ -68,6 +72,8 @@ class Decode:
 
     That is the number and a buffer as large as the table: shared slots are listed once for each reader.
     """
+
+    plan_reads_table = True
 
     def __init__(
         self,

@@ -1,7 +1,7 @@
 """Triton kernels for a decoder layer. `reference` says what each computes.
 
 On Hopper and later a kernel starts while those ahead of it still run (programmatic dependent launch). Until
-it calls `await_inputs`, it may read only what no kernel of the forward pass writes, and may write nothing.
+it calls `await_inputs`, it may read only what was written before the embedding, and may write nothing.
 """
 
 from functools import cache

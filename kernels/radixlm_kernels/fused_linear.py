@@ -108,14 +108,13 @@ def _gated_product(
         out.store([row * ROWS, column * COLUMNS], (gate * tl.sigmoid(gate) * up).to(out.dtype))
 
 
-def gated_tile(count: int, outputs: int, blocks: int) -> tuple[int, int, int, int, int]:
-    """Rows, columns and depth; then warps and stages. The largest that leaves few multiprocessors without a tile."""
-    row_tiles = -(-count // 128)
-    if count > 64 and row_tiles * outputs >= 96 * blocks:
+def _gated_tile(count: int, outputs: int, blocks: int) -> tuple[int, int, int, int, int] | None:
+    """Rows, columns, depth, warps and stages, as measured. None where cuBLAS's finer choice of tiles wins."""
+    if count >= 2048:
         return 128, 128, 64, 8, 4
-    if count > 64 and row_tiles * outputs >= 40 * blocks:
-        return 128, 64, 64, 8, 6
-    return 64, 64, 128, 4, 4
+    if count <= 64 or (count <= 128 and outputs <= 32 * blocks):
+        return 64, 64, 128, 4, 4
+    return (128, 64, 128, 8, 3) if count <= 128 else None
 
 
 @cache
@@ -149,12 +148,13 @@ class FusedLinear(CublasLinear):
     def gated(self, x: Tensor, norm: Norm) -> Tensor:
         if self._suits(x):
             return self._product(x, norm, gated=True)
-        (count, inputs), outputs = x.shape, len(self.weight) // 2
-        # The copy engine takes rows of whole 16 bytes, and these tiles an H100's shared memory.
-        if self.bias is not None or inputs % 8 or outputs % 8 or not (blocks := _hopper_blocks(x.device)):
+        (count, inputs), outputs, blocks = x.shape, len(self.weight) // 2, _hopper_blocks(x.device)
+        # The copy engine takes rows of whole 16 bytes, and these tiles need an H100's shared memory.
+        tile = blocks and self.bias is None and inputs % 8 == outputs % 8 == 0 and _gated_tile(count, outputs, blocks)
+        if not tile:
             return super().gated(x, norm)
         x, out, describe = fused.rms_norm(x, *norm), x.new_empty(count, outputs), TensorDescriptor.from_tensor
-        rows, columns, depth, warps, stages = gated_tile(count, outputs, blocks)
+        rows, columns, depth, warps, stages = tile
         weight = describe(self.weight.view(2, outputs, inputs), [2, columns, depth])
         tensors = (describe(x, [rows, depth]), weight, describe(out, [rows, columns]))
         launch = {"num_warps": warps, "num_stages": stages, **early_launch(x.device)}

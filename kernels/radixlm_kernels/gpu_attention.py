@@ -14,6 +14,8 @@ FLASHINFER_HEAD_SIZES = (64, 128)
 
 
 class SplitAttention:
+    plan_reads_table = True
+
     def __init__(self, short: Attention, long: Attention, long_from: int) -> None:
         self._short, self._long, self._long_from = short, long, long_from
         self._short_tokens = 0

@@ -70,6 +70,8 @@ def _group(spans: list[_Span]) -> list[_Group]:
 
 
 class TorchAttention:
+    plan_reads_table = True
+
     def __init__(self, dtype: torch.dtype, table: Tensor, share: bool) -> None:
         self._dtype, self._table, self._device, self._share = dtype, table, table.device, share
         self.work: list[_Work] = []

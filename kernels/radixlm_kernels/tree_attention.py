@@ -144,6 +144,8 @@ def choose_tiling(heads: Heads, device: torch.device) -> Tiling:
 
 
 class TreeAttention:
+    plan_reads_table = False
+
     def __init__(self, heads: Heads, planner: TreePlanner, table: Tensor) -> None:
         self._heads, self._planner, self._table = heads, planner, table
         self._plan = table.new_zeros(planner.most_ints)

@@ -6,6 +6,7 @@ kernel holds. The tiles' keys are then laid end to end and dealt out in equal le
 the GPU. Each cut leaves a token with one more partial result to merge.
 """
 
+from dataclasses import dataclass
 from itertools import chain
 from typing import NamedTuple
 
@@ -23,6 +24,8 @@ PART_COST = 24  # of one more partial result for a token
 TILE_COST = 128  # of starting a tile
 WIDE_START_COST = 2048  # of giving the lanes any wide work at all
 
+REPLAN_STEPS = 32  # A plan that is only advanced falls out of balance.
+
 
 class Tiling(NamedTuple):
     """Narrow tiles serve decoding rows at the speed of memory. Wide ones serve groups and prompts."""
@@ -33,6 +36,18 @@ class Tiling(NamedTuple):
     lanes: int  # Each is a block of threads for every KV head, and all run at once.
 
 
+@dataclass
+class _Steady:
+    """A plan of one-token spans. While the same rows go on decoding, the next is this one plus ``advance``."""
+
+    key: tuple[bytes, int]
+    groups: Groups
+    ends: Ints
+    plan: Ints
+    advance: Ints
+    age: int = 0
+
+
 class TreePlanner:
     def __init__(self, tiling: Tiling, most_tokens: int) -> None:
         self.tiling = tiling
@@ -40,6 +55,7 @@ class TreePlanner:
         self.most_parts = most_tokens + self._most_shared + tiling.lanes * (tiling.narrow + tiling.wide)
         self.parts_at = tiling.lanes * LANE_FIELDS
         self.most_ints = self.parts_at + most_tokens + 1 + self.most_parts * (ITEM_FIELDS + QUERY_FIELDS)
+        self._steady: _Steady | None = None
 
     def plan(self, batch: Batch, groups: Groups, padded_tokens: int) -> Ints:
         """One array, whose sections point into each other by index:
@@ -49,6 +65,17 @@ class TreePlanner:
         - each item: a row, a start and an end, its first query and how many it has;
         - each query: a token, its position, and the part to write.
         """
+        decodes = bool((batch.ends - batch.starts == 1).all())
+        key, last = (batch.rows.tobytes(), padded_tokens), self._steady
+        same_rows = last and last.key == key and last.groups is groups and last.age < REPLAN_STEPS
+        if last and same_rows and decodes and (last.ends == batch.starts).all():
+            last.ends, last.plan, last.age = batch.ends, last.plan + last.advance, last.age + 1
+            return last.plan
+        plan, advance = self._lay_out(batch, groups, padded_tokens, decodes)
+        self._steady = None if advance is None else _Steady(key, groups, batch.ends, plan, advance)
+        return plan
+
+    def _lay_out(self, batch: Batch, groups: Groups, padded_tokens: int, decodes: bool) -> tuple[Ints, Ints | None]:
         pieces, tokens = self.pieces(batch, groups)
         positions = ranges(batch.starts, batch.ends - batch.starts)
         lanes, items_at = np.zeros((self.tiling.lanes, LANE_FIELDS), np.int32), self.parts_at + padded_tokens + 1
@@ -68,9 +95,15 @@ class TreePlanner:
         queries = np.empty((len(tokens), QUERY_FIELDS), np.int32)
         queries[:, 0], queries[:, 1] = tokens, positions[tokens]
         queries[tokens.argsort(kind="stable"), 2] = np.arange(len(tokens))  # A token's parts lie together.
+        is_tail = (items[FIRST] < len(positions)) & (items[END] > positions.take(items[FIRST], mode="clip"))
         items[FIRST] = items_at + items.size + QUERY_FIELDS * offsets(items[COUNT])[:-1]
         parts = offsets(np.bincount(tokens, minlength=padded_tokens))
-        return np.concatenate([lanes.ravel(), parts, items.T.ravel(), queries.ravel()])
+        plan = np.concatenate([lanes.ravel(), parts, items.T.ravel(), queries.ravel()])
+        if not decodes or np.count_nonzero(is_tail) < len(positions):  # A row that ends with its group has no tail.
+            return plan, None
+        advance, queries_at = np.zeros_like(plan), items_at + items.size
+        advance[items_at + END : queries_at : ITEM_FIELDS], advance[queries_at + 1 :: QUERY_FIELDS] = is_tail, 1
+        return plan, advance
 
     def pieces(self, batch: Batch, groups: Groups) -> tuple[Ints, Ints]:
         """A piece for each span, then one for each group that pays; and the tokens that they point into."""

@@ -30,10 +30,13 @@ class KVCache:
         request.node, request.slots = self.tree.descend(self.tree.root, request.reusable(), request.job.cache_salt)
         request.shared = len(request.slots)
 
-    def grow(self, request: Request, count: int) -> "array[int]":
-        """Give a request ``count`` more slots, which must be available."""
+    def make_free(self, count: int) -> None:
         if count > len(self.free):
             self.give_back(self.tree.evict(count - len(self.free)))
+
+    def grow(self, request: Request, count: int) -> "array[int]":
+        """Give a request ``count`` more slots, which must be available."""
+        self.make_free(count)
         slots = self.free[-count:]
         del self.free[-count:]
         request.slots += slots

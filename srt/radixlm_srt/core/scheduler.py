@@ -83,11 +83,12 @@ class Scheduler:
         if self.leases.deadlines and self.leases.expire():
             self._blocked = False
         budget, spans, starved = self.limits.step_tokens, [], False
-        prefills = []
-        for request in self.running:
-            if (gap := request.gap) > 1:
+        gaps, prefills = [(request, gap) for request in self.running if (gap := request.gap)], []
+        self.cache.make_free(min(len(gaps), budget, self.cache.available))  # One eviction for all, not one each.
+        for request, gap in gaps:
+            if gap > 1:
                 prefills.append((request, gap))
-            elif gap and budget:
+            elif budget:
                 if self.cache.available:
                     spans.append(self._span(request, 1))
                     budget -= 1

@@ -24,6 +24,7 @@ from .service import MAX_TOKENS_PER_REQUEST, Call, Json, Service
 
 MAX_LEASE_LENGTH = 64
 QUICK_CHOICES = 16
+QUICK_CHARACTERS = 2**16  # some 10 ms of tokenising, if none of it has been seen
 PLAIN = SamplingParams()
 
 
@@ -62,11 +63,13 @@ def is_constrained(fields: Json) -> bool:
 
 
 def is_quick(fields: Json) -> bool:
-    """Settled ids cost little however many they are, so only new text can make a call worth a thread."""
+    """Settled ids cost little however many they are, so only new text can make a call worth a thread.
+
+    A thread would hardly get the GIL while a program's other forks arrive, and they all wait for its text.
+    """
     texts = [fields.get("text", ""), *(choices if isinstance(choices := fields.get("choices"), list) else ())]
-    return (
-        not is_constrained(fields) and len(texts) <= QUICK_CHOICES + 1 and sum(len(str(text)) for text in texts) <= 4096
-    )
+    characters = len(texts) * len(str(texts[0])) + sum(len(str(text)) for text in texts[1:])
+    return not is_constrained(fields) and len(texts) <= QUICK_CHOICES + 1 and characters <= QUICK_CHARACTERS
 
 
 def template(service: Service, fields: Json) -> Json:

@@ -53,6 +53,7 @@ class ModelRunner:
         self.graphs = Graphs()
         self.attention: Attention = TorchAttention(dtype, self.slots, share)
         self._mixed_graphs = False
+        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
     def capture_graphs(self, attention_for: Callable[[int], Attention], mixed: bool, quiet: bool) -> None:
         """With ``mixed``, the attentions take spans of any length; otherwise only those of one token."""
@@ -82,9 +83,8 @@ class ModelRunner:
             self._fill(self.tokens[new.row], new.tokens)
             self._fill(self.slots[new.row], new.cached_slots)
         spans = step.spans
-        for span in spans:
-            if span.forced:
-                self._fill(self.tokens[span.row, span.forced[0] :], span.forced[1])
+        if forced := [(span.row, *span.forced) for span in spans if span.forced]:
+            self._write_forced(forced)
         batch = Batch(*np.array([(span.row, span.start, span.end) for span in spans], np.int32).T.copy())
         slots = np.frombuffer(b"".join([span.slots for span in spans]), np.int32)
         ends = np.cumsum(batch.ends - batch.starts)
@@ -122,6 +122,14 @@ class ModelRunner:
         if values:
             row[: len(values)].copy_(staged(np.frombuffer(values, np.int32), self.device), non_blocking=True)
 
+    def _write_forced(self, runs: "list[tuple[int, int, array[int]]]") -> None:
+        """Each is a row, a position and the tokens from there on. One copy takes them all."""
+        width = self.limits.context_length
+        starts, lengths = np.array([(row * width + at, len(tokens)) for row, at, tokens in runs], np.int32).T
+        values = np.frombuffer(b"".join([tokens for _, _, tokens in runs]), np.int32)
+        cells, tokens = upload(np.stack([ranges(starts, lengths), values]), self.device)
+        self.tokens.view(-1)[cells] = tokens
+
     def _prepare(self, batch: Batch, groups: Groups, slots: Ints, inputs: Tensor, attention: Attention) -> None:
         """Fill ``inputs`` with each token's cell in the tables, position and slot, then padding; and plan attention."""
         lengths, count, width = batch.ends - batch.starts, len(slots), self.limits.context_length
@@ -130,11 +138,14 @@ class ModelRunner:
         columns[0, :count] = (batch.rows * width).repeat(lengths) + columns[1, :count]
         columns[:, count:] = [[self.limits.max_running * width], [0], [PADDING_SLOT]]
         inputs.copy_(staged(columns, self.device), non_blocking=True)
-        self.slots.view(-1)[inputs[0]] = inputs[2]
+        if attention.plan_reads_table:
+            self.slots.view(-1)[inputs[0]] = inputs[2]
         attention.plan(batch, groups, inputs.shape[1])
 
     def hidden(self, inputs: Tensor, attention: Attention) -> Tensor:
         cells, positions, slots = inputs
+        if not attention.plan_reads_table:  # Here it is part of the graph, and costs the host nothing.
+            self.slots.view(-1)[cells] = slots
         tokens = self.tokens.view(-1).index_select(0, cells)
         return self.model.forward(tokens, positions, slots, self.rotations, self.kv, attention)
 
@@ -162,13 +173,12 @@ class ModelRunner:
         if forward.logits is not None:
             picked, scores = sample(spans, forward.logits, self.tokens, masks, self.model.kernels)
             tokens = to_host(picked)
-        if self.device.type == "cuda":
-            done = torch.cuda.Event()
-            done.record()
+        if self._stream is not None:
+            done = self._stream.record_event()
         return Sampled([span.job.id for span in spans], tokens, scores, forward.known_scores, done)
 
     def is_idle(self) -> bool:
-        return self.device.type == "cuda" and torch.cuda.current_stream().query()
+        return self._stream is not None and self._stream.query()
 
     def wait(self, sampled: Sampled) -> StepResult:
         if sampled.done is not None:

@@ -82,10 +82,10 @@ def _load_and_compile(
     decode = not config.tree_attention or torch.cuda.get_device_capability(device)[0] < 8
     flashinfer = FlashInferBuild(heads, dtype, device, decode, threads)
     runner = load()
-    attention = GpuAttention(heads, dtype, runner.slots, max(runner.limits.step_tokens, runner.limits.max_running, 256))
+    attention = GpuAttention(heads, dtype, runner.slots, max(runner.limits.step_tokens, runner.limits.max_running, 128))
     with _notice("Compiling Triton kernels, which takes some seconds at a model's first start.", config.quiet):
         # The largest is planned last, and its empty plan serves the others.
-        list(threads.map(compile_step, [runner.padding(tokens, attention.eager) for tokens in (1, 2, 4, 32, 256)]))
+        list(threads.map(compile_step, [runner.padding(tokens, attention.eager) for tokens in (1, 2, 4, 32, 128)]))
     with _notice(
         "Compiling FlashInfer's attention, which takes a minute or two once for each head size.", config.quiet
     ):
