@@ -167,7 +167,7 @@ FIXTURES = {
     "gptq-symmetric": partial(gptq, family="qwen2", group_size=32, sym=True),
     "gptq-asymmetric": partial(gptq, family="llama", group_size=64, sym=False),
     "gptq-act-order": partial(gptq, family="qwen2", group_size=32, sym=True, desc_act=True),
-    "gptq-v2": partial(gptq, family="llama", group_size=-1, sym=False, format="gptq_v2"),
+    "gptq-v2": partial(gptq, family="llama", group_size=-1, sym=False, format="gptq_v2", act_group_aware=False),
     "gptq-8bit": partial(gptq, family="llama", bits=8, group_size=32, sym=True),
     "awq": awq,
     "ct-fp8-channel": partial(compressed, family="qwen2", preset="FP8_DYNAMIC"),
