@@ -18,14 +18,16 @@ BAD_TOKEN = 99  # Its logits are not finite.
 
 
 def next_token(context, seed):
-    return hash((*context, seed)) % VOCAB
+    """With the seed 2 it mostly loops, so that drafts are right for a while. With 3 it only loops."""
+    drawn = hash((*context, seed))
+    return len(context) % 3 if seed == 3 or (seed == 2 and drawn % 7) else drawn % VOCAB
 
 
 class FakeRunner:
     """A slot holds a hash of its whole prefix. As on a GPU, work is only queued until someone waits for it."""
 
     def __init__(self):
-        self.kv, self.tokens, self.slots = {}, {}, {}
+        self.kv, self.tokens, self.slots, self.drafted = {}, {}, {}, {}
         self.queue, self.steps = [], []
 
     def poison(self, slots):
@@ -40,8 +42,10 @@ class FakeRunner:
         for new in step.new_rows:
             self.tokens[new.row], self.slots[new.row] = list(new.tokens), list(new.cached_slots)
         for span in step.spans:
-            assert len(self.slots[span.row]) == span.start
-            self.slots[span.row] += span.slots
+            assert len(self.slots[span.row]) - span.start in range(self.drafted.pop(span.row, 0) + 1)
+            self.slots[span.row][span.start :], self.drafted[span.row] = span.slots, span.drafted
+            if span.forced:
+                self.tokens[span.row][span.forced[0] :] = span.forced[1]
             for position, slot in enumerate(span.slots, span.start):
                 assert slot not in self.kv, "a live slot was overwritten"
                 self.kv[slot] = hash(
@@ -49,7 +53,7 @@ class FakeRunner:
                 )
 
     def sample(self, step, forward, masks):
-        result = StepResult({}, {}, {})
+        result = StepResult({}, {}, {}, {})
         self.queue.append(lambda: self._read(step, result))
         return result, self.queue[-1]
 
@@ -63,9 +67,12 @@ class FakeRunner:
             if span.scored:
                 result.scores[span.job.id] = [Logprob(tokens[p + 1], read[p], []) for p in span.scored]
             if span.samples:
-                assert len(tokens) == span.end
-                tokens.append(next_token(read, span.job.seed))
-                result.tokens[span.job.id] = -1 if BAD_TOKEN in tokens else tokens[-1]
+                draws = []
+                for end in range(span.end - span.drafted, span.end + 1):
+                    tokens[end : end + 1] = [next_token(read[:end], span.job.seed)]
+                    draws.append(-1 if BAD_TOKEN in tokens[:end] else tokens[end])
+                result.tokens[span.job.id] = draws[0]
+                result.after_drafts[span.job.id] = [(token, None) for token in draws[1:]]
 
     def is_idle(self):
         return not self.queue
@@ -94,9 +101,9 @@ def expected(each):
     return tokens[each.prompt_length :]
 
 
-def fake(kv_tokens=256, rows=8, step_tokens=64, overlap=True, prefix_cache=True):
+def fake(kv_tokens=256, rows=8, step_tokens=64, overlap=True, prefix_cache=True, speculate=0):
     runner = FakeRunner()
-    config = EngineConfig(model="", overlap=overlap, prefix_cache=prefix_cache)
+    config = EngineConfig(model="", overlap=overlap, prefix_cache=prefix_cache, speculate=speculate)
     driver = Driver(
         Core(runner, Limits(kv_tokens, kv_tokens, rows, step_tokens), config, Compiler("none")), runner.poison
     )
@@ -104,11 +111,13 @@ def fake(kv_tokens=256, rows=8, step_tokens=64, overlap=True, prefix_cache=True)
     return driver
 
 
-@pytest.mark.parametrize("seed", range(300))
-def test_no_mechanism_changes_the_output(seed):
-    rng = random.Random(seed)
+@pytest.mark.parametrize("seed", range(400))
+def test_no_mechanism_changes_the_output(seed, monkeypatch):
+    monkeypatch.setattr("radixlm_srt.core.speculation.FIRST_MATCH", 2)
+    rng, speculate = random.Random(seed), (0, 0, 1, 5)[seed % 4]
     pool = rng.choice([24, 40, 100, 400])
-    driver = fake(pool, rng.choice([1, 3, 16]), rng.choice([1, 5, 16, 200]), rng.random() < 0.7, rng.random() < 0.8)
+    limits = pool, rng.choice([1, 3, 16]), rng.choice([1, 5, 16, 200])
+    driver = fake(*limits, overlap=rng.random() < 0.7, prefix_cache=rng.random() < 0.8, speculate=speculate)
     texts, jobs, aborted = [[0]], [], set()
     while len(jobs) < 30:
         for _ in range(rng.choice([0, 0, 0, 1, 6])):
@@ -120,7 +129,7 @@ def test_no_mechanism_changes_the_output(seed):
                 len(jobs),
                 prompt,
                 rng.randint(0, min(pool - len(prompt), 25)),
-                seed=rng.randrange(2),
+                seed=rng.choice([0, 1, 2, 2]),
                 stop_ids=frozenset(rng.choice([[], [], [1]])),
                 prompt_logprobs=rng.choice([None, None, None, 0]),
                 prompt_logprobs_start=rng.randint(1, len(prompt)),
@@ -309,3 +318,18 @@ def test_a_programs_old_branches_make_way_for_its_trunk():
     driver.run(job(5, [9] * 45, 1, lease="program"))
     driver.run(*(job(100 + i, [100 + i] * 20, 10) for i in range(12)))
     assert driver.run(job(6, [9] * 46, 1))[0].cached == 45
+
+
+def test_drafts_save_steps_and_back_off(monkeypatch):
+    def run(count, seed, prompt):
+        driver = fake(kv_tokens=1500, rows=32, step_tokens=512, speculate=8)
+        jobs = [job(i, [3] * i + prompt, 60, seed=seed) for i in range(count)]
+        assert [result.tokens for result in driver.run(*jobs)] == list(map(expected, jobs))
+        return len(driver.runner.steps), driver.scheduler.stats()
+
+    steps, stats = run(1, 3, [0, 1, 2] * 10)
+    assert steps == 60 - stats.accepted_tokens < 10
+    assert run(17, 3, [0, 1, 2] * 10)[1].drafted_tokens == 0
+    # Every pair of tokens is in this prompt, and the model does not follow it.
+    monkeypatch.setattr("radixlm_srt.core.speculation.FIRST_MATCH", 2)
+    assert 0 < run(1, 0, random.Random(0).choices(range(VOCAB), k=300))[1].drafted_tokens < 12 * 8

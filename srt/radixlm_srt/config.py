@@ -6,6 +6,7 @@ from dataclasses import dataclass, fields
 from .errors import StartupError
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
+LONGEST_DRAFT = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +24,7 @@ class EngineConfig:
     max_running: int | None = None
     step_tokens: int | None = None
     lease_seconds: float = 300
+    speculate: int = 0
     random_weights: bool = False
     overlap: bool = True
     prefix_cache: bool = True
@@ -44,6 +46,8 @@ class EngineConfig:
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 1 <= value < 2**31):
                 raise StartupError(f"{name} must be a positive integer under 2**31, not {value!r}")
+        if type(self.speculate) is not int or not 0 <= self.speculate <= LONGEST_DRAFT:
+            raise StartupError(f"speculate must be an integer from 0 to {LONGEST_DRAFT}, not {self.speculate!r}")
         fraction = self.memory_fraction
         if fraction is not None and not (type(fraction) in (int, float) and 0 < fraction <= 1):
             raise StartupError(f"memory_fraction must be a float over 0 and at most 1, not {fraction!r}")

@@ -91,6 +91,8 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     cached_tokens: int = 0
     output_tokens: int = 0
     preemptions: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those
 
 
 class Start(msgspec.Struct):

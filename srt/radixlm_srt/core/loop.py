@@ -20,7 +20,7 @@ EARLY_COMMIT_FROM = 16  # masked rows in a step
 class Core:
     def __init__(self, runner: Runner[Any, Any], limits: Limits, config: EngineConfig, compiler: Compiler) -> None:
         self.runner = runner
-        self.scheduler = Scheduler(limits, config.prefix_cache, config.lease_seconds)
+        self.scheduler = Scheduler(limits, config.prefix_cache, config.lease_seconds, config.speculate)
         lanes = min(max((os.cpu_count() or 1) * 3 // 4, 1), MAX_LANES)
         self._config, self._compiler, self._mask_filler = config, compiler, MaskFiller(lanes)
         self._lanes = cycle(range(lanes))
@@ -54,6 +54,7 @@ class Core:
             masks = self._masks(step)
             # If the device waits for the host, planning ahead gains nothing, and puts off forced tokens by a step.
             overlap = overlap and not (masks and len(masks.job_ids) >= EARLY_COMMIT_FROM and self.runner.is_idle())
+            overlap = overlap and not self.scheduler.needs_commit(step)
             self._in_flight = step, self.runner.sample(step, forward, masks)
         if not overlap:
             self._commit()

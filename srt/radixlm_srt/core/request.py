@@ -9,6 +9,7 @@ from ..messages import Job, Update
 from ..outputs import FinishReason, Logprob
 from .leases import Lease
 from .radix_tree import Node
+from .speculation import Drafter
 
 
 class Request:
@@ -31,6 +32,7 @@ class Request:
         self.reported = self.prompt_length  # how far the caller has heard; a forced token may wait for its logprob
         self.logprobs: deque[Logprob] = deque()  # of the tokens after that
         self.drawn_at = -1  # the position of the last token that the model chose
+        self.drafter = Drafter()
         self.finished = False
         self.alone = False  # it neither reads the tree nor adds to it
         self.stale = False  # its step in flight rests on something since taken back
@@ -53,6 +55,15 @@ class Request:
         """The tokens that may come from the cache: all but those whose logits are needed."""
         end = min(self.length, self.max_computed) - 1 if self.score_from is None else self.score_from
         return self.tokens[: 0 if self.alone else end]
+
+    def draft(self, most: int) -> "array[int]":
+        """Guesses at what follows the known tokens."""
+        job = self.job
+        # A grammar's mask moves the cut-off of these three, and the draws after a draft have no mask.
+        truncated = self.guide and (job.top_k or job.top_p < 1 or job.min_p)
+        if self.alone or truncated or self.score_from is not None or len(self.slots) < self.prefill_end:
+            return array("i")
+        return self.drafter.propose(self.tokens, min(most, self.max_computed - len(self.tokens)))
 
     def append(self, tokens: list[int]) -> None:
         if len(self.tokens) == self.prompt_length and tokens[:1] == [self.job.healed]:

@@ -6,6 +6,7 @@ device reads that token from the request's row.
 
 import math
 import time
+from array import array
 from bisect import insort
 from itertools import count
 from operator import attrgetter
@@ -18,6 +19,7 @@ from .kv_cache import KVCache
 from .leases import Leases
 from .request import Request
 from .sharing import Sharing
+from .speculation import MOST_DRAFTED, MOST_REQUESTS
 from .step import NewRow, Span, Step, StepResult
 from .waiting import WaitingQueue
 
@@ -26,8 +28,8 @@ NOT_FINITE = "The model's logits were not finite. With float16 this is an overfl
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, prefix_cache: bool, lease_seconds: float) -> None:
-        self.limits = limits
+    def __init__(self, limits: Limits, prefix_cache: bool, lease_seconds: float, speculate: int = 0) -> None:
+        self.limits, self._speculate = limits, speculate
         self.cache = KVCache(limits.kv_tokens, share=prefix_cache)
         self.leases = Leases(self.cache.tree, limits.kv_tokens, lease_seconds, time.monotonic)
         self.sharing = Sharing()
@@ -41,6 +43,7 @@ class Scheduler:
         self._updates: list[Update] = []
         self._blocked = False  # admission found no room, and nothing has changed since
         self._prompt_tokens = self._cached_tokens = self._output_tokens = self._preemptions = 0
+        self._drafted_tokens = self._accepted_tokens = 0
 
     def add(self, job: Job, guide: Guide | None = None) -> None:
         request = Request(job, next(self._arrivals), guide, self.leases.find(job.lease))
@@ -84,6 +87,11 @@ class Scheduler:
             self._blocked = False
         budget, spans, starved = self.limits.step_tokens, [], False
         gaps, prefills = [(request, gap) for request in self.running if (gap := request.gap)], []
+        drafts = self._drafts([request for request, _ in gaps if not request.in_flight]) if self._speculate else {}
+        if drafts and sum(gap for _, gap in gaps) + sum(map(len, drafts.values())) <= min(budget, self.cache.available):
+            spans = [self._drafted_span(request, drafts[request]) for request in drafts]
+            budget -= sum(len(span.slots) for span in spans)
+            gaps = [(request, gap) for request, gap in gaps if request not in drafts]
         self.cache.make_free(min(len(gaps), budget, self.cache.available))  # One eviction for all, not one each.
         for request, gap in gaps:
             if gap > 1:
@@ -121,6 +129,24 @@ class Scheduler:
                     break
         spans.sort(key=lambda span: span.end - span.start)
         return Step(tuple(new_rows), tuple(spans), self.sharing.groups()) if spans else None
+
+    def _drafts(self, requests: list[Request]) -> "dict[Request, array[int]]":
+        if len(self.running) > MOST_REQUESTS:
+            return {}
+        most = min(self._speculate, MOST_DRAFTED // max(len(requests), 1))
+        drafts = {request: draft for request in requests if (draft := request.draft(most))}
+        # Every request loses the overlap, so a lone draft in a batch is not worth it.
+        return drafts if 2 * sum(map(len, drafts.values())) >= len(self.running) else {}
+
+    def needs_commit(self, step: Step) -> bool:
+        """Whether the next plan must know this step's tokens: to go on after a draft, or to make one."""
+        return bool(self._speculate and (any(span.drafted for span in step.spans) or self._drafts(self.running)))
+
+    def _drafted_span(self, request: Request, draft: "array[int]") -> Span:
+        span = self._span(request, request.gap)
+        at, tokens = span.forced or (span.end, array("i"))
+        slots = span.slots + self.cache.grow(request, len(draft))
+        return span._replace(end=span.end + len(draft), slots=slots, forced=(at, tokens + draft), drafted=len(draft))
 
     def _admit(self, request: Request) -> bool:
         """Needs room for the prompt, not for max_tokens: if the pool runs out later, someone is preempted."""
@@ -183,10 +209,32 @@ class Scheduler:
         for span in step.spans:
             request = self.requests[span.job.id]
             if not request.finished and not request.stale:
-                self._advance(request, span, result)
+                (self._verify if span.drafted else self._advance)(request, span, result)
             request.in_flight -= 1
             if not request.in_flight and request in self.leaving:
                 self._release(request)
+
+    def _verify(self, request: Request, span: Span, result: StepResult) -> None:
+        """Take the draws one by one, as so many steps, for as long as each was the token drafted."""
+        assert span.forced is not None
+        job_id, draft, first = span.job.id, span.forced[1][-span.drafted :], span.end - span.drafted
+        unproven = request.slots[first:]  # A request that stops publishes its slots, so it must not hold these.
+        del request.slots[first:]
+        self._advance(request, span._replace(end=first), result)
+        for end, guess, (token, logprob) in zip(count(first + 1), draft, result.after_drafts[job_id]):
+            if request.finished or request.stale or request.tokens[end - 1 :].tolist() != [guess]:
+                break
+            # The best of all tokens, if the grammar allows it, is the best of those allowed. If not, draw again.
+            if token == -1 or (request.guide and not request.guide.allows(token)):
+                break
+            request.slots.append(unproven.pop(0))
+            request.length += 1
+            drawn = StepResult({job_id: token}, {job_id: logprob} if logprob else {}, {})
+            self._advance(request, span._replace(end=end), drawn)
+        self.cache.give_back(unproven)
+        request.drafter.learn(len(draft) - len(unproven), len(draft), first)
+        self._drafted_tokens += len(draft)
+        self._accepted_tokens += len(draft) - len(unproven)
 
     def _advance(self, request: Request, span: Span, result: StepResult) -> None:
         job = span.job
@@ -285,4 +333,4 @@ class Scheduler:
         cache = self.cache
         totals = (self._prompt_tokens, self._cached_tokens, self._output_tokens, self._preemptions)
         slots = (cache.size - cache.available, cache.tree.evictable, self.leases.tokens)
-        return Stats(len(self.running), len(self.waiting), *slots, *totals)
+        return Stats(len(self.running), len(self.waiting), *slots, *totals, self._drafted_tokens, self._accepted_tokens)

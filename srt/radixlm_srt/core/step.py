@@ -21,6 +21,7 @@ class Span(NamedTuple):
     samples: bool  # draw the token of position `end`
     scored: range | None  # positions whose logits score the known token after them
     forced: "tuple[int, array[int]] | None" = None  # a position, and tokens to write to the row from there first
+    drafted: int = 0  # The last so many of those are guesses, and the position of each is drawn too.
 
 
 class NewRow(NamedTuple):
@@ -58,6 +59,7 @@ class StepResult(NamedTuple):
     tokens: dict[int, int]  # -1 where the logits were not finite
     logprobs: dict[int, Logprob]
     scores: dict[int, list[Logprob]]  # of the positions in `Span.scored`
+    after_drafts: dict[int, list[tuple[int, Logprob | None]]] = {}  # The fields above have the draw before them.
 
 
 Forward = TypeVar("Forward")

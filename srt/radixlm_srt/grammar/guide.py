@@ -59,6 +59,10 @@ class Guide:
     def error(self) -> str:
         return f"The grammar could not go on: {self.matcher.get_error()[:500]}"
 
+    def allows(self, token: int) -> bool:
+        """By the mask, which is stricter than the matcher about how forced text is split."""
+        return bool(self.matcher.compute_bitmask()[token // 8] >> token % 8 & 1)
+
     def follow(self, drawn: int | None, room: int) -> list[int]:
         """At most ``room`` tokens to append: the one drawn, then those that the grammar dictates.
 

@@ -70,6 +70,8 @@ class Metrics(Collector):
             ("cached_tokens", "Prompt tokens found in the cache", stats.cached_tokens),
             ("output_tokens", "Tokens generated", stats.output_tokens),
             ("preemptions", "Requests sent back to the queue for lack of KV slots", stats.preemptions),
+            ("drafted_tokens", "Tokens that speculation guessed", stats.drafted_tokens),
+            ("accepted_tokens", "Guessed tokens that were right", stats.accepted_tokens),
         ):
             yield CounterMetricFamily(f"radixlm_{name}", text, value)
 

@@ -3,6 +3,7 @@
 import torch
 
 from ..config import EngineConfig
+from ..core.speculation import MOST_DRAFTED
 from ..errors import StartupError
 from ..messages import Limits
 from ..model_config import ModelConfig
@@ -28,7 +29,8 @@ def plan_memory(
     weights = (model.layer_parameters + matrices * model.vocab * model.hidden) * dtype.itemsize
     activations = step_tokens * (4 * model.intermediate + 8 * model.hidden) * dtype.itemsize
     # Logits: a graph's, a step's and an edited or masked copy; then a sort's or a softmax's temporaries.
-    logits = model.vocab * (rows * (2 * dtype.itemsize + 4) + min(rows, ROWS_AT_ONCE) * 40)
+    draws = rows + MOST_DRAFTED * bool(config.speculate)
+    logits = model.vocab * (draws * (2 * dtype.itemsize + 4) + min(draws, ROWS_AT_ONCE) * 40)
     parts = (2 * step_tokens + 8192) * model.heads * (model.head_size + 2) * 4  # tree attention's partial results
     working = activations + logits + CUDA_BYTES * on_gpu + (GRAPH_BYTES + parts) * fast
     # For each position: the token, slot and page tables and RoPE's; and torch attention's masks.

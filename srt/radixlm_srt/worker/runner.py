@@ -27,7 +27,7 @@ GRAPH_ATTENTION_FLOPS = 2**43
 
 
 class Forward(NamedTuple):
-    logits: Tensor | None  # a row for each span that samples
+    logits: Tensor | None  # a row for each draw
     known_scores: list[Scores]
 
 
@@ -88,7 +88,8 @@ class ModelRunner:
         batch = Batch(*np.array([(span.row, span.start, span.end) for span in spans], np.int32).T.copy())
         slots = np.frombuffer(b"".join([span.slots for span in spans]), np.int32)
         ends = np.cumsum(batch.ends - batch.starts)
-        sampled = ends[[span.samples for span in spans]] - 1
+        draws = np.array([span.samples + span.drafted for span in spans], np.int32)
+        sampled = ranges(ends - draws, draws)
 
         groups = step.groups if self._share else ()
         if graph := self._graph_for(batch, len(slots)):
@@ -168,6 +169,8 @@ class ModelRunner:
 
     def sample(self, step: Step, forward: Forward, masks: Masks | None) -> Sampled:
         spans = [span for span in step.spans if span.samples]
+        if any(span.drafted for span in spans):
+            spans = [span._replace(end=span.end - back) for span in spans for back in range(span.drafted, -1, -1)]
         scores: list[Scores] = []
         tokens = done = None
         if forward.logits is not None:
@@ -188,5 +191,22 @@ class ModelRunner:
         for scores in sampled.known_scores:
             for job_id, logprob in scores.read():
                 known.setdefault(job_id, []).append(logprob)
-        logprobs = dict(pair for scores in sampled.scores for pair in scores.read())
-        return StepResult(dict(zip(sampled.job_ids, tokens, strict=True)), logprobs, known)
+        logprobs = [pair for scores in sampled.scores for pair in scores.read()]
+        result = StepResult(dict(zip(sampled.job_ids, tokens, strict=True)), dict(logprobs), known)
+        return result if len(result.tokens) == len(tokens) else _with_drafts(sampled.job_ids, tokens, logprobs, known)
+
+
+def _with_drafts(
+    job_ids: list[int], tokens: list[int], logprobs: list[tuple[int, Logprob]], known: dict[int, list[Logprob]]
+) -> StepResult:
+    """Some jobs have several draws, in order."""
+    result, scored, unread = StepResult({}, {}, known, {}), dict(logprobs), iter(logprobs)
+    for job_id, token in zip(job_ids, tokens, strict=True):
+        logprob = next(unread)[1] if job_id in scored else None
+        if job_id in result.tokens:
+            result.after_drafts.setdefault(job_id, []).append((token, logprob))
+            continue
+        result.tokens[job_id] = token
+        if logprob:
+            result.logprobs[job_id] = logprob
+    return result

@@ -30,7 +30,7 @@ def sample(
     edited = _edit(spans, logits, tokens)
     if masks:
         edited = logits.clone() if edited is logits else edited
-        index = {span.job.id: i for i, span in enumerate(spans)}
+        index = {span.job.id: i for i, span in reversed(list(enumerate(spans)))}  # a job's first draw
         rows = np.array([index[job_id] for job_id in masks.job_ids], np.int32)
         kernels.mask(edited, upload(rows, logits.device), upload(masks.bits, logits.device))
     picked = kernels.pick(edited, upload(draws, logits.device), _floors(spans, edited), tokens)
