@@ -3,6 +3,7 @@
 from array import array
 from collections import defaultdict
 from dataclasses import dataclass, field
+from unittest import mock
 
 import torch
 
@@ -11,6 +12,7 @@ from radixlm_srt.hub import find_folder, find_weights
 from radixlm_srt.jobs import read_defaults
 from radixlm_srt.messages import Job, Start
 from radixlm_srt.model_config import read_model_config
+from radixlm_srt.models.describe import describe
 from radixlm_srt.worker.startup import start_core
 
 
@@ -118,16 +120,25 @@ def check_groups(scheduler):
         assert group.parent == max(holders, default=-1) < i
 
 
+def read_shape(folder, trust):
+    """Without a second interpreter, which would take seconds to import transformers."""
+    with mock.patch("radixlm_srt.model_config.ask_transformers", lambda folder, trust: describe(str(folder), trust)):
+        return read_model_config(folder, trust)
+
+
 def load(model, **options):
     """A driver over a real model, with NaN in every free slot."""
     config = EngineConfig(model=str(model), **{"device": "cpu", "kv_tokens": 1024, "quiet": True} | options)
     folder = find_folder(config.model, quiet=True)
-    shape, weights = read_model_config(folder), list(map(str, find_weights(config.model, folder, quiet=True)))
+    shape, weights = (
+        read_shape(folder, config.trust_remote_code),
+        list(map(str, find_weights(config.model, folder, quiet=True))),
+    )
     eos_ids = read_defaults(folder, shape.vocab, None).eos_ids
-    core, runner, ready = start_core(Start(config, shape, weights, str(folder), eos_ids))
+    core, runner, ready = start_core(Start(config, shape, str(folder), weights, str(folder), eos_ids))
 
     def poison(slots):
-        runner.kv[:, :, slots] = torch.nan
+        runner.kv.view(torch.uint8)[:, :, slots] = 255  # a NaN in every dtype
 
     driver = Driver(core, poison)
     driver.runner, driver.ready = runner, ready

@@ -10,7 +10,7 @@ import torch
 
 from harness import job
 from radixlm_kernels import tree_plan
-from radixlm_kernels.batch import Batch, Heads
+from radixlm_kernels.batch import PLAIN, Batch, Heads, Variant
 from radixlm_kernels.torch_attention import TorchAttention
 from radixlm_kernels.tree_plan import Tiling, TreePlanner
 from radixlm_srt.core.scheduler import Scheduler
@@ -60,20 +60,22 @@ def random_pool(step, table, heads, dtype, slots):
     return pool
 
 
-def plain_attention(batch, table, q, pool):
-    outputs = []
+def plain_attention(batch, table, q, pool, variant=PLAIN):
+    outputs, pool = [], pool.float()
     for queries, row, start, end in zip(q.double().split((batch.ends - batch.starts).tolist()), *batch, strict=True):
         keys, values = pool[:, table[row, :end]].double().repeat_interleave(q.shape[1] // pool.shape[2], 2)
         scores = torch.einsum("qhd,khd->hqk", queries, keys) / q.shape[2] ** 0.5
-        future = torch.arange(end, device=DEVICE) > torch.arange(start, end, device=DEVICE)[:, None]
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(future, -torch.inf).softmax(2), values))
+        scores = variant.softcap * torch.tanh(scores / variant.softcap) if variant.softcap else scores
+        back = torch.arange(start, end, device=DEVICE)[:, None] - torch.arange(end, device=DEVICE)
+        hidden = (back < 0) | (back >= (variant.window or end))
+        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(2), values))
     return torch.cat(outputs)
 
 
-def check(make, heads, dtype, longest, rows, step_tokens, count, graph=False):
+def check(make, heads, dtype, longest, rows, step_tokens, count, graph=False, variant=PLAIN, kv_dtype=None):
     """With ``graph``, one capture serves every step."""
     table, slots = ints([[0] * (longest + 8)] * (rows + 1)), rows * longest + 1
-    attention, pool = make(table), randn(2, slots, heads.kv, heads.size, dtype=dtype)
+    attention, pool = make(table), randn(2, slots, heads.kv, heads.size, dtype=kv_dtype or dtype)
     q, out = randn(2, step_tokens, heads.query, heads.size, dtype=dtype)
     if graph:
         attention(q, *pool, out)
@@ -85,8 +87,8 @@ def check(make, heads, dtype, longest, rows, step_tokens, count, graph=False):
         pool.copy_(random_pool(step, host_table, heads, dtype, slots))
         out.fill_(torch.nan)
         attention.plan(batch, step.groups, len(q) if graph else tokens)
-        captured.replay() if graph else attention(q[:tokens], *pool, out[:tokens])
-        assert_close(out[:tokens], plain_attention(batch, table, q[:tokens], pool))
+        captured.replay() if graph else attention(q[:tokens], *pool, out[:tokens], variant)
+        assert_close(out[:tokens], plain_attention(batch, table, q[:tokens], pool, variant))
         assert not graph or not out[tokens:].any()
 
 
@@ -116,9 +118,9 @@ def test_torch_attention_gathers_a_shared_prefix_once_and_keeps_a_nan_to_its_row
     assert_close(out[1:], plain_attention(batch, table, q, pool)[1:])
 
 
-def small_tree_attention(heads, table):
+def small_tree_attention(heads, table, kv_dtype=None):
     group = heads.query // heads.kv
-    planner = TreePlanner(Tiling(max(8 // group, 1), 32 // group, 16, 5), 64)
+    planner = TreePlanner(Tiling(max(8 // group, 1), 32 // group, 32 if kv_dtype else 16, 5), 64)
     return pytest.importorskip("radixlm_kernels.tree_attention").TreeAttention(heads, planner, table)
 
 
@@ -261,3 +263,54 @@ def test_a_steady_plan_is_advanced_and_now_and_then_made_anew(monkeypatch):
             seen.update({token: end - start for token, _, _ in queries})
         assert [seen[row] for row in rows] == ends.tolist()
     assert made == [0, 1, 34, 67]
+
+
+@pytest.mark.parametrize("change", ["groups", "request", "padding"])
+def test_a_steady_plan_is_dropped_when_its_step_changes(change):
+    planner, rows = TreePlanner(H100, 64), np.arange(40, dtype=np.int32)
+    ends, groups = 3100 + rows, [(3000, -1, (*range(30),))]
+    planner.plan(Batch(rows, ends - 1, ends), groups, 48)
+    ends = ends + 1 + 500 * (rows == 35) * (change == "request")
+    step = Batch(rows, ends - 1, ends), [] if change == "groups" else groups, 64 if change == "padding" else 48
+    assert planner.plan(*step).tolist() == TreePlanner(H100, 64).plan(*step).tolist()
+
+
+def test_deeply_nested_groups_stay_inside_the_buffers():
+    planner, rows, ends = TreePlanner(H100, 512), np.arange(512, dtype=np.int32), np.full(512, 200_000, np.int32)
+    groups = [(300 * (depth + 1), depth - 1, (*range(512 - depth),)) for depth in range(511)]
+    plan = planner.plan(Batch(rows, ends - 1, ends), groups, 512)
+    assert 4096 < plan[planner.parts_at + 512] <= planner.most_parts and len(plan) <= planner.most_ints
+
+
+def test_spans_are_split_between_two_kernels(eager_to_share):
+    from radixlm_kernels.gpu_attention import SplitAttention
+
+    def make(table):
+        short, long = (TorchAttention(torch.float32, table, share) for share in (True, False))
+        return SplitAttention(short, long, 10, most_keys=300)
+
+    check(make, Heads(4, 2, 16), torch.float32, 200, 8, 150, 20)
+
+
+VARIANTS = [Variant(window=9), Variant(softcap=1.5), Variant(20, 0.7)]
+
+
+@pytest.mark.parametrize(("variant", "kv_dtype"), [*((each, None) for each in VARIANTS), (PLAIN, torch.float8_e4m3fn)])
+def test_windows_soft_caps_and_fp8_keys(variant, kv_dtype, eager_to_share):
+    heads, kind = Heads(2, 1, 16), {"variant": variant, "kv_dtype": kv_dtype}
+    check(lambda table: TorchAttention(torch.float32, table, True), heads, torch.float32, 400, 8, 300, 8, **kind)
+    check(lambda table: small_tree_attention(heads, table, kv_dtype), heads, torch.float32, 60, 8, 24, 8, **kind)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("variant", "fp8"), [(Variant(300, 2.0), False), (PLAIN, True)])
+def test_windows_soft_caps_and_fp8_keys_on_a_gpu(variant, fp8):
+    from radixlm_kernels.gpu_attention import GpuAttention
+
+    def make(table):
+        attention = GpuAttention(*SHAPES[0], table, 600, fp8)
+        if fp8:
+            attention.use_flashinfer(decode=False)
+        return attention.eager
+
+    check(make, *SHAPES[0], 2000, 48, 600, 30, variant=variant, kv_dtype=torch.float8_e4m3fn if fp8 else None)

@@ -65,6 +65,16 @@ def test_rope_store_writes_only_its_slots(heads, normed, dtype):
     assert_close(pool, wanted)
 
 
+@pytest.mark.gpu
+def test_rope_store_saturates_in_fp8():
+    qkv = randn(3, 4 * 64, dtype=torch.bfloat16) * 300
+    arguments = (qkv, ints([0, 17, 5]), ints([4, 1, 8]), randn(20, 64), None, 1e-6)
+    pool, wanted = torch.zeros(2, 2, 10, 1, 64, dtype=torch.float8_e4m3fn, device=DEVICE)
+    fused.rope_store(*arguments, *pool), reference.rope_store(*arguments, *wanted)
+    torch.testing.assert_close(pool.float(), wanted.float(), rtol=0.13, atol=0.01)
+    assert pool.float().max() == 448
+
+
 def test_gather_pages():
     table, pages = torch.randint(9999, (3, 5000), dtype=torch.int32, device=DEVICE), ints([-1] * 5000)
     fused.gather_pages(table, ints([2, 0]), ints([0, 4500, 4501]), pages)

@@ -28,7 +28,7 @@ def test_the_arrows():
 def test_only_the_worker_and_the_models_use_torch():
     heavy = ("torch", "triton", "radixlm_kernels", "worker", "models")
     assert importers("srt", *heavy) == {"worker", "models"}
-    assert importers("lang", *heavy) == importers("srt", "transformers") == set()
+    assert importers("lang", *heavy) == set() and importers("srt", "transformers") == {"models"}
 
 
 def test_no_source_root_is_a_package():

@@ -36,7 +36,8 @@ def assert_matches_transformers(folder, length=40):
         ("llama", {"tie_word_embeddings": True, "num_key_value_heads": 4}),
         ("llama", {"attention_bias": True, "mlp_bias": True, "shard_size": "40KB"}),
         ("mistral", {"sliding_window": None}),
-        ("mistral", {"sliding_window": 44}),
+        ("mistral", {"sliding_window": 7}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
         ("qwen2", {}),
         ("qwen3", {}),
         ("qwen3", {"attention_bias": True, "tie_word_embeddings": True}),
@@ -77,12 +78,12 @@ def folder(tiny_model, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "type 'gpt2'.*llama, mistral"),
+        ({"model_type": "made-up"}, "no causal model for this.*made-up"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"rope_parameters": {"rope_type": "longrope"}}, "RoPE type 'longrope'"),
         ({"rope_parameters": {"rope_type": "linear"}}, "lacks 'factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
-        ({"quantization_config": {"quant_method": "gptq"}}, "quantised .gptq"),
+        ({"quantization_config": {"quant_method": "bitsandbytes"}}, "quantised with bitsandbytes"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"hidden_size": "48"}, "wrong kind"),
         ({"drop": ["vocab_size"]}, "lacks 'vocab_size'"),
@@ -114,13 +115,6 @@ def test_a_cut_or_missing_file_is_refused_by_name(folder, name):
         Engine(folder, device="cpu", quiet=True)
 
 
-def test_the_context_ends_at_a_sliding_window(tmp_path):
-    folder = make_model(tmp_path, "mistral", sliding_window=32)
-    assert load(folder).ready.limits.context_length == 32
-    with pytest.raises(StartupError, match=r"sliding window.*at most 32"):
-        load(folder, context_length=33)
-
-
 def test_the_pool_is_sized_from_free_memory(tiny_model):
     def plan(free, **options):
         config = EngineConfig(model="", **options)
@@ -148,5 +142,5 @@ def test_a_stale_index_and_a_hand_added_rope_scaling(tmp_path):
     folder = make_model(tmp_path, rope_parameters={"rope_type": "default"} | THETA)
     (folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "gone.safetensors"}}')
     edit_json(folder / "config.json", rope_scaling=YARN)
-    rope = load(folder).runner.model.config.rope
+    rope = load(folder).runner.model.config.llama.rope
     assert (rope.rope_type, rope.rope_theta) == ("yarn", 50_000)

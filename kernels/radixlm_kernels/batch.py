@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 LONG_SPAN = 128  # tokens. FlashInfer's prefill kernel works in tiles of this many, and wastes what they lack.
+GATHERED_TOKENS = 2**16  # bounds its copy of one layer's keys and values
 
 Ints = NDArray[np.int32]
 # (end, parent, rows): those rows have the same first `end` tokens. A parent is an earlier group that holds them, or -1.
@@ -29,6 +30,16 @@ class Batch(NamedTuple):
     ends: Ints
 
 
+class Variant(NamedTuple):
+    """How one layer attends. Zero turns either off."""
+
+    window: int = 0  # A query sees the last so many keys, its own among them.
+    softcap: float = 0.0  # Scores become softcap * tanh(score / softcap).
+
+
+PLAIN = Variant()
+
+
 class Attention(Protocol):
     """It is made with the table in which ``[row, position]`` is a KV slot."""
 
@@ -37,7 +48,7 @@ class Attention(Protocol):
     def plan(self, batch: Batch, groups: Groups, tokens: int) -> None:
         """Prepare one step. Any ``tokens`` beyond the batch's are a graph's padding."""
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN) -> None:
         """Attend ``q[token, head, :]`` causally over one layer's ``keys[slot, head, :]`` and ``values``."""
 
 

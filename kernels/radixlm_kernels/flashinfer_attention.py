@@ -5,10 +5,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .batch import Batch, Groups, Heads, Ints, offsets, staged, upload
+from .batch import GATHERED_TOKENS, PLAIN, Batch, Groups, Heads, Ints, Variant, offsets, staged, upload
 from .fused import gather_pages
-
-GATHERED_TOKENS = 2**15  # bounds the copy of one layer's keys and values
+from .reference import gather
 
 
 def prefill_backend(device: torch.device) -> str:
@@ -44,8 +43,9 @@ class Prefill:
 
     plan_reads_table = True
 
-    def __init__(self, heads: Heads, dtype: torch.dtype, workspace: Tensor, table: Tensor) -> None:
-        self._heads, self._dtype, self._table = heads, dtype, table
+    def __init__(self, heads: Heads, dtype: torch.dtype, workspace: Tensor, table: Tensor, fp8: bool = False) -> None:
+        """``fp8`` keys are always copied, which widens them too."""
+        self._heads, self._dtype, self._table, self._fp8 = heads, dtype, table, fp8
         backend = prefill_backend(table.device)
         self._paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
         self._ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, backend=backend)
@@ -54,17 +54,18 @@ class Prefill:
     def plan(self, batch: Batch, groups: Groups, tokens: int) -> None:
         queries = staged(offsets(batch.ends - batch.starts), self._table.device)
         bounds, pages, last = _paging(self._table, batch.rows, batch.ends, self._table.new_empty(batch.ends.sum()))
-        self._gathered = pages if len(pages) <= GATHERED_TOKENS and tokens >= 1024 * len(batch.rows) else None
+        gathers = self._fp8 or (len(pages) <= GATHERED_TOKENS and tokens >= 1024 * len(batch.rows))
+        self._gathered = pages if gathers else None
         if self._gathered is None:
             self._paged.plan(queries, bounds, pages, last, *self._heads, 1, causal=True, q_data_type=self._dtype)
         else:
             self._ragged.plan(queries, bounds, *self._heads, causal=True, q_data_type=self._dtype)
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN) -> None:
         if self._gathered is None:
             self._paged.run(q, (keys, values), out=out)
         else:
-            self._ragged.run(q, keys.index_select(0, self._gathered), values.index_select(0, self._gathered), out=out)
+            self._ragged.run(q, *(gather(pool, self._gathered, q.dtype) for pool in (keys, values)), out=out)
 
 
 class Decode:
@@ -107,5 +108,5 @@ class Decode:
         self._wrapper.plan(*paging, *self._heads, 1, q_data_type=self._dtype)
         self._planned.record()
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN) -> None:
         self._wrapper.run(q, (keys, values), out=out)

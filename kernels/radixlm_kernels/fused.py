@@ -159,7 +159,7 @@ def silu_mul(gate_up: Tensor) -> Tensor:
     return out
 
 
-@triton.jit(do_not_specialize_on_alignment=["rows", "bounds"])
+@triton.jit(do_not_specialize=["width"], do_not_specialize_on_alignment=["rows", "bounds"])
 def _gather_pages(
     table: tl.tensor, rows: tl.tensor, bounds: tl.tensor, pages: tl.tensor, width: int, BLOCK: tl.constexpr
 ) -> None:

@@ -20,7 +20,7 @@ FEW_TOKENS = 2
 MOST_INPUTS = 2**15  # a row of weights must fit a block's registers
 
 
-@triton.jit(do_not_specialize=["count"])
+@triton.jit
 def _product(
     x: tl.tensor,
     weight: tl.tensor,
@@ -28,7 +28,6 @@ def _product(
     norm: tl.tensor,
     out: tl.tensor,
     eps: float,
-    count: int,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -49,10 +48,9 @@ def _product(
         gains = tl.load(norm + columns, inside, 0)
     await_inputs(EARLY)
     for token in tl.static_range(TOKENS):
-        at = tl.minimum(token, count - 1)
-        vector = tl.load(x + at * INPUTS + columns, inside, 0).to(tl.float32)
+        vector = tl.load(x + token * INPUTS + columns, inside, 0).to(tl.float32)
         if ADD:
-            residual = tl.load(out + at * OUTPUTS + clamped).to(tl.float32)
+            residual = tl.load(out + token * OUTPUTS + clamped).to(tl.float32)
         scale = 1.0
         if norm is not None:
             scale = tl.rsqrt(tl.sum(vector * vector) / INPUTS + eps)
@@ -67,7 +65,7 @@ def _product(
             result *= tl.sigmoid(result) * up
         if ADD:
             result += residual
-        tl.store(out + token * OUTPUTS + rows, result, rows < tl.where(token < count, OUTPUTS, 0))
+        tl.store(out + token * OUTPUTS + rows, result, rows < OUTPUTS)
 
 
 @triton.jit
@@ -124,6 +122,8 @@ def _hopper_blocks(device: torch.device) -> int:
 
 
 class CublasLinear(Linear):
+    name = "cuBLAS"
+
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if self.bias is None:
             return torch.mm(x, self.weight.T, out=out)
@@ -142,6 +142,8 @@ class CublasLinear(Linear):
 
 
 class FusedLinear(CublasLinear):
+    name = "cuBLAS and fused Triton"
+
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
         return self._product(x, norm, out) if self._suits(x) else super().normed(x, norm, out)
 
@@ -176,10 +178,10 @@ class FusedLinear(CublasLinear):
         (count, inputs), outputs = x.shape, len(self.weight) >> gated
         out = x.new_empty(count, outputs) if out is None else out
         gains, eps = norm or (None, 0.0)
-        tokens, block = triton.next_power_of_2(count), triton.next_power_of_2(inputs)
+        block = triton.next_power_of_2(inputs)
         rows, warps = max(min(4, MOST_INPUTS // block) >> gated, 1), min(max(block // 1024, 1), 16)
-        shape = (outputs, inputs, tokens, rows, block, gated, add)
+        shape = (outputs, inputs, count, rows, block, gated, add)
         _product[(triton.cdiv(outputs, rows),)](
-            x, self.weight, self.bias, gains, out, eps, count, *shape, num_warps=warps, **early_launch(x.device)
+            x, self.weight, self.bias, gains, out, eps, *shape, num_warps=warps, **early_launch(x.device)
         )
         return out

@@ -18,6 +18,8 @@ class Norm(NamedTuple):
 class Linear:
     """A matrix, with the steps that a decoder puts around one, so that a subclass can fuse them."""
 
+    name = "torch"
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self.weight, self.bias = weight, bias
 
@@ -42,12 +44,24 @@ class Linear:
 class OneDnnLinear(Linear):
     """torch's own call packs the weights again each time, which costs more than a small batch's product."""
 
+    name = "oneDNN"
+
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias)
 
     def _multiply(self, x: Tensor) -> Tensor:
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, self.weight, self.bias, "none", [], "")
         return product
+
+
+class Joined(Linear):
+    """Projections of one input that could not be stacked into one matrix."""
+
+    def __init__(self, parts: list[Linear]) -> None:
+        self._parts, self.name = parts, f"apart: {' and '.join(dict.fromkeys(part.name for part in parts))}"
+
+    def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
+        return torch.cat([part.normed(x, norm) for part in self._parts], 1, out=out)
 
 
 def has_onednn(dtype: torch.dtype) -> bool:

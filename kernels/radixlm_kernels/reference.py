@@ -38,9 +38,23 @@ def rope_store(
     cos, sin = rotations[positions].unsqueeze(1).chunk(2, -1)
     low, high = qk.chunk(2, -1)
     qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
-    keys[slots] = qk[:, -kv_heads:]
-    values[slots] = heads[:, -kv_heads:]
+    store(keys, slots, qk[:, -kv_heads:])
+    store(values, slots, heads[:, -kv_heads:])
     return qk[:, :-kv_heads]
+
+
+def store(pool: Tensor, slots: Tensor, vectors: Tensor) -> None:
+    """In a float8 pool, what is out of range becomes the largest value."""
+    if pool.itemsize == 1:
+        limit = torch.finfo(pool.dtype).max
+        pool.view(torch.uint8)[slots] = vectors.clamp(-limit, limit).to(pool.dtype).view(torch.uint8)
+    else:
+        pool[slots] = vectors.to(pool.dtype)
+
+
+def gather(pool: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
+    bits = pool.view(torch.uint8) if pool.itemsize == 1 else pool  # torch has few operators for float8.
+    return bits.index_select(0, slots).view(pool.dtype).to(dtype)
 
 
 def silu_mul(gate_up: Tensor) -> Tensor:

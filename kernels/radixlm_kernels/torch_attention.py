@@ -5,14 +5,16 @@ attention call serves all its queries, so a shared prefix is neither copied nor 
 """
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .batch import Batch, Groups, Ints, offsets
+from .batch import PLAIN, Batch, Groups, Ints, Variant, offsets
+from .reference import gather
 
 # The cost model counts query-key pairs.
 GATHER_COST = 16  # of copying one key
@@ -44,7 +46,8 @@ class _Group:
 class _Work(NamedTuple):
     spans: list[_Span]
     slots: Tensor
-    blocks: list[tuple[Tensor, Tensor]]  # query indices, and their additive mask over the first keys
+    positions: Tensor  # of those keys
+    blocks: list[tuple[Tensor, Tensor, Tensor]]  # query indices, their positions, and a mask to add for the first keys
 
 
 def _cost(queries: int, keys: int) -> int:
@@ -101,30 +104,40 @@ class TorchAttention:
             own_columns.append(columns[span.start :])
             row, gathered = row + count, gathered + end - shared
         query, last_visible = np.concatenate(queries), np.concatenate(own_columns)
-        blocks = []
+        blocks, pairs = [], zip(group.spans, group.shared, strict=True)
+        positions = np.concatenate([np.arange(shared, len(span.slots)) for span, shared in pairs])
         for first in range(0, group.queries, QUERY_BLOCK):
             block = slice(first, first + QUERY_BLOCK)
-            seen = torch.from_numpy(visible[block, : last_visible[block].max() + 1]).to(self._device)
+            seen = self._tensor(visible[block, : last_visible[block].max() + 1])
             mask = torch.full(seen.shape, -torch.inf, dtype=self._dtype, device=self._device).masked_fill_(seen, 0)
-            blocks.append((torch.from_numpy(query[block]).to(self._device), mask))
-        return _Work(group.spans, torch.from_numpy(np.concatenate(slots)).to(self._device), blocks)
+            blocks.append((self._tensor(query[block]), self._tensor(positions[last_visible[block]]), mask))
+        return _Work(group.spans, self._tensor(np.concatenate(slots)), self._tensor(positions), blocks)
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+    def _tensor(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN) -> None:
         for work in self.work:
-            _attend(work, q, keys, values, out)
+            _attend(work, q, keys, values, out, variant)
         # A mask does not stop a NaN (0 * NaN), so one span's NaN has reached its whole group: part them.
         if len(self.work) < sum(len(work.spans) for work in self.work) and out.sum().isnan():
             self.work = self._apart([span for work in self.work for span in work.spans])
-            self(q, keys, values, out)
+            self(q, keys, values, out, variant)
 
 
-def _attend(work: _Work, q: Tensor, keys: Tensor, values: Tensor, out: Tensor) -> None:
+def _attend(work: _Work, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant) -> None:
     kv_heads = keys.shape[1]
     # KV heads are the batch, and the query heads of each read it through a stride of zero.
     shape = (-1, q.shape[1] // kv_heads, -1, -1)
-    k = keys.index_select(0, work.slots).transpose(0, 1).unsqueeze(1).expand(shape)
-    v = values.index_select(0, work.slots).transpose(0, 1).unsqueeze(1).expand(shape)
-    for queries, mask in work.blocks:
+    k = gather(keys, work.slots, q.dtype).transpose(0, 1).unsqueeze(1).expand(shape)
+    v = gather(values, work.slots, q.dtype).transpose(0, 1).unsqueeze(1).expand(shape)
+    for queries, positions, mask in work.blocks:
         block, seen = q.index_select(0, queries).unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3), mask.shape[1]
-        result = F.scaled_dot_product_attention(block, k[:, :, :seen], v[:, :, :seen], attn_mask=mask)
+        if variant.window:
+            mask = mask.masked_fill(work.positions[:seen] <= positions[:, None] - variant.window, -torch.inf)
+        if cap := variant.softcap:
+            scores = block.float() @ k[:, :, :seen].float().mT / q.shape[2] ** 0.5
+            result = (cap * torch.tanh(scores / cap) + mask).softmax(-1).to(q.dtype) @ v[:, :, :seen]
+        else:
+            result = F.scaled_dot_product_attention(block, k[:, :, :seen], v[:, :, :seen], attn_mask=mask)
         out.index_copy_(0, queries, result.permute(2, 0, 1, 3).flatten(1, 2))

@@ -18,6 +18,8 @@ class EngineConfig:
     chat_template: str | None = None
     device: str = "auto"
     dtype: str = "auto"
+    quantize: str | None = None
+    kv_dtype: str = "auto"
     kv_tokens: int | None = None
     context_length: int | None = None
     memory_fraction: float | None = None
@@ -25,6 +27,7 @@ class EngineConfig:
     step_tokens: int | None = None
     lease_seconds: float = 300
     speculate: int = 0
+    trust_remote_code: bool = False
     random_weights: bool = False
     overlap: bool = True
     prefix_cache: bool = True
@@ -42,6 +45,10 @@ class EngineConfig:
             raise StartupError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {self.device!r}")
         if self.dtype not in DTYPES:
             raise StartupError(f"dtype must be one of {', '.join(map(repr, DTYPES))}, not {self.dtype!r}")
+        if self.quantize not in (None, "fp8"):
+            raise StartupError(f"quantize must be 'fp8' or None, not {self.quantize!r}")
+        if self.kv_dtype not in ("auto", "fp8"):
+            raise StartupError(f"kv_dtype must be 'auto' or 'fp8', not {self.kv_dtype!r}")
         for name in ("kv_tokens", "context_length", "max_running", "step_tokens"):
             value = getattr(self, name)
             if value is not None and (type(value) is not int or not 1 <= value < 2**31):

@@ -33,6 +33,7 @@ from .messages import (
     Submit,
     ToCore,
 )
+from .processes import child_environment
 from .stream import Mailbox, wake
 
 
@@ -46,7 +47,7 @@ class CoreClient:
                 [sys.executable, "-P", "-m", "radixlm_srt.worker", str(theirs.fileno())],
                 pass_fds=[theirs.fileno()],
                 stdin=subprocess.DEVNULL,
-                env=_environment(),
+                env=child_environment(),
                 start_new_session=True,  # Ctrl-C is the caller's to handle.
             )
         self._owner_pid = os.getpid()
@@ -189,11 +190,3 @@ class CoreClient:
 def _encode(message: ToCore) -> msgspec.Raw:
     """In the caller's thread, so that what cannot be encoded fails that caller alone."""
     return msgspec.Raw(msgspec.msgpack.encode(message))
-
-
-def _environment() -> dict[str, str]:
-    return os.environ | {
-        "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
-        # FlashInfer runs ninja, which is not on the PATH where the virtual environment is not activated.
-        "PATH": os.pathsep.join([*os.get_exec_path(), os.path.dirname(sys.executable)]),
-    }

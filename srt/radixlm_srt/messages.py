@@ -98,6 +98,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
 class Start(msgspec.Struct):
     config: EngineConfig
     model: ModelConfig
+    folder: str
     weights: list[str]
     tokenizer_folder: str
     eos_ids: frozenset[int]
@@ -131,6 +132,7 @@ class Ready(msgspec.Struct, tag=True):
     device_name: str
     dtype: str
     itemsize: int
+    kv_itemsize: int
     kernels: dict[str, str]
     warning: str | None
 

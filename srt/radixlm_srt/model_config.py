@@ -1,5 +1,7 @@
 """Reads a model's shape from config.json, and refuses what the runtime would compute wrongly."""
 
+import subprocess
+import sys
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -7,8 +9,10 @@ import msgspec
 
 from .errors import StartupError
 from .hub import read_json
+from .processes import child_environment
+from .quantization import Quantization, read_quantization
 
-# What transformers assumes for each family where config.json is silent.
+# The families of our own decoder, with what transformers assumes where config.json is silent.
 FAMILY_DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {"max_position_embeddings": 131072, "num_key_value_heads": 8, "sliding_window": 4096},
@@ -38,6 +42,18 @@ class Rope(msgspec.Struct, frozen=True):
     mscale_all_dim: float | None = None
 
 
+class LlamaConfig(msgspec.Struct, frozen=True):
+    """What our own decoder needs beyond the shape."""
+
+    eps: float
+    rope: Rope
+    tied: bool
+    qkv_bias: bool
+    out_bias: bool
+    mlp_bias: bool
+    head_norms: bool
+
+
 class ModelConfig(msgspec.Struct, frozen=True):
     family: str
     vocab: int
@@ -47,89 +63,111 @@ class ModelConfig(msgspec.Struct, frozen=True):
     heads: int
     kv_heads: int
     head_size: int
-    eps: float
-    rope: Rope
     positions: int
-    window: int | None  # of sliding attention, which equals full attention up to this length
-    tied: bool
-    qkv_bias: bool
-    out_bias: bool
-    mlp_bias: bool
-    head_norms: bool
+    windows: tuple[int, ...]  # how many keys each layer's queries see, or 0 for all
+    layer_parameters: int  # the weights in the layers' matrices that one token meets
+    parameters: int
     stored_dtype: str | None
-
-    @property
-    def layer_parameters(self) -> int:
-        """The weights in all the layers' matrices."""
-        return self.layers * self.hidden * (2 * (self.heads + self.kv_heads) * self.head_size + 3 * self.intermediate)
+    capped: bool = False  # attention scores are
+    quantization: Quantization | None = None
+    llama: LlamaConfig | None = None  # Without it, transformers runs the model.
 
     @property
     def kv_values(self) -> int:
         """The numbers that one token keeps in the KV pool."""
         return 2 * self.layers * self.kv_heads * self.head_size
 
+    def bytes_per_weight(self, itemsize: int, quantize: str | None) -> float:
+        """In the layers' matrices."""
+        return self.quantization.bytes_per_weight if self.quantization else 1 if quantize else itemsize
+
     def context_length(self, wanted: int | None) -> int:
-        longest = min(self.positions, self.window or self.positions)
-        if wanted is not None and wanted > longest:
-            cause = "its trained length" if longest == self.positions else "its sliding window, which is not supported"
-            raise StartupError(f"context_length is {wanted}, past {cause}. This model allows at most {longest}.")
-        return wanted or longest
+        if wanted is not None and wanted > self.positions:
+            raise StartupError(f"context_length is {wanted}, and this model allows at most {self.positions}.")
+        return wanted or self.positions
 
 
-def read_model_config(folder: Path) -> ModelConfig:
+def read_model_config(folder: Path, trust_remote_code: bool = False) -> ModelConfig:
     path = folder / "config.json"
     if not path.is_file():
         raise StartupError(f"{folder} has no config.json. Give a model in Hugging Face's format.")
+    raw = read_json(path)
+    raw.setdefault("quantization_config", raw.get("compression_config"))  # its first name in compressed-tensors
     try:
-        return _convert(read_json(path))
+        if raw["model_type"] in FAMILY_DEFAULTS:
+            return _convert(raw)
     except KeyError as error:
         raise StartupError(f"{path} lacks {error}. Repair it or download it again.") from error
     except (TypeError, ValueError, AttributeError, ZeroDivisionError) as error:
         raise StartupError(f"{path} holds a value of the wrong kind ({error}). Repair it.") from error
+    if raw.get("quantization_config"):
+        refuse(f"is a quantised {raw['model_type']}", f"Only these types may be: {', '.join(FAMILY_DEFAULTS)}.")
+    return ask_transformers(folder, trust_remote_code)
 
 
-def _refuse(what: str, remedy: str = "Use another model.") -> NoReturn:
+def ask_transformers(folder: Path, trust_remote_code: bool) -> ModelConfig:
+    command = [sys.executable, "-P", "-m", "radixlm_srt.models.describe", str(folder), str(trust_remote_code)]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=child_environment())
+    if done.returncode:
+        raise StartupError(f"transformers could not describe the model: {done.stderr.strip()[-500:]}")
+    answer: ModelConfig | str = msgspec.json.decode(done.stdout.splitlines()[-1], type=ModelConfig | str)
+    if isinstance(answer, str):
+        raise StartupError(answer)
+    return answer
+
+
+def refuse(what: str, remedy: str = "Use another model.") -> NoReturn:
     raise StartupError(f"The model {what}, which radixlm does not support. {remedy}")
 
 
 def _convert(raw: dict[str, Any]) -> ModelConfig:
-    family = raw.get("model_type")
-    if family not in FAMILY_DEFAULTS:
-        _refuse(f"is of type {family!r}", f"Use one of these types: {', '.join(FAMILY_DEFAULTS)}.")
+    family = raw["model_type"]
     raw = FAMILY_DEFAULTS[family] | raw
     expected = f"{family}forcausallm"
     if (names := raw.get("architectures")) and expected not in [name.lower() for name in names]:
-        _refuse(f"is a {names[0]}", "Use the family's plain ForCausalLM model.")
-    if quantized := raw.get("quantization_config"):
-        _refuse(f"is quantised ({quantized.get('quant_method')})", "Use its 16-bit original.")
+        refuse(f"is a {names[0]}", "Use the family's plain ForCausalLM model.")
     if raw.get("hidden_act", "silu") not in ("silu", "swish"):
-        _refuse(f"uses the activation {raw['hidden_act']!r}")
+        refuse(f"uses the activation {raw['hidden_act']!r}")
     heads, rope = raw["num_attention_heads"], _rope(raw)
     attention_bias = family in ("llama", "qwen3") and bool(raw.get("attention_bias"))
     stretched = int(rope.factor * rope.original_max_position_embeddings) if rope.rope_type == "yarn" else 0
+    hidden, inner, layers, vocab = (
+        msgspec.convert(raw[name], int)
+        for name in ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
+    )
+    kv_heads, size = raw.get("num_key_value_heads") or heads, raw.get("head_dim") or hidden // heads
+    in_layers, tied = (
+        layers * hidden * (2 * (heads + kv_heads) * size + 3 * inner),
+        bool(raw.get("tie_word_embeddings")),
+    )
     fields = {
         "family": family,
-        "vocab": raw["vocab_size"],
-        "hidden": raw["hidden_size"],
-        "intermediate": raw["intermediate_size"],
-        "layers": raw["num_hidden_layers"],
+        "vocab": vocab,
+        "hidden": hidden,
+        "intermediate": inner,
+        "layers": layers,
         "heads": heads,
-        "kv_heads": raw.get("num_key_value_heads") or heads,
-        "head_size": raw.get("head_dim") or raw["hidden_size"] // heads,
-        "eps": raw.get("rms_norm_eps", 1e-6),
-        "rope": rope,
+        "kv_heads": kv_heads,
+        "head_size": size,
         "positions": max(raw["max_position_embeddings"], stretched),
-        "window": _window(raw),
-        "tied": bool(raw.get("tie_word_embeddings")),
-        "qkv_bias": attention_bias or family == "qwen2",
-        "out_bias": attention_bias,
-        "mlp_bias": family == "llama" and bool(raw.get("mlp_bias")),
-        "head_norms": family == "qwen3",
+        "windows": _windows(raw),
+        "layer_parameters": in_layers,
+        "parameters": in_layers + (2 - tied) * vocab * hidden,
         "stored_dtype": raw.get("dtype") or raw.get("torch_dtype"),
+        "quantization": read_quantization(given) if (given := raw.get("quantization_config")) else None,
+        "llama": {
+            "eps": raw.get("rms_norm_eps", 1e-6),
+            "rope": rope,
+            "tied": tied,
+            "qkv_bias": attention_bias or family == "qwen2",
+            "out_bias": attention_bias,
+            "mlp_bias": family == "llama" and bool(raw.get("mlp_bias")),
+            "head_norms": family == "qwen3",
+        },
     }
     config = msgspec.convert(fields, ModelConfig)
     if config.heads % config.kv_heads or config.head_size % 2:
-        _refuse(f"has {heads} query heads and {config.kv_heads} KV heads of size {config.head_size}")
+        refuse(f"has {heads} query heads and {config.kv_heads} KV heads of size {config.head_size}")
     return config
 
 
@@ -137,12 +175,12 @@ def _rope(raw: dict[str, Any]) -> Rope:
     given = raw.get("rope_scaling") or raw.get("rope_parameters") or {}
     rope = {name: value for name, value in given.items() if value is not None}
     if any(isinstance(value, dict) for value in rope.values()):
-        _refuse("sets RoPE per layer type")
+        refuse("sets RoPE per layer type")
     kind = rope.setdefault("rope_type", rope.get("type", "default"))
     if kind not in ROPE_NEEDS:
-        _refuse(f"uses the RoPE type {kind!r}", f"The supported types are {', '.join(ROPE_NEEDS)}.")
+        refuse(f"uses the RoPE type {kind!r}", f"The supported types are {', '.join(ROPE_NEEDS)}.")
     if rope.get("partial_rotary_factor", raw.get("partial_rotary_factor")) not in (None, 1):
-        _refuse("rotates only part of each head (partial_rotary_factor)")
+        refuse("rotates only part of each head (partial_rotary_factor)")
     for name in ROPE_NEEDS[kind]:
         if name not in rope:
             raise KeyError(f"{name} in its RoPE scaling")
@@ -156,11 +194,14 @@ def _rope(raw: dict[str, Any]) -> Rope:
     return msgspec.convert(rope, Rope)
 
 
-def _window(raw: dict[str, Any]) -> Any:
+def _windows(raw: dict[str, Any]) -> list[int]:
+    layers = range(raw["num_hidden_layers"])
     if raw["model_type"] == "mistral":
-        return raw["sliding_window"]
-    if raw["model_type"] == "llama" or not raw.get("use_sliding_window"):
-        return None
-    if layer_types := raw.get("layer_types"):
-        return raw["sliding_window"] if "sliding_attention" in layer_types else None
-    return raw["sliding_window"] if raw.get("max_window_layers", 28) < raw["num_hidden_layers"] else None
+        sliding = [True for _ in layers]
+    elif raw["model_type"] == "llama" or not raw.get("use_sliding_window"):
+        sliding = [False for _ in layers]
+    elif kinds := raw.get("layer_types"):
+        sliding = [kind == "sliding_attention" for kind, _ in zip(kinds, layers, strict=True)]
+    else:
+        sliding = [layer >= raw.get("max_window_layers", 28) for layer in layers]
+    return [(slides and raw["sliding_window"]) or 0 for slides in sliding]

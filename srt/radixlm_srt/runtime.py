@@ -11,14 +11,14 @@ from itertools import count
 from .choice import Choice, PromptScores
 from .config import EngineConfig
 from .core_client import CoreClient
-from .errors import RequestError
+from .errors import RequestError, StartupError
 from .grammar.compiler import Compiler
 from .grammar.constraints import Constraint, Constraints
 from .grammar.vocabulary import load_vocabulary
-from .hub import find_folder, find_weights
+from .hub import SMALL_FILES, find_folder, find_weights
 from .jobs import Hints, check_prompt, make_jobs, read_defaults
 from .messages import TOO_LONG, Start
-from .model_config import read_model_config
+from .model_config import FAMILY_DEFAULTS, read_model_config
 from .params import SamplingParams, check_text
 from .stream import Mailbox
 from .text.chat_template import load_template
@@ -36,8 +36,11 @@ class Runtime:
         began = time.perf_counter()
         self.config = config
         # Whatever can be refused from the small files is refused before the weights are downloaded.
-        folder = find_folder(config.model, config.quiet)
-        self.model = read_model_config(folder)
+        folder = find_folder(config.model, config.quiet, SMALL_FILES + ["*.py"] * config.trust_remote_code)
+        self.model = read_model_config(folder, config.trust_remote_code)
+        if config.quantize and (self.model.quantization or not self.model.llama):
+            cause = "is quantised already" if self.model.quantization else f"is a {self.model.family}"
+            raise StartupError(f"quantize takes a 16-bit {', '.join(FAMILY_DEFAULTS)} model, and this one {cause}.")
         wanted_context = self.model.context_length(config.context_length)
         tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
         self.tokenizer = Tokenizer(tokenizer_folder)
@@ -48,7 +51,8 @@ class Runtime:
         with ThreadPoolExecutor(1) as thread:  # While this process would only wait for the core.
             vocabulary = thread.submit(load_vocabulary, self.tokenizer, self.model.vocab, eos_ids)
             healer = thread.submit(Healer, self.tokenizer, self.model.vocab)
-            self.core = CoreClient(Start(config, self.model, list(map(str, weights)), str(tokenizer_folder), eos_ids))
+            files = (str(folder), list(map(str, weights)), str(tokenizer_folder))
+            self.core = CoreClient(Start(config, self.model, *files, eos_ids))
         self.close = weakref.finalize(self, self.core.close)
         self.constraints = Constraints(Compiler(vocabulary.result()), self.tokenizer, self.template)
         self.continuations, self.healer = Continuations(self.tokenizer), healer.result()
@@ -61,16 +65,14 @@ class Runtime:
 
     def _summary(self, wanted_context: int, seconds: float) -> str:
         ready, limits, model = self.core.ready, self.limits, self.model
-        pool = limits.kv_tokens * model.kv_values * ready.itemsize / 2**30
+        pool = limits.kv_tokens * model.kv_values * ready.kv_itemsize / 2**30
         cut = ""
         if limits.context_length < wanted_context:
             cut = f" (cut from {wanted_context:,} to fit the pool)"
-        elif limits.context_length == model.window:
-            cut = " (the model's sliding window)"
         lines = {
             "model": f"{self.config.model} ({model.family}{', random weights' * self.config.random_weights})",
             "device": f"{ready.device} ({ready.device_name}), {ready.dtype}",
-            "KV pool": f"{limits.kv_tokens:,} tokens, {pool:.3g} GiB",
+            "KV pool": f"{limits.kv_tokens:,} tokens, {pool:.3g} GiB{', fp8' * (ready.kv_itemsize == 1)}",
             "context": f"{limits.context_length:,} tokens{cut}",
             "kernels": "; ".join(f"{job}: {kernel}" for job, kernel in ready.kernels.items()),
         }

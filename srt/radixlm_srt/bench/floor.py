@@ -9,13 +9,17 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 from ..core.radix_tree import RadixTree
-from ..model_config import ModelConfig
+from ..runtime import Runtime
 from .workloads import Request
 
 
 class Floor:
-    def __init__(self, model: ModelConfig, itemsize: int, flops: float, bytes_per_s: float) -> None:
-        self._model, self._itemsize, self._flops, self._bytes_per_s = model, itemsize, flops, bytes_per_s
+    def __init__(self, runtime: Runtime, flops: float, bytes_per_s: float) -> None:
+        model, ready = runtime.model, runtime.core.ready
+        self._model, self._flops, self._bytes_per_s = model, flops, bytes_per_s
+        in_layers = model.layer_parameters * model.bytes_per_weight(ready.itemsize, runtime.config.quantize)
+        self._weight_bytes = in_layers + model.vocab * model.hidden * ready.itemsize
+        self._token_bytes = model.kv_values * ready.kv_itemsize
         self._seen = RadixTree()
 
     def seconds(self, requests: Sequence[Request], outputs: Sequence[list[int]]) -> float:
@@ -30,8 +34,8 @@ class Floor:
         for request, output in zip(requests, outputs, strict=True):
             _insert(self._seen, request.prompt + output)
         weight_reads = max(request.max_tokens for request in requests) - 1
-        values = weight_reads * (model.layer_parameters + model.vocab * model.hidden) + token_reads * model.kv_values
-        return flops / self._flops + values * self._itemsize / self._bytes_per_s
+        read = weight_reads * self._weight_bytes + token_reads * self._token_bytes
+        return flops / self._flops + read / self._bytes_per_s
 
 
 def _insert(tree: RadixTree, ids: Iterable[int]) -> int:

@@ -65,7 +65,7 @@ def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Pat
     print(
         f"This device reads {rates['bytes_per_s'] / 1e9:,.0f} GB/s and multiplies {rates['flops'] / 1e12:.2f} TFLOP/s."
     )
-    timer = Timer(runtime, Floor(runtime.model, runtime.core.ready.itemsize, **rates))
+    timer = Timer(runtime, Floor(runtime, **rates))
     names = names or (list(workloads.WORKLOADS) if on_gpu else ["single"])
     try:
         if on_gpu and set(names) != {"json"}:

@@ -6,68 +6,73 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from radixlm_kernels.batch import Attention
+from radixlm_kernels.batch import Attention, Variant
 from radixlm_kernels.choose import Kernels
 from radixlm_kernels.linear import Linear, Norm
+from radixlm_kernels.quantized import Quantized
 
-from ..model_config import ModelConfig
+from ..model_config import LlamaConfig, ModelConfig
+from .rope import rotation_table
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
 class Weights(Protocol):
-    def has(self, name: str) -> bool: ...
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None if there is no such tensor."""
 
     def get(self, name: str, *shape: int) -> Tensor: ...
 
+    def matrix(self, name: str, outputs: int, inputs: int, in_layer: bool) -> Tensor | Quantized: ...
+
 
 class Layer:
-    def __init__(self, config: ModelConfig, kernels: Kernels, weights: Weights, prefix: str) -> None:
+    def __init__(self, config: ModelConfig, own: LlamaConfig, kernels: Kernels, weights: Weights, prefix: str) -> None:
         def linear(inputs: int, bias: bool, outputs: dict[str, int]) -> Linear:
             """Projections of one input run as one matrix."""
-
-            def stack(kind: str, *shape: int) -> Tensor:
-                return torch.cat([weights.get(f"{prefix}.{name}.{kind}", n, *shape) for name, n in outputs.items()])
-
-            return kernels.linear(stack("weight", inputs), stack("bias") if bias else None)
+            matrices = [weights.matrix(f"{prefix}.{name}", n, inputs, in_layer=True) for name, n in outputs.items()]
+            biases = [weights.get(f"{prefix}.{name}.bias", n) if bias else None for name, n in outputs.items()]
+            return kernels.stacked(matrices, biases)
 
         hidden, inner, size = config.hidden, config.intermediate, config.head_size
         q, kv = config.heads * size, config.kv_heads * size
-        self.attention_norm = Norm(weights.get(f"{prefix}.input_layernorm.weight", hidden), config.eps)
-        self.qkv = linear(
-            hidden, config.qkv_bias, {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv}
-        )
+        self.attention_norm = Norm(weights.get(f"{prefix}.input_layernorm.weight", hidden), own.eps)
+        self.qkv = linear(hidden, own.qkv_bias, {"self_attn.q_proj": q, "self_attn.k_proj": kv, "self_attn.v_proj": kv})
         self.head_norms = None
-        if config.head_norms:
+        if own.head_norms:
             self.head_norms = torch.stack([weights.get(f"{prefix}.self_attn.{x}_norm.weight", size) for x in "qk"])
-        self.out = linear(q, config.out_bias, {"self_attn.o_proj": hidden})
-        self.mlp_norm = Norm(weights.get(f"{prefix}.post_attention_layernorm.weight", hidden), config.eps)
-        self.gate_up = linear(hidden, config.mlp_bias, {"mlp.gate_proj": inner, "mlp.up_proj": inner})
-        self.down = linear(inner, config.mlp_bias, {"mlp.down_proj": hidden})
+        self.out = linear(q, own.out_bias, {"self_attn.o_proj": hidden})
+        self.mlp_norm = Norm(weights.get(f"{prefix}.post_attention_layernorm.weight", hidden), own.eps)
+        self.gate_up = linear(hidden, own.mlp_bias, {"mlp.gate_proj": inner, "mlp.up_proj": inner})
+        self.down = linear(inner, own.mlp_bias, {"mlp.down_proj": hidden})
 
 
 class Llama:
-    def __init__(self, config: ModelConfig, kernels: Kernels, weights: Weights) -> None:
-        self.config, self.kernels = config, kernels
-        shape = (config.vocab, config.hidden)
+    def __init__(self, config: ModelConfig, kernels: Kernels, weights: Weights, context_length: int) -> None:
+        assert config.llama is not None
+        self.config, self.kernels, own, shape = config, kernels, config.llama, (config.vocab, config.hidden)
         # A tied checkpoint may store the matrix under either name, or under both.
-        self.embedding = weights.get(HEAD if config.tied and not weights.has(EMBEDDING) else EMBEDDING, *shape)
-        head = self.embedding if config.tied and not weights.has(HEAD) else weights.get(HEAD, *shape)
-        self.head = kernels.linear(self.embedding if torch.equal(head, self.embedding) else head, None)
-        self.layers = [Layer(config, kernels, weights, f"model.layers.{i}") for i in range(config.layers)]
-        self.norm = Norm(weights.get("model.norm.weight", config.hidden), config.eps)
+        absent = {name for name in (EMBEDDING, HEAD) if own.tied and not weights.shape(f"{name}.weight")}
+        self.embedding = weights.get(f"{HEAD if EMBEDDING in absent else EMBEDDING}.weight", *shape)
+        head = self.embedding if HEAD in absent else weights.matrix(HEAD, *shape, in_layer=False)
+        is_embedding = isinstance(head, Tensor) and torch.equal(head, self.embedding)
+        self.head = kernels.stacked([self.embedding if is_embedding else head], [None])
+        self.layers = [Layer(config, own, kernels, weights, f"model.layers.{i}") for i in range(config.layers)]
+        self.norm = Norm(weights.get("model.norm.weight", config.hidden), own.eps)
+        self.dtype, self.device = self.embedding.dtype, self.embedding.device
+        self.rotations = rotation_table(own.rope, config.head_size, context_length, self.device)
+        self.variants = [Variant(window if window < context_length else 0) for window in config.windows]
+        linears = (linear for layer in self.layers for linear in (layer.qkv, layer.out, layer.gate_up, layer.down))
+        self.names = {"linear": "; or ".join(dict.fromkeys(linear.name for linear in linears))}
 
-    def forward(
-        self, tokens: Tensor, positions: Tensor, slots: Tensor, rotations: Tensor, kv: Tensor, attention: Attention
-    ) -> Tensor:
-        """Write each token's keys and values to ``kv[layer, :, slot]``, and return the final hidden states."""
-        rope_store, eps = self.kernels.rope_store, self.config.eps
+    def forward(self, tokens: Tensor, positions: Tensor, slots: Tensor, kv: Tensor, attention: Attention) -> Tensor:
+        rope_store, rotations, eps = self.kernels.rope_store, self.rotations, self.norm.eps
         x = F.embedding(tokens, self.embedding)
         attended = x.new_empty(len(x), self.config.heads, self.config.head_size)
-        for layer, (keys, values) in zip(self.layers, kv, strict=True):
+        for layer, variant, (keys, values) in zip(self.layers, self.variants, kv, strict=True):
             qkv = layer.qkv.normed(x, layer.attention_norm)
             q = rope_store(qkv, positions, slots, rotations, layer.head_norms, eps, keys, values)
-            attention(q, keys, values, attended)
+            attention(q, keys, values, attended, variant)
             layer.out.add_to(x, attended.flatten(1))
             layer.down.add_to(x, layer.gate_up.gated(x, layer.mlp_norm))
         return x

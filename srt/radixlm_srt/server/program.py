@@ -24,7 +24,7 @@ from .service import MAX_TOKENS_PER_REQUEST, Call, Json, Service
 
 MAX_LEASE_LENGTH = 64
 QUICK_CHOICES = 16
-QUICK_CHARACTERS = 2**16  # some 10 ms of tokenising, if none of it has been seen
+QUICK_CHARACTERS = 2**16  # up to 30 ms of tokenising on two cores, if none of it has been seen
 PLAIN = SamplingParams()
 
 

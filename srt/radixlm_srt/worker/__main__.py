@@ -58,7 +58,7 @@ def answer(call: Call, core: Core, runner: ModelRunner, profiler: Profiler) -> R
             case "stop_profile":
                 profiler.stop(call.argument)
             case "measure_device":
-                value = measure_device(runner.model.kernels.linear, runner.kv.dtype, runner.device)
+                value = measure_device(runner.model.kernels.linear, runner.model.dtype, runner.device)
     except (RuntimeError, OSError) as error:
         return Reply(call.id, error=str(error))
     return Reply(call.id, value)

@@ -38,6 +38,14 @@ def choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.d
     return dtype
 
 
+def choose_kv_dtype(name: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    if name == "auto":
+        return dtype
+    if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9):
+        raise StartupError(f"kv_dtype 'fp8' needs compute capability 8.9 or more, not a {device_name(device)}.")
+    return torch.float8_e4m3fn
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

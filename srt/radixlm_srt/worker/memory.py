@@ -2,6 +2,8 @@
 
 import torch
 
+from radixlm_kernels.batch import GATHERED_TOKENS
+
 from ..config import EngineConfig
 from ..core.speculation import MOST_DRAFTED
 from ..errors import StartupError
@@ -11,11 +13,17 @@ from .logprobs import ROWS_AT_ONCE
 
 MIN_KV_TOKENS = 256
 CUDA_BYTES = 2**30  # kernels that load on first use, cuBLAS's workspaces, and the allocator's slack
-GRAPH_BYTES = 2**29  # the graphs, and FlashInfer's buffers for each
+GRAPH_BYTES = 2**29  # the graphs' own memory, and FlashInfer's buffers
 
 
 def plan_memory(
-    config: EngineConfig, model: ModelConfig, dtype: torch.dtype, device: torch.device, fast: bool, free: int
+    config: EngineConfig,
+    model: ModelConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    fast: bool,
+    free: int,
+    stored_bytes: int = 0,
 ) -> Limits:
     """Runs before the weights load, so that a model that cannot fit is refused at once."""
     on_gpu = device.type == "cuda"
@@ -24,18 +32,25 @@ def plan_memory(
     rows = config.max_running or (512 if fast else 64)
     step_tokens = config.step_tokens or (_full_step(device) if fast else 1024)
 
-    # On a CPU the output head is a packed copy, even where it is tied.
-    matrices = 1 if model.tied and on_gpu else 2
-    weights = (model.layer_parameters + matrices * model.vocab * model.hidden) * dtype.itemsize
+    # On a CPU our output head is a packed copy, even where it is tied.
+    copied = model.vocab * model.hidden if model.llama and model.llama.tied and not on_gpu else 0
+    saved = model.layer_parameters * (dtype.itemsize - model.bytes_per_weight(dtype.itemsize, config.quantize))
+    weights = int((model.parameters + copied) * dtype.itemsize - saved)
+    if model.quantization:  # It may have left some matrices as they were.
+        weights = max(weights, stored_bytes)
     activations = step_tokens * (4 * model.intermediate + 8 * model.hidden) * dtype.itemsize
+    activations *= 1 if model.llama else 2  # transformers keeps more of them, some in float32.
+    # A widened matrix, in a graph and outside; and a copy of long prompts' keys and values.
+    widened = 4 * model.intermediate * model.hidden * dtype.itemsize * bool(saved)
+    gathered = 5 * GATHERED_TOKENS * model.kv_heads * model.head_size
     # Logits: a graph's, a step's and an edited or masked copy; then a sort's or a softmax's temporaries.
     draws = rows + MOST_DRAFTED * bool(config.speculate)
     logits = model.vocab * (draws * (2 * dtype.itemsize + 4) + min(draws, ROWS_AT_ONCE) * 40)
-    parts = (2 * step_tokens + 8192) * model.heads * (model.head_size + 2) * 4  # tree attention's partial results
-    working = activations + logits + CUDA_BYTES * on_gpu + (GRAPH_BYTES + parts) * fast
+    parts = (2 * step_tokens + 8192) * model.heads * (model.head_size + 2) * 4  # at most, tree attention's partial sums
+    working = activations + logits + CUDA_BYTES * on_gpu + (GRAPH_BYTES + parts + widened + gathered) * fast
     # For each position: the token, slot and page tables and RoPE's; and torch attention's masks.
     per_position = 12 * (rows + 1) + 4 * model.head_size + (0 if fast else step_tokens * (dtype.itemsize + 1))
-    per_token = model.kv_values * dtype.itemsize
+    per_token = model.kv_values * (1 if config.kv_dtype == "fp8" else dtype.itemsize)
 
     # A CPU's memory is shared with everything else that the user runs.
     fraction = 1.0 if config.kv_tokens else config.memory_fraction or (0.95 if on_gpu else 0.3)
@@ -57,6 +72,8 @@ def plan_memory(
     context = min(context, kv_tokens)
     if (rows + 1) * context >= 2**31:
         raise StartupError(f"{rows} rows of {context} tokens are too many. Lower max_running or context_length.")
+    if fast and parts // 4 >= 2**31:
+        raise StartupError(f"A step of {step_tokens} tokens is too large for this model's heads. Lower step_tokens.")
     return Limits(kv_tokens, context, rows, step_tokens)
 
 

@@ -14,8 +14,7 @@ from radixlm_kernels.torch_attention import TorchAttention
 from ..core.kv_cache import PADDING_SLOT
 from ..core.step import Masks, Span, Step, StepResult
 from ..messages import Limits
-from ..models.llama import Llama
-from ..models.rope import rotation_table
+from ..models.base import Model
 from ..outputs import Logprob
 from .graphs import WIDE_SIZES, Graph, Graphs, graph_sizes
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
@@ -40,13 +39,12 @@ class Sampled(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, model: Llama, limits: Limits, share: bool) -> None:
-        config, dtype, device = model.config, model.embedding.dtype, model.embedding.device
+    def __init__(self, model: Model, limits: Limits, kv_dtype: torch.dtype, share: bool) -> None:
+        config, dtype, device = model.config, model.dtype, model.device
         self.model, self.limits, self.device, self._share = model, limits, device, share
         self.kv = torch.empty(
-            config.layers, 2, limits.kv_tokens + 1, config.kv_heads, config.head_size, dtype=dtype, device=device
+            config.layers, 2, limits.kv_tokens + 1, config.kv_heads, config.head_size, dtype=kv_dtype, device=device
         )
-        self.rotations = rotation_table(config.rope, config.head_size, limits.context_length, device)
         # A request keeps one row of each while it runs. The last row is the graphs' padding.
         self.tokens = torch.zeros(limits.max_running + 1, limits.context_length, dtype=torch.int32, device=device)
         self.slots = torch.zeros_like(self.tokens)
@@ -68,7 +66,8 @@ class ModelRunner:
         self._mixed_graphs, most, config = mixed, self.limits.max_running, self.model.config
         widest = min(WIDE_GRAPH_FLOPS // (2 * config.layer_parameters), self.limits.step_tokens) if mixed else 0
         wide = [tokens for tokens in WIDE_SIZES if most < tokens <= widest]
-        logits, hidden = self.kv.new_empty(most, config.vocab), self.kv.new_empty(max(wide, default=0), config.hidden)
+        logits = self.kv.new_empty(most, config.vocab, dtype=self.model.dtype)
+        hidden = logits.new_empty(max(wide, default=0), config.hidden)
         outputs = [logits[:tokens] for tokens in graph_sizes(most)] + [hidden[:tokens] for tokens in wide]
         self.graphs.capture(outputs, attention_for, self.padding, run, quiet)
 
@@ -148,7 +147,7 @@ class ModelRunner:
         if not attention.plan_reads_table:  # Here it is part of the graph, and costs the host nothing.
             self.slots.view(-1)[cells] = slots
         tokens = self.tokens.view(-1).index_select(0, cells)
-        return self.model.forward(tokens, positions, slots, self.rotations, self.kv, attention)
+        return self.model.forward(tokens, positions, slots, self.kv, attention)
 
     def _score(
         self, spans: tuple[Span, ...], ends: list[int], logits_at: Callable[[Tensor], Tensor], cells: Tensor

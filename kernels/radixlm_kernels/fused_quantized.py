@@ -1,0 +1,281 @@
+"""Products with a quantised matrix on a GPU. Inputs stay in 16 bits.
+
+One or two tokens are multiplied straight from the words; up to some hundreds, on the tensor cores, with the
+words widened in registers. For more, the matrix is widened into a temporary and takes the dense path.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import fused
+from .fused import await_inputs, early_launch, release_next
+from .linear import Linear, Norm
+from .quantized import Quantized, unit_columns
+
+FEW_TOKENS = 2
+WIDEN_FROM = 257  # tokens
+SIGN_AND_MAGNITUDE = tl.constexpr(-0x78100000)  # 0x87F00000: a float8's bits, where a float32 has them
+
+
+@triton.jit
+def _load_units(
+    matrix: tl.tuple, rows: tl.tensor, units: tl.tensor, UNITS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tuple:
+    """Words as [row, unit, 4], with each unit's scale and zero. Past a row's end the scale is 0."""
+    words, scales, zeros = matrix
+    columns: tl.constexpr = 128 // BITS
+    inside = (units < UNITS)[None, :]
+    cells = (rows[:, None] * UNITS + units[None, :])[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
+    packed = tl.load(words + cells, inside[:, :, None], 0, eviction_policy="evict_first")
+    groups = rows[:, None] * ((UNITS * columns + GROUP - 1) // GROUP) + units[None, :] // (GROUP // columns)
+    scale = tl.load(scales + groups, inside, 0)
+    zero = scale if zeros.dtype.element_ty != tl.uint8 else tl.load(zeros + groups, inside, 0)
+    return packed, scale, zero
+
+
+@triton.jit
+def _widened(
+    matrix: tl.tuple, rows: tl.tensor, units: tl.tensor, UNITS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
+) -> tl.tensor:
+    """[row, column], in float32."""
+    packed, scale, zero = _load_units(matrix, rows, units, UNITS, BITS, GROUP)
+    packed, shifts = packed[:, :, None, :], (tl.arange(0, 32 // BITS) * BITS)[None, None, :, None]
+    if zero.dtype == tl.uint8:
+        # The bits of 2**23 + n. The conversion instruction is several times slower.
+        values = (((packed >> shifts) & (2**BITS - 1)) | 0x4B000000).to(tl.float32, bitcast=True)
+        values -= (zero.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)[:, :, None, None]
+    else:
+        values = (((packed << (24 - shifts)) >> 4) & SIGN_AND_MAGNITUDE).to(tl.float32, bitcast=True) * 2.0**120
+    return (values * scale.to(tl.float32)[:, :, None, None]).reshape(rows.shape[0], units.shape[0] * 128 // BITS)
+
+
+@triton.jit
+def _vector_product(
+    x: tl.tensor,
+    matrix: tl.tuple,
+    bias: tl.tensor,
+    norm: tl.tensor,
+    out: tl.tensor,
+    eps: float,
+    OUTPUTS: tl.constexpr,
+    UNITS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    CHUNK: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """A field masked in place reads as a tiny float32, exactly, so a weight costs one AND and one multiply-add.
+
+    The inputs are scaled up by 2**90 to meet it, and the sum by the rest.
+    """
+    release_next(EARLY)
+    token, block, at = tl.program_id(0) % TOKENS, tl.program_id(0) // TOKENS, tl.arange(0, ROWS)
+    each: tl.constexpr = ROWS // 2 if GATED else ROWS
+    rows = tl.minimum(block * each + at % each, OUTPUTS - 1) + at // each * OUTPUTS
+    inputs: tl.constexpr = UNITS * 128 // BITS
+    packed, scale, zero = _load_units(matrix, rows, tl.arange(0, CHUNK), UNITS, BITS, GROUP)
+    total, squares = tl.zeros((ROWS, CHUNK), tl.float32), tl.zeros((1, CHUNK), tl.float32)
+    await_inputs(EARLY)
+    for first in range(0, UNITS, CHUNK):
+        units = first + tl.arange(0, CHUNK)
+        if UNITS > CHUNK:
+            next_packed, next_scale, next_zero = _load_units(matrix, rows, units + CHUNK, UNITS, BITS, GROUP)
+        inside, dots = (units < UNITS)[None, :, None], tl.zeros((ROWS, CHUNK, 4), tl.float32)
+        sums = tl.zeros((1, CHUNK, 4), tl.float32)
+        for field in tl.static_range(32 // BITS):
+            columns = units[None, :, None] * (128 // BITS) + 4 * field + tl.arange(0, 4)[None, None, :]
+            vector = tl.load(x + token * inputs + columns, inside, 0).to(tl.float32)
+            if norm is not None:
+                squares += tl.sum(vector * vector, 2)
+                vector *= tl.load(norm + columns, inside, 0).to(tl.float32)
+            if zero.dtype == tl.uint8:
+                sums += vector
+                # Only the low 24 bits are in proportion, so the top byte comes down first.
+                fields = (packed >> (field * BITS // 24 * 24)) & ((2**BITS - 1) << (field * BITS % 24))
+                dots += fields.to(tl.float32, bitcast=True) * (vector * 2.0 ** (90 - field * BITS % 24))
+            else:
+                fields = ((packed << (24 - 8 * field)) >> 4) & SIGN_AND_MAGNITUDE
+                dots += fields.to(tl.float32, bitcast=True) * (vector * 2.0**90)
+        if zero.dtype == tl.uint8:
+            total += (tl.sum(dots, 2) * 2.0**59 - zero.to(tl.float32) * tl.sum(sums, 2)) * scale.to(tl.float32)
+        else:
+            total += tl.sum(dots, 2) * 2.0**30 * scale.to(tl.float32)
+        if UNITS > CHUNK:
+            packed, scale, zero = next_packed, next_scale, next_zero
+    result = tl.sum(total, 1)
+    if norm is not None:
+        result *= tl.rsqrt(tl.sum(squares) / inputs + eps)
+    if bias is not None:
+        result += tl.load(bias + rows).to(tl.float32)
+    if GATED:
+        gate, up = result.reshape(2, each).T.split()
+        result = gate * tl.sigmoid(gate) * up
+    outputs = block * each + tl.arange(0, each)
+    if ADD:
+        result += tl.load(out + token * OUTPUTS + outputs, outputs < OUTPUTS).to(tl.float32)
+    tl.store(out + token * OUTPUTS + outputs, result, outputs < OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["count", "each"])
+def _partial_products(
+    x: tl.tensor,
+    matrix: tl.tuple,
+    parts: tl.tensor,
+    count: int,
+    each: int,
+    OUTPUTS: tl.constexpr,
+    UNITS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TOKENS: tl.constexpr,
+    ROWS: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Each block takes ``each`` steps of four units along a row: few rows alone could not fill the device."""
+    release_next(EARLY)
+    tokens, rows = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS), tl.program_id(1) * ROWS + tl.arange(0, ROWS)
+    width: tl.constexpr = 512 // BITS
+    inputs: tl.constexpr = UNITS * 128 // BITS
+    start, total = tl.program_id(2) * each, tl.zeros((ROWS, TOKENS), tl.float32)
+    await_inputs(EARLY)
+    for step in range(start, tl.minimum(start + each, (UNITS + 3) // 4)):
+        columns = step * width + tl.arange(0, width)[None, :]
+        block = tl.load(x + tokens[:, None] * inputs + columns, (tokens[:, None] < count) & (columns < inputs), 0)
+        weights = _widened(matrix, tl.minimum(rows, OUTPUTS - 1), step * 4 + tl.arange(0, 4), UNITS, BITS, GROUP)
+        total = tl.dot(weights.to(block.dtype), block.T, total, input_precision="ieee")
+    cells = (tl.program_id(2) * count + tokens[None, :]) * OUTPUTS + rows[:, None]
+    tl.store(parts + cells, total, (tokens[None, :] < count) & (rows[:, None] < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _finish(
+    parts: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    splits: int,
+    OUTPUTS: tl.constexpr,
+    GATED: tl.constexpr,
+    ADD: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    release_next(EARLY)
+    token, columns = tl.program_id(0), tl.program_id(1) * 512 + tl.arange(0, 512)
+    width: tl.constexpr = 2 * OUTPUTS if GATED else OUTPUTS
+    inside, result, up = columns < OUTPUTS, tl.zeros((512,), tl.float32), tl.zeros((512,), tl.float32)
+    await_inputs(EARLY)
+    for split in tl.range(splits, loop_unroll_factor=4):
+        cells = parts + (split * tl.num_programs(0) + token) * width + columns
+        result += tl.load(cells, inside, 0)
+        if GATED:
+            up += tl.load(cells + OUTPUTS, inside, 0)
+    if bias is not None:
+        result += tl.load(bias + columns, inside).to(tl.float32)
+        if GATED:
+            up += tl.load(bias + OUTPUTS + columns, inside).to(tl.float32)
+    if GATED:
+        result *= tl.sigmoid(result) * up
+    if ADD:
+        result += tl.load(out + token * OUTPUTS + columns, inside).to(tl.float32)
+    tl.store(out + token * OUTPUTS + columns, result, inside)
+
+
+@triton.jit
+def _widen(
+    matrix: tl.tuple,
+    out: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    UNITS: tl.constexpr,
+    BITS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    rows = tl.minimum(tl.program_id(0) * 8 + tl.arange(0, 8), OUTPUTS - 1)
+    values = _widened(matrix, rows, tl.program_id(1) * 32 + tl.arange(0, 32), UNITS, BITS, GROUP)
+    inputs: tl.constexpr = UNITS * 128 // BITS
+    columns = tl.program_id(1) * (4096 // BITS) + tl.arange(0, 4096 // BITS)[None, :]
+    tl.store(out + rows[:, None].to(tl.int64) * inputs + columns, values, columns < inputs)
+
+
+def vector_tile(outputs: int, units: int) -> tuple[int, int]:
+    """Rows, and units at a time: the most that leave under a fifth of the threads idle."""
+    return 8, next((chunk for chunk in (256, 128, 64) if -units % chunk <= units // 5), 32)
+
+
+def matrix_tile(count: int) -> tuple[int, int, int, int, int]:
+    """Tokens, rows, warps, stages, and the blocks to aim for."""
+    return min(max(1 << (count - 1).bit_length(), 16), 128), 64, 4, 3, 512
+
+
+class FusedQuantizedLinear(Linear):
+    def __init__(
+        self, matrix: Quantized, bias: Tensor | None, dense: Callable[[Tensor, Tensor | None], Linear]
+    ) -> None:
+        self.matrix, self.bias, self._dense = matrix, bias, dense
+        self.name = f"{matrix.kind} weights in fused Triton, widened for cuBLAS from {WIDEN_FROM} tokens"
+        # A kernel's tuple cannot hold None, so zeros that are not bytes stand for none.
+        self._tensors = (matrix.words, matrix.scales, matrix.scales if matrix.zeros is None else matrix.zeros)
+        self._shape = (matrix.inputs // unit_columns(matrix.bits), matrix.bits, matrix.group)
+        self._ordered_gains: Tensor | None = None
+
+    def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
+        x, norm = self._ordered(x), self._ordered_norm(norm)
+        return self._product(x, norm, out) if len(x) < WIDEN_FROM else self._widened(x).normed(x, norm, out)
+
+    def gated(self, x: Tensor, norm: Norm) -> Tensor:
+        x, norm = self._ordered(x), self._ordered_norm(norm)
+        return self._product(x, norm, gated=True) if len(x) < WIDEN_FROM else self._widened(x).gated(x, norm)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        if len(x := self._ordered(x)) < WIDEN_FROM:
+            self._product(x, out=residual, add=True)
+        else:
+            self._widened(x).add_to(residual, x)
+
+    def _ordered(self, x: Tensor) -> Tensor:
+        return x if self.matrix.order is None else x.index_select(-1, self.matrix.order)
+
+    def _ordered_norm(self, norm: Norm) -> Norm:
+        """A matrix always follows the same norm."""
+        if self._ordered_gains is None:
+            self._ordered_gains = self._ordered(norm.weight)
+            if self.matrix.order is not None and norm.weight.is_cuda:
+                torch.cuda.synchronize()  # Kernels read gains before they wait for what is ahead of them.
+        return Norm(self._ordered_gains, norm.eps)
+
+    def _widened(self, x: Tensor) -> Linear:
+        weight = x.new_empty(len(self.matrix.words), x.shape[1])
+        _widen[(-(-len(weight) // 8), -(-self._shape[0] // 32))](self._tensors, weight, len(weight), *self._shape)
+        return self._dense(weight, self.bias)
+
+    def _product(
+        self, x: Tensor, norm: Norm | None = None, out: Tensor | None = None, gated: bool = False, add: bool = False
+    ) -> Tensor:
+        count, all_rows, units = len(x), len(self.matrix.words), self._shape[0]
+        outputs, early = all_rows >> gated, early_launch(x.device)
+        out = x.new_empty(count, outputs) if out is None else out
+        if count <= FEW_TOKENS:
+            (gains, eps), (rows, chunk) = norm or (None, 0.0), vector_tile(all_rows, units)
+            shape: tuple[Any, ...] = (outputs, *self._shape, gated, add, count, rows, chunk)
+            _vector_product[(count * -(-outputs // (rows >> gated)),)](
+                x, self._tensors, self.bias, gains, out, eps, *shape, num_warps=chunk // 32, **early
+            )
+            return out
+        x = x if norm is None else fused.rms_norm(x, *norm)
+        tokens, rows, warps, stages, blocks = matrix_tile(count)
+        grid, steps = (-(-count // tokens), -(-all_rows // rows)), -(-units // 4)
+        each = max(-(-steps // max(blocks // (grid[0] * grid[1]), 1)), 2)
+        parts = x.new_empty(-(-steps // each), count, all_rows, dtype=torch.float32)
+        shape = (all_rows, *self._shape, tokens, rows)
+        _partial_products[(*grid, len(parts))](
+            x, self._tensors, parts, count, each, *shape, num_warps=warps, num_stages=stages, **early
+        )
+        _finish[(count, -(-outputs // 512))](parts, self.bias, out, len(parts), outputs, gated, add, **early)
+        return out
