@@ -26,32 +26,43 @@ SIGN_AND_MAGNITUDE = tl.constexpr(-0x78100000)  # 0x87F00000: a float8's bits, w
 def _load_units(
     matrix: tl.tuple, rows: tl.tensor, units: tl.tensor, UNITS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tuple:
-    """Words as [row, unit, 4], with each unit's scale and zero. Past a row's end the scale is 0."""
+    """Words as [unit, row, 4], with each unit's scale and zero. With units first, Triton lays threads along them."""
     words, scales, zeros = matrix
     columns: tl.constexpr = 128 // BITS
-    inside = (units < UNITS)[None, :]
-    cells = (rows[:, None] * UNITS + units[None, :])[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
+    inside = (units < UNITS)[:, None]
+    cells = (rows[None, :] * UNITS + units[:, None])[:, :, None] * 4 + tl.arange(0, 4)[None, None, :]
     packed = tl.load(words + cells, inside[:, :, None], 0, eviction_policy="evict_first")
-    groups = rows[:, None] * ((UNITS * columns + GROUP - 1) // GROUP) + units[None, :] // (GROUP // columns)
-    scale = tl.load(scales + groups, inside, 0)
-    zero = scale if zeros.dtype.element_ty != tl.uint8 else tl.load(zeros + groups, inside, 0)
-    return packed, scale, zero
+    groups = rows[None, :] * ((UNITS * columns + GROUP - 1) // GROUP) + units[:, None] // (GROUP // columns)
+    return packed, tl.load(scales + groups, inside, 0), tl.load(zeros + groups, inside, 0)
 
 
 @triton.jit
 def _widened(
-    matrix: tl.tuple, rows: tl.tensor, units: tl.tensor, UNITS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
+    matrix: tl.tuple, rows: tl.tensor, step: tl.tensor, UNITS: tl.constexpr, BITS: tl.constexpr, GROUP: tl.constexpr
 ) -> tl.tensor:
-    """[row, column], in float32."""
-    packed, scale, zero = _load_units(matrix, rows, units, UNITS, BITS, GROUP)
-    packed, shifts = packed[:, :, None, :], (tl.arange(0, 32 // BITS) * BITS)[None, None, :, None]
-    if zero.dtype == tl.uint8:
+    """Four units of each row, as [row, column] in float32."""
+    words, scales, zeros = matrix
+    width: tl.constexpr = 512 // BITS
+    inputs: tl.constexpr = UNITS * 128 // BITS
+    at = step * 16 + tl.arange(0, 16)[None, :]
+    packed = tl.load(words + rows[:, None] * (4 * UNITS) + at, at < 4 * UNITS, 0, eviction_policy="evict_first")
+    packed, shifts = packed.reshape(rows.shape[0], 4, 1, 4), (tl.arange(0, 32 // BITS) * BITS)[None, None, :, None]
+    if zeros.dtype.element_ty == tl.uint8:
         # The bits of 2**23 + n. The conversion instruction is several times slower.
-        values = (((packed >> shifts) & (2**BITS - 1)) | 0x4B000000).to(tl.float32, bitcast=True)
-        values -= (zero.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)[:, :, None, None]
+        bits = ((packed >> shifts) & (2**BITS - 1)) | 0x4B000000
     else:
-        values = (((packed << (24 - shifts)) >> 4) & SIGN_AND_MAGNITUDE).to(tl.float32, bitcast=True) * 2.0**120
-    return (values * scale.to(tl.float32)[:, :, None, None]).reshape(rows.shape[0], units.shape[0] * 128 // BITS)
+        bits = ((packed << (24 - shifts)) >> 4) & SIGN_AND_MAGNITUDE
+    values = bits.reshape(rows.shape[0], width).to(tl.float32, bitcast=True)
+    # A column of scales at a time, which the tensor cores' layout takes without a trip through shared memory.
+    span: tl.constexpr = width if GROUP % width == 0 else 128 // BITS
+    scale, zero = tl.zeros_like(values), tl.zeros_like(values)
+    for first in tl.static_range(0, width, span):
+        group = rows * ((inputs + GROUP - 1) // GROUP) + tl.minimum(step * width + first, inputs - 1) // GROUP
+        later = (tl.arange(0, width) >= first)[None, :] if first else True
+        scale = tl.where(later, tl.load(scales + group).to(tl.float32)[:, None], scale)
+        if zeros.dtype.element_ty == tl.uint8:
+            zero = tl.where(later, tl.load(zeros + group).to(tl.float32)[:, None] + 2.0**23, zero)
+    return (values - zero if zeros.dtype.element_ty == tl.uint8 else values * 2.0**120) * scale
 
 
 @triton.jit
@@ -83,16 +94,16 @@ def _vector_product(
     rows = tl.minimum(block * each + at % each, OUTPUTS - 1) + at // each * OUTPUTS
     inputs: tl.constexpr = UNITS * 128 // BITS
     packed, scale, zero = _load_units(matrix, rows, tl.arange(0, CHUNK), UNITS, BITS, GROUP)
-    total, squares = tl.zeros((ROWS, CHUNK), tl.float32), tl.zeros((1, CHUNK), tl.float32)
+    total, squares = tl.zeros((CHUNK, ROWS), tl.float32), tl.zeros((CHUNK, 1), tl.float32)
     await_inputs(EARLY)
     for first in range(0, UNITS, CHUNK):
         units = first + tl.arange(0, CHUNK)
         if UNITS > CHUNK:
             next_packed, next_scale, next_zero = _load_units(matrix, rows, units + CHUNK, UNITS, BITS, GROUP)
-        inside, dots = (units < UNITS)[None, :, None], tl.zeros((ROWS, CHUNK, 4), tl.float32)
-        sums = tl.zeros((1, CHUNK, 4), tl.float32)
+        inside, dots = (units < UNITS)[:, None, None], tl.zeros((CHUNK, ROWS, 4), tl.float32)
+        sums = tl.zeros((CHUNK, 1, 4), tl.float32)
         for field in tl.static_range(32 // BITS):
-            columns = units[None, :, None] * (128 // BITS) + 4 * field + tl.arange(0, 4)[None, None, :]
+            columns = units[:, None, None] * (128 // BITS) + 4 * field + tl.arange(0, 4)[None, None, :]
             vector = tl.load(x + token * inputs + columns, inside, 0).to(tl.float32)
             if norm is not None:
                 squares += tl.sum(vector * vector, 2)
@@ -111,7 +122,7 @@ def _vector_product(
             total += tl.sum(dots, 2) * 2.0**30 * scale.to(tl.float32)
         if UNITS > CHUNK:
             packed, scale, zero = next_packed, next_scale, next_zero
-    result = tl.sum(total, 1)
+    result = tl.sum(total, 0)
     if norm is not None:
         result *= tl.rsqrt(tl.sum(squares) / inputs + eps)
     if bias is not None:
@@ -150,7 +161,7 @@ def _partial_products(
     for step in range(start, tl.minimum(start + each, (UNITS + 3) // 4)):
         columns = step * width + tl.arange(0, width)[None, :]
         block = tl.load(x + tokens[:, None] * inputs + columns, (tokens[:, None] < count) & (columns < inputs), 0)
-        weights = _widened(matrix, tl.minimum(rows, OUTPUTS - 1), step * 4 + tl.arange(0, 4), UNITS, BITS, GROUP)
+        weights = _widened(matrix, tl.minimum(rows, OUTPUTS - 1), step, UNITS, BITS, GROUP)
         total = tl.dot(weights.to(block.dtype), block.T, total, input_precision="ieee")
     cells = (tl.program_id(2) * count + tokens[None, :]) * OUTPUTS + rows[:, None]
     tl.store(parts + cells, total, (tokens[None, :] < count) & (rows[:, None] < OUTPUTS))
@@ -197,10 +208,10 @@ def _widen(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    rows = tl.minimum(tl.program_id(0) * 8 + tl.arange(0, 8), OUTPUTS - 1)
-    values = _widened(matrix, rows, tl.program_id(1) * 32 + tl.arange(0, 32), UNITS, BITS, GROUP)
+    step, rows = tl.program_id(0), tl.minimum(tl.program_id(1) * 64 + tl.arange(0, 64), OUTPUTS - 1)
     inputs: tl.constexpr = UNITS * 128 // BITS
-    columns = tl.program_id(1) * (4096 // BITS) + tl.arange(0, 4096 // BITS)[None, :]
+    values = _widened(matrix, rows, step, UNITS, BITS, GROUP)
+    columns = step * (512 // BITS) + tl.arange(0, 512 // BITS)[None, :]
     tl.store(out + rows[:, None].to(tl.int64) * inputs + columns, values, columns < inputs)
 
 
@@ -252,7 +263,7 @@ class FusedQuantizedLinear(Linear):
 
     def _widened(self, x: Tensor) -> Linear:
         weight = x.new_empty(len(self.matrix.words), x.shape[1])
-        _widen[(-(-len(weight) // 8), -(-self._shape[0] // 32))](self._tensors, weight, len(weight), *self._shape)
+        _widen[(-(-self._shape[0] // 4), -(-len(weight) // 64))](self._tensors, weight, len(weight), *self._shape)
         return self._dense(weight, self.bias)
 
     def _product(

@@ -41,7 +41,7 @@ def _attend_items(
 ) -> None:
     q, keys, values, table, plan, sums, scales = tensors
     kv_head, at, columns = tl.program_id(0) % KV, tl.arange(0, QUERIES), tl.arange(0, PADDED)[None, :]
-    scale: tl.constexpr = LOG2_E * (SOFTCAP if SOFTCAP else SIZE**-0.5)
+    scale: tl.constexpr = LOG2_E * (SOFTCAP if SOFTCAP > 0 else SIZE**-0.5)
     head, inside = kv_head * GROUP + at % GROUP, columns < SIZE
     for item in range(tl.load(bounds), tl.load(bounds + 1), ITEM):
         row = table + tl.load(plan + item).to(tl.int64) * width
@@ -68,7 +68,7 @@ def _attend_items(
             live = inside if QUERIES > 16 else inside & (positions[:, None] < end)
             scores = tl.dot(queries, tl.load(keys + cells, live, 0.0).to(queries.dtype).T, input_precision="ieee")
             block = tl.load(values + cells, live, 0.0).to(queries.dtype)
-            if SOFTCAP:
+            if SOFTCAP > 0:
                 scores = _tanh(scores * (SIZE**-0.5 / SOFTCAP))
             if WINDOW:
                 scores = tl.where(positions[None, :] > position[:, None] - WINDOW, scores, float("-inf"))
