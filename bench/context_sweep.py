@@ -6,7 +6,7 @@ python bench/context_sweep.py MODEL --tokenizer NAME --plot context.png    (the 
 import argparse
 import random
 
-from radixlm_srt.bench.floor import Floor
+from radixlm_srt.bench.floor import Floor, Sizes
 from radixlm_srt.bench.offline import Timer
 from radixlm_srt.bench.workloads import Request, ids
 from radixlm_srt.config import EngineConfig
@@ -18,7 +18,7 @@ CONTEXTS = (100, 500, 1000, 2000, 3000, 4000, 6000, 8000)
 
 def measure(runtime):
     """For each kind of prompt, rows of (context, tokens a second, the device's limit)."""
-    timer = Timer(runtime, Floor(runtime, **runtime.core.call("measure_device")))
+    timer = Timer(runtime, Floor(runtime.model, Sizes.of(runtime), **runtime.core.call("measure_device")))
     rng, results = random.Random(0), {}
     for kind, documents in (("shared", 1), ("distinct", ROWS)):
         texts = [ids(rng, CONTEXTS[-1]) for _ in range(documents)] * (ROWS // documents)

@@ -10,13 +10,13 @@ import pytest
 
 from radixlm_srt import RequestError, SamplingParams
 from radixlm_srt.bench import workloads
-from radixlm_srt.bench.floor import Floor
+from radixlm_srt.bench.floor import Floor, Sizes
 from radixlm_srt.bench.trace import decode_idle
 from radixlm_srt.cli import main
 from radixlm_srt.model_config import read_model_config
 from radixlm_srt.server.batch_files import keep_finished, read_lines
 from serving import COMMAND, KEY, eventually, serving
-from tiny import make_model
+from tiny import edit_json, make_model
 
 SMALL = ["--device", "cpu", "--kv-tokens", "2048"]
 
@@ -121,6 +121,14 @@ def test_bench_prints_a_row_and_writes_a_trace(tiny_model, tmp_path, capsys):
     assert json.loads(trace.read_text())["traceEvents"]
 
 
+def test_bench_times_prompts_of_a_given_size_on_random_4_bit_weights(tmp_path, capsys):
+    folder = make_model(tmp_path, hidden_size=64, intermediate_size=96)
+    edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32})
+    flags = ["--random-weights", "--requests", "2", "--prompt-tokens", "30", "--output-tokens", "5"]
+    assert main(["bench", str(folder), *SMALL, *flags]) == 0
+    assert capsys.readouterr().out.splitlines()[-1].startswith("random ")
+
+
 def test_bench_loads_a_server(wide_model, capsys):
     with serving(wide_model, "--kv-tokens", 2048) as server:
         flags = ["--url", server.url, "--requests", "9", "--prompt-tokens", "7", "--output-tokens", "5"]
@@ -136,7 +144,7 @@ def test_bench_loads_a_server(wide_model, capsys):
 @pytest.mark.parametrize(("name", "seconds"), [("single", [2.48]), ("long", [6.50, 3.68]), ("shared", [1.45])])
 def test_the_floor_of_llama_8b_on_an_h100(request, name, seconds):
     model = read_model_config(request.config.rootpath / "bench/models/llama-8b")
-    floor, results = Floor(model, itemsize=2, flops=790e12, bytes_per_s=3.105e12), []
+    floor, results = Floor(model, Sizes(2, 2, 2), flops=790e12, bytes_per_s=3.105e12), []
 
     def generate(requests):
         outputs = [[0] * each.max_tokens for each in requests]

@@ -21,6 +21,12 @@ def early_launch(device: torch.device) -> dict[str, Any]:
     return {"EARLY": False}
 
 
+@cache
+def multiprocessors(device: torch.device) -> int:
+    """Triton's interpreter, on a CPU, acts as a few."""
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
+
+
 @triton.jit
 def release_next(EARLY: tl.constexpr) -> None:
     if EARLY:

@@ -1,6 +1,6 @@
 """Products with a quantised matrix on a GPU. Inputs stay in 16 bits.
 
-One or two tokens are multiplied straight from the words; up to some hundreds, on the tensor cores, with the
+One or two tokens are multiplied straight from the words; up to 128, on the tensor cores, with the
 words widened in registers. For more, the matrix is widened into a temporary and takes the dense path.
 """
 
@@ -13,12 +13,12 @@ import triton.language as tl
 from torch import Tensor
 
 from . import fused
-from .fused import await_inputs, early_launch, release_next
+from .fused import await_inputs, early_launch, multiprocessors, release_next
 from .linear import Linear, Norm
 from .quantized import Quantized, unit_columns
 
 FEW_TOKENS = 2
-WIDEN_FROM = 257  # tokens
+WIDEN_FROM = 129  # tokens. With a second tile of them, 4-bit products measured slower than widening.
 SIGN_AND_MAGNITUDE = tl.constexpr(-0x78100000)  # 0x87F00000: a float8's bits, where a float32 has them
 
 
@@ -215,14 +215,19 @@ def _widen(
     tl.store(out + rows[:, None].to(tl.int64) * inputs + columns, values, columns < inputs)
 
 
-def vector_tile(outputs: int, units: int) -> tuple[int, int]:
-    """Rows, and units at a time: the most that leave under a fifth of the threads idle."""
-    return 8, next((chunk for chunk in (256, 128, 64) if -units % chunk <= units // 5), 32)
+def _vector_tile(outputs: int, units: int, bits: int) -> tuple[int, int]:
+    """Rows, and units at a time, as measured on an H100. Long chunks must leave few threads idle in the last."""
+    if -units % 128 > units // 5:
+        return 8, 32
+    if bits == 4 and units > 256:
+        return 4, 128
+    return (16 if bits == 4 and outputs >= 16384 else 8), 128
 
 
-def matrix_tile(count: int) -> tuple[int, int, int, int, int]:
-    """Tokens, rows, warps, stages, and the blocks to aim for."""
-    return min(max(1 << (count - 1).bit_length(), 16), 128), 64, 4, 3, 512
+def _matrix_tile(count: int, device: torch.device) -> tuple[int, int]:
+    """Tokens, and the blocks to aim for. With more tokens, partial products cost more than idle multiprocessors."""
+    tokens = min(max(1 << (count - 1).bit_length(), 16), 128)
+    return tokens, multiprocessors(device) * (128 // tokens)
 
 
 class FusedQuantizedLinear(Linear):
@@ -273,20 +278,20 @@ class FusedQuantizedLinear(Linear):
         outputs, early = all_rows >> gated, early_launch(x.device)
         out = x.new_empty(count, outputs) if out is None else out
         if count <= FEW_TOKENS:
-            (gains, eps), (rows, chunk) = norm or (None, 0.0), vector_tile(all_rows, units)
+            (gains, eps), (rows, chunk) = norm or (None, 0.0), _vector_tile(all_rows, units, self.matrix.bits)
             shape: tuple[Any, ...] = (outputs, *self._shape, gated, add, count, rows, chunk)
             _vector_product[(count * -(-outputs // (rows >> gated)),)](
                 x, self._tensors, self.bias, gains, out, eps, *shape, num_warps=chunk // 32, **early
             )
             return out
         x = x if norm is None else fused.rms_norm(x, *norm)
-        tokens, rows, warps, stages, blocks = matrix_tile(count)
+        (tokens, blocks), rows = _matrix_tile(count, x.device), 128
         grid, steps = (-(-count // tokens), -(-all_rows // rows)), -(-units // 4)
         each = max(-(-steps // max(blocks // (grid[0] * grid[1]), 1)), 2)
         parts = x.new_empty(-(-steps // each), count, all_rows, dtype=torch.float32)
         shape = (all_rows, *self._shape, tokens, rows)
         _partial_products[(*grid, len(parts))](
-            x, self._tensors, parts, count, each, *shape, num_warps=warps, num_stages=stages, **early
+            x, self._tensors, parts, count, each, *shape, num_warps=8, num_stages=3, **early
         )
         _finish[(count, -(-outputs // 512))](parts, self.bias, out, len(parts), outputs, gated, add, **early)
         return out

@@ -17,7 +17,7 @@ from .errors import EngineError, GenerationError, RequestError
 from .params import SamplingParams
 from .runtime import Runtime
 
-LOAD_FLAGS = ("rate", "concurrency", "requests", "prompt_tokens", "output_tokens")
+LOAD_FLAGS = ("rate", "concurrency")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -76,7 +76,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--api-key", **key)
     add("--rate", type=_rate, metavar="R", help="with --url: requests a second (default: all at once)")
     add("--concurrency", type=_count, metavar="N", help="with --url: most requests open at once")
-    add("--requests", type=_count, metavar="N", help="with --url and no --workloads: how many (default: 64)")
+    add("--requests", type=_count, metavar="N", help="in place of --workloads: so many random prompts (default: 64)")
     add("--prompt-tokens", type=_count, metavar="N", help="their prompts' length (default: 256)")
     add("--output-tokens", type=_count, metavar="N", help="their outputs' length (default: 64)")
     return parser
@@ -151,22 +151,20 @@ def _bench(args: argparse.Namespace) -> bool:
     from .bench import load, offline
 
     config = EngineConfig(**_given(EngineConfig, args))
+    synthetic = load.synthetic(args.requests or 64, args.prompt_tokens or 256, args.output_tokens or 64)
+    if (sized := args.requests or args.prompt_tokens or args.output_tokens) and args.workloads:
+        args.refuse("--workloads sets the number and the lengths of the requests itself")
     if not args.url:
         if flags := [name for name in LOAD_FLAGS if getattr(args, name)]:
             args.refuse(f"--{flags[0].replace('_', '-')} needs --url")
         if args.profile and not args.profile.parent.is_dir():
             args.refuse(f"--profile: there is no folder {args.profile.parent}")
-        return not offline.run(Runtime(config), args.workloads, args.repeat, args.profile)
+        return not offline.run(Runtime(config), args.workloads, args.repeat, args.profile, synthetic if sized else None)
     if not args.url.startswith(("http://", "https://")):
         args.refuse("--url must begin with http:// or https://")
     if args.profile or config != EngineConfig(model=args.model, quiet=args.quiet):
         args.refuse("--url starts no engine, so --profile and the engine's flags cannot apply")
-    if args.workloads and (args.requests or args.prompt_tokens or args.output_tokens):
-        args.refuse("--workloads sets the number and the lengths of the requests itself")
     if "json" in (args.workloads or ()):
         args.refuse("the json workload runs only without --url")
-    named = {name: WORKLOADS[name] for name in args.workloads or ()}
-    named = named or {
-        "random": load.synthetic(args.requests or 64, args.prompt_tokens or 256, args.output_tokens or 64)
-    }
+    named = {name: WORKLOADS[name] for name in args.workloads or ()} or {"random": synthetic}
     return not load.run(load.LoadConfig(**_given(load.LoadConfig, args)), named, range(args.repeat))

@@ -2,24 +2,41 @@
 
 Prefill of each distinct token runs at the device's matrix rate. Each decode step then reads the weights,
 and every distinct cached token, once at its bandwidth. All requests run together, the cache forgets
-nothing, and nothing else costs time.
+nothing, and nothing else costs time. Sliding windows are left out of account, so with them it is too high.
 """
 
 from array import array
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 from ..core.radix_tree import RadixTree
+from ..model_config import ModelConfig
 from ..runtime import Runtime
 from .workloads import Request
 
 
+class Sizes(NamedTuple):
+    """In bytes, of one number."""
+
+    layer_weight: float
+    head_weight: int
+    kv: int
+
+    @classmethod
+    def of(cls, runtime: Runtime) -> "Sizes":
+        ready = runtime.core.ready
+        return cls(
+            runtime.model.bytes_per_weight(ready.itemsize, runtime.config.quantize), ready.itemsize, ready.kv_itemsize
+        )
+
+
 class Floor:
-    def __init__(self, runtime: Runtime, flops: float, bytes_per_s: float) -> None:
-        model, ready = runtime.model, runtime.core.ready
+    def __init__(self, model: ModelConfig, sizes: Sizes, flops: float, bytes_per_s: float) -> None:
         self._model, self._flops, self._bytes_per_s = model, flops, bytes_per_s
-        in_layers = model.layer_parameters * model.bytes_per_weight(ready.itemsize, runtime.config.quantize)
-        self._weight_bytes = in_layers + model.vocab * model.hidden * ready.itemsize
-        self._token_bytes = model.kv_values * ready.kv_itemsize
+        self._weight_bytes = (
+            model.layer_parameters * sizes.layer_weight + model.vocab * model.hidden * sizes.head_weight
+        )
+        self._token_bytes = model.kv_values * sizes.kv
         self._seen = RadixTree()
 
     def seconds(self, requests: Sequence[Request], outputs: Sequence[list[int]]) -> float:

@@ -10,7 +10,7 @@ from ..errors import RequestError
 from ..params import SamplingParams
 from ..runtime import Runtime
 from . import workloads
-from .floor import Floor
+from .floor import Floor, Sizes
 from .trace import decode_idle
 
 ROW_NAMES = {"long": ("long-prefill", "long-decode")}  # The calls of any other workload are summed.
@@ -53,22 +53,29 @@ class Timer:
         )
         return ids
 
-    def rows(self, name: str, seed: int) -> list[Timing]:
+    def rows(self, name: str, workload: workloads.Workload, seed: int) -> list[Timing]:
         self.timings = []
-        workloads.WORKLOADS[name](self, random.Random(f"{name}-{seed}"))
+        workload(self, random.Random(f"{name}-{seed}"))
         return self.timings if name in ROW_NAMES else [Timing(*map(sum, zip(*self.timings, strict=True)))]
 
 
-def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Path | None) -> bool:
-    """Returns whether any workload ran."""
+def run(
+    runtime: Runtime,
+    names: Sequence[str] | None,
+    repeat: int,
+    profile: Path | None,
+    own: workloads.Workload | None = None,
+) -> bool:
+    """``own`` runs in place of the reference workloads. Returns whether any ran."""
     on_gpu, rates = runtime.core.ready.device != "cpu", runtime.core.call("measure_device")
     print(
         f"This device reads {rates['bytes_per_s'] / 1e9:,.0f} GB/s and multiplies {rates['flops'] / 1e12:.2f} TFLOP/s."
     )
-    timer = Timer(runtime, Floor(runtime, **rates))
-    names = names or (list(workloads.WORKLOADS) if on_gpu else ["single"])
+    timer = Timer(runtime, Floor(runtime.model, Sizes.of(runtime), **rates))
+    known = {"random": own} if own else workloads.WORKLOADS
+    names = names or (list(known) if on_gpu or own else ["single"])
     try:
-        if on_gpu and set(names) != {"json"}:
+        if on_gpu and not own and set(names) != {"json"}:
             workloads.warm_up(timer)
         else:  # The full warm-up would take a CPU minutes.
             timer([workloads.Request(workloads.ids(random.Random("warm-up"), 128), 16)])
@@ -84,7 +91,7 @@ def run(runtime: Runtime, names: Sequence[str] | None, repeat: int, profile: Pat
             if name == "json":
                 ran |= _run_json(runtime, repeat)
                 continue
-            runs = [timer.rows(name, seed) for seed in range(repeat)]
+            runs = [timer.rows(name, known[name], seed) for seed in range(repeat)]
         except RequestError as error:
             print(f"{name:14}skipped: {error}")
             continue
