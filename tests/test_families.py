@@ -17,7 +17,7 @@ FAMILIES = {
     "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0} | NO_PADDING,
     "gemma3_text": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]} | NO_PADDING,
     "phi3": {"sliding_window": 11, "head_dim": 12} | NO_PADDING,
-    "olmo2": NO_PADDING,
+    "olmo2": {"sliding_window": 9} | NO_PADDING,  # a setting that its code ignores
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.4},
     "gpt_neox": {"num_key_value_heads": 4, "head_dim": 12},
@@ -87,8 +87,14 @@ def test_longrope_ends_where_its_angles_would_change(tmp_path):
     ("family", "settings", "message"),
     [
         ("bloom", {}, r"attention interface \(bloom"),
-        ("mamba", {}, r"attention interface \(mamba"),
+        ("mamba", {}, "mamba"),
         ("bert", {}, r"encoder"),
+        (
+            "phimoe",
+            {"sliding_window": 9, "layer_types": ["full_attention"] * 2},
+            "window that its config.json does not",
+        ),
+        ("diffllama", {}, "once in each layer"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the type conv"),
         ("gpt_oss", {"num_local_experts": 4}, "adds s_aux"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "both directions"),

@@ -37,6 +37,7 @@ def assert_matches_transformers(folder, length=40):
         ("llama", {"attention_bias": True, "mlp_bias": True, "shard_size": "40KB"}),
         ("mistral", {"sliding_window": None}),
         ("mistral", {"sliding_window": 7}),
+        ("mistral", {"sliding_window": 7, "layer_types": ["sliding_attention", "full_attention"]}),
         ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
         ("qwen2", {}),
         ("qwen3", {}),

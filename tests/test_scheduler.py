@@ -321,14 +321,15 @@ def test_a_programs_old_branches_make_way_for_its_trunk():
 
 
 def test_drafts_save_steps_and_back_off(monkeypatch):
-    def run(count, seed, prompt):
-        driver = fake(kv_tokens=1500, rows=32, step_tokens=512, speculate=8)
+    def run(count, seed, prompt, step_tokens=1024):
+        driver = fake(kv_tokens=2500, rows=32, step_tokens=step_tokens, speculate=8)
         jobs = [job(i, [3] * i + prompt, 60, seed=seed) for i in range(count)]
         assert [result.tokens for result in driver.run(*jobs)] == list(map(expected, jobs))
         return len(driver.runner.steps), driver.scheduler.stats()
 
     steps, stats = run(1, 3, [0, 1, 2] * 10)
     assert steps == 60 - stats.accepted_tokens < 10
+    assert run(1, 3, [0, 1, 2] * 10, step_tokens=6)[0] < 20  # A draft is cut to fit.
     assert run(17, 3, [0, 1, 2] * 10)[1].drafted_tokens == 0
     # Every pair of tokens is in this prompt, and the model does not follow it.
     monkeypatch.setattr("radixlm_srt.core.speculation.FIRST_MATCH", 2)

@@ -9,6 +9,7 @@ from .errors import StartupError
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
+    "quantize_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

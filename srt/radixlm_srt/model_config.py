@@ -64,11 +64,11 @@ class ModelConfig(msgspec.Struct, frozen=True):
     kv_heads: int
     head_size: int
     positions: int
-    windows: tuple[int, ...]  # how many keys each layer's queries see, or 0 for all
+    windows: tuple[int, ...]  # how many keys each layer's queries see, or 0 for all; by config.json
     layer_parameters: int  # the weights in the layers' matrices that one token meets
     parameters: int
     stored_dtype: str | None
-    capped: bool = False  # attention scores are
+    capped: bool = False  # whether attention scores are soft-capped
     quantization: Quantization | None = None
     llama: LlamaConfig | None = None  # Without it, transformers runs the model.
 
@@ -93,6 +93,8 @@ def read_model_config(folder: Path, trust_remote_code: bool = False) -> ModelCon
         raise StartupError(f"{folder} has no config.json. Give a model in Hugging Face's format.")
     raw = read_json(path)
     raw.setdefault("quantization_config", raw.get("compression_config"))  # its first name in compressed-tensors
+    if not raw["quantization_config"] and (older := read_json(folder / "quantize_config.json")):
+        raw["quantization_config"] = {"quant_method": "gptq"} | older  # Early AutoGPTQ wrote only this file.
     try:
         if raw["model_type"] in FAMILY_DEFAULTS:
             return _convert(raw)
@@ -196,12 +198,11 @@ def _rope(raw: dict[str, Any]) -> Rope:
 
 def _windows(raw: dict[str, Any]) -> list[int]:
     layers = range(raw["num_hidden_layers"])
-    if raw["model_type"] == "mistral":
-        sliding = [True for _ in layers]
-    elif raw["model_type"] == "llama" or not raw.get("use_sliding_window"):
+    family = raw["model_type"]
+    if family == "llama" or not (family == "mistral" or raw.get("use_sliding_window")):
         sliding = [False for _ in layers]
     elif kinds := raw.get("layer_types"):
         sliding = [kind == "sliding_attention" for kind, _ in zip(kinds, layers, strict=True)]
     else:
-        sliding = [layer >= raw.get("max_window_layers", 28) for layer in layers]
+        sliding = [family == "mistral" or layer >= raw.get("max_window_layers", 28) for layer in layers]
     return [(slides and raw["sliding_window"]) or 0 for slides in sliding]

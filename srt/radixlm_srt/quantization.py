@@ -23,7 +23,7 @@ class Quantization(msgspec.Struct, frozen=True):
 
 
 def read_quantization(given: dict[str, Any]) -> Quantization:
-    method = str(given.get("quant_method")).lower()
+    method = str(given["quant_method"]).lower()
     if method not in METHODS:
         raise StartupError(
             f"The model is quantised with {method}, which radixlm does not support. It reads {', '.join(METHODS)}."
@@ -61,7 +61,7 @@ def _awq(given: dict[str, Any]) -> dict[str, Any]:
         _refuse("awq", f"the layout {layout}")
     if (backend := str(given.get("backend") or "").lower()) == "llm-awq" or given.get("zero_point") is False:
         _refuse("awq", f"the layout {backend}" if backend == "llm-awq" else "no zero points")
-    return {"bits": given.get("bits", given.get("w_bit")), "group": given.get("group_size", given.get("q_group_size"))}
+    return {"bits": given.get("w_bit") or given["bits"], "group": given.get("group_size", given.get("q_group_size"))}
 
 
 def _fp8(given: dict[str, Any]) -> dict[str, Any]:

@@ -87,8 +87,7 @@ class Scheduler:
             self._blocked = False
         budget, spans, starved = self.limits.step_tokens, [], False
         gaps, prefills = [(request, gap) for request in self.running if (gap := request.gap)], []
-        drafts = self._drafts([request for request, _ in gaps if not request.in_flight]) if self._speculate else {}
-        if drafts and sum(gap for _, gap in gaps) + sum(map(len, drafts.values())) <= min(budget, self.cache.available):
+        if self._speculate and (drafts := self._drafts([request for request, _ in gaps if not request.in_flight])):
             spans = [self._drafted_span(request, drafts[request]) for request in drafts]
             budget -= sum(len(span.slots) for span in spans)
             gaps = [(request, gap) for request, gap in gaps if request not in drafts]
@@ -131,9 +130,10 @@ class Scheduler:
         return Step(tuple(new_rows), tuple(spans), self.sharing.groups()) if spans else None
 
     def _drafts(self, requests: list[Request]) -> "dict[Request, array[int]]":
-        if len(self.running) > MOST_REQUESTS:
+        if not requests or len(self.running) > MOST_REQUESTS:
             return {}
-        most = min(self._speculate, MOST_DRAFTED // max(len(requests), 1))
+        spare = min(self.limits.step_tokens, self.cache.available) - sum(request.gap for request in self.running)
+        most = min(self._speculate, min(spare, MOST_DRAFTED) // len(requests))
         drafts = {request: draft for request in requests if (draft := request.draft(most))}
         # Every request loses the overlap, so a lone draft in a batch is not worth it.
         return drafts if 2 * sum(map(len, drafts.values())) >= len(self.running) else {}

@@ -5,7 +5,7 @@ the one place where tokens meet, so the model is tried on two interleaved texts 
 """
 
 from collections.abc import Callable
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from ..config import EngineConfig
 from ..errors import StartupError
 from ..model_config import ModelConfig, refuse
 
-NAME = "radixlm"
+NAME, PROBE = "radixlm", "radixlm_probe"
 # The model's attention calls find the step that they belong to here. Not all models pass keywords down.
 _attend: ContextVar[Callable[..., Tensor]] = ContextVar("attend")
 
@@ -32,11 +32,25 @@ def _attention_interface(
     return _attend.get()(query, key, value, attention_mask, options), None
 
 
+def _window_as_mask(*_: Any, local_size: int | None = None, **__: Any) -> Tensor:
+    return torch.full((1, 1, 1, 1), local_size or 0)
+
+
+def find_decoder(model: Any) -> Any:
+    """All of the model but its head."""
+    decoder = model.get_decoder()
+    if decoder is model or not isinstance(decoder, transformers.PreTrainedModel):
+        return next(child for child in model.children() if isinstance(child, transformers.PreTrainedModel))
+    return decoder
+
+
 def load_borrowed(
     shape: ModelConfig, folder: str, config: EngineConfig, kernels: Kernels, dtype: torch.dtype, device: torch.device
 ) -> "Borrowed":
     random, trust = config.random_weights, config.trust_remote_code
-    transformers.AttentionInterface.register(NAME, _attention_interface)
+    for name in (NAME, PROBE):
+        transformers.AttentionInterface.register(name, _attention_interface)
+    transformers.AttentionMaskInterface.register(PROBE, _window_as_mask)  # Under NAME, no mask is made.
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     options: dict[str, Any] = {"dtype": dtype, "trust_remote_code": trust, "attn_implementation": "eager"}
@@ -58,7 +72,12 @@ def load_borrowed(
         if names := sorted(name for name in report[kind] if not name.endswith((".attn.bias", ".masked_bias"))):
             whose = "checkpoint" if fault == "lacks" else "model"
             raise StartupError(f"The {whose} {fault} the tensor {names[0]}. Check config.json, or download it again.")
-    return Borrowed(shape, kernels, model.to(device).eval().requires_grad_(False))
+    try:
+        return Borrowed(shape, kernels, model.to(device).eval().requires_grad_(False))
+    except (StartupError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:
+        refuse(f"fails outside transformers' own cache ({shape.family}: {type(error).__name__}: {error})")
 
 
 class Borrowed:
@@ -68,8 +87,9 @@ class Borrowed:
         texts = torch.randint(config.vocab, (2, min(6, config.positions)), generator=torch.Generator().manual_seed(0))
         texts = texts.to(self.device)
         wanted = model(input_ids=texts, use_cache=False).logits
-        decoder = model.get_decoder()
+        decoder = find_decoder(model)
         output_type = type(decoder(input_ids=texts, use_cache=False))
+        self._windows = self._read_windows(model, texts)
         model.set_attn_implementation(NAME)
         self._model, self._decode = model, decoder.forward
         # From here on the whole model is its head alone, with whatever scaling or capping it does there.
@@ -77,7 +97,7 @@ class Borrowed:
         self._check(texts, wanted)
 
     def forward(self, tokens: Tensor, positions: Tensor, slots: Tensor, kv: Tensor, attention: Attention) -> Tensor:
-        config, layers = self.config, iter(zip(kv, self.config.windows, strict=True))
+        config, layers = self.config, iter(zip(kv, self._windows, strict=True))
 
         def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
             (keys, values), window = next(layers)
@@ -87,8 +107,8 @@ class Borrowed:
             for name in ("s_aux", "position_bias", "alibi"):
                 if options.get(name) is not None:
                     refuse(f"adds {name} to its attention scores")
-            if mask is not None or (options.get("sliding_window") or window) != window:
-                refuse("masks its attention in a way of its own")
+            if mask is not None or (options.get("softcap") and not config.capped):
+                refuse(f"masks or caps its attention in a way of its own ({config.family})")
             reference.store(keys, slots, k)
             reference.store(values, slots, v)
             ratio = (options.get("scaling") or config.head_size**-0.5) * config.head_size**0.5
@@ -101,14 +121,32 @@ class Borrowed:
             output = self._decode(input_ids=tokens[None].long(), position_ids=positions[None].long(), use_cache=False)
         finally:
             _attend.reset(token)
-        if next(layers, None) is not None:
-            refuse(f"has layers that do not use transformers' attention interface ({config.family})")
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
         logits: Tensor = self._model(inputs_embeds=hidden[None], use_cache=False).logits[0]
         return logits.contiguous() if out is None else out.copy_(logits)
+
+    def _read_windows(self, model: Any, texts: Tensor) -> list[int]:
+        """From the mask that each layer is given. config.json may name a window that the model's code ignores."""
+        config, windows = self.config, []
+
+        def note(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, options: dict[str, Any]) -> Tensor:
+            if mask is not None and mask.numel() > 1:
+                refuse(f"masks its attention in a way of its own ({config.family})")
+            windows.append(0 if mask is None else int(mask))
+            return query.transpose(1, 2)
+
+        model.set_attn_implementation(PROBE)
+        context = copy_context()
+        context.run(_attend.set, note)
+        context.run(model, input_ids=texts, use_cache=False)
+        if len(windows) != config.layers:
+            refuse(f"does not call transformers' attention interface once in each layer ({config.family})")
+        if not set(windows) <= {0, *config.windows}:  # Kernels were chosen by those.
+            refuse(f"slides a window that its config.json does not give ({config.family})")
+        return windows
 
     def _check(self, texts: Tensor, wanted: Tensor) -> None:
         """Each token is a span of its own here, the last ones first."""
@@ -119,12 +157,7 @@ class Borrowed:
         attention = TorchAttention(self.dtype, table, share=False)
         attention.plan(Batch(rows, positions.cpu().numpy(), positions.cpu().numpy() + 1), (), len(slots))
         kv = table.new_zeros(config.layers, 2, len(slots), config.kv_heads, config.head_size, dtype=self.dtype)
-        try:
-            logits = self.logits(self.forward(texts.flatten()[slots], positions, slots, kv, attention))
-        except (StartupError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:
-            refuse(f"fails outside its own cache ({config.family}: {type(error).__name__}: {error})")
+        logits = self.logits(self.forward(texts.flatten()[slots], positions, slots, kv, attention))
         ours, theirs = logits.float(), wanted.flatten(0, 1)[slots].float()
         # The median, since in 16 bits rounding may send a token to another expert.
         errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)

@@ -9,8 +9,11 @@ import transformers
 
 from ..errors import StartupError
 from ..model_config import ModelConfig, refuse
+from .borrowed import find_decoder
 
 ORDINARY_LAYERS = ("full_attention", "sliding_attention")
+# By the setting that turns each on. The last goes by a token's place in the step, not by its position.
+UNUSUAL_ATTENTION = {"attention_chunk_size": "chunked", "kv_lora_rank": "latent", "attn_temperature_tuning": "tuned"}
 
 
 def describe(folder: str, trust: bool) -> ModelConfig:
@@ -26,15 +29,27 @@ def describe(folder: str, trust: bool) -> ModelConfig:
             raise StartupError(f"{message} (--trust-remote-code)") from error
         cause = str(error).strip().partition("\n")[0][:300]
         raise StartupError(f"transformers {transformers.__version__} has no causal model for this: {cause}") from error
+    try:
+        return _shape(whole, model)
+    except StartupError:
+        raise
+    except Exception as error:  # A setting that differs by layer, or sits where no other family has it.
+        refuse(f"has a shape that could not be read ({whole.model_type}: {type(error).__name__}: {str(error)[:200]})")
+
+
+def _shape(whole: Any, model: Any) -> ModelConfig:
     config, family = whole.get_text_config(), whole.model_type
     if model is None or (not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")):
         refuse(f"is an encoder, or has one ({family})")
     if (names := whole.architectures) and type(model).__name__ not in names:
         refuse(f"is a {names[0]}", f"Use a {type(model).__name__}.")
-    if not model.is_backend_compatible():
+    if not (model.is_backend_compatible() or model._can_set_attn_implementation()):
         refuse(f"does not use transformers' attention interface ({family})")
-    if getattr(config, "use_bidirectional_attention", False) or getattr(config, "attention_chunk_size", None):
-        refuse(f"attends in both directions, or in chunks ({family})")
+    if getattr(config, "use_bidirectional_attention", False) in (True, "all"):
+        refuse(f"attends in both directions ({family})")
+    for name, kind in UNUSUAL_ATTENTION.items():
+        if getattr(config, name, None):
+            refuse(f"has {kind} attention ({family})")
 
     def setting(*names: str) -> Any:
         return next((value for name in names if (value := getattr(config, name, None))), None)
@@ -46,11 +61,12 @@ def describe(folder: str, trust: bool) -> ModelConfig:
     if not setting("num_attention_heads") or not setting("max_position_embeddings"):
         refuse(f"has no attention heads, or no longest length ({family})")
 
-    matrices = [weight for weight in model.get_decoder().parameters() if weight.ndim > 1]
+    matrices = [weight for weight in find_decoder(model).parameters() if weight.ndim > 1]
     matrices = [weight for weight in matrices if weight is not model.get_input_embeddings().weight]
     chosen = setting("num_experts_per_tok") or 1
     heads, hidden = config.num_attention_heads, config.hidden_size
     inner = setting("intermediate_size", "n_inner", "ffn_dim") or 4 * hidden
+    inner = max(inner) if isinstance(inner, list) else inner
     return ModelConfig(
         family=family,
         vocab=config.vocab_size,
@@ -58,7 +74,7 @@ def describe(folder: str, trust: bool) -> ModelConfig:
         intermediate=max(inner, chosen * ((setting("moe_intermediate_size") or inner) + hidden) * (chosen > 1)),
         layers=config.num_hidden_layers,
         heads=heads,
-        kv_heads=setting("num_key_value_heads") or (1 if setting("multi_query") else heads),
+        kv_heads=1 if setting("multi_query") else setting("num_key_value_heads") or heads,
         head_size=setting("head_dim") or hidden // heads,
         positions=_fixed_positions(config),
         windows=tuple(window * (kind == "sliding_attention") for kind in kinds),

@@ -18,8 +18,7 @@ EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
 
 
 class Weights(Protocol):
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        """None if there is no such tensor."""
+    def has(self, matrix: str) -> bool: ...
 
     def get(self, name: str, *shape: int) -> Tensor: ...
 
@@ -52,7 +51,7 @@ class Llama:
         assert config.llama is not None
         self.config, self.kernels, own, shape = config, kernels, config.llama, (config.vocab, config.hidden)
         # A tied checkpoint may store the matrix under either name, or under both.
-        absent = {name for name in (EMBEDDING, HEAD) if own.tied and not weights.shape(f"{name}.weight")}
+        absent = {name for name in (EMBEDDING, HEAD) if own.tied and not weights.has(name)}
         self.embedding = weights.get(f"{HEAD if EMBEDDING in absent else EMBEDDING}.weight", *shape)
         head = self.embedding if HEAD in absent else weights.matrix(HEAD, *shape, in_layer=False)
         is_embedding = isinstance(head, Tensor) and torch.equal(head, self.embedding)

@@ -3,6 +3,7 @@
 import torch
 
 from radixlm_kernels.batch import GATHERED_TOKENS
+from radixlm_kernels.torch_attention import QUERY_BLOCK
 
 from ..config import EngineConfig
 from ..core.speculation import MOST_DRAFTED
@@ -41,15 +42,17 @@ def plan_memory(
     activations = step_tokens * (4 * model.intermediate + 8 * model.hidden) * dtype.itemsize
     activations *= 1 if model.llama else 2  # transformers keeps more of them, some in float32.
     # A widened matrix, in a graph and outside; and a copy of long prompts' keys and values.
-    widened = 4 * model.intermediate * model.hidden * dtype.itemsize * bool(saved)
+    widened = max(4 * model.intermediate, model.vocab) * model.hidden * dtype.itemsize * bool(saved)
     gathered = 5 * GATHERED_TOKENS * model.kv_heads * model.head_size
     # Logits: a graph's, a step's and an edited or masked copy; then a sort's or a softmax's temporaries.
     draws = rows + MOST_DRAFTED * bool(config.speculate)
     logits = model.vocab * (draws * (2 * dtype.itemsize + 4) + min(draws, ROWS_AT_ONCE) * 40)
     parts = (2 * step_tokens + 8192) * model.heads * (model.head_size + 2) * 4  # at most, tree attention's partial sums
+    scores = 16 * model.heads * QUERY_BLOCK * (model.capped and not fast)  # for a position, in torch's soft-capping
     working = activations + logits + CUDA_BYTES * on_gpu + (GRAPH_BYTES + parts + widened + gathered) * fast
     # For each position: the token, slot and page tables and RoPE's; and torch attention's masks.
     per_position = 12 * (rows + 1) + 4 * model.head_size + (0 if fast else step_tokens * (dtype.itemsize + 1))
+    per_position += scores
     per_token = model.kv_values * (1 if config.kv_dtype == "fp8" else dtype.itemsize)
 
     # A CPU's memory is shared with everything else that the user runs.

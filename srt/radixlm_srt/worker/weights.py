@@ -73,6 +73,9 @@ class Checkpoint:
         self._unread = set(self._files)
         progress.reset(total=len(self._files))
 
+    def has(self, matrix: str) -> bool:
+        return any(f"{matrix}.{part}" in self._files for part in ("weight", "qweight", "weight_packed"))
+
     def shape(self, name: str) -> tuple[int, ...] | None:
         return tuple(self._files[name].get_slice(name).get_shape()) if name in self._files else None
 
@@ -125,8 +128,8 @@ class RandomWeights:
         self._scheme, self._fp8, self._dtype, self._device = scheme, fp8, dtype, device
         self._generator = torch.Generator(device).manual_seed(0)
 
-    def shape(self, name: str) -> None:
-        return None
+    def has(self, matrix: str) -> bool:
+        return False
 
     def get(self, name: str, *shape: int) -> Tensor:
         tensor = torch.empty(shape, dtype=self._dtype, device=self._device)
