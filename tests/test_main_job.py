@@ -44,5 +44,5 @@ def test_on_the_cpu(real_server):
 def test_on_the_tuned_path():
     with serving(REAL_MODEL, device="cuda") as server:
         kernels = server.http.get("/server_info").json()["kernels"]
-        assert "FlashInfer" in kernels["attention"] and "CUDA graphs" in kernels["decode"]
+        assert "FlashInfer" in kernels["attention"] and "CUDA graphs" in kernels["steps"]
         check(server)
