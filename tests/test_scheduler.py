@@ -114,6 +114,7 @@ def fake(kv_tokens=256, rows=8, step_tokens=64, overlap=True, prefix_cache=True,
 @pytest.mark.parametrize("seed", range(400))
 def test_no_mechanism_changes_the_output(seed, monkeypatch):
     monkeypatch.setattr("radixlm_srt.core.speculation.FIRST_MATCH", 2)
+    monkeypatch.setattr("radixlm_srt.core.scheduler.SEARCH_EVERY", 2)
     rng, speculate = random.Random(seed), (0, 0, 1, 5)[seed % 4]
     pool = rng.choice([24, 40, 100, 400])
     limits = pool, rng.choice([1, 3, 16]), rng.choice([1, 5, 16, 200])

@@ -21,6 +21,7 @@ FEW = dict.fromkeys((5, 6, 7), 12.0)  # With so few likely tokens, drafts are of
 def keen(monkeypatch):
     for name in ("FIRST_MATCH", "SHORTEST_MATCH", "LONGEST_MATCH"):
         monkeypatch.setattr(speculation, name, 1)
+    monkeypatch.setattr("radixlm_srt.core.scheduler.SEARCH_EVERY", 1)
 
 
 def propose(tokens, most, match):

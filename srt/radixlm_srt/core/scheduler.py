@@ -8,7 +8,7 @@ import math
 import time
 from array import array
 from bisect import insort
-from itertools import count
+from itertools import count, cycle
 from operator import attrgetter
 
 from ..errors import RequestError
@@ -19,7 +19,7 @@ from .kv_cache import KVCache
 from .leases import Leases
 from .request import Request
 from .sharing import Sharing
-from .speculation import MOST_DRAFTED, MOST_REQUESTS
+from .speculation import MOST_DRAFTED, MOST_REQUESTS, SEARCH_EVERY
 from .step import NewRow, Span, Step, StepResult
 from .waiting import WaitingQueue
 
@@ -40,6 +40,7 @@ class Scheduler:
         self.leaving: set[Request] = set()
         self.free_rows = list(reversed(range(limits.max_running)))
         self._arrivals = count()
+        self._searches = cycle(turn == 0 for turn in range(SEARCH_EVERY))
         self._updates: list[Update] = []
         self._blocked = False  # admission found no room, and nothing has changed since
         self._prompt_tokens = self._cached_tokens = self._output_tokens = self._preemptions = 0
@@ -140,7 +141,9 @@ class Scheduler:
 
     def needs_commit(self, step: Step) -> bool:
         """Whether the next plan must know this step's tokens: to go on after a draft, or to make one."""
-        return bool(self._speculate and (any(span.drafted for span in step.spans) or self._drafts(self.running)))
+        if not self._speculate:
+            return False
+        return any(span.drafted for span in step.spans) or bool(next(self._searches) and self._drafts(self.running))
 
     def _drafted_span(self, request: Request, draft: "array[int]") -> Span:
         span = self._span(request, request.gap)

@@ -8,6 +8,7 @@ from array import array
 
 MOST_REQUESTS = 16  # A larger batch keeps the device busy without drafts.
 MOST_DRAFTED = 128  # tokens in a step
+SEARCH_EVERY = 8  # steps, while nothing is drafted. A small model's step would feel a search in each.
 SEARCHED = 2**15  # the last so many tokens, which bounds the host's time
 FIRST_MATCH, SHORTEST_MATCH, LONGEST_MATCH = 6, 3, 48
 FORGETS_AFTER = 32  # tokens, after which a raised match falls by one
