@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from harness import job, load, record_logits
 from radixlm_kernels.linear import Joined, Linear, Norm
-from radixlm_kernels.quantized import WHOLE_ROW, Quantized, QuantizedLinear, dequantize, pack, to_fp8
+from radixlm_kernels.quantized import WHOLE_ROW, Quantized, QuantizedLinear, pack, to_fp8
 from radixlm_srt import Engine, StartupError
 from tensors import DEVICE, DTYPES, assert_close, randn, seeded  # noqa: F401
 from tiny import byte_level_tokenizer, edit_json, make_model, random_ids, write_tokenizer
@@ -107,6 +107,13 @@ def test_fp8_at_load_is_near_but_not_equal(tmp_path, options):
     assert driver.runner.kv.itemsize == driver.ready.kv_itemsize == (1 if "kv_dtype" in options else 4)
 
 
+def test_every_float8_is_read_exactly():
+    fields = torch.arange(256).byte().view(8, 32)
+    wanted = fields.view(torch.float8_e4m3fn).float()
+    matrix = Quantized(pack(fields, 8), torch.ones(8, 1), None, 8, WHOLE_ROW)
+    assert torch.equal(QuantizedLinear(matrix, None)(torch.eye(32)).T[~wanted.isnan()], wanted[~wanted.isnan()])
+
+
 def random_matrix(kind, outputs, inputs, group, shuffled):
     if kind == "fp8":
         matrix = to_fp8(randn(outputs, inputs) * inputs**-0.5)
@@ -118,7 +125,8 @@ def random_matrix(kind, outputs, inputs, group, shuffled):
     order = torch.randperm(inputs, device=DEVICE) if shuffled else None
     matrix = Quantized(pack(fields, bits), scales, zeros, bits, group, order)
     of_group = torch.arange(inputs, device=DEVICE) // group
-    assert torch.equal(dequantize(matrix), (fields.float() - zeros[:, of_group]) * scales[:, of_group])
+    widened = QuantizedLinear(matrix._replace(order=None), None)(torch.eye(inputs, device=DEVICE)).T
+    assert torch.equal(widened, (fields.float() - zeros[:, of_group]) * scales[:, of_group])
     return matrix
 
 

@@ -11,7 +11,7 @@ from .linear import Linear
 
 FP8_MAX = 448.0
 WHOLE_ROW = 2**30  # as a group's size
-WEIGHTS_AT_ONCE = 2**22  # bounds torch's temporaries
+WEIGHTS_AT_ONCE = 2**20  # so that torch's temporaries stay in a CPU's cache
 
 
 class Quantized(NamedTuple):
@@ -51,21 +51,6 @@ def pack(fields: Tensor, bits: int) -> Tensor:
     return words.flatten(1)
 
 
-def dequantize(matrix: Quantized, rows: slice = slice(None)) -> Tensor:
-    """In float32, with the columns as they are stored."""
-    grid = matrix.words[rows].view(torch.uint8).unflatten(1, (-1, 4, 4))
-    if matrix.bits == 4:
-        grid = torch.stack([grid & 15, grid >> 4], -1).flatten(3)
-    fields = grid.transpose(2, 3).flatten(1)
-
-    def spread(values: Tensor) -> Tensor:
-        values = values[rows].float()
-        return values if values.shape[1] == 1 else values.repeat_interleave(matrix.group, 1)[:, : matrix.inputs]
-
-    values: Tensor = fields.view(torch.float8_e4m3fn).float() if matrix.zeros is None else fields - spread(matrix.zeros)
-    return values.mul_(spread(matrix.scales))
-
-
 def to_fp8(weight: Tensor) -> Quantized:
     """With a scale for each row."""
     scales = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
@@ -94,6 +79,23 @@ class QuantizedLinear(Linear):
     def _multiply(self, x: Tensor) -> Tensor:
         matrix, rows = self.matrix, max(WEIGHTS_AT_ONCE // self.matrix.inputs, 1)
         wide = (x if matrix.order is None else x[:, matrix.order]).float()
-        parts = [F.linear(wide, dequantize(matrix, slice(at, at + rows))) for at in range(0, len(matrix.words), rows)]
+        # The inputs are put in the order of the bytes, which costs less than the reverse: low nibbles, then high.
+        inputs = wide.view(len(x), -1, 4, 8 // matrix.bits, 4).permute(3, 0, 1, 4, 2).flatten(2)
+        parts = [self._multiply_rows(inputs, slice(at, at + rows)) for at in range(0, len(matrix.words), rows)]
         product = torch.cat(parts, 1)
         return (product if self.bias is None else product + self.bias).to(x.dtype)
+
+    def _multiply_rows(self, inputs: Tensor, rows: slice) -> Tensor:
+        words, scales, zeros, bits, group, _ = self.matrix
+        data, groups = words[rows].view(torch.uint8), scales.shape[1]
+        if groups > 1 and (short := groups * group * bits // 8 - data.shape[1]):
+            data, inputs = F.pad(data, (0, short)), F.pad(inputs, (0, short))
+        data, scales = data.view(len(data), groups, -1), scales[rows, :, None].float()
+        if zeros is None:
+            # A float8's bits, moved to where a float16 has them. torch's own conversion is far slower.
+            halves = data.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16)
+            planes = [halves.float().mul_(scales * 256)]
+        else:
+            fields = [data & 15, data >> 4] if bits == 4 else [data]
+            planes = [each.float().sub_(zeros[rows, :, None].float()).mul_(scales) for each in fields]
+        return torch.stack([F.linear(x, plane.flatten(1)) for x, plane in zip(inputs, planes, strict=True)]).sum(0)
