@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from radixlm_kernels.linear import Norm
+
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, *(pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16))]
 
@@ -23,3 +25,16 @@ def ints(values):
 def assert_close(actual, wanted):
     tolerance = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}[actual.dtype]
     torch.testing.assert_close(actual.float(), wanted.float(), atol=tolerance, rtol=tolerance)
+
+
+def assert_same_linear(ours, plain, inputs, outputs, counts, dtype):
+    """``plain`` works in float32. The residual's last row must stay as it is."""
+    norm = Norm(randn(inputs, dtype=dtype), 1e-5)
+    for count in counts:
+        x, residual = randn(count, inputs, dtype=dtype), randn(count + 1, outputs, dtype=dtype)
+        assert_close(ours.normed(x, norm), plain.normed(x.float(), norm))
+        assert_close(ours.gated(x, norm) / 2, plain.gated(x.float(), norm) / 2)
+        wanted = residual.to(torch.float32, copy=True)
+        ours.add_to(residual[:count], x)
+        plain.add_to(wanted[:count], x.float())
+        assert_close(residual, wanted)

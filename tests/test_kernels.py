@@ -6,7 +6,7 @@ import torch
 
 from radixlm_kernels import linear, reference
 from radixlm_kernels.batch import Heads
-from tensors import DEVICE, DTYPES, assert_close, ints, randn, seeded  # noqa: F401
+from tensors import DEVICE, DTYPES, assert_close, assert_same_linear, ints, randn, seeded  # noqa: F401
 
 fused = pytest.importorskip("radixlm_kernels.fused")
 fused_linear = pytest.importorskip("radixlm_kernels.fused_linear")
@@ -28,20 +28,12 @@ def test_fused_linear(inputs, outputs, biased, dtype, monkeypatch):
     if dtype == torch.float32:  # Its tiles would not fit a GPU's shared memory.
         monkeypatch.setattr(fused_linear, "_hopper_blocks", lambda device: 3 * (device.type == "cpu"))
     weight = randn(outputs, inputs, dtype=dtype) * inputs**-0.5
-    bias, gains = randn(outputs, dtype=dtype) if biased else None, randn(inputs, dtype=dtype)
+    bias = randn(outputs, dtype=dtype) if biased else None
     ours, plain = (
         fused_linear.FusedLinear(weight, bias),
         linear.Linear(weight.float(), bias.float() if biased else None),
     )
-    norm = linear.Norm(gains, 1e-5)
-    for count in (1, 2, 3, 70, 2200 if inputs == 200 else 9):
-        x, residual = randn(count, inputs, dtype=dtype), randn(count + 1, outputs, dtype=dtype)
-        assert_close(ours.normed(x, norm), plain.normed(x.float(), norm))
-        assert_close(ours.gated(x, norm) / 2, plain.gated(x.float(), norm) / 2)
-        wanted = residual.to(torch.float32, copy=True)
-        ours.add_to(residual[:count], x)
-        plain.add_to(wanted[:count], x.float())
-        assert_close(residual, wanted)
+    assert_same_linear(ours, plain, inputs, outputs, (1, 2, 3, 70, 2200 if inputs == 200 else 9), dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

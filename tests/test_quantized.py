@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from harness import job, load, record_logits
-from radixlm_kernels.linear import Joined, Linear, Norm
+from radixlm_kernels.linear import Joined, Linear
 from radixlm_kernels.quantized import WHOLE_ROW, Quantized, QuantizedLinear, pack, to_fp8
 from radixlm_srt import Engine, StartupError
-from tensors import DEVICE, DTYPES, assert_close, randn, seeded  # noqa: F401
+from tensors import DEVICE, DTYPES, assert_same_linear, randn, seeded  # noqa: F401
 from tiny import byte_level_tokenizer, edit_json, make_model, random_ids, write_tokenizer
 
 FIXTURES = Path(__file__).parent / "quantized"
@@ -140,12 +140,4 @@ def test_the_fused_kernels(kind, inputs, group, extras, dtype, monkeypatch):
     monkeypatch.setattr(fused, "WIDEN_FROM", 20)
     matrix, bias = random_matrix(kind, 22, inputs, group, extras), randn(22, dtype=dtype) if extras else None
     ours, plain = fused.FusedQuantizedLinear(matrix, bias, Linear), QuantizedLinear(matrix, bias)
-    norm = Norm(randn(inputs, dtype=dtype), 1e-5)
-    for count in (1, 2, 3, 20):
-        x, residual = randn(count, inputs, dtype=dtype), randn(count + 1, 22, dtype=dtype)
-        assert_close(ours.normed(x, norm), plain.normed(x.float(), norm))
-        assert_close(ours.gated(x, norm) / 2, plain.gated(x.float(), norm) / 2)
-        wanted = residual.to(torch.float32, copy=True)
-        ours.add_to(residual[:count], x)
-        plain.add_to(wanted[:count], x.float())
-        assert_close(residual, wanted)
+    assert_same_linear(ours, plain, inputs, 22, (1, 2, 3, 20), dtype)

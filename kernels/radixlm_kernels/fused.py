@@ -27,6 +27,11 @@ def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 3
 
 
+def dot_side(size: int) -> int:
+    """The smallest side of a `tl.dot` that holds so many."""
+    return max(1 << (size - 1).bit_length(), 16)
+
+
 @triton.jit
 def release_next(EARLY: tl.constexpr) -> None:
     if EARLY:

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import fused
-from .fused import await_inputs, early_launch, multiprocessors, release_next
+from .fused import await_inputs, dot_side, early_launch, multiprocessors, release_next
 from .linear import Linear, Norm
 from .quantized import Quantized, unit_columns
 
@@ -226,7 +226,7 @@ def _vector_tile(outputs: int, units: int, bits: int) -> tuple[int, int]:
 
 def _matrix_tile(count: int, device: torch.device) -> tuple[int, int]:
     """Tokens, and the blocks to aim for. With more tokens, partial products cost more than idle multiprocessors."""
-    tokens = min(max(1 << (count - 1).bit_length(), 16), 128)
+    tokens = min(dot_side(count), 128)
     return tokens, multiprocessors(device) * (128 // tokens)
 
 

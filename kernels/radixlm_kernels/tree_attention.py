@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .batch import PLAIN, Batch, Groups, Heads, Variant, staged
-from .fused import await_inputs, early_launch, release_next
+from .fused import await_inputs, dot_side, early_launch, release_next
 from .tree_plan import ITEM_FIELDS, LANE_FIELDS, QUERY_FIELDS, Tiling, TreePlanner
 
 LOG2_E = tl.constexpr(math.log2(math.e))
@@ -182,19 +182,14 @@ class TreeAttention:
 
     def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN) -> None:
         (query_heads, kv_heads, size), tiling, early = self._heads, self._planner.tiling, early_launch(q.device)
-        group, padded = query_heads // kv_heads, _padded(size)
+        group, padded = query_heads // kv_heads, dot_side(size)
         tensors = (q, keys, values, self._table, self._plan, self._sums, self._scales, self._table.stride(0))
         shape = (*variant, kv_heads, group, size, padded, tiling.keys)
-        wide = _padded(tiling.wide * group) if len(q) > tiling.narrow else 0
-        tiles = (_padded(tiling.narrow * group), tiling.keys // 2 if keys.itemsize == 1 else tiling.keys, wide)
+        wide = dot_side(tiling.wide * group) if len(q) > tiling.narrow else 0
+        tiles = (dot_side(tiling.narrow * group), tiling.keys // 2 if keys.itemsize == 1 else tiling.keys, wide)
         _attend[(tiling.lanes * kv_heads,)](*tensors, *shape, *tiles, num_warps=4, num_stages=3, **early)
         parts, heads = (16, 1) if len(q) <= 16 else (4, 4)  # Few tokens are each cut into many parts.
         buffers = (self._sums, self._scales, self._plan, out, self._planner.parts_at)
         _merge[(len(q), -(-query_heads // heads))](
             *buffers, query_heads, size, padded, parts, heads, num_warps=1, **early
         )
-
-
-def _padded(size: int) -> int:
-    """A side of a matrix product."""
-    return max(1 << (size - 1).bit_length(), 16)

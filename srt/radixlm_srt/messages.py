@@ -44,6 +44,11 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     def prompt_length(self) -> int:
         return len(self.prompt) // 4
 
+    @property
+    def truncates(self) -> bool:
+        """Whether a draw leaves out the unlikely tokens."""
+        return bool(self.top_k or self.top_p < 1 or self.min_p)
+
 
 class Update(msgspec.Struct, array_like=True, gc=False):
     """A job's news from one step. Exactly one update of each job has a ``finish``."""

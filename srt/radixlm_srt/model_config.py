@@ -81,6 +81,10 @@ class ModelConfig(msgspec.Struct, frozen=True):
         """In the layers' matrices."""
         return self.quantization.bytes_per_weight if self.quantization else 1 if quantize else itemsize
 
+    def windows_within(self, context_length: int) -> list[int]:
+        """With 0 for a window that no request could outgrow."""
+        return [window if window < context_length else 0 for window in self.windows]
+
     def context_length(self, wanted: int | None) -> int:
         if wanted is not None and wanted > self.positions:
             raise StartupError(f"context_length is {wanted}, and this model allows at most {self.positions}.")
@@ -138,10 +142,8 @@ def _convert(raw: dict[str, Any]) -> ModelConfig:
         for name in ("hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
     )
     kv_heads, size = raw.get("num_key_value_heads") or heads, raw.get("head_dim") or hidden // heads
-    in_layers, tied = (
-        layers * hidden * (2 * (heads + kv_heads) * size + 3 * inner),
-        bool(raw.get("tie_word_embeddings")),
-    )
+    in_layers = layers * hidden * (2 * (heads + kv_heads) * size + 3 * inner)
+    tied = bool(raw.get("tie_word_embeddings"))
     fields = {
         "family": family,
         "vocab": vocab,

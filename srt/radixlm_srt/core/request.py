@@ -58,9 +58,8 @@ class Request:
 
     def draft(self, most: int) -> "array[int]":
         """Guesses at what follows the known tokens."""
-        job = self.job
-        # A grammar's mask moves the cut-off of these three, and the draws after a draft have no mask.
-        truncated = self.guide and (job.top_k or job.top_p < 1 or job.min_p)
+        # A grammar's mask moves the cut-off, and the draws after a draft have no mask.
+        truncated = self.guide and self.job.truncates
         if self.alone or truncated or self.score_from is not None or len(self.slots) < self.prefill_end:
             return array("i")
         return self.drafter.propose(self.tokens, min(most, self.max_computed - len(self.tokens)))

@@ -4,8 +4,9 @@ A step's tokens go through the model as one sequence with their own positions. T
 the one place where tokens meet, so the model is tried on two interleaved texts before it serves any.
 """
 
-from collections.abc import Callable
-from contextvars import ContextVar, copy_context
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -30,6 +31,15 @@ def _attention_interface(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Tensor | None = None, **options: Any
 ) -> tuple[Tensor, None]:
     return _attend.get()(query, key, value, attention_mask, options), None
+
+
+@contextmanager
+def _attending(attend: Callable[..., Tensor]) -> Iterator[None]:
+    token = _attend.set(attend)
+    try:
+        yield
+    finally:
+        _attend.reset(token)
 
 
 def _window_as_mask(*_: Any, local_size: int | None = None, **__: Any) -> Tensor:
@@ -116,11 +126,8 @@ class Borrowed:
             attention(q, keys, values, out := torch.empty_like(q), Variant(window, options.get("softcap") or 0.0))
             return out[None]
 
-        token = _attend.set(attend)
-        try:
+        with _attending(attend):
             output = self._decode(input_ids=tokens[None].long(), position_ids=positions[None].long(), use_cache=False)
-        finally:
-            _attend.reset(token)
         hidden: Tensor = output.last_hidden_state[0]
         return hidden
 
@@ -139,9 +146,8 @@ class Borrowed:
             return query.transpose(1, 2)
 
         model.set_attn_implementation(PROBE)
-        context = copy_context()
-        context.run(_attend.set, note)
-        context.run(model, input_ids=texts, use_cache=False)
+        with _attending(note):
+            model(input_ids=texts, use_cache=False)
         if len(windows) != config.layers:
             refuse(f"does not call transformers' attention interface once in each layer ({config.family})")
         if not set(windows) <= {0, *config.windows}:  # Kernels were chosen by those.

@@ -60,7 +60,7 @@ class Llama:
         self.norm = Norm(weights.get("model.norm.weight", config.hidden), own.eps)
         self.dtype, self.device = self.embedding.dtype, self.embedding.device
         self.rotations = rotation_table(own.rope, config.head_size, context_length, self.device)
-        self.variants = [Variant(window if window < context_length else 0) for window in config.windows]
+        self.variants = [Variant(window) for window in config.windows_within(context_length)]
         linears = (linear for layer in self.layers for linear in (layer.qkv, layer.out, layer.gate_up, layer.down))
         self.names = {"linear": "; or ".join(dict.fromkeys(linear.name for linear in linears))}
 

@@ -102,7 +102,7 @@ def _penalise(spans: list[Span], logits: Tensor, tokens: Tensor) -> Tensor:
 
 def _floors(spans: list[Span], logits: Tensor) -> Tensor | None:
     """For each row, the lowest logit that top-k, top-p and min-p let through. Ties with it pass too."""
-    if not any((job := span.job).top_k or job.top_p < 1 or job.min_p for span in spans):
+    if not any(span.job.truncates for span in spans):
         return None
     device = logits.device
     floors = torch.full((len(spans),), -torch.inf, device=device)

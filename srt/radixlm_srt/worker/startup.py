@@ -45,7 +45,7 @@ def start_core(start: Start) -> tuple[Core, ModelRunner, Ready]:
 
     try:
         if kernels.gpu_attention:
-            plain = not shape.capped and not any(0 < window < limits.context_length for window in shape.windows)
+            plain = not shape.capped and not any(shape.windows_within(limits.context_length))
             runner, names, warning = load_and_compile(load, heads, dtype, device, plain, config)
         else:
             runner, names, warning = load(), {"attention": "torch"}, kernels.warning
