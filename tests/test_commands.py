@@ -5,6 +5,8 @@ import random
 import re
 import signal
 import subprocess
+import sys
+from contextlib import suppress
 
 import pytest
 
@@ -13,7 +15,9 @@ from radixlm_srt.bench import workloads
 from radixlm_srt.bench.floor import Floor, Sizes
 from radixlm_srt.bench.trace import decode_idle
 from radixlm_srt.cli import main
+from radixlm_srt.config import EngineConfig
 from radixlm_srt.model_config import read_model_config
+from radixlm_srt.server import batch
 from radixlm_srt.server.batch_files import keep_finished, read_lines
 from serving import COMMAND, KEY, eventually, serving
 from tiny import edit_json, make_model
@@ -96,6 +100,31 @@ def test_stored_output_resumes_and_a_foreign_file_is_left_alone(tmp_path):
         with pytest.raises(RequestError, match="cannot resume"):
             keep_finished(target, read_lines(source), model)
         assert target.read_text() == text
+
+
+@pytest.mark.parametrize("second_starts", ["before", "after"])
+def test_of_two_runs_that_resume_together_one_is_refused_and_changes_nothing(tmp_path, monkeypatch, second_starts):
+    """Resuming replaces the file, which leaves the first run's lock on the old one."""
+    source, target, started = tmp_path / "in.jsonl", tmp_path / "out.jsonl", []
+    source.write_text("")
+    target.write_text("\n")
+
+    def run():
+        return batch.run_batch(EngineConfig(model="m", quiet=True), source, target, None)
+
+    def refused():
+        with pytest.raises(RequestError, match="Another run"):
+            run()
+        started.append(target.read_text())
+
+    if second_starts == "before":
+        monkeypatch.setattr(batch, "keep_finished", lambda *given: refused() or keep_finished(*given))
+    else:
+        source.write_text(line("a"))
+        monkeypatch.setattr(batch, "Runtime", lambda config: refused() or sys.exit())
+    with suppress(SystemExit):
+        run()
+    assert started == ["\n" if second_starts == "before" else ""]
 
 
 def test_chat_keeps_the_conversation(tiny_model, tiny_engine):

@@ -8,6 +8,7 @@ import threading
 from array import array
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import psutil
 import pytest
@@ -27,6 +28,7 @@ BENCH = Path(__file__).parent.parent / "bench"
 COMPLETIONS = "/v1/completions"
 SHORT = {"prompt": "the", "max_tokens": 5, "temperature": 0}
 ENDLESS = {"prompt": "the", "max_tokens": 8000, "ignore_eos": True}
+ONE_STEP = round((process.STALL_SECONDS + 1) / process.TICK_SECONDS)  # the ticks that `watch` allows it
 OUT_OF_MEMORY = """
 import torch
 from radixlm_srt.worker.runner import ModelRunner
@@ -79,21 +81,32 @@ def test_a_silent_core_has_stalled_only_if_it_is_awaited_and_does_no_work(monkey
         core.close()
 
 
-def test_a_gpu_has_stalled_when_one_step_outlasts_what_its_size_allows(tiny_model, monkeypatch):
+def watch(model, monkeypatch, ticks):
+    """At each tick: how many steps were launched, and whether the device is idle, or the error that it gives."""
     span = Span(job(0, [1], 1), 0, 0, 1, array("i", [1]), True, None)
-    plan, config = make_plan(Step((), (span,), ())), read_shape(tiny_model, False)
+    plan, config = make_plan(Step((), (span,), ())), read_shape(model, False)
     monkeypatch.setattr(process, "SLOWEST_FLOPS", plan.flops(config))  # So each step is allowed a second more.
-    allowed, one, two = round((process.STALL_SECONDS + 1) / process.TICK_SECONDS), (plan,), (plan, plan)
-    # At each tick: the steps launched, and whether the device is idle, as it is while the host compiles.
-    ticks, causes = [(two, True)] * 99 + [(one, False)] * allowed + [(two, False)] * (allowed + 6), []
-    runner = SimpleNamespace(model=SimpleNamespace(config=config), is_idle=lambda: runner.idle)
+    runner, launched = mock.Mock(**{"model.config": config}), {count: (plan,) * count for count in (1, 2)}
 
     def tick(seconds):
-        runner.latest, runner.idle = ticks.pop(0)
+        count, idle = ticks.pop(0)
+        runner.latest, runner.is_idle.side_effect = launched[count], [idle]
 
     monkeypatch.setattr(process, "time", SimpleNamespace(sleep=tick))
-    process.watch_device(SimpleNamespace(fail=causes.append), runner)
-    assert len(ticks) == 1 and causes == ["The GPU has stalled: it has not ended a step in 5.5 s."]
+    process.watch_device(SimpleNamespace(fail=sys.exit), runner)
+
+
+def test_a_gpu_has_stalled_when_one_step_outlasts_what_its_size_allows(tiny_model, monkeypatch):
+    ticks = [(2, True)] * 99 + [(1, False)] * ONE_STEP + [(2, False)] * (ONE_STEP + 6)  # Idle while the host compiles.
+    with pytest.raises(SystemExit, match=r"The GPU has stalled: it has not ended a step in 5\.5 s"):
+        watch(tiny_model, monkeypatch, ticks)
+    assert len(ticks) == 1
+
+
+def test_a_cuda_error_late_in_a_long_step_is_not_called_a_stall(tiny_model, monkeypatch):
+    ticks = [(2, False)] * ONE_STEP + [(2, RuntimeError("CUDA error"))]
+    watch(tiny_model, monkeypatch, ticks)
+    assert not ticks
 
 
 def test_a_start_that_outlasts_its_limit_is_ended():

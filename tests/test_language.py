@@ -192,6 +192,22 @@ def test_a_template_that_drops_earlier_thoughts_is_followed(tmp_path):
     assert state.text() == "user: 1<|end|>assistant: B<|end|>user: 2<|end|>assistant: B<|end|>"
 
 
+def test_a_thought_that_the_program_began_is_separated(tmp_path):
+    template = "{{ messages[0].content }}<|end|>{% if add_generation_prompt %}assistant: {{ opening }}{% endif %}"
+    model, call = make_scripted_model(tmp_path, "A</think>B", template), rl.separate_reasoning(rl.gen("x"))
+    cases = [
+        ("", rl.user("1") + rl.assistant("<think>So:" + call), "A"),
+        ("<think>", rl.user("1") + rl.assistant("So:" + call), "A"),
+        ("", "<think>So:" + call, "A"),
+        ("", rl.user("<think>") + rl.assistant("So:" + call), ""),
+        ("<think>", rl.user("1") + rl.assistant("</think>So:" + call), ""),
+    ]
+    with rl.Engine(model, device="cpu", kv_tokens=512, quiet=True) as backend:
+        for opening, text, thought in cases:
+            state = run(backend, text, temperature=0, chat_template_kwargs={"opening": opening})
+            assert (state["x_reasoning_content"], state["x"]) == (thought, "B" if thought else "A</think>B")
+
+
 def test_scopes_copies_bind_and_the_default_backend(backend):
     @rl.function
     def inner(s, text):

@@ -18,13 +18,14 @@ import aiohttp
 import httpx
 import psutil
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import radixlm as rl
 from radixlm_srt import StartupError
 from radixlm_srt.replicas.loopback import ENVIRONMENT
 from serving import COMMAND, KEY, all_ended, eventually, send, serving
-from tiny import random_ids
+from tiny import make_model, random_ids
 
 pytest.importorskip("ray.serve")
 
@@ -260,6 +261,27 @@ def test_sigterm_drains_and_leaves_nothing(two):
         assert "The server is shutting down" in response.read().decode()
     assert two.process.wait(60) == 0
     eventually(lambda: all_ended(family))
+
+
+@pytest.mark.gpu
+def test_a_replica_is_given_a_gpu_and_one_too_many_is_refused(tmp_path):
+    model, gpus = make_model(tmp_path, "qwen3", head_dim=128, hidden_size=64), torch.cuda.device_count()
+    flags = ["--kv-tokens", "2048", "--max-running", "4", "--step-tokens", "160"]
+    with serving(model, "--replicas", 1, *flags, device="auto") as server:
+        assert "CUDA graphs" in server.http.get("/server_info").json()["kernels"]["steps"]
+        family = psutil.Process(server.process.pid).children(recursive=True)
+        (core,) = (each for each in family if "radixlm_srt.worker" in each.cmdline())
+        assert re.fullmatch(r"[^,]+", core.environ()["CUDA_VISIBLE_DEVICES"])
+        body = {"prompt": random_ids(random.Random(0), 300), "max_tokens": 20, "ignore_eos": True}
+        first, second = (server.post(COMPLETIONS, **body)["usage"] for _ in range(2))
+        assert first["completion_tokens"] == 20 and second["prompt_tokens_details"]["cached_tokens"] == 299
+        assert listening(server.process.pid) == {"127.0.0.1"}
+        server.process.terminate()
+        assert server.process.wait(60) == 0
+        eventually(lambda: all_ended([core]))
+    command = [*COMMAND, "serve", model, "--port", "0", "--replicas", str(gpus + 1), *flags]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1 and f"need {gpus + 1} GPUs, and this machine has {gpus}." in result.stderr
 
 
 def test_the_docs_configs_build_and_a_wrong_one_is_refused():

@@ -16,10 +16,10 @@ def from_type(kind: Any) -> tuple[str, Any, Callable[[str], Any]]:
     return from_type(kind)
 
 
-def split_thought(prompt: str, text: str) -> tuple[str, str]:
+def split_thought(prompt: str, begun_reply: str, text: str) -> tuple[str, str]:
     from radixlm_srt.text.reasoning import ReasoningSplitter, starts_thinking
 
-    return ReasoningSplitter(starts_thinking(prompt, "")).push(text, final=True)
+    return ReasoningSplitter(starts_thinking(prompt, begun_reply), continued=bool(begun_reply)).push(text, final=True)
 
 
 def chat_template(source: str, tokens: Mapping[str, str]) -> Callable[[Json | None], Template]:

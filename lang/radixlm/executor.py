@@ -138,8 +138,8 @@ class Run:
         return blocking(steps, self.wait)
 
     def wait(self, needed: Signal) -> None:
-        if threading.current_thread() is self._loop.thread and not needed.is_set:
-            raise RuntimeError("This would block the loop that it waits for. In an async program, use run_async().")
+        if not needed.is_set:
+            self._loop.refuse_to_block("In an async program, use run_async().")
         try:
             needed.wait()
         except BaseException as interrupt:

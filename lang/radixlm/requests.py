@@ -64,7 +64,7 @@ async def _generate(op: Gen, prompt: Prompt, options: Options, sampling: Json, o
     else:
         result = await options.backend._generate(prompt, sampling, None if op.separates else on_text)
     if op.separates:
-        thought, result.text = bridge.split_thought(prompt.text, result.text)
+        thought, result.text = bridge.split_thought(prompt.text, prompt.transcript.unfinished, result.text)
         result.thought, result.forced = result.meta.get("reasoning_content", thought), ()
     return result
 

@@ -53,6 +53,11 @@ class Transcript(NamedTuple):
     def opens_reply(self) -> bool:
         return self.is_open and self.messages[-1] == {"role": "assistant", "content": ""}
 
+    @property
+    def unfinished(self) -> str:
+        """What a call would continue: the open message, or else the text after the last one."""
+        return self.messages[-1]["content"] if self.is_open else self.loose.get(len(self.messages), "")
+
     def text(self, template: Template | None) -> str:
         """The whole conversation is rendered each time, since a template may rewrite earlier turns."""
         if not self.messages:

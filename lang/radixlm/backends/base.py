@@ -1,7 +1,6 @@
 """What the executor asks of a backend."""
 
 import asyncio
-import threading
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
@@ -64,8 +63,7 @@ class Backend(ABC):
         self.close()
 
     def _call(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
-        if threading.current_thread() is self._loop.thread:
-            raise RuntimeError("This would block the loop that it waits for. Call it through asyncio.to_thread().")
+        self._loop.refuse_to_block("Call it through asyncio.to_thread().")
         self._loop.soon(lambda: None)  # Raises if it is closed.
         asyncio.run_coroutine_threadsafe(work(), self._loop.loop).result()
 

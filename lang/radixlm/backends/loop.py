@@ -31,6 +31,10 @@ class LoopThread:
             here = threading.current_thread() is self.thread
             (self.loop.call_soon if here else self.loop.call_soon_threadsafe)(callback, *arguments)
 
+    def refuse_to_block(self, advice: str) -> None:
+        if threading.current_thread() is self.thread:
+            raise RuntimeError(f"This would block the loop that it waits for. {advice}")
+
     def close(self) -> None:
         if os.getpid() != self._pid:
             return

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from ..errors import RequestError
 from ..params import SamplingParams
 from ..text.chat_template import ChatTemplate
-from ..text.reasoning import CLOSE, OPEN, ReasoningSplitter
+from ..text.reasoning import CLOSE, ReasoningSplitter, starts_thinking
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import Tools
 from .compiler import COMPILE_SECONDS, MAX_GRAMMAR_BYTES, Compiler, GrammarError
@@ -35,8 +35,8 @@ class Constraints:
     def thought(self, prompt: Sequence[int]) -> Thought:
         """A model may begin a thought only where its template has just opened a reply."""
         text = self._tokenizer.decode(prompt).rstrip() if self.thinks else ""
-        reply = text.rfind(self._reply_opening) if self._reply_opening else -1
-        if text.endswith(OPEN) or (0 <= reply <= text.rfind(OPEN) > text.rfind(CLOSE)):
+        _, found, reply = text.rpartition(self._reply_opening) if self._reply_opening else ("", "", "")
+        if starts_thinking(text, reply if found else ""):
             return "begun"
         opened = self._reply_opening and text.endswith(self._reply_opening) and not text.endswith(CLOSE)
         return "optional" if opened else "none"

@@ -2,8 +2,10 @@
 
 import asyncio
 import fcntl
+import os
 import sys
 from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,10 +31,11 @@ def run_batch(config: EngineConfig, source: Path, target: Path, model_name: str 
     lines = read_lines(source)
     if target.exists() and target.samefile(source):
         raise RequestError(f"{target} is the input file. Choose another output file.")
-    if target.is_file():
-        _open_alone(target).close()
-    done = keep_finished(target, lines, model_name or config.model)
-    with _open_alone(target) as output:
+    with ExitStack() as files:
+        output = files.enter_context(_open_alone(target))
+        done = keep_finished(target, lines, model_name or config.model)
+        if _was_replaced(output, target):
+            output = files.enter_context(_open_alone(target))
         failed = 0
         if todo := [line for line in lines if line.id not in done]:
             service = Service(Runtime(config), model_name)
@@ -46,16 +49,21 @@ def run_batch(config: EngineConfig, source: Path, target: Path, model_name: str 
     return failed > 0
 
 
-def _open_alone(path: Path) -> BinaryIO:
-    file = path.open("ab")
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        raise RequestError(f"Another run is writing {path}. Wait for it, or choose another output file.") from None
-    except OSError:  # Some network file systems have no locks.
-        pass
-    return file
+@contextmanager
+def _open_alone(path: Path) -> Iterator[BinaryIO]:
+    with path.open("ab") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            taken = _was_replaced(file, path)  # by a run that resumed between the opening and the lock
+        except OSError as error:
+            taken = isinstance(error, BlockingIOError)  # Some network file systems have no locks.
+        if taken:
+            raise RequestError(f"Another run is writing {path}. Wait for it, or choose another output file.")
+        yield file
+
+
+def _was_replaced(file: BinaryIO, path: Path) -> bool:
+    return not os.path.samestat(os.fstat(file.fileno()), path.stat())
 
 
 class Batch:

@@ -7,10 +7,10 @@ OPEN, CLOSE = THINKING_TAGS
 
 
 def starts_thinking(prompt: str, begun_reply: str) -> bool:
-    """Whether the template, or the reply that is being continued, has opened the thought already."""
-    if begun_reply:
+    """Whether the template, or the reply so far, has opened a thought already. The prompt ends with that reply."""
+    if OPEN in begun_reply or CLOSE in begun_reply:
         return begun_reply.rfind(OPEN) > begun_reply.rfind(CLOSE)
-    return prompt.rstrip().endswith(OPEN)
+    return prompt.removesuffix(begun_reply).rstrip().endswith(OPEN)
 
 
 class ReasoningSplitter:

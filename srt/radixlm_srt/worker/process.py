@@ -91,12 +91,9 @@ def watch_device(link: Link, runner: ModelRunner) -> None:
             time.sleep(TICK_SECONDS)
             plans = runner.latest
             last, seconds = plans, seconds + TICK_SECONDS if plans is last and not runner.is_idle() else 0
-            if seconds < STALL_SECONDS:
-                continue
-            if seconds >= STALL_SECONDS + sum(plan.flops(runner.model.config) for plan in plans) / SLOWEST_FLOPS:
-                break
-    if seconds >= STALL_SECONDS:
-        link.fail(f"The GPU has stalled: it has not ended a step in {seconds:g} s.")
+            overdue = seconds - STALL_SECONDS
+            if overdue > 0 and overdue * SLOWEST_FLOPS >= sum(plan.flops(runner.model.config) for plan in plans):
+                link.fail(f"The GPU has stalled: it has not ended a step in {seconds:g} s.")
 
 
 def _serve(link: Link, core: Core, runner: ModelRunner) -> None:

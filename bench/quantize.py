@@ -1,0 +1,95 @@
+"""A model in each quantised format, written by that format's own library, for bench/perplexity.py.
+
+python bench/quantize.py MODEL TEXT FOLDER [FORMAT ...]    (tests/quantized/make.py says how to install the libraries)
+"""
+
+import argparse
+import contextlib
+import tempfile
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import transformers
+from huggingface_hub import snapshot_download
+from safetensors.torch import load_file, save_file
+
+GROUP = 64  # The usual 128 does not divide every small model's width.
+SAMPLES, LENGTH = 16, 256
+
+
+def load(source):
+    return transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.bfloat16)
+
+
+def gptq(source, samples, out):
+    from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
+
+    config = QuantizeConfig(bits=4, group_size=GROUP, sym=True, desc_act=False, device="cpu", offload_to_disk=False)
+    model = GPTQModel.load(source, config, dtype=torch.bfloat16)
+    model.quantize([{"input_ids": ids, "attention_mask": [1] * LENGTH} for ids in samples], backend=BACKEND.GPTQ_TORCH)
+    model.save(out)
+
+
+def awq(source, samples, out):
+    from awq import AutoAWQForCausalLM
+
+    model = AutoAWQForCausalLM.from_pretrained(source, torch_dtype=torch.bfloat16)
+    settings = {"w_bit": 4, "q_group_size": GROUP, "zero_point": True, "version": "GEMM"}
+    model.quantize(transformers.AutoTokenizer.from_pretrained(source), settings, samples, max_calib_seq_len=LENGTH)
+    model.save_quantized(out)
+
+
+def compressed(source, samples, out, preset):
+    """Rounds to nearest, without the samples."""
+    from compressed_tensors.quantization import preset_name_to_scheme
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import QuantizationModifier
+
+    model, scheme = load(source), preset_name_to_scheme(preset, ["Linear"])
+    if scheme.weights.group_size:
+        scheme.weights.group_size = GROUP
+    recipe = QuantizationModifier(config_groups={"group_0": scheme}, ignore=["lm_head"])
+    oneshot(model=model, recipe=recipe, pipeline="datafree")
+    model.save_pretrained(out, save_compressed=True)
+
+
+def fp8(source, samples, out):
+    """transformers' own rounding and config. Its whole pipeline needs a GPU."""
+    from transformers.integrations.finegrained_fp8 import Fp8Quantize
+
+    model, settings = load(source), transformers.FineGrainedFP8Config(weight_block_size=(GROUP, GROUP))
+    model.save_pretrained(out)
+    tensors = load_file(f"{out}/model.safetensors")
+    matrices = {name: tensor for name, tensor in tensors.items() if name.endswith("proj.weight")}
+    tensors |= Fp8Quantize(SimpleNamespace(quantization_config=settings)).convert(matrices)
+    save_file(tensors, f"{out}/model.safetensors", {"format": "pt"})
+    model.config.quantization_config = settings
+    model.config.save_pretrained(out)
+
+
+FORMATS = {
+    "fp8": fp8,
+    "ct-fp8": partial(compressed, preset="FP8_DYNAMIC"),
+    "ct-int8": partial(compressed, preset="W8A8"),
+    "ct-int4": partial(compressed, preset="W4A16"),
+    "gptq": gptq,
+    "awq": awq,
+}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model", help="a Hugging Face name")
+    parser.add_argument("text", type=Path, help=f"a file of at least {SAMPLES * LENGTH} tokens, to calibrate on")
+    parser.add_argument("folder", type=Path, help="gets a folder for each format")
+    parser.add_argument("formats", nargs="*", default=FORMATS, help=f"of {', '.join(FORMATS)}; default: all")
+    given = parser.parse_args()
+    source = snapshot_download(given.model, allow_patterns=["*.json", "model.safetensors"])
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    samples = torch.tensor(tokenizer.encode(given.text.read_text())[: SAMPLES * LENGTH]).view(SAMPLES, LENGTH).tolist()
+    for name in given.formats:
+        out = str(given.folder.resolve() / name)
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # The libraries leave logs there.
+            FORMATS[name](source, samples, out)
+        tokenizer.save_pretrained(out)

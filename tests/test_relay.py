@@ -1,0 +1,58 @@
+"""The front's relay, with a fake in place of Ray's handle."""
+
+import asyncio
+import itertools
+from unittest import mock
+
+import pytest
+
+pytest.importorskip("ray.serve")
+
+from radixlm_srt.replicas import relay
+from radixlm_srt.replicas.forwarding import Forwarded, Part
+from radixlm_srt.replicas.prompts import Prompt
+
+
+class Replies:
+    """Gives the parts, and then nothing."""
+
+    def __init__(self, parts):
+        self.parts, self.cancelled = iter(parts), asyncio.Event()
+        self.cancel = self.cancelled.set
+
+    async def __anext__(self):
+        await asyncio.sleep(0)
+        return next(self.parts, None) or await asyncio.Future()
+
+
+def relayed(tries):
+    """What a client is sent if it reads nothing until every try has been cancelled."""
+    handle, sent = mock.Mock(), []
+    handle.options().remote.side_effect = tries
+
+    async def send(message):
+        for replies in tries:
+            await replies.cancelled.wait()
+        sent.append(message)
+
+    async def run():
+        traffic = relay.Traffic(handle)
+        await relay.Relay(traffic, Forwarded("POST", "/generate"), Prompt())({}, asyncio.Future, send)
+        assert not traffic.relays and not traffic.waiting
+
+    asyncio.run(run())
+    return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
+
+
+def test_a_reader_that_is_far_behind_is_cut_off_with_an_error_and_its_request_ended():
+    part = Part(b"data: %b\n\n" % (b"1" * 2**20), True, 200)
+    status, body = relayed([Replies(itertools.repeat(part))])
+    assert status == 200 and relay.MOST_UNSENT < len(body) < relay.MOST_UNSENT + 2 * len(part.body)
+    *_, error, done, _ = body.split(b"\n\n")
+    assert b"The client is over 16 MiB behind" in error and done == b"data: [DONE]"
+
+
+def test_with_no_replica_up_a_request_is_tried_twice_and_gets_a_503(monkeypatch):
+    monkeypatch.setattr(relay, "ANSWER_SECONDS", 0.01)
+    status, body = relayed([Replies([]), Replies([])])
+    assert status == 503 and b"No replica answered in time" in body
