@@ -76,3 +76,11 @@ def runtime_stats(request, backend):
         return request.getfixturevalue("tiny_server").stats
     core = request.getfixturevalue("tiny_engine")._runtime.core
     return lambda: msgspec.structs.asdict(core.stats)
+
+
+@pytest.fixture
+def keen(monkeypatch):
+    """Speculation that guesses at every step, from a match of one token."""
+    for name in ("FIRST_MATCH", "SHORTEST_MATCH", "LONGEST_MATCH"):
+        monkeypatch.setattr(f"radixlm_srt.core.speculation.{name}", 1)
+    monkeypatch.setattr("radixlm_srt.core.scheduler.SEARCH_EVERY", 1)

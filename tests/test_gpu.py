@@ -195,3 +195,38 @@ def test_forced_runs_stay_in_the_graph_and_score_like_transformers(model, count)
         for each in references
     )
     assert_as_close_as_bfloat16(torch.tensor([s.logprob for r in results for s in r.logprobs]), exact, theirs)
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_guesses_are_checked_in_the_graph_and_score_like_transformers(model, temperature, keen):
+    driver, rng = load(model, **CUDA, speculate=4), random.Random(0)
+    driver.runner.attention = None  # An eager step would fail.
+    few, prompts = [5, 6, 7], [random_ids(rng, 5 + i) for i in range(6)]
+    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([ab]{2,9}, the )+/"}]})
+    kinds = [{"logit_bias": dict.fromkeys(few, 100.0)}, {"logit_bias": {67: 6.0, 68: 6.0}, "grammar": grammar}]
+    jobs = [job(i, p, 60, temperature=temperature, seed=i, logprobs=0, **kinds[i % 2]) for i, p in enumerate(prompts)]
+    results, stats = driver.run(*jobs), driver.scheduler.stats()
+    assert 5 < stats.accepted_tokens < stats.drafted_tokens and all(result.forced for result in results[1::2])
+    references = [reference_model(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16)]
+    exact, theirs = (
+        torch.cat([reference_logprobs(each, p + r.tokens)[len(p) - 1 :] for p, r in zip(prompts, results, strict=True)])
+        for each in references
+    )
+    assert_as_close_as_bfloat16(torch.tensor([s.logprob for r in results for s in r.logprobs]), exact, theirs)
+    if not temperature:  # Each token is the likeliest, but for rounding.
+        for prompt, result in zip(prompts[::2], results[::2], strict=True):
+            logits = reference_logits(references[0], prompt + result.tokens)[len(prompt) - 1 : -1]
+            shortfall = logits[:, few].amax(1) - logits[range(len(logits)), result.tokens]
+            assert shortfall.max() < 2 * (theirs - exact).abs().max()
+
+
+@pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"kv_dtype": "fp8"}], ids=["weights", "kv"])
+def test_fp8_at_load_is_as_near_as_on_the_cpu(model, options):
+    driver, prompt = load(model, **CUDA, **options), random_ids(random.Random(0), 900)
+    (result,) = driver.run(job(0, prompt, 60, temperature=1, seed=0, logprobs=0, prompt_logprobs=0))
+    ids = prompt + result.tokens
+    (plain,) = load(model, dtype="bfloat16", **options).run(job(0, ids, 0, prompt_logprobs=0))
+    exact = reference_logprobs(reference_model(model, torch.float32, "cuda"), ids)
+    ours, theirs = (torch.tensor([s.logprob for s in r.prompt_logprobs + r.logprobs]) for r in (result, plain))
+    for part in (slice(None, -60), slice(-60, None)):
+        assert_as_close_as_bfloat16(ours[part], exact[part], theirs[part])

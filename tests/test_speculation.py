@@ -10,18 +10,10 @@ import torch
 
 from harness import job, load
 from radixlm_srt import Engine, SamplingParams, StartupError
-from radixlm_srt.core import speculation
 from radixlm_srt.core.speculation import Drafter
 from tiny import REAL_MODEL, random_ids, reference_logits, reference_model
 
 FEW = dict.fromkeys((5, 6, 7), 12.0)  # With so few likely tokens, drafts are often right and often wrong.
-
-
-@pytest.fixture
-def keen(monkeypatch):
-    for name in ("FIRST_MATCH", "SHORTEST_MATCH", "LONGEST_MATCH"):
-        monkeypatch.setattr(speculation, name, 1)
-    monkeypatch.setattr("radixlm_srt.core.scheduler.SEARCH_EVERY", 1)
 
 
 def propose(tokens, most, match):
