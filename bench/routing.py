@@ -72,11 +72,11 @@ def replay(replicas):
     one, counts = Pool(POOL_TOKENS * replicas), Counter()
     for i, request in enumerate(workload(replicas, rng)):
         while ending and ending[0][0] <= i:
-            policy.finish(heapq.heappop(ending)[2])
+            policy.finish(*heapq.heappop(ending)[2:])
         fields, start = as_sent(request), time.process_time()
-        replica = policy.route(read_prompt(fields))
+        replica = policy.route(prompt := read_prompt(fields))
         seconds += time.process_time() - start
-        heapq.heappush(ending, (i + rng.expovariate(1) * OPEN_REQUESTS * replicas, i, replica))
+        heapq.heappush(ending, (i + rng.expovariate(1) * OPEN_REQUESTS * replicas, i, prompt, replica))
         counts[replica.name] += 1
         if i % replicas == 0 and i > 3 * OPEN_REQUESTS * replicas:
             peaks.append(max(each.load for each in policy.replicas.values()) * replicas / len(ending))

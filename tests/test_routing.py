@@ -20,9 +20,9 @@ def text(seed, length):
 
 
 def send(policy, finish=True, avoid=(), **fields):
-    replica = policy.route(read_prompt(fields), avoid)
+    replica = policy.route(prompt := read_prompt(fields), avoid)
     if finish:
-        policy.finish(replica)
+        policy.finish(prompt, replica)
     return replica.name
 
 
@@ -48,6 +48,28 @@ def test_a_hot_prefix_spreads_only_under_load(policy):
     assert len({send(policy, input_ids=[*ids, i]) for i in range(100)}) == 1
     loads = Counter(send(policy, finish=False, input_ids=[*ids, i]) for i in range(400))
     assert sorted(loads.values()) == [100] * 4
+
+
+@pytest.mark.parametrize(
+    ("fields", "rows"),
+    [
+        ({"prompt": [1, 2, 3]}, 1),
+        ({"messages": [{}, {}], "n": 5}, 5),
+        ({"prompt": ["a", "b"], "n": 3}, 6),
+        ({"input_ids": [[1], [2]], "sampling_params": {"n": 4}}, 8),
+        ({"text": ["a", "b"], "sampling_params": [{"n": 4}, {"n": None}]}, 5),
+        ({"prompt": "a", "n": -1}, 1),
+        ({"prompt": "a", "n": 10**9}, 1),
+    ],
+)
+def test_a_request_weighs_as_much_as_its_choices(fields, rows):
+    assert read_prompt(fields).rows == rows
+
+
+def test_one_request_of_many_choices_overloads_a_replica(policy):
+    home = send(policy, prompt=text(0, 2000), n=64)
+    assert send(policy, finish=False, prompt=text(0, 2000), n=64) == home
+    assert send(policy, prompt=text(0, 2000)) != home
 
 
 def test_salts_keep_texts_apart(policy):
@@ -79,16 +101,17 @@ def test_memory_is_bounded(policy, monkeypatch):
 
 def test_any_json_can_be_routed(policy):
     rng = random.Random(0)
+    names = ["messages", "tools", "prompt", "input_ids", "ids", "text", "cache_salt", "program", "n", "sampling_params"]
 
     def value(depth):
         if depth and rng.random() < 0.6:
             items = [value(depth - 1) for _ in range(rng.randrange(3))]
-            return items if rng.random() < 0.7 else dict(zip(("role", "content"), items, strict=False))
+            keys = "role", rng.choice(["content", "n"])
+            return items if rng.random() < 0.7 else dict(zip(keys, items, strict=False))
         return rng.choice([None, True, -1, 2**63, 0.5, "", "é" * 99])
 
     for _ in range(2000):
-        names = rng.sample(["messages", "tools", "prompt", "input_ids", "ids", "text", "cache_salt", "program"], 3)
-        assert send(policy, **{name: value(3) for name in names}) in "abcd"
+        assert send(policy, **{name: value(3) for name in rng.sample(names, 3)}) in "abcd"
 
 
 def test_a_busy_spell_does_not_keep_later_text_from_a_replica(policy):

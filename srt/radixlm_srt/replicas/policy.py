@@ -10,7 +10,7 @@ from operator import attrgetter
 
 from .prompts import Prompt
 
-# A replica is overloaded when its open requests reach the others' mean times the first, plus the second.
+# A replica is overloaded when its open rows reach the others' mean times the first, plus the second.
 OVERLOAD_RATIO, OVERLOAD_MARGIN = 1.25, 8
 # Once this many times its length in new text has followed a prefix, one more replica may as well compute it.
 # Otherwise a system prompt would draw every document to one pool.
@@ -23,7 +23,7 @@ MOST_PROGRAMS = 2**16
 class Replica:
     name: Hashable
     written: int  # bytes of new text; only the differences between replicas count
-    load: int = 0  # open requests
+    load: int = 0  # the rows of its open requests
     alive: bool = True
 
 
@@ -52,12 +52,12 @@ class Policy:
         replica = self._programs.get(prompt.program)
         if replica is None or not replica.alive or replica.name in avoid:
             replica = self._choose(prompt, avoid)
-        replica.load += 1
+        replica.load += prompt.rows
         self._remember(prompt, replica)
         return replica
 
-    def finish(self, replica: Replica) -> None:
-        replica.load -= 1
+    def finish(self, prompt: Prompt, replica: Replica) -> None:
+        replica.load -= prompt.rows
 
     def _choose(self, prompt: Prompt, avoid: Collection[Hashable]) -> Replica:
         usable = [each for each in self.replicas.values() if each.name not in avoid] or list(self.replicas.values())

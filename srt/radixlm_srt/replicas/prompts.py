@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from ..server.service import MAX_CHOICES_PER_REQUEST
+
 # The lengths at which a prompt is compared with earlier ones: each an eighth more, so a long one has few.
 CUTS = (0, *(round(64 * 1.125**power) for power in range(107)))
 LAST_MESSAGES = 8  # It is compared at their ends too, where a conversation's previous turn ended.
@@ -16,6 +18,7 @@ class Prompt(NamedTuple):
     size: int = 0  # in bytes, or four to a token
     marks: tuple[tuple[int, int], ...] = ()  # a length, and a hash of the prompt that far; the shortest first
     program: str = ""
+    rows: int = 1  # that it takes in a batch: one for each choice of each prompt
 
 
 def read_prompt(fields: dict[str, Any]) -> Prompt:
@@ -33,7 +36,24 @@ def read_prompt(fields: dict[str, Any]) -> Prompt:
         if (before := bisect_right(cuts, end) - 1) and end not in marks:
             marks[end] = hash((hashes[before], text[cuts[before] : end]))
     program = fields.get("program")
-    return Prompt(len(text), tuple(sorted(marks.items())), program[:64] if isinstance(program, str) else "")
+    program = program[:64] if isinstance(program, str) else ""
+    return Prompt(len(text), tuple(sorted(marks.items())), program, _rows(fields))
+
+
+def _rows(fields: dict[str, Any]) -> int:
+    """A count that the replica will refuse must not make it look busy meanwhile."""
+    prompts = max(len(_prompts(fields.get(name))) for name in ("prompt", "input_ids", "text"))
+    settings = fields.get("sampling_params") or fields
+    if isinstance(settings, list):
+        rows = sum(map(_choices, settings[: MAX_CHOICES_PER_REQUEST + 1]))
+    else:
+        rows = prompts * _choices(settings)
+    return rows if rows <= MAX_CHOICES_PER_REQUEST else 1
+
+
+def _choices(settings: Any) -> int:
+    n = settings.get("n") if isinstance(settings, dict) else None
+    return max(n, 1) if isinstance(n, int) else 1
 
 
 def _message(message: Any) -> bytes:
@@ -43,9 +63,12 @@ def _message(message: Any) -> bytes:
     return orjson.dumps([message.get(name) for name in ("role", "content", "tool_calls")])
 
 
+def _prompts(value: Any) -> list[Any]:
+    return value if isinstance(value, list) and value and isinstance(value[0], str | list) else [value]
+
+
 def _first_prompt(value: Any) -> bytes:
-    if isinstance(value, list) and value and isinstance(value[0], str | list):
-        value = value[0]
+    value = _prompts(value)[0]
     try:
         return value.encode() if isinstance(value, str) else array("i", value).tobytes()
     except (TypeError, OverflowError):

@@ -1,6 +1,7 @@
 """Puts the policy behind Ray Serve's request-router interface. It runs in the front's process, on a loop of its own."""
 
 import asyncio
+from functools import partial
 from typing import Any
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
@@ -34,5 +35,6 @@ class PrefixRouter(RequestRouter):
             replica, loop = self._policy.route(ticket.prompt, ticket.avoid), asyncio.get_running_loop()
             ticket.replica = replica.name
             # Counted from the choice on, not from Ray's own notice, which comes too late for a burst.
-            ticket.ended.add_done_callback(lambda _: loop.call_soon_threadsafe(self._policy.finish, replica))
+            finish = partial(self._policy.finish, ticket.prompt, replica)
+            ticket.ended.add_done_callback(lambda _: loop.call_soon_threadsafe(finish))
         return [[self._candidates[ticket.replica]]]
