@@ -201,11 +201,25 @@ def test_a_thought_that_the_program_began_is_separated(tmp_path):
         ("", "<think>So:" + call, "A"),
         ("", rl.user("<think>") + rl.assistant("So:" + call), ""),
         ("<think>", rl.user("1") + rl.assistant("</think>So:" + call), ""),
+        ("", "What is <think> for?\nAnswer:" + call, ""),
+        ("", rl.user("1") + rl.assistant("The <think> tag is:" + call), ""),
+        ("", "Question\n<think>The <think> tag is:" + call, "A"),
     ]
+    second = " Also:" + rl.separate_reasoning(rl.gen("y", max_tokens=1))
     with rl.Engine(model, device="cpu", kv_tokens=512, quiet=True) as backend:
         for opening, text, thought in cases:
             state = run(backend, text, temperature=0, chat_template_kwargs={"opening": opening})
             assert (state["x_reasoning_content"], state["x"]) == (thought, "B" if thought else "A</think>B")
+
+        # What follows the answer is outside the thought, whoever opened that.
+        options = {"temperature": 0, "chat_template_kwargs": {"opening": "<think>"}}
+        state = run(backend, "<think>So:" + call + second, **options)
+        assert (state.text(), state["y"]) == ("<think>So:</think>B Also:A", "A")
+        assert "".join(state.text_iter()) == state.text()
+        state = run(backend, rl.user("1") + rl.assistant_begin() + call + second, **options)
+        assert (state.text(), state["y"]) == ("1<|end|>assistant: <think></think>B Also:A", "A")
+        state = run(backend, rl.user("1") + rl.assistant(call + second), **options)
+        assert state.messages()[-1]["content"] == "B Also:A"
 
 
 def test_scopes_copies_bind_and_the_default_backend(backend):

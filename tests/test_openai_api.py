@@ -173,6 +173,14 @@ def test_a_thought_goes_to_reasoning_content(thinker, variables):
     ]
 
 
+@pytest.mark.parametrize("content", ["<think>A", [{"type": "text", "text": "<think>A"}]])
+def test_a_continued_reply_may_be_inside_its_thought(thinker, content):
+    messages = [*HELLO, {"role": "assistant", "content": content}]
+    reply = thinker.post(CHAT, messages=messages, temperature=0, continue_final_message=True)
+    message = reply["choices"][0]["message"]
+    assert (message["reasoning_content"], message["content"]) == ("B", "C海🦉")
+
+
 def test_logprobs_carry_real_bytes_and_offsets(thinker):
     request = {"model": "m", "messages": HELLO, "temperature": 0, "logprobs": True, "top_logprobs": 20}
     (choice,) = thinker.client.chat.completions.create(**request, extra_body={"separate_reasoning": False}).choices

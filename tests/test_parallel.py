@@ -124,7 +124,7 @@ def test_weights_rounded_at_load_and_random_weights_are_sharded_too(tiny_model):
 
 
 def test_what_cannot_be_split_is_refused_at_start(tiny_model, tmp_path):
-    with pytest.raises(StartupError, match=r"4 query heads do not divide among 3 ranks. tp may be 1, 2, 4\."):
+    with pytest.raises(StartupError, match=r"4 query heads do not divide among 3 ranks. tp may be one of 1, 2, 4\."):
         Engine(tiny_model, tp=3)
     with pytest.raises(StartupError, match="3 KV heads do not divide among 2"):
         Engine(make_model(tmp_path / "a", num_attention_heads=6, num_key_value_heads=3), tp=2)

@@ -59,7 +59,12 @@ def test_a_hot_prefix_spreads_only_under_load(policy):
         ({"input_ids": [[1], [2]], "sampling_params": {"n": 4}}, 8),
         ({"text": ["a", "b"], "sampling_params": [{"n": 4}, {"n": None}]}, 5),
         ({"prompt": "a", "n": -1}, 1),
-        ({"prompt": "a", "n": 10**9}, 1),
+        ({"prompt": "a", "n": 2000}, 1),
+        ({"prompt": ["a"] * 1000, "n": 1000}, 1),
+        ({"prompt": "a", "n": 20.0}, 20),
+        ({"prompt": "a", "n": 64, "sampling_params": {"x": 1}}, 64),
+        ({"text": "a", "choices": ["x", "y", "z"]}, 3),
+        ({"text": "a", "choices": ["x", "y", "z"], "unconditional": True}, 6),
     ],
 )
 def test_a_request_weighs_as_much_as_its_choices(fields, rows):

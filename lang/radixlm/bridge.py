@@ -16,10 +16,14 @@ def from_type(kind: Any) -> tuple[str, Any, Callable[[str], Any]]:
     return from_type(kind)
 
 
-def split_thought(prompt: str, begun_reply: str, text: str) -> tuple[str, str]:
-    from radixlm_srt.text.reasoning import ReasoningSplitter, starts_thinking
+def split_thought(prompt: str, begun_reply: str, text: str) -> tuple[str, str, str]:
+    """The thought; its closing tag, if the prompt opened it; and the answer."""
+    from radixlm_srt.text.reasoning import CLOSE, ReasoningSplitter, starts_thinking
 
-    return ReasoningSplitter(starts_thinking(prompt, begun_reply), continued=bool(begun_reply)).push(text, final=True)
+    thinking = starts_thinking(prompt, begun_reply)
+    thought, answer = ReasoningSplitter(thinking, continued=bool(begun_reply)).push(text, final=True)
+    _, tag, rest = text.partition(CLOSE)
+    return thought, tag + rest.removesuffix(answer) if thinking else "", answer
 
 
 def chat_template(source: str, tokens: Mapping[str, str]) -> Callable[[Json | None], Template]:

@@ -73,6 +73,7 @@ class Result:
     computed: int | None = None  # characters at the prompt's end that were not cached
     forced: Sequence[Sequence[int]] = ()  # ranges of the text that a grammar dictated
     thought: str = ""
+    closing: str = ""  # The end of a thought that was open before the call. It stays wherever the opening does.
 
 
 @dataclass(eq=False)

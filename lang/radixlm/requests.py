@@ -64,7 +64,8 @@ async def _generate(op: Gen, prompt: Prompt, options: Options, sampling: Json, o
     else:
         result = await options.backend._generate(prompt, sampling, None if op.separates else on_text)
     if op.separates:
-        thought, result.text = bridge.split_thought(prompt.text, prompt.transcript.unfinished, result.text)
+        begun = prompt.transcript.unfinished
+        thought, result.closing, result.text = bridge.split_thought(prompt.text, begun, result.text)
         result.thought, result.forced = result.meta.get("reasoning_content", thought), ()
     return result
 

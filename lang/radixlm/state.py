@@ -270,8 +270,10 @@ class State:
             if text := text_after(items[:end], start, template):
                 yield Piece(text, Json())
             start = min(end + 1, len(items))
-            if end < len(items):
-                yield from pieces_of(run, items[end])  # type: ignore[arg-type]
+            if end < len(items) and isinstance(call := items[end], Call):
+                if isinstance(call.op, Gen) and call.op.separates and (closing := (yield from call.outcome()).closing):
+                    yield Piece(closing, Json())
+                yield from pieces_of(run, call)
             elif not ended:
                 yield news
             elif run.body.error:

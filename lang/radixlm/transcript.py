@@ -37,16 +37,22 @@ class Transcript(NamedTuple):
     def of(cls, items: Sequence[Item]) -> "Transcript":
         """Every call among the items must have its result."""
         transcript, texts, role = cls([], {}, False), list[str](), None
+        closing = ""  # of a thought that the template opened, which it does only for the open message
         for item in (*items, None):
+            if isinstance(item, Call) and item.result.closing:
+                if any(texts):
+                    texts.append(item.result.closing)
+                else:
+                    closing = item.result.closing
             if isinstance(item, str | Call):
                 texts.append(item if isinstance(item, str) else item.result.text)
                 continue
             if role:
-                transcript.messages.append({"role": role, "content": "".join(texts)})
+                transcript.messages.append({"role": role, "content": closing * (item is None) + "".join(texts)})
             elif any(texts):
                 transcript.loose[len(transcript.messages)] = "".join(texts)
             if isinstance(item, Role):
-                texts, role = [], item.name if item.begins else None
+                texts, closing, role = [], "", item.name if item.begins else None
         return transcript._replace(is_open=role is not None)
 
     @property

@@ -90,7 +90,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
         if ranks == 1:
             return self
         if not self.llama:
-            raise StartupError(f"tp takes a {', '.join(FAMILY_DEFAULTS)} model, and this one is a {self.family}.")
+            raise StartupError(f"tp takes only {', '.join(FAMILY_DEFAULTS)} models, and this one is a {self.family}.")
 
         def obstacle(count: int) -> str | None:
             widths = {"query heads": self.heads, "MLP units": self.intermediate, "hidden units": self.hidden}
@@ -100,7 +100,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
 
         if cause := obstacle(ranks):
             counts = ", ".join(str(count) for count in range(1, self.heads + 1) if not obstacle(count))
-            raise StartupError(f"The model's {cause} do not divide among {ranks} ranks. tp may be {counts}.")
+            raise StartupError(f"The model's {cause} do not divide among {ranks} ranks. tp may be one of {counts}.")
         heads, kv_heads, inner = self.heads // ranks, max(self.kv_heads // ranks, 1), self.intermediate // ranks
         in_layers = _layer_parameters(self.layers, self.hidden, (heads + kv_heads) * self.head_size, inner)
         parameters = in_layers + (self.parameters - self.layer_parameters) // ranks

@@ -41,7 +41,7 @@ class Runtime:
         self.model = read_model_config(folder, config.trust_remote_code)
         if config.quantize and (self.model.quantization or not self.model.llama):
             cause = "is quantised already" if self.model.quantization else f"is a {self.model.family}"
-            raise StartupError(f"quantize takes a 16-bit {', '.join(FAMILY_DEFAULTS)} model, and this one {cause}.")
+            raise StartupError(f"quantize takes only 16-bit {', '.join(FAMILY_DEFAULTS)} models, and this one {cause}.")
         self._shard = self.model.shard(config.tp)
         wanted_context = self.model.context_length(config.context_length)
         tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder

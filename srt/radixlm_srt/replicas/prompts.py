@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from ..params import MAX_CHOICES
 from ..server.service import MAX_CHOICES_PER_REQUEST
 
 # The lengths at which a prompt is compared with earlier ones: each an eighth more, so a long one has few.
@@ -43,8 +44,11 @@ def read_prompt(fields: dict[str, Any]) -> Prompt:
 def _rows(fields: dict[str, Any]) -> int:
     """A count that the replica will refuse must not make it look busy meanwhile."""
     prompts = max(len(_prompts(fields.get(name))) for name in ("prompt", "input_ids", "text"))
-    settings = fields.get("sampling_params") or fields
-    if isinstance(settings, list):
+    is_openai = fields.get("prompt") or fields.get("messages")
+    settings = fields if is_openai else fields.get("sampling_params")
+    if not is_openai and isinstance(options := fields.get("choices"), list):  # a program's select
+        rows = max(len(options), 1) * (2 if fields.get("unconditional") else 1)
+    elif isinstance(settings, list):
         rows = sum(map(_choices, settings[: MAX_CHOICES_PER_REQUEST + 1]))
     else:
         rows = prompts * _choices(settings)
@@ -53,7 +57,7 @@ def _rows(fields: dict[str, Any]) -> int:
 
 def _choices(settings: Any) -> int:
     n = settings.get("n") if isinstance(settings, dict) else None
-    return max(n, 1) if isinstance(n, int) else 1
+    return int(n) if isinstance(n, int | float) and 1 <= n <= MAX_CHOICES else 1
 
 
 def _message(message: Any) -> bytes:

@@ -2,6 +2,7 @@
 
 from ..errors import RequestError
 from ..outputs import Logprob, Output
+from ..text.chat_template import content_text
 from ..text.reasoning import ReasoningSplitter, starts_thinking
 from ..text.tool_calls import ToolCallParser, tool_format
 from .constraint_fields import constraint_fields
@@ -39,7 +40,7 @@ def chat_call(service: Service, fields: Json) -> Prepared:
     splitters = None
     # Calls are looked for only after the thought, so with tools it is always set apart.
     if runtime.constraints.thinks and (body.separate_reasoning or tools):
-        begun = str(body.messages[-1].get("content") or "") if body.continue_final_message else ""
+        begun = content_text(body.messages[-1].get("content") or "", "messages") if body.continue_final_message else ""
         thinking = starts_thinking(text, begun)
         if thinking or not begun:
             splitters = [ReasoningSplitter(thinking, continued=bool(begun)) for _ in choices]

@@ -93,13 +93,13 @@ class ChatTemplate:
             turn["role"] = "system"
         if "content" not in turn and turn["role"] != "assistant":
             raise RequestError(f"{where} has no content", f"{where}.content")
-        turn["content"] = _content(turn.get("content", ""), f"{where}.content")
+        turn["content"] = content_text(turn.get("content", ""), f"{where}.content")
         if calls := turn.pop("tool_calls", None):
             turn["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
         return turn
 
 
-def _content(content: object, where: str) -> str:
+def content_text(content: object, where: str) -> str:
     if not isinstance(content, list):
         return check_text(content, where)
     for part in content:

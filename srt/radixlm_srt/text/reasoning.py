@@ -7,10 +7,14 @@ OPEN, CLOSE = THINKING_TAGS
 
 
 def starts_thinking(prompt: str, begun_reply: str) -> bool:
-    """Whether the template, or the reply so far, has opened a thought already. The prompt ends with that reply."""
-    if OPEN in begun_reply or CLOSE in begun_reply:
-        return begun_reply.rfind(OPEN) > begun_reply.rfind(CLOSE)
-    return prompt.removesuffix(begun_reply).rstrip().endswith(OPEN)
+    """Whether the template, or the reply so far, has opened a thought already. The prompt ends with that reply.
+
+    A tag that neither begins a line nor ends the prompt is only a mention of it.
+    """
+    _, closed, rest = begun_reply.rpartition(CLOSE)
+    if prompt.rstrip().endswith(OPEN) or any(line.lstrip().startswith(OPEN) for line in rest.split("\n")):
+        return True
+    return not closed and prompt.removesuffix(begun_reply).rstrip().endswith(OPEN)
 
 
 class ReasoningSplitter:
