@@ -32,10 +32,17 @@ def gptq(source, samples, out):
     model.save(out)
 
 
+def copy_tensors(module, state, prefix, metadata):
+    state.update({name: tensor.clone() for name, tensor in state.items() if name.startswith(prefix)})
+
+
 def awq(source, samples, out):
     from awq import AutoAWQForCausalLM
 
     model = AutoAWQForCausalLM.from_pretrained(source, torch_dtype=torch.bfloat16)
+    # Its search changes weights in place and restores them from `.cpu()`, which on a CPU is no copy.
+    for module in model.model.model.layers.modules():
+        module.register_state_dict_post_hook(copy_tensors)
     settings = {"w_bit": 4, "q_group_size": GROUP, "zero_point": True, "version": "GEMM"}
     model.quantize(transformers.AutoTokenizer.from_pretrained(source), settings, samples, max_calib_seq_len=LENGTH)
     model.save_quantized(out)
