@@ -208,6 +208,30 @@ def test_the_longest_cached_prefix_goes_first_but_nothing_starves():
     assert order.index(1) == PATIENCE
 
 
+def waits_in_a_full_queue(queue, make_job):
+    """One request arrives for each that is admitted. Gives the admissions that each waited for, by its id."""
+    driver = fake(20_000, rows=1, overlap=False)
+    driver.run(job(-1, [7] * 20, 1))
+    for i in range(1000):
+        driver.add(make_job(i))
+        if i >= queue - 1:
+            driver.step()
+    order = [step.spans[0].job.id for step in driver.runner.steps[1:]]
+    return {i: place - max(i - queue + 1, 0) for place, i in enumerate(order)}
+
+
+@pytest.mark.parametrize("queue", [20, 100])
+def test_a_stream_of_cached_requests_delays_the_others_by_about_twice_the_queue(queue):
+    waits = waits_in_a_full_queue(queue, lambda i: job(i, [7] * 20, 1, cache_salt="" if i % 4 else str(i)))
+    assert max(waits.values()) <= 2 * queue + queue // 4  # The first uncached ones fall overdue together.
+    assert max(wait for i, wait in waits.items() if i % 4 and i > 500) < queue  # These still gain.
+
+
+def test_long_waits_do_not_undo_priority():
+    waits = waits_in_a_full_queue(20, lambda i: job(i, [7] * 20, 1, priority=int(i < 19)))
+    assert [waits[i] for i in range(3)] == [PATIENCE, 2 * PATIENCE + 1, 3 * PATIENCE + 2]
+
+
 def test_a_lower_priority_value_goes_first():
     driver = fake(rows=1)
     driver.run(*(job(i, [i], 1, priority=priority) for i, priority in enumerate([5, 0, -3])))
