@@ -10,7 +10,7 @@ from .request import Request
 
 WINDOW = 256  # requests matched against the tree in one round, so that a long queue costs little
 PATIENCE = 32  # admissions that may pass the oldest request before it goes first
-OVERDUE = 2  # times the queue's peak length: after so many admissions, no longer prefix passes a request
+OVERDUE = 2  # times the queue's peak length: after so many admissions, a request outranks any cached prefix
 ORDER = attrgetter("order")
 
 
