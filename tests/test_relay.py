@@ -2,15 +2,19 @@
 
 import asyncio
 import itertools
+from collections import Counter
 from unittest import mock
 
+import httpx
 import pytest
 
 pytest.importorskip("ray.serve")
 
 from radixlm_srt.replicas import relay
 from radixlm_srt.replicas.forwarding import Forwarded, Part
+from radixlm_srt.replicas.front import Front
 from radixlm_srt.replicas.prompts import Prompt
+from radixlm_srt.server.config import ServerConfig
 
 
 class Replies:
@@ -38,7 +42,7 @@ def relayed(tries):
     async def run():
         traffic = relay.Traffic(handle)
         await relay.Relay(traffic, Forwarded("POST", "/generate"), Prompt())({}, asyncio.Future, send)
-        assert not traffic.relays and not traffic.waiting
+        assert not traffic.relays and not traffic.waiting and not traffic.unanswered
 
     asyncio.run(run())
     return sent[0]["status"], b"".join(message["body"] for message in sent[1:])
@@ -56,3 +60,17 @@ def test_with_no_replica_up_a_request_is_tried_twice_and_gets_a_503(monkeypatch)
     monkeypatch.setattr(relay, "ANSWER_SECONDS", 0.01)
     status, body = relayed([Replies([]), Replies([])])
     assert status == 503 and b"No replica answered in time" in body
+
+
+def test_a_burst_in_one_turn_of_the_loop_fills_the_queue_and_the_rest_get_429s():
+    handle = mock.Mock()
+    handle.options().remote.side_effect = lambda *_: Replies([Part(b"{}", False, 200)])
+
+    async def run():
+        transport = httpx.ASGITransport(Front(handle, ServerConfig(max_queue=4)).app)
+        async with httpx.AsyncClient(transport=transport, base_url="http://127.0.0.1") as client:
+            for _ in range(2):  # The first must leave all its room to the second.
+                replies = await asyncio.gather(*(client.post("/generate", json={}) for _ in range(100)))
+                assert Counter(reply.status_code for reply in replies) == {200: 68, 429: 32}
+
+    asyncio.run(run())

@@ -64,9 +64,7 @@ class Front:
             small = len(forwarded.body) <= INLINE_BYTES
             prompt = _prompt(forwarded.body) if small else await asyncio.to_thread(_prompt, forwarded.body)
         self._check_room()
-        relay = Relay(self._traffic, forwarded, prompt)
-        await asyncio.sleep(0)  # So that it is counted before the next is let in.
-        return relay
+        return Relay(self._traffic, forwarded, prompt)
 
     def _check_room(self) -> None:
         if self._traffic.waiting >= self._max_queue:

@@ -32,9 +32,14 @@ class Traffic:
     def __init__(self, handle: Any) -> None:
         self.handle = handle.options(method_name="stream", stream=True)
         self.relays: set[Relay] = set()
-        self.turns, self.waiting = asyncio.Semaphore(UNANSWERED), 0
+        self.turns = asyncio.Semaphore(UNANSWERED)
+        self.unanswered: set[Relay] = set()  # those that have a turn, or have yet to get one
         self.served_at = -math.inf
         self._suspects: dict[Hashable, float] = {}
+
+    @property
+    def waiting(self) -> int:
+        return max(len(self.unanswered) - UNANSWERED, 0)
 
     def suspect(self, replica: Hashable) -> None:
         self._suspects[replica] = time.monotonic() + SUSPECT_SECONDS
@@ -54,6 +59,9 @@ class Relay(Response):
         self._head: Part | None = None
         self._unsent, self._more, self._news = bytearray(), True, asyncio.Event()
         self._fetching = asyncio.create_task(self._fetch())
+        # Counted at once: a whole burst can be let in before the first of its tasks runs.
+        traffic.unanswered.add(self)
+        self._fetching.add_done_callback(lambda _: traffic.unanswered.discard(self))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(wait_for_hang_up(receive))
@@ -120,12 +128,9 @@ class Relay(Response):
 
     async def _parts(self, ticket: Ticket) -> AsyncGenerator[Part, None]:
         traffic, replies, more = self._traffic, None, True
-        traffic.waiting += 1
-        try:
-            async with asyncio.timeout(TURN_SECONDS):
-                await traffic.turns.acquire()
-        finally:
-            traffic.waiting -= 1
+        traffic.unanswered.add(self)  # again, on a second try
+        async with asyncio.timeout(TURN_SECONDS):
+            await traffic.turns.acquire()
         try:
             try:
                 ticket.avoid |= traffic.suspects()
@@ -134,6 +139,7 @@ class Relay(Response):
                     part = await anext(replies)
             finally:
                 traffic.turns.release()
+                traffic.unanswered.discard(self)
             while True:
                 if part:
                     more = part.more
