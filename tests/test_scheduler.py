@@ -208,23 +208,54 @@ def test_the_longest_cached_prefix_goes_first_but_nothing_starves():
     assert order.index(1) == PATIENCE
 
 
-def waits_in_a_full_queue(queue, make_job):
+def waits_in_a_full_queue(queue, make_job, before=lambda driver: None):
     """One request arrives for each that is admitted. Gives the admissions that each waited for, by its id."""
-    driver = fake(20_000, rows=1, overlap=False)
+    driver = fake(1000, rows=1, overlap=False)
     driver.run(job(-1, [7] * 20, 1))
     for i in range(1000):
         driver.add(make_job(i))
+        if i == queue - 1:
+            before(driver)
         if i >= queue - 1:
             driver.step()
     order = [step.spans[0].job.id for step in driver.runner.steps[1:]]
     return {i: place - max(i - queue + 1, 0) for place, i in enumerate(order)}
 
 
+def one_uncached_in(count):
+    return lambda i: job(i, [7] * 20, 1, cache_salt="" if i % count else str(i))
+
+
 @pytest.mark.parametrize("queue", [20, 100])
 def test_a_stream_of_cached_requests_delays_the_others_by_about_twice_the_queue(queue):
-    waits = waits_in_a_full_queue(queue, lambda i: job(i, [7] * 20, 1, cache_salt="" if i % 4 else str(i)))
+    waits = waits_in_a_full_queue(queue, one_uncached_in(4))
     assert max(waits.values()) <= 2 * queue + queue // 4  # The first uncached ones fall overdue together.
     assert max(wait for i, wait in waits.items() if i % 4 and i > 500) < queue  # These still gain.
+
+
+@pytest.mark.parametrize("priority", [1, 0], ids=["less urgent backlog", "aborted burst"])
+def test_other_crowds_do_not_lengthen_that_delay(priority):
+    def crowd(driver):
+        ids = range(-200, -1)
+        driver.add(*(job(i, [7] * 20, 1, priority=priority) for i in ids))
+        for i in () if priority else ids:
+            driver.core.abort(i)
+
+    waits = waits_in_a_full_queue(20, one_uncached_in(4), crowd)
+    # The backlog is let in once in PATIENCE admissions, which lengthens the queue. The burst is forgotten in time.
+    assert max(waits.get(i, 1000) for i in (range(200) if priority else range(600, 900))) <= 70
+
+
+def test_preemptions_leave_a_batch_in_its_best_order(monkeypatch):
+    def computed():
+        driver = fake(150, rows=16, overlap=False)
+        driver.run(*(job(i, [10 + i % 4] * 40 + [20 + i], 40) for i in range(24)))
+        assert driver.scheduler.stats().preemptions > 24
+        return driver.runner.computed
+
+    bounded = computed()
+    monkeypatch.setattr("radixlm_srt.core.waiting.OVERDUE", 10**9)
+    assert bounded == computed()
 
 
 def test_long_waits_do_not_undo_priority():

@@ -1,7 +1,7 @@
 """The order in which waiting requests are admitted."""
 
 from bisect import bisect_left, insort
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from math import inf
 from operator import attrgetter
@@ -10,8 +10,26 @@ from .request import Request
 
 WINDOW = 256  # requests matched against the tree in one round, so that a long queue costs little
 PATIENCE = 32  # admissions that may pass the oldest request before it goes first
-OVERDUE = 2  # times the queue's peak length: after so many admissions, a request outranks any cached prefix
+OVERDUE = 2  # times its line's peak length: after so many admissions, a request outranks any cached prefix
 ORDER = attrgetter("order")
+
+
+class Line:
+    """Counts the waiting requests of one priority."""
+
+    def __init__(self) -> None:
+        self.length = self.admissions = 0
+        self._peak = self._peak_at = 0
+
+    def join(self) -> None:
+        self.length += 1
+        # Under overload the line never empties, so an old peak must lapse.
+        if self.length > self._peak or self.is_overdue(self._peak_at):
+            self._peak, self._peak_at = self.length, self.admissions
+
+    def is_overdue(self, since: int) -> bool:
+        """Only a stream of newcomers brings this about, so a batch that arrives at once keeps its best order."""
+        return self.admissions - since >= OVERDUE * self._peak
 
 
 class WaitingQueue:
@@ -19,24 +37,29 @@ class WaitingQueue:
 
     def __init__(self, match_length: Callable[[Request], int]) -> None:
         self._match_length = match_length
-        # The longest waiting first, each with the count of admissions at its arrival.
+        # The longest waiting first, each with its line's count of admissions at its arrival.
         self._requests: OrderedDict[Request, int] = OrderedDict()
         self._ranked: list[Request] = []  # by priority and arrival
-        self._passed = self._admissions = 0
-        self._peak = 0  # length, since the queue was last empty
+        self._lines: defaultdict[int, Line] = defaultdict(Line)
+        self._passed = 0
 
     def __len__(self) -> int:
         return len(self._requests)
 
     def add(self, request: Request) -> None:
-        self._peak = max(self._peak, len(self) + 1) if self._requests else 1
-        self._requests[request] = self._admissions
+        line = self._lines[request.job.priority]
+        line.join()
+        self._requests[request] = line.admissions
         insort(self._ranked, request, key=ORDER)
 
     def remove(self, request: Request, admitted: bool) -> None:
         self._passed = 0 if request is self._oldest() else self._passed + admitted
-        self._admissions += admitted
         del self._requests[request], self._ranked[bisect_left(self._ranked, request.order, key=ORDER)]
+        line = self._lines[request.job.priority]
+        line.length -= 1
+        line.admissions += admitted and request.cached_tokens is None  # A preempted request is no newcomer.
+        if not line.length:
+            del self._lines[request.job.priority]
 
     def candidates(self) -> Iterator[Request]:
         """The caller removes each before it takes the next. It stops at one that does not fit, never skips it."""
@@ -47,9 +70,9 @@ class WaitingQueue:
                 yield request
 
     def _rank(self, request: Request) -> tuple[int, float]:
-        # Only a stream of newcomers makes a request overdue, so a batch that arrives at once keeps its best order.
-        overdue = self._admissions - self._requests[request] >= OVERDUE * self._peak
-        return request.job.priority, -(inf if overdue else self._match_length(request))
+        priority = request.job.priority
+        overdue = self._lines[priority].is_overdue(self._requests[request])
+        return priority, -(inf if overdue else self._match_length(request))
 
     def _oldest(self) -> Request:
         return next(iter(self._requests))
