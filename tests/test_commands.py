@@ -57,7 +57,7 @@ def test_a_bad_line_gets_an_error_row_and_the_rest_go_on(tiny_model, tiny_engine
 
 def test_an_interrupted_batch_resumes(tiny_model, tmp_path):
     source, target = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
-    source.write_text("\n".join(line(str(i), max_tokens=100) for i in range(30)))
+    source.write_text("\n".join(line(str(i), max_tokens=30) for i in range(30)))
     command = [*COMMAND, "batch", str(tiny_model), str(source), "-o", str(target), "--max-running", "1", *SMALL]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         eventually(lambda: target.exists() and target.stat().st_size)
@@ -127,6 +127,25 @@ def test_of_two_runs_that_resume_together_one_is_refused_and_changes_nothing(tmp
     assert started == ["\n" if second_starts == "before" else ""]
 
 
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        "serve --memory-fraction 5",
+        "serve --port 99999",
+        "serve --max-queue 0",
+        "chat --temperature -1",
+        "chat --speculate -1",
+        "batch in -o out --lease-seconds -1",
+        "bench --device foo",
+    ],
+)
+def test_a_wrong_flag_exits_with_2_before_the_model_is_read(wrong, capsys):
+    command, *flags = wrong.split()
+    with pytest.raises(SystemExit, match="2"):
+        main([command, "./absent", *flags])
+    assert flags[-2][2:] in capsys.readouterr().err.splitlines()[-1].replace("_", "-")
+
+
 def test_chat_keeps_the_conversation(tiny_model, tiny_engine):
     command = [*COMMAND, "chat", str(tiny_model), "--temperature", "0", "--max-tokens", "5", *SMALL]
     result = subprocess.run(command, input=b"fox\ndog\n/clear\nfox\n", capture_output=True, check=True)
@@ -143,22 +162,21 @@ def wide_model(tmp_path_factory):
     return make_model(tmp_path_factory.mktemp("wide"), vocab_size=32_000, num_hidden_layers=1)
 
 
-def test_bench_prints_a_row_and_writes_a_trace(tiny_model, tmp_path, capsys):
-    trace = tmp_path / "trace.json"
-    flags = ["--random-weights", "--workloads", "single", "long", "--profile", str(trace)]
+def test_bench_prints_a_row_for_each_workload(tiny_model, capsys):
+    flags = ["--random-weights", "--workloads", "single", "long"]
     assert main(["bench", str(tiny_model), *SMALL, *flags]) == 0
     printed = capsys.readouterr().out
     assert re.search(r"^single +[\d.]+ +[\d,]+ +[\d,]+ +0\.0% +[\d.]+ +\d+%$", printed, re.M)
     assert re.search(r"^long +skipped: .*2048 tokens", printed, re.M)
-    assert json.loads(trace.read_text())["traceEvents"]
 
 
-def test_bench_times_prompts_of_a_given_size_on_random_4_bit_weights(tmp_path, capsys):
+def test_bench_times_and_traces_prompts_of_a_given_size_on_random_4_bit_weights(tmp_path, capsys):
     folder = make_model(tmp_path, hidden_size=64, intermediate_size=96)
     edit_json(folder / "config.json", quantization_config={"quant_method": "gptq", "bits": 4, "group_size": 32})
     flags = ["--random-weights", "--requests", "2", "--prompt-tokens", "30", "--output-tokens", "5"]
-    assert main(["bench", str(folder), *SMALL, *flags]) == 0
-    assert capsys.readouterr().out.splitlines()[-1].startswith("random ")
+    assert main(["bench", str(folder), *SMALL, *flags, "--profile", str(tmp_path / "trace.json")]) == 0
+    assert re.search(r"^random ", capsys.readouterr().out, re.M)
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
 
 
 def test_bench_loads_a_server(wide_model, capsys):

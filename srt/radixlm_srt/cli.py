@@ -6,18 +6,19 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import fields
+from dataclasses import asdict, fields
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn, TypeVar, cast
 
 from .bench.workloads import WORKLOADS
 from .config import DTYPES, EngineConfig
 from .engine import Engine
-from .errors import EngineError, GenerationError, RequestError
+from .errors import EngineError, GenerationError, RequestError, StartupError
 from .params import SamplingParams
 from .runtime import Runtime
 
 LOAD_FLAGS = ("rate", "concurrency")
+Settings = TypeVar("Settings")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -51,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--api-key", default=os.environ.get("RADIXLM_API_KEY"), metavar="KEY", help="default: $RADIXLM_API_KEY")
     add("--served-model-name", **name)
     add("--allow-origin", action="append", metavar="ORIGIN", help="let pages from this origin call the server (CORS)")
-    add("--max-queue", type=_count, metavar="N", help="waiting requests before 429s begin (default: 4096)")
+    add("--max-queue", type=_count, metavar="N", help="requests beyond --max-running before 429s (default: 4096)")
     add("--max-restarts", type=_natural, metavar="N", help="of a failed core, within ten minutes (default: 3)")
     add("--drain-seconds", type=_count, metavar="N", help="how long SIGTERM waits for requests (default: 60)")
     add("--profile-dir", type=Path, metavar="FOLDER", help="enable /start_profile and /stop_profile")
@@ -93,7 +94,7 @@ def _add_engine_flags(parser: argparse.ArgumentParser) -> None:
     add("--kv-tokens", type=_count, metavar="N", help="size of the KV pool (default: from free memory)")
     add("--context-length", type=_count, metavar="N", help="most tokens in a request (default: the model's)")
     add("--memory-fraction", type=float, metavar="F", help="share of the spare memory for the pool (GPU 0.95, CPU 0.3)")
-    add("--max-running", type=_count, metavar="N", help="most requests in a batch (GPU 512, CPU 64)")
+    add("--max-running", type=_count, metavar="N", help="most requests in a batch (GPU in 16 bits 512, else 64)")
     add("--step-tokens", type=_count, metavar="N", help="most tokens in a step (GPU about 8192, CPU 1024)")
     add("--lease-seconds", type=float, metavar="S", help="how long an idle program keeps its cache (default: 300)")
     add("--speculate", type=int, metavar="K", help="guess up to K tokens a step from the request's own text; try 8")
@@ -128,36 +129,41 @@ def _rate(text: str) -> float:
     return float(text)
 
 
-def _given(kind: Any, args: argparse.Namespace) -> dict[str, Any]:
-    """The flags that are named after the fields of a settings class."""
-    return {field.name: value for field in fields(kind) if (value := getattr(args, field.name)) is not None}
+def _settings(kind: type[Settings], args: argparse.Namespace) -> Settings:
+    """From the flags that are named after the fields of a dataclass. A value that it refuses is a wrong flag."""
+    given = {field.name: getattr(args, field.name, None) for field in fields(cast(Any, kind))}
+    try:
+        return kind(**{name: value for name, value in given.items() if value is not None})
+    except (RequestError, StartupError) as error:
+        refuse: Callable[[str], NoReturn] = args.refuse
+        refuse(str(error))
 
 
 def _serve(args: argparse.Namespace) -> None:
     from .server.config import ServerConfig
     from .server.serve import serve
 
-    serve(EngineConfig(**_given(EngineConfig, args)), ServerConfig(**_given(ServerConfig, args)))
+    serve(_settings(EngineConfig, args), _settings(ServerConfig, args))
 
 
 def _chat(args: argparse.Namespace) -> None:
     from .terminal_chat import chat
 
-    params = SamplingParams(temperature=args.temperature, max_tokens=args.max_tokens)
-    with Engine(**_given(EngineConfig, args)) as engine:
+    params = _settings(SamplingParams, args)
+    with Engine(**asdict(_settings(EngineConfig, args))) as engine:
         chat(engine, params, args.system)
 
 
 def _batch(args: argparse.Namespace) -> bool:
     from .server.batch import run_batch
 
-    return run_batch(EngineConfig(**_given(EngineConfig, args)), args.input, args.output, args.served_model_name)
+    return run_batch(_settings(EngineConfig, args), args.input, args.output, args.served_model_name)
 
 
 def _bench(args: argparse.Namespace) -> bool:
     from .bench import load, offline
 
-    config = EngineConfig(**_given(EngineConfig, args))
+    config = _settings(EngineConfig, args)
     synthetic = load.synthetic(args.requests or 64, args.prompt_tokens or 256, args.output_tokens or 64)
     if (sized := args.requests or args.prompt_tokens or args.output_tokens) and args.workloads:
         args.refuse("--workloads sets the number and the lengths of the requests itself")
@@ -174,4 +180,4 @@ def _bench(args: argparse.Namespace) -> bool:
     if "json" in (args.workloads or ()):
         args.refuse("the json workload runs only without --url")
     named = {name: WORKLOADS[name] for name in args.workloads or ()} or {"random": synthetic}
-    return not load.run(load.LoadConfig(**_given(load.LoadConfig, args)), named, range(args.repeat))
+    return not load.run(_settings(load.LoadConfig, args), named, range(args.repeat))

@@ -23,6 +23,8 @@ class ServerConfig:
     def __post_init__(self) -> None:
         if self.api_key is not None and not self.api_key.strip():
             raise StartupError("The API key is empty. Give one, or leave it out to serve without.")
+        if not 0 <= self.port < 2**16:
+            raise StartupError(f"port must be from 0 to 65535, not {self.port}")
         for name in ("replicas", "max_queue", "drain_seconds"):
             if (value := getattr(self, name)) is not None and value < 1:
                 raise StartupError(f"{name} must be a positive integer, not {value!r}")
