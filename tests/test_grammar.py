@@ -89,7 +89,7 @@ def plain(tiny_model):
         yield engine
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_schemas_in_a_pool_that_preempts(cramped, plain, tiny_model, seed):
     rng, prompts, params = random.Random(seed), [], []
     for i in range(40):

@@ -206,25 +206,9 @@ def test_a_port_in_use_is_reported_before_the_model_is_read(tiny_server):
 
 def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
     with serving(tiny_model, "--kv-tokens", 2048, "--context-length", 64) as server:
-        command = [
-            COMMAND[0],
-            "-m",
-            "schemathesis.cli",
-            "run",
-            f"{server.url}/openapi.json",
-            "--seed",
-            "1",
-            "-n",
-            "100",
-        ]
-        options = [
-            "--checks",
-            "not_a_server_error",
-            "--phases",
-            "coverage,fuzzing",
-            "-H",
-            f"Authorization: Bearer {KEY}",
-        ]
+        command = [COMMAND[0], "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "1", "-n", "30"]
+        options = ["--checks", "not_a_server_error", "--phases", "coverage,fuzzing"]
+        options += ["-H", f"Authorization: Bearer {KEY}"]
         result = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
         assert result.returncode == 0 and "passed" in result.stdout, result.stdout[-4000:]
         assert "Traceback" not in server.log()

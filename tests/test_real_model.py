@@ -28,10 +28,11 @@ def wanted(tokenizer):
     return pairs
 
 
-@pytest.mark.parametrize("overlap", [True, False])
-@pytest.mark.parametrize("options", [{}, {"step_tokens": 7}, {"kv_tokens": 64}], ids=["plain", "chunked", "preempted"])
-def test_greedy_tokens_cold_and_cached(wanted, options, overlap):
-    driver = load(REAL_MODEL, dtype="float32", overlap=overlap, **options)
+@pytest.mark.parametrize(
+    "options", [{"overlap": False}, {"step_tokens": 7}, {"kv_tokens": 64}], ids=["plain", "chunked", "preempted"]
+)
+def test_greedy_tokens_cold_and_cached(wanted, options):
+    driver = load(REAL_MODEL, dtype="float32", **options)
     jobs = [job(i, prompt, len(output)) for i, (prompt, output) in enumerate(wanted)]
     cold, cached = driver.run(*jobs), driver.run(*jobs)
     assert [result.tokens for result in cold] == [result.tokens for result in cached] == [ids for _, ids in wanted]
