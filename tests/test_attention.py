@@ -128,7 +128,7 @@ def small_tree_attention(heads, table, kv_dtype=None):
 
 @pytest.mark.parametrize("heads", [Heads(4, 2, 16), Heads(3, 1, 24)])
 def test_tree_attention_in_small_tiles(heads, eager_to_share):
-    check(lambda table: small_tree_attention(heads, table), heads, torch.float32, 60, 8, 24, 12)
+    check(lambda table: small_tree_attention(heads, table), heads, torch.float32, 60, 8, 24, 9)
 
 
 def test_tree_attention_keeps_a_nan_to_its_row(eager_to_share):

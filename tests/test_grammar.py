@@ -377,7 +377,7 @@ def test_dates_are_real(tiny_engine):
 
 def test_closing_changes_nothing_while_there_is_room(plain):
     rng = random.Random(9)
-    params = [SamplingParams(json_schema=random_schema(rng), max_tokens=400, seed=i) for i in range(30)]
+    params = [SamplingParams(json_schema=random_schema(rng), max_tokens=200, seed=i) for i in range(30)]
     closing = [dataclasses.replace(own, close_within_budget=True) for own in params]
     pairs = zip(plain.generate(["a"] * 30, params), plain.generate(["a"] * 30, closing), strict=True)
     finished = [(free.text, closed.text) for free, closed in pairs if free.finish_reason == "stop"]

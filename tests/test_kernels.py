@@ -33,7 +33,8 @@ def test_fused_linear(inputs, outputs, biased, dtype, monkeypatch):
         fused_linear.FusedLinear(weight, bias),
         linear.Linear(weight.float(), bias.float() if biased else None),
     )
-    assert_same_linear(ours, plain, inputs, outputs, (1, 2, 3, 70, 2200 if inputs == 200 else 9), dtype)
+    many = inputs == 200 and DEVICE.type == "cuda"  # The interpreter would take half a minute over the largest tile.
+    assert_same_linear(ours, plain, inputs, outputs, (1, 2, 3, 70, 2200 if many else 9), dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

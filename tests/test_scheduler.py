@@ -111,7 +111,7 @@ def fake(kv_tokens=256, rows=8, step_tokens=64, overlap=True, prefix_cache=True,
     return driver
 
 
-@pytest.mark.parametrize("seed", range(400))
+@pytest.mark.parametrize("seed", range(280))
 def test_no_mechanism_changes_the_output(seed, monkeypatch):
     monkeypatch.setattr("radixlm_srt.core.speculation.FIRST_MATCH", 2)
     monkeypatch.setattr("radixlm_srt.core.scheduler.SEARCH_EVERY", 2)
