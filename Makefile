@@ -27,7 +27,7 @@ test-install:
 	for source in *.whl $(if $(wildcard .git),"git+file://$$root"); do \
 	  $(PYTHON) -m venv --clear venv; venv/bin/pip install --quiet --no-compile '$(TORCH)' "$$source"; \
 	  venv/bin/python extract.py; venv/bin/radixlm --help >/dev/null; \
-	  venv/bin/python -c 'import radixlm_srt.server.serve, radixlm_srt.server.batch'; \
+	  venv/bin/python -c 'import radixlm_srt.commands.serve, radixlm_srt.commands.batch'; \
 	done
 
 $(VENV)/.installed: pyproject.toml

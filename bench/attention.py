@@ -6,8 +6,8 @@ Each is replayed in a CUDA graph over several layers' KV, so that none of it is 
 import numpy as np
 import torch
 
-from radixlm_kernels.batch import Batch, Heads
-from radixlm_kernels.gpu_attention import GpuAttention
+from radixlm_kernels.attention.gpu import GpuAttention
+from radixlm_kernels.attention.interface import Heads, Spans
 
 HEADS, LAYERS, SLOTS = Heads(32, 8, 128), 12, 330_000
 # Groups of so many rows, with so many tokens in common and so many of their own.
@@ -38,7 +38,7 @@ def main():
         common = (rows // each * shared)[:, None] + np.arange(shared)
         table = np.hstack([common, count * shared + rows[:, None] * own + np.arange(own)])
         attention = GpuAttention(HEADS, kv.dtype, torch.tensor(table, dtype=torch.int32, device="cuda"), len(rows))
-        batch = Batch(rows, np.full_like(rows, end - 1), np.full_like(rows, end))
+        batch = Spans(rows, np.full_like(rows, end - 1), np.full_like(rows, end))
         groups = [(shared, -1, tuple(members)) for members in rows.reshape(count, each).tolist() if shared]
         tree = microseconds(attention.for_graph(len(rows)), batch, groups, kv)
         attention.use_flashinfer(decode=True)

@@ -7,9 +7,9 @@ import time
 
 import torch
 import transformers
-from workloads import ids
 
 from radixlm_srt import Engine, SamplingParams
+from radixlm_srt.commands.bench.workloads import ids
 
 NEW_TOKENS = 32
 

@@ -6,24 +6,24 @@ python bench/context_sweep.py MODEL --tokenizer NAME --plot context.png    (the 
 import argparse
 import random
 
-from radixlm_srt.bench.floor import Floor, Sizes
-from radixlm_srt.bench.offline import Timer
-from radixlm_srt.bench.workloads import Request, ids
-from radixlm_srt.config import EngineConfig
-from radixlm_srt.runtime import Runtime
+from radixlm_srt.commands.bench.floor import Floor, Sizes
+from radixlm_srt.commands.bench.offline import Timer
+from radixlm_srt.commands.bench.workloads import Request, ids
+from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.frontend.frontend import Frontend
 
 ROWS, STEPS, QUESTION = 90, 64, 16
 CONTEXTS = (100, 500, 1000, 2000, 3000, 4000, 6000, 8000)
 
 
-def measure(runtime):
+def measure(frontend):
     """For each kind of prompt, rows of (context, tokens a second, the device's limit)."""
-    timer = Timer(runtime, Floor(runtime.model, Sizes.of(runtime), **runtime.core.call("measure_device")))
+    timer = Timer(frontend, Floor(frontend.model, Sizes.of(frontend), **frontend.core.call("measure_device")))
     rng, results = random.Random(0), {}
     for kind, documents in (("shared", 1), ("distinct", ROWS)):
         texts = [ids(rng, CONTEXTS[-1]) for _ in range(documents)] * (ROWS // documents)
         for context in CONTEXTS:
-            if documents * context + ROWS * (QUESTION + 2 * STEPS) > runtime.limits.kv_tokens:
+            if documents * context + ROWS * (QUESTION + 2 * STEPS) > frontend.limits.kv_tokens:
                 break
             prompts = [text[: context - QUESTION] + ids(rng, QUESTION) for text in texts]
             # The first call fills the cache. The other two differ by STEPS steps of decoding alone.
@@ -58,6 +58,6 @@ if __name__ == "__main__":
     parser.add_argument("--plot", help="an image file to write")
     given = parser.parse_args()
     config = EngineConfig(model=given.model, tokenizer=given.tokenizer, random_weights=True, context_length=20000)
-    measured = measure(Runtime(config))
+    measured = measure(Frontend(config))
     if given.plot:
         plot(measured, given.plot)

@@ -11,17 +11,17 @@ from array import array
 
 import orjson
 
-from radixlm_srt.config import EngineConfig
-from radixlm_srt.core.loop import Core
-from radixlm_srt.core.step import StepResult
+from radixlm_srt.api.openai.chat import chat_call
+from radixlm_srt.api.program import gen_call
+from radixlm_srt.api.service import Service
+from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.common.messages import Limits
+from radixlm_srt.frontend.frontend import Frontend
+from radixlm_srt.frontend.mailbox import Mailbox
 from radixlm_srt.grammar.compiler import Compiler
-from radixlm_srt.mailbox import Mailbox
-from radixlm_srt.messages import Limits
-from radixlm_srt.runtime import Runtime
-from radixlm_srt.server.chat import chat_call
-from radixlm_srt.server.program import gen_call
-from radixlm_srt.server.service import Service
-from radixlm_srt.worker.plan import make_plan
+from radixlm_srt.scheduler.loop import StepLoop
+from radixlm_srt.scheduler.step import StepResult
+from radixlm_srt.worker.inputs import step_inputs
 
 WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog,", "and", "then", "other", "sleeps"]
 
@@ -31,7 +31,7 @@ class NoModel:
         self._tokens, self._rng = tokens, random.Random(0)
 
     def forward(self, step):
-        make_plan(step)
+        step_inputs(step)
 
     def sample(self, step, forward, masks):
         return StepResult({span.job.id: self._rng.choice(self._tokens) for span in step.spans if span.samples}, {}, {})
@@ -45,10 +45,10 @@ class NoModel:
 
 def prepare(service, requests=32, prompt=50, output=50, rows=32, nodes=0):
     """Returns the work, which returns the scheduler's counts. ``prompt`` is in words."""
-    rng, runtime, size = random.Random(0), service.runtime, max(40 * nodes, 2**22 * (not nodes))
-    runner = NoModel(runtime.tokenizer.encode([" ".join(WORDS)], False)[0])
-    runtime.limits = Limits(size, 2**17, rows, 8192, runtime.model.vocab)
-    core = Core(runner, runtime.limits, runtime.config, Compiler("unused"))
+    rng, frontend, size = random.Random(0), service.frontend, max(40 * nodes, 2**22 * (not nodes))
+    runner = NoModel(frontend.tokenizer.encode([" ".join(WORDS)], False)[0])
+    frontend.limits = Limits(size, 2**17, rows, 8192, frontend.model.vocab)
+    core = StepLoop(runner, frontend.limits, frontend.config, Compiler("unused"))
     cache = core.scheduler.cache
     for _ in range(nodes):  # They fill the pool, so every request evicts.
         node, known = cache.tree.descend(cache.tree.root, tokens := array("i", rng.choices(range(99), k=40)), "")
@@ -92,7 +92,7 @@ def measure(service, counted, **shape):
 
 
 if __name__ == "__main__":
-    service = Service(Runtime(EngineConfig(model=sys.argv[1], device="cpu", kv_tokens=256, quiet=True)), None)
+    service = Service(Frontend(EngineConfig(model=sys.argv[1], device="cpu", kv_tokens=256, quiet=True)), None)
     print(f"{'':16}{'size':>8}{'microseconds':>14}{'bytes':>8}")
     for title, counted, name, usual, rest in (
         ("prompt words", "prompt_tokens", "prompt", 2000, {"output": 1}),

@@ -13,9 +13,9 @@ from itertools import accumulate
 
 import numpy as np
 
-from radixlm_srt.core.radix_tree import RadixTree
 from radixlm_srt.replicas.policy import Policy
 from radixlm_srt.replicas.prompts import read_prompt
+from radixlm_srt.scheduler.radix_tree import RadixTree
 
 # For each replica.
 POOL_TOKENS, REQUESTS, OPEN_REQUESTS, DOCUMENTS, CHATS = 200_000, 400, 32, 24, 32

@@ -12,10 +12,10 @@ from pathlib import Path
 import jsonschema
 
 from radixlm_srt import RequestError, SamplingParams
+from radixlm_srt.checkpoint.hub import find_folder
 from radixlm_srt.grammar.compiler import Compiler
 from radixlm_srt.grammar.constraints import Constraints
 from radixlm_srt.grammar.vocabulary import Vocabulary
-from radixlm_srt.hub import find_folder
 from radixlm_srt.text.chat_template import load_template
 from radixlm_srt.text.tokenizer import Tokenizer
 

@@ -37,10 +37,10 @@ def seconds(engine, prompts, params):
 def compare(plain, drafting, repeat):
     print(f"{'':12}{'plain s':>9}{'drafting s':>12}{'times faster':>14}{'drafted':>9}{'accepted':>10}")
     for name, prompts, params in tasks():
-        before = drafting._runtime.core.stats
+        before = drafting._frontend.core.stats
         runs = [[seconds(engine, prompts, params) for engine in (plain, drafting)] for _ in range(repeat)]
         off, on = (sorted(side)[repeat // 2] for side in zip(*runs, strict=True))
-        after = drafting._runtime.core.stats
+        after = drafting._frontend.core.stats
         drafted, accepted = after.drafted_tokens - before.drafted_tokens, after.accepted_tokens - before.accepted_tokens
         print(f"{name:12}{off:9.3f}{on:12.3f}{off / on:14.2f}{drafted // repeat:9}{accepted // repeat:10}", flush=True)
 

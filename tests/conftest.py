@@ -74,7 +74,7 @@ def runtime_stats(request, backend):
     """A function that gives the counts of the runtime behind ``backend``."""
     if isinstance(backend, rl.RuntimeEndpoint):
         return request.getfixturevalue("tiny_server").stats
-    core = request.getfixturevalue("tiny_engine")._runtime.core
+    core = request.getfixturevalue("tiny_engine")._frontend.core
     return lambda: msgspec.structs.asdict(core.stats)
 
 
@@ -82,5 +82,5 @@ def runtime_stats(request, backend):
 def keen(monkeypatch):
     """Speculation that guesses at every step, from a match of one token."""
     for name in ("FIRST_MATCH", "SHORTEST_MATCH", "LONGEST_MATCH"):
-        monkeypatch.setattr(f"radixlm_srt.core.speculation.{name}", 1)
-    monkeypatch.setattr("radixlm_srt.core.scheduler.SEARCH_EVERY", 1)
+        monkeypatch.setattr(f"radixlm_srt.scheduler.speculation.{name}", 1)
+    monkeypatch.setattr("radixlm_srt.scheduler.scheduler.SEARCH_EVERY", 1)

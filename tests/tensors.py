@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from radixlm_kernels.linear import Norm
+from radixlm_kernels.linear.plain import Norm
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 DTYPES = [torch.float32, *(pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16))]

@@ -11,8 +11,8 @@ import pytest
 
 import radixlm
 import radixlm_srt
-from radixlm_srt import cli
-from radixlm_srt.config import EngineConfig
+from radixlm_srt.commands import cli
+from radixlm_srt.common.config import EngineConfig
 from tiny import REAL_MODEL
 
 ROOT = Path(__file__).parent.parent

@@ -8,7 +8,15 @@ from pathlib import Path
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
+from tokenizers import (
+    Tokenizer,
+    decoders,
+    models,
+    normalizers,
+    pre_tokenizers,
+    processors,
+    trainers,
+)
 
 REAL_MODEL = os.environ.get("RADIXLM_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 BOS, EOS, END_OF_TURN, VOCAB = 0, 1, 2, 320

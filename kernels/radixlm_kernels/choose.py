@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from . import reference
-from .batch import Heads
-from .linear import Joined, Linear, OneDnnLinear, has_onednn
-from .quantized import Quantized, QuantizedLinear, stack
+from .attention.interface import Heads
+from .linear.plain import Joined, Linear, OneDnnLinear, has_onednn
+from .linear.quantized import Quantized, QuantizedLinear, stack
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,10 @@ def choose_kernels(heads: Heads, dtype: torch.dtype, device: torch.device, fuse_
     if find_spec("triton") is None:
         return Kernels(Linear, *plain, warning=_slow_path("Triton is not installed"))
 
-    from . import fused, fused_linear, fused_pick, fused_quantized
+    from . import fused
+    from . import sampling as fused_pick
+    from .linear import fused as fused_linear
+    from .linear import fused_quantized
 
     cause, largest_head = None, 256 if torch.cuda.get_device_capability(device)[0] >= 8 else 128
     if dtype == torch.float32:

@@ -51,13 +51,13 @@ class LocalServer:
 
     def __init__(self, model: Any, options: Json) -> None:
         import radixlm_srt
-        from radixlm_srt.server import program, service
+        from radixlm_srt.api import program, service
 
         self._owned = isinstance(model, str | os.PathLike)
         if not self._owned and (options or not isinstance(model, radixlm_srt.Engine)):
             raise TypeError("Engine takes a model's name or folder and options, or else a radixlm_srt.Engine alone")
         self._engine = radixlm_srt.Engine(model, **options) if self._owned else model
-        self._service, self._routes = service.Service(self._engine._runtime, None), program
+        self._service, self._routes = service.Service(self._engine._frontend, None), program
         self._errors = radixlm_srt.EngineError, radixlm_srt.GenerationError, radixlm_srt.RequestError
 
     async def post(self, name: str, fields: Json, on_event: Callable[[Json], None]) -> None:
@@ -77,7 +77,7 @@ class LocalServer:
             call = make_call(self._service, fields)
         else:
             call = await asyncio.to_thread(make_call, self._service, fields)
-        mailbox = self._service.runtime.core.submit(call.choices)
+        mailbox = self._service.frontend.core.submit(call.choices)
         try:
             while outputs := await mailbox.get_async(whole=not call.stream):
                 on_event(call.writer.whole(outputs))  # type: ignore[arg-type]

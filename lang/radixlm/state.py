@@ -8,7 +8,21 @@ from typing import Any, Self, TypeVar
 
 from .errors import Cancelled
 from .executor import Run
-from .ir import Call, Expression, Gen, Item, Json, Lane, Plain, Role, Scope, Select, Thought, Variable, parts
+from .ir import (
+    Call,
+    Expression,
+    Gen,
+    Item,
+    Json,
+    Lane,
+    Plain,
+    Role,
+    Scope,
+    Select,
+    Thought,
+    Variable,
+    parts,
+)
 from .primitives import message
 from .reading import Piece, meta_of, pieces_of, text_of, value_of
 from .transcript import Transcript, text_after

@@ -1,10 +1,10 @@
 """The radixlm runtime. The names below are its whole public interface."""
 
-from .engine import Engine
-from .errors import EngineError, GenerationError, RequestError, StartupError
-from .outputs import Logprob, Output
-from .params import SamplingParams
-from .stream import Stream
+from .common.errors import EngineError, GenerationError, RequestError, StartupError
+from .common.outputs import Logprob, Output
+from .common.params import SamplingParams
+from .frontend.engine import Engine
+from .frontend.stream import Stream
 
 __all__ = [
     "Engine",

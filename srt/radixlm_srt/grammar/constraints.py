@@ -7,8 +7,8 @@ from concurrent.futures import wait
 from functools import partial
 from typing import Any, NamedTuple
 
-from ..errors import RequestError
-from ..params import SamplingParams
+from ..common.errors import RequestError
+from ..common.params import SamplingParams
 from ..text.chat_template import ChatTemplate
 from ..text.reasoning import CLOSE, ReasoningSplitter, starts_thinking
 from ..text.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from ..errors import RequestError
+from ..common.errors import RequestError
 from .ending import completes
 from .schema import tighten
 

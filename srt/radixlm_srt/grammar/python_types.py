@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, get_args, get_origin
 
-from ..errors import RequestError
+from ..common.errors import RequestError
 
 Parser = Callable[[str], Any]
 

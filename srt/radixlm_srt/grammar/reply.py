@@ -4,7 +4,7 @@ import json
 import re
 from typing import Literal
 
-from ..errors import RequestError
+from ..common.errors import RequestError
 from ..text.reasoning import CLOSE, OPEN
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import LLAMA_TAG, Tools

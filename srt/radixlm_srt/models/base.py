@@ -5,10 +5,10 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from radixlm_kernels.batch import Attention
+from radixlm_kernels.attention.interface import Attention
 from radixlm_kernels.choose import Kernels
 
-from ..model_config import ModelConfig
+from ..checkpoint.config import ModelConfig
 
 
 class Model(Protocol):

@@ -7,9 +7,9 @@ import msgspec
 import torch
 import transformers
 
-from ..errors import StartupError
-from ..model_config import ModelConfig, refuse
-from .borrowed import find_decoder
+from ..checkpoint.config import ModelConfig, refuse
+from ..common.errors import StartupError
+from .transformers_model import find_decoder
 
 ORDINARY_LAYERS = ("full_attention", "sliding_attention")
 # By the setting that turns each on. The last goes by a token's place in the step, not by its position.

@@ -6,12 +6,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from radixlm_kernels.batch import Attention, Variant
+from radixlm_kernels.attention.interface import Attention, Variant
 from radixlm_kernels.choose import Kernels
-from radixlm_kernels.linear import Linear, Norm
-from radixlm_kernels.quantized import Quantized
+from radixlm_kernels.linear.plain import Linear, Norm
+from radixlm_kernels.linear.quantized import Quantized
 
-from ..model_config import LlamaConfig, ModelConfig
+from ..checkpoint.config import LlamaConfig, ModelConfig
 from .rope import rotation_table
 
 EMBEDDING, HEAD = "model.embed_tokens", "lm_head"

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..model_config import Rope
+from ..checkpoint.config import Rope
 
 
 def rotation_table(rope: Rope, head_size: int, positions: int, device: torch.device) -> Tensor:

@@ -10,8 +10,8 @@ import msgspec
 import ray
 from ray import serve
 
-from ..config import EngineConfig
-from ..errors import StartupError
+from ..common.config import EngineConfig
+from ..common.errors import StartupError
 from ..server.config import ServerConfig
 from .front import Front
 from .loopback import keep_replica_on_loopback

@@ -13,11 +13,11 @@ from prometheus_client.core import Metric
 from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
-from ..errors import EngineError, RequestError
+from ..api.body import parse_json
+from ..api.errors import ApiError, queue_full
+from ..common.errors import EngineError, RequestError
 from ..server.app import GENERATING
-from ..server.body import parse_json
 from ..server.config import ServerConfig
-from ..server.errors import ApiError, queue_full
 from ..server.guards import add_guards, route_path
 from ..server.http import json_response, read_body
 from ..server.metrics import response_counter

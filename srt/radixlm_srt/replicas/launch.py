@@ -12,8 +12,8 @@ from dataclasses import replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from ..config import CPU_MEMORY_FRACTION, EngineConfig
-from ..errors import StartupError
+from ..common.config import CPU_MEMORY_FRACTION, EngineConfig
+from ..common.errors import StartupError
 from ..server.config import ServerConfig
 from .loopback import start_ray
 

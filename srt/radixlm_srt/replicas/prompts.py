@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from ..params import MAX_CHOICES
-from ..server.service import MAX_CHOICES_PER_REQUEST
+from ..api.service import MAX_CHOICES_PER_REQUEST
+from ..common.params import MAX_CHOICES
 
 # The lengths at which a prompt is compared with earlier ones: each an eighth more, so a long one has few.
 CUTS = (0, *(round(64 * 1.125**power) for power in range(107)))

@@ -12,8 +12,8 @@ from ray.serve.exceptions import RayServeException
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..errors import EngineError
-from ..server.errors import ApiError
+from ..api.errors import ApiError
+from ..common.errors import EngineError
 from ..server.http import error_events, error_response, wait_for_hang_up
 from .forwarding import Forwarded, Part, Ticket
 from .prompts import Prompt

@@ -10,8 +10,8 @@ from typing import Any
 from ray.serve import get_replica_context
 from starlette.types import Message
 
-from ..config import EngineConfig
-from ..runtime import Runtime
+from ..common.config import EngineConfig
+from ..frontend.frontend import Frontend
 from ..server.app import create_app
 from ..server.config import ServerConfig
 from ..server.http import error_events
@@ -29,14 +29,14 @@ class EngineReplica:
     def __init__(self, engine_config: EngineConfig, config: ServerConfig) -> None:
         keep_replica_on_loopback()
         config.make_profile_dir()
-        self._runtime = Runtime(engine_config)
-        self._app = create_app(self._runtime, replace(config, api_key=None, allow_origin=None))  # The front's job.
+        self._frontend = Frontend(engine_config)
+        self._app = create_app(self._frontend, replace(config, api_key=None, allow_origin=None))  # The front's job.
         self._streams = 0
         gc.freeze()
 
     def check_health(self) -> None:
         """Ray replaces a replica for which this raises."""
-        self._runtime.core.check_alive()
+        self._frontend.core.check_alive()
 
     async def answer(self, request: Forwarded) -> tuple[str, Part]:
         """For a route that every replica is asked. Returns this one's name too."""

@@ -1,1 +1,1 @@
-"""HTTP routes and wire types: OpenAI's, and SGLang's native ones."""
+"""HTTP alone: routes, guards, event streams and metrics."""

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple, TypeVar
 from fastapi import FastAPI, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from ..runtime import Runtime
-from . import info, program
-from .body import Body, parse_json
-from .chat import chat_call
-from .completions import completion_call
+from ..api import info, program
+from ..api.body import Body, parse_json
+from ..api.errors import queue_full
+from ..api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from ..api.openai.chat import chat_call
+from ..api.openai.completions import completion_call
+from ..api.openai.constraint_fields import COMPILED_FIELDS
+from ..api.service import Json, Prepared, Service
+from ..api.sglang import GenerateBody, generate_call
+from ..frontend.frontend import Frontend
 from .config import ServerConfig
-from .constraint_fields import COMPILED_FIELDS
-from .errors import queue_full
-from .generate import GenerateBody, generate_call
 from .guards import add_guards
 from .http import GenerationResponse, json_response, read_body
 from .metrics import Metrics, log_status
-from .openai_types import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from .openapi import request_body
-from .service import Json, Prepared, Service
 
 T = TypeVar("T")
 
@@ -49,26 +49,26 @@ GENERATING: dict[str, tuple[type[Body] | None, Callable[[Service, Json], Prepare
 }
 
 
-def create_app(runtime: Runtime, config: ServerConfig) -> FastAPI:
+def create_app(frontend: Frontend, config: ServerConfig) -> FastAPI:
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        status = asyncio.create_task(log_status(runtime.core))
+        status = asyncio.create_task(log_status(frontend.core))
         yield
         status.cancel()
 
     # No documentation pages: they would load scripts from another host.
     app = FastAPI(title="radixlm", version=info.package_version(), lifespan=lifespan, docs_url=None, redoc_url=None)
-    service, metrics = Service(runtime, config.served_model_name), Metrics(runtime.core)
+    service, metrics = Service(frontend, config.served_model_name), Metrics(frontend.core)
     _add_body_routes(app, service, config.max_queue)
     _add_plain_routes(app, service, metrics)
     if config.profile_dir:
-        _add_profile_routes(app, runtime, config.profile_dir)
+        _add_profile_routes(app, frontend, config.profile_dir)
     add_guards(app, config, metrics.responses)
     return app
 
 
 def _add_body_routes(app: FastAPI, service: Service, max_queue: int) -> None:
-    core = service.runtime.core
+    core = service.frontend.core
     in_threads = 0
 
     async def handle(request: Request, handler: Callable[[Service, Json], T], inline: Inline = API_INLINE) -> T:
@@ -120,7 +120,7 @@ def _add_body_routes(app: FastAPI, service: Service, max_queue: int) -> None:
 
 
 def _add_plain_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
-    core, card = service.runtime.core, info.model_card(service, created=int(time.time()))
+    core, card = service.frontend.core, info.model_card(service, created=int(time.time()))
 
     @app.head("/health", include_in_schema=False)
     @app.get("/health")
@@ -157,16 +157,16 @@ def _add_plain_routes(app: FastAPI, service: Service, metrics: Metrics) -> None:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
 
-def _add_profile_routes(app: FastAPI, runtime: Runtime, folder: Path) -> None:
+def _add_profile_routes(app: FastAPI, frontend: Frontend, folder: Path) -> None:
     @app.get("/start_profile")
     @app.post("/start_profile")
     def start_profile() -> Response:
-        runtime.core.call("start_profile")
+        frontend.core.call("start_profile")
         return json_response({"status": "recording"})
 
     @app.get("/stop_profile")
     @app.post("/stop_profile")
     def stop_profile() -> Response:
         path = str(folder.resolve() / f"trace-{datetime.now():%Y%m%d-%H%M%S-%f}-{os.getpid()}.json")
-        runtime.core.call("stop_profile", path)
+        frontend.core.call("stop_profile", path)
         return json_response({"trace": path})

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..errors import StartupError
+from ..common.errors import StartupError
 
 
 @dataclass(frozen=True, kw_only=True)

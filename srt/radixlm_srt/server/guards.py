@@ -12,9 +12,9 @@ from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..errors import EngineError, RequestError
+from ..api.errors import ApiError
+from ..common.errors import EngineError, RequestError
 from .config import ServerConfig
-from .errors import ApiError
 from .http import error_response
 
 

@@ -9,12 +9,12 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..errors import EngineError, GenerationError
-from ..mailbox import Mailbox
-from ..outputs import Output
-from .body import MAX_BODY_BYTES
-from .errors import ApiError
-from .service import Json, Prepared
+from ..api.body import MAX_BODY_BYTES
+from ..api.errors import ApiError
+from ..api.service import Json, Prepared
+from ..common.errors import EngineError, GenerationError
+from ..common.outputs import Output
+from ..frontend.mailbox import Mailbox
 
 DONE = b"data: [DONE]\n\n"
 INLINE_TOKENS = 512  # a reply with more logprobs than this is written in a thread, to keep other streams moving

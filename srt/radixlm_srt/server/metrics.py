@@ -9,8 +9,8 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from ..choice import Choice
-from ..core_client import CoreClient
+from ..frontend.choice import Choice
+from ..frontend.core_client import CoreClient
 
 STATUS_SECONDS = 10
 BUCKETS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5))

@@ -4,11 +4,11 @@ from typing import Any
 
 import msgspec
 
-from ..params import MAX_STOP_LENGTH, MAX_STOPS, RANGES
+from ..api.body import Body
+from ..api.service import Json, Service
+from ..api.sglang import RENAMED, SamplingBody
+from ..common.params import MAX_STOP_LENGTH, MAX_STOPS, RANGES
 from ..text.chat_template import ROLES
-from .body import Body
-from .generate import RENAMED, SamplingBody
-from .service import Json, Service
 
 TEXT_PART = {
     "type": "object",
@@ -46,10 +46,10 @@ def _schema(body: type[Body], service: Service) -> Json:
 
 
 def _narrower(service: Service) -> dict[str, Json]:
-    runtime = service.runtime
+    frontend = service.frontend
     ranges: dict[str, Json] = {name: {"minimum": low, "maximum": high} for name, _, low, high in RANGES}
-    ranges["max_tokens"] = ranges["min_tokens"] = {"minimum": 0, "maximum": runtime.limits.context_length - 1}
-    token_ids = {"items": {"minimum": 0, "maximum": runtime.model.vocab - 1}}
+    ranges["max_tokens"] = ranges["min_tokens"] = {"minimum": 0, "maximum": frontend.limits.context_length - 1}
+    token_ids = {"items": {"minimum": 0, "maximum": frontend.model.vocab - 1}}
     return {
         **ranges,
         **{theirs: ranges[ours] for ours, theirs in RENAMED.items() if ours in ranges},

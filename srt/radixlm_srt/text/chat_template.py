@@ -12,8 +12,8 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..errors import RequestError, StartupError
-from ..params import check_text
+from ..common.errors import RequestError, StartupError
+from ..common.params import check_text
 from .tokenizer import Tokenizer
 from .tool_prompts import as_plain_text
 

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from typing import Literal, NamedTuple
 
-from ..errors import RequestError
+from ..common.errors import RequestError
 from .tokenizer import Tokenizer
 
 # Text begins a plain prompt, begins a chat (whose template writes BOS), or follows other tokens.

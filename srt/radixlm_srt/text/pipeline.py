@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from ..params import SamplingParams
+from ..common.params import SamplingParams
 from .tokenizer import Tokenizer
 
 

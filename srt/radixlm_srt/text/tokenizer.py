@@ -9,8 +9,8 @@ from typing import Any
 
 import tokenizers
 
-from ..errors import StartupError
-from ..hub import read_json
+from ..checkpoint.hub import read_json
+from ..common.errors import StartupError
 
 SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 THINKING_TAGS = ("<think>", "</think>")

@@ -21,6 +21,6 @@ if __name__ == "__main__":
     # A service manager signals every process. The server drains first, and then ends this one.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     threading.Thread(target=end_with, args=[int(sys.argv[2])], daemon=True).start()
-    from .process import run  # Only now, since torch takes seconds to import.
+    from .process import run
 
     run(Connection(int(sys.argv[1])))

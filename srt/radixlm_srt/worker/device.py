@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from radixlm_kernels.linear import Linear
+from radixlm_kernels.linear.plain import Linear
 
-from ..errors import StartupError
+from ..common.errors import StartupError
 
 
 def choose_device(name: str, rank: int, ranks: int) -> torch.device:

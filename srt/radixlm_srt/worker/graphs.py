@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from radixlm_kernels.batch import Attention
+from radixlm_kernels.attention.interface import Attention
 
 WIDE_SIZES = (32, 64, 128, 256, 512, 640, 768, 1024, 1536, 2048, 3072, 4096)  # for more tokens than max_running
 

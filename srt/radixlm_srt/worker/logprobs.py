@@ -5,7 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..outputs import Logprob
+from ..common.outputs import Logprob
 
 ROWS_AT_ONCE = 128  # bounds the float32 temporaries, each a vocabulary wide
 LOWEST = -9999.0  # stands for -inf, which JSON cannot carry

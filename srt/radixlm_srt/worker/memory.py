@@ -2,14 +2,14 @@
 
 import torch
 
-from radixlm_kernels.batch import GATHERED_TOKENS
-from radixlm_kernels.torch_attention import QUERY_BLOCK
+from radixlm_kernels.attention.interface import GATHERED_TOKENS
+from radixlm_kernels.attention.plain import QUERY_BLOCK
 
-from ..config import CPU_MEMORY_FRACTION, GPU_MEMORY_FRACTION, EngineConfig
-from ..core.speculation import MOST_DRAFTED
-from ..errors import StartupError
-from ..messages import Limits
-from ..model_config import ModelConfig
+from ..checkpoint.config import ModelConfig
+from ..common.config import CPU_MEMORY_FRACTION, GPU_MEMORY_FRACTION, EngineConfig
+from ..common.errors import StartupError
+from ..common.messages import Limits
+from ..scheduler.speculation import MOST_DRAFTED
 from .logprobs import ROWS_AT_ONCE
 
 MIN_KV_TOKENS = 256

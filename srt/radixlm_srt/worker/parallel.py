@@ -4,10 +4,11 @@ import pickle
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
-from radixlm_kernels.batch import Groups, upload
+from radixlm_kernels.arrays import upload
+from radixlm_kernels.attention.interface import Groups
 
-from ..core.step import Masks, Step, StepResult
-from .plan import Plan, make_plan
+from ..scheduler.step import Masks, Step, StepResult
+from .inputs import StepInputs, step_inputs
 from .ranks import Ranks
 from .runner import Forward, ModelRunner, Sampled
 
@@ -20,7 +21,7 @@ class Leader:
         self._groups: Groups = ()
 
     def forward(self, step: Step) -> Forward:
-        plan = make_plan(step)
+        plan = step_inputs(step)
         # Attention knows that the groups have not changed by their identity, which pickling would lose.
         message = pickle.dumps((plan._replace(groups=()), None if plan.groups is self._groups else plan.groups))
         self._groups = plan.groups
@@ -50,7 +51,7 @@ def follow(runner: ModelRunner, ranks: Ranks, leader: Connection) -> None:
         _share_draws(runner, ranks, plan)
 
 
-def _share_draws(runner: ModelRunner, ranks: Ranks, plan: Plan) -> None:
+def _share_draws(runner: ModelRunner, ranks: Ranks, plan: StepInputs) -> None:
     """From rank 0's table of tokens to the others', without a visit to the host."""
     if len(plan.drawing):
         table = runner.tokens.view(-1)

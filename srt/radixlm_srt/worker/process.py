@@ -12,15 +12,26 @@ from typing import NoReturn
 import msgspec
 import torch
 
-from ..core.loop import Core
-from ..errors import StartupError
-from ..messages import Abort, Failed, FromCore, Progress, Query, Release, Reply, Start, Submit, ToCore
-from ..processes import STALL_SECONDS, TICK_SECONDS, exit_cause
+from ..common.errors import StartupError
+from ..common.messages import (
+    Abort,
+    Failed,
+    FromCore,
+    Progress,
+    Query,
+    Release,
+    Reply,
+    Submit,
+    ToCore,
+)
+from ..common.processes import STALL_SECONDS, TICK_SECONDS, exit_cause
+from ..scheduler.loop import StepLoop
 from .device import measure_device
 from .parallel import follow
 from .profiler import Profiler
 from .ranks import Follower, spawn_followers
 from .runner import ModelRunner
+from .start import Start
 from .startup import start_core, start_rank
 
 LEASE_CHECK_SECONDS = 1  # An idle core still takes a step so often, in which leases expire.
@@ -96,7 +107,7 @@ def watch_device(link: Link, runner: ModelRunner) -> None:
                 link.fail(f"The GPU has stalled: it has not ended a step in {seconds:g} s.")
 
 
-def _serve(link: Link, core: Core, runner: ModelRunner) -> None:
+def _serve(link: Link, core: StepLoop, runner: ModelRunner) -> None:
     decoder, profiler, scheduler = msgspec.msgpack.Decoder(list[ToCore]), Profiler(runner.device), core.scheduler
     reported = scheduler.stats()
     while True:
@@ -120,7 +131,7 @@ def _serve(link: Link, core: Core, runner: ModelRunner) -> None:
             reported = stats
 
 
-def _answer(call: Query, core: Core, runner: ModelRunner, profiler: Profiler) -> Reply:
+def _answer(call: Query, core: StepLoop, runner: ModelRunner, profiler: Profiler) -> Reply:
     value: object = None
     try:
         match call.command:

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from ..messages import Start
-from ..processes import spawn_worker
+from ..common.processes import spawn_worker
+from .start import Start
 
 ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch has renamed it
 

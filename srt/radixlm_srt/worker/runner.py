@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm_kernels.batch import LONG_SPAN, Attention, Batch, Groups, Ints, ranges, staged, upload
-from radixlm_kernels.torch_attention import TorchAttention
+from radixlm_kernels.arrays import Ints, ranges, staged, upload
+from radixlm_kernels.attention.interface import LONG_SPAN, Attention, Groups, Spans
+from radixlm_kernels.attention.plain import TorchAttention
 
-from ..core.kv_cache import PADDING_SLOT
-from ..core.step import Masks, Step, StepResult
-from ..messages import Limits
+from ..common.messages import Limits
+from ..common.outputs import Logprob
 from ..models.base import Model
-from ..outputs import Logprob
+from ..scheduler.kv_cache import PADDING_SLOT
+from ..scheduler.step import Masks, Step, StepResult
 from .graphs import WIDE_SIZES, Graph, Graphs, graph_sizes
+from .inputs import StepInputs, attention_flops, step_inputs
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
-from .plan import Plan, attention_flops, make_plan
 from .sampler import sample
 
 WIDE_GRAPH_FLOPS = 2**44  # A GPU takes about as long over this as an eager step takes to launch.
@@ -27,7 +28,7 @@ GRAPH_ATTENTION_FLOPS = 2**43
 
 
 class Forward(NamedTuple):
-    plan: Plan
+    plan: StepInputs
     logits: Tensor | None  # a row for each draw
     known_scores: list[Scores]
 
@@ -52,7 +53,7 @@ class ModelRunner:
         self.slots = torch.zeros_like(self.tokens)
         self.graphs = Graphs()
         self.attention: Attention = TorchAttention(dtype, self.slots, share)
-        self.latest: tuple[Plan, ...] = ()  # the steps that the device may still be running
+        self.latest: tuple[StepInputs, ...] = ()  # the steps that the device may still be running
         self._mixed_graphs = False
         self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
 
@@ -77,13 +78,13 @@ class ModelRunner:
     def padding(self, tokens: int, attention: Attention) -> Tensor:
         """Plan a step of nothing but padding, and return its inputs."""
         inputs, nothing = self.tokens.new_empty(3, tokens), np.empty(0, np.int32)
-        self._prepare(Batch(nothing, nothing, nothing), (), nothing, inputs, attention)
+        self._prepare(Spans(nothing, nothing, nothing), (), nothing, inputs, attention)
         return inputs
 
     def forward(self, step: Step) -> Forward:
-        return self.run(make_plan(step))
+        return self.run(step_inputs(step))
 
-    def run(self, plan: Plan) -> Forward:
+    def run(self, plan: StepInputs) -> Forward:
         self.latest = (*self.latest[-1:], plan)
         for new in plan.new_rows:
             self._fill(self.tokens[new.row], new.tokens)
@@ -115,7 +116,7 @@ class ModelRunner:
             scores.append(score(logits_at(at), self.tokens.view(-1)[inputs[0][at] + 1], plan.wanted[part]))
         return Forward(plan, logits, scores)
 
-    def _graph_for(self, batch: Batch, tokens: int) -> Graph | None:
+    def _graph_for(self, batch: Spans, tokens: int) -> Graph | None:
         graph = self.graphs.find(tokens)
         if graph is None or tokens == len(batch.rows):
             return graph
@@ -134,7 +135,7 @@ class ModelRunner:
         cells, tokens = upload(np.stack([ranges(starts, lengths), values]), self.device)
         self.tokens.view(-1)[cells] = tokens
 
-    def _prepare(self, batch: Batch, groups: Groups, slots: Ints, inputs: Tensor, attention: Attention) -> None:
+    def _prepare(self, batch: Spans, groups: Groups, slots: Ints, inputs: Tensor, attention: Attention) -> None:
         """Fill ``inputs`` with each token's cell in the tables, position and slot, then padding; and plan attention."""
         lengths, count, width = batch.ends - batch.starts, len(slots), self.limits.context_length
         columns = np.empty(inputs.shape, np.int32)

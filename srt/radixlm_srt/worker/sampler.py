@@ -10,11 +10,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm_kernels.batch import upload
+from radixlm_kernels.arrays import upload
 from radixlm_kernels.choose import Kernels
 
-from ..core.step import Masks, Span
-from ..messages import Job
+from ..common.messages import Job
+from ..scheduler.step import Masks, Span
 from .logprobs import ROWS_AT_ONCE, Scores, score
 
 

@@ -8,35 +8,36 @@ from pathlib import Path
 
 import torch
 
-from radixlm_kernels.batch import Heads
+from radixlm_kernels.attention.interface import Heads
 from radixlm_kernels.choose import Kernels, choose_kernels
 
-from ..core.loop import Core
-from ..errors import StartupError
+from ..common.errors import StartupError
+from ..common.messages import Limits, Ready
 from ..grammar.compiler import Compiler
 from ..grammar.vocabulary import load_vocabulary
-from ..messages import Limits, Ready, Start
 from ..models.base import Model
 from ..models.llama import Llama
+from ..models.sharding import ShardedLlama
+from ..models.weights import open_weights
+from ..scheduler.loop import StepLoop
 from ..text.tokenizer import Tokenizer
 from .device import choose_device, choose_dtype, choose_kv_dtype, device_name, free_memory
 from .memory import plan_memory
 from .parallel import Leader
 from .ranks import Ranks
 from .runner import ModelRunner
-from .sharding import ShardedLlama
+from .start import Start
 from .warm_up import load_and_compile, run_worst_case
-from .weights import open_weights
 
 
-def start_core(start: Start, followers: Sequence[Connection] = ()) -> tuple[Core, ModelRunner, Ready]:
+def start_core(start: Start, followers: Sequence[Connection] = ()) -> tuple[StepLoop, ModelRunner, Ready]:
     vocabulary = load_vocabulary(Tokenizer(Path(start.tokenizer_folder)), start.model.vocab, start.eos_ids)
     runner, ranks, ready = start_rank(start)
     leader = Leader(runner, ranks, followers) if ranks else runner
     if runner.device.type == "cuda":
         with _explaining_shortage(runner.device, ready.limits):
             run_worst_case(runner, leader)
-    return Core(leader, ready.limits, start.config, Compiler(vocabulary)), runner, ready
+    return StepLoop(leader, ready.limits, start.config, Compiler(vocabulary)), runner, ready
 
 
 def start_rank(start: Start) -> tuple[ModelRunner, Ranks | None, Ready]:
@@ -78,9 +79,9 @@ def _load_model(
 ) -> Model:
     config, shape = start.config, start.model
     if not shape.llama:
-        from ..models.borrowed import load_borrowed
+        from ..models.transformers_model import load_with_transformers
 
-        return load_borrowed(shape, start.folder, config, kernels, dtype, device)
+        return load_with_transformers(shape, start.folder, config, kernels, dtype, device)
     with open_weights(shape, start.weights, dtype, device, bool(config.quantize), config.quiet) as weights:
         if ranks:
             return ShardedLlama(shape, kernels, weights, limits.context_length, ranks)

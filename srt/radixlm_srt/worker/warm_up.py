@@ -11,13 +11,13 @@ from contextlib import contextmanager
 import torch
 from msgspec.structs import replace
 
-from radixlm_kernels.batch import LONG_SPAN, Attention, Heads
+from radixlm_kernels.attention.interface import LONG_SPAN, Attention, Heads
 
-from ..config import EngineConfig
-from ..core.loop import Core
-from ..core.step import Runner
+from ..common.config import EngineConfig
+from ..common.messages import Job
 from ..grammar.compiler import Compiler
-from ..messages import Job
+from ..scheduler.loop import StepLoop
+from ..scheduler.step import Runner
 from .runner import Forward, ModelRunner, Sampled
 
 NOTICE_SECONDS = 5
@@ -38,7 +38,7 @@ def load_and_compile(
 
     ``plain`` says that no layer has a window or a cap. Returns the runner, what it uses, and any warning.
     """
-    from radixlm_kernels.gpu_attention import FlashInferBuild, GpuAttention
+    from radixlm_kernels.attention.gpu import FlashInferBuild, GpuAttention
 
     @torch.inference_mode()
     def compile_step(inputs: torch.Tensor) -> None:
@@ -116,7 +116,7 @@ def run_worst_case(runner: ModelRunner, leader: Runner[Forward, Sampled]) -> Non
         Job(0, prompt, 2, temperature=1, logit_bias={0: 1}),
         Job(0, prompt, 2, temperature=1, top_p=0.5, repetition_penalty=2, logprobs=2, prompt_logprobs=2),
     ]
-    core = Core(leader, limits, EngineConfig(model="", prefix_cache=False), Compiler("unused"))
+    core = StepLoop(leader, limits, EngineConfig(model="", prefix_cache=False), Compiler("unused"))
 
     def run(job: Job, count: int) -> None:
         for i in range(count):

@@ -1,0 +1,40 @@
+"""Host arrays: building them, and copying them to the device."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Ints = NDArray[np.int32]
+
+
+def offsets(lengths: NDArray[Any]) -> Ints:
+    result = np.zeros(len(lengths) + 1, np.int32)
+    lengths.cumsum(out=result[1:])
+    return result
+
+
+def ranges(starts: Ints, lengths: Ints) -> Ints:
+    """Each ``range(start, start + length)``, end to end."""
+    bounds = offsets(lengths)
+    result = np.arange(bounds[-1], dtype=np.int32)
+    result += (starts - bounds[:-1]).repeat(lengths)
+    return result
+
+
+def staged(array: NDArray[Any], device: torch.device) -> Tensor:
+    """A host tensor that can be copied to ``device`` without blocking.
+
+    Each call takes its own pinned block, which torch does not hand out again until the copy has ended.
+    """
+    if device.type != "cuda":
+        return torch.from_numpy(array)
+    pinned = torch.empty(array.shape, dtype=torch.from_numpy(array).dtype, pin_memory=True)
+    pinned.numpy()[...] = array  # torch's own copy would wake its thread pool, whose threads then spin.
+    return pinned
+
+
+def upload(array: NDArray[Any], device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=True)

@@ -1,0 +1,1 @@
+"""Each API's wire format, free of HTTP."""

@@ -1,0 +1,1 @@
+"""The `radixlm` command and its subcommands."""

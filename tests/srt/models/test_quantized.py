@@ -1,0 +1,106 @@
+"""Quantised checkpoints, written by each format's own library (see quantized/make.py)."""
+
+import json
+import random
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from driver import job
+from harness import load, record_logits
+from radixlm_kernels.linear.plain import Joined
+from radixlm_srt import Engine, StartupError
+from tiny import byte_level_tokenizer, edit_json, make_model, random_ids, write_tokenizer
+
+FIXTURES = Path(__file__).parents[2] / "quantized"
+NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/config.json"))
+GPU = {"device": "cuda", "dtype": "float16", "max_running": 2, "step_tokens": 16}
+
+
+def checkpoint(name, folder):
+    return write_tokenizer(shutil.copytree(FIXTURES / name, folder / name), byte_level_tokenizer())
+
+
+def logits_of(driver, ids):
+    """Of each position from the fifth on: one prefill, then a token at a time."""
+    logits = record_logits(driver)
+    for end in range(5, len(ids) + 1):
+        driver.run(job(0, ids[:end], 1))
+    return torch.cat(logits)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        *((name, {"dtype": "float32"}) for name in NAMES),
+        *(pytest.param(name, GPU, marks=pytest.mark.gpu) for name in ("gptq-act-order", "awq", "fp8-block")),
+    ],
+)
+def test_a_format_matches_its_own_librarys_weights(tmp_path, name, options):
+    driver, expected = load(checkpoint(name, tmp_path), **options), load_file(FIXTURES / name / "expected.safetensors")
+    kind = "fp8" if "fp8" in name else "int8" if "8" in name else "int4"
+    assert f"{kind} weights" in driver.ready.kernels["linear"]
+    # The libraries round their dequantised weights to 16 bits.
+    torch.testing.assert_close(logits_of(driver, expected["ids"].tolist()), expected["logits"][4:], atol=0.05, rtol=0)
+
+
+def test_weights_stay_in_four_bits(tmp_path):
+    layer = load(checkpoint("awq", tmp_path)).runner.model.layers[0]
+    assert layer.gate_up.matrix.words.nbytes == 2 * 160 * 64 // 2
+
+
+def test_projections_in_different_orders_run_apart(tmp_path):
+    folder, ids = checkpoint("gptq-act-order", tmp_path), random_ids(random.Random(0), 6)
+    tensors, name = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj"
+    for part in ("scales", "qzeros"):  # The same weights, with the two groups' numbers swapped.
+        tensors[f"{name}.{part}"] = tensors[f"{name}.{part}"].flip(0)
+    tensors[f"{name}.g_idx"] = 1 - tensors[f"{name}.g_idx"]
+    wanted = logits_of(load(folder, dtype="float32"), ids)
+    save_file(tensors, folder / "model.safetensors")
+    driver = load(folder, dtype="float32")
+    assert isinstance(driver.runner.model.layers[0].gate_up, Joined)
+    torch.testing.assert_close(logits_of(driver, ids), wanted, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "message"),
+    [
+        ("gptq-symmetric", {"bits": 3}, "3-bit integers"),
+        ("gptq-symmetric", {"group_size": 16}, "groups of 16"),
+        ("gptq-symmetric", {"group_size": 64}, r"scales is .*\[2, 64\].*\[1, 64\]"),
+        ("gptq-symmetric", {"checkpoint_format": "marlin"}, "layout marlin"),
+        ("gptq-symmetric", {"quant_method": "awq", "version": "gemm", "format": None}, "qweight is"),
+        ("awq", {"version": "GEMV"}, "layout gemv"),
+        ("ct-int4", {"format": "nvfp4-pack-quantized"}, "format nvfp4"),
+        ("ct-int4", {"transform_config": {"config_groups": {}}}, "transforms"),
+        ("fp8-block", {"weight_block_size": [64, 32]}, "weight_scale_inv is"),
+    ],
+)
+def test_what_would_be_misread_is_refused(tmp_path, name, changes, message):
+    config = checkpoint(name, tmp_path) / "config.json"
+    edit_json(config, quantization_config=json.loads(config.read_text())["quantization_config"] | changes)
+    with pytest.raises(StartupError, match=message):
+        load(config.parent)
+
+
+def test_fp8_weights_without_their_config_are_refused(tmp_path):
+    edit_json(checkpoint("ct-fp8-channel", tmp_path) / "config.json", ["quantization_config"])
+    with pytest.raises(StartupError, match=r"float8_e4m3fn.*unquantised floats"):
+        load(tmp_path / "ct-fp8-channel")
+
+
+def test_a_quantised_model_is_not_quantised_again(tmp_path):
+    with pytest.raises(StartupError, match="quantised already"):
+        Engine(checkpoint("awq", tmp_path), quantize="fp8")
+
+
+@pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"kv_dtype": "fp8"}])
+def test_fp8_at_load_is_near_but_not_equal(tmp_path, options):
+    folder, ids = make_model(tmp_path), random_ids(random.Random(0), 20)
+    driver = load(folder, **options)
+    ours, exact = logits_of(driver, ids), logits_of(load(folder), ids)
+    assert 1e-3 < (ours - exact).norm() / exact.norm() < 0.2
+    assert driver.runner.kv.itemsize == driver.ready.kv_itemsize == (1 if "kv_dtype" in options else 4)
