@@ -5,11 +5,15 @@ from typing import Any, Literal, NoReturn
 import msgspec
 
 from ..common.errors import StartupError
+from .config import Config
 
-METHODS = ("gptq", "awq", "fp8", "compressed-tensors")
+UNIT_BITS = 128  # Kernels read a row in units of this size, and no group may straddle two.
+COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
 
 
 class Quantization(msgspec.Struct, frozen=True):
+    """How a checkpoint stores its layers' matrices."""
+
     method: Literal["gptq", "awq", "fp8", "compressed-tensors"]
     bits: int
     floating: bool = False
@@ -19,71 +23,117 @@ class Quantization(msgspec.Struct, frozen=True):
 
     @property
     def bytes_per_weight(self) -> float:
-        return self.bits / 8 + ((4 if self.floating else 3) / self.group if self.group else 0)
+        """With its share of its group's scale and zero point."""
+        if not self.group:
+            return self.bits / 8
+        group_bytes = 4 if self.floating else 3  # a float32 scale, or a 16-bit one and a zero point
+        return self.bits / 8 + group_bytes / self.group
 
 
-def read_quantization(given: dict[str, Any]) -> Quantization:
+def read_quantization(given: Config) -> Quantization:
     method = str(given["quant_method"]).lower()
-    if method not in METHODS:
+    if method not in READERS:
         raise StartupError(
-            f"The model is quantised with {method}, which radixlm does not support. It reads {', '.join(METHODS)}."
+            f"The model is quantised with {method}, which radixlm does not support. "
+            f"It reads {', '.join(READERS)}."
         )
-    read = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}[method]
-    fields: dict[str, Any] = {"method": method} | read(given)
-    if fields["bits"] not in ((4,) if method == "awq" else (8,) if fields.get("floating") else (4, 8)):
-        _refuse(method, f"{fields['bits']}-bit {'floats' if fields.get('floating') else 'integers'}")
-    if (group := fields["group"]) in (-1, None):
+    fields = READERS[method](given)
+    _check_bits(method, fields["bits"], floating=fields.get("floating", False))
+    if fields["group"] == -1:
         fields["group"] = None
-    elif group <= 0 or group % (128 // fields["bits"]):
+    group = fields["group"]
+    if group is not None and (group <= 0 or group % (UNIT_BITS // fields["bits"])):
         _refuse(method, f"groups of {group}")
-    return msgspec.convert(fields, Quantization)
+    return msgspec.convert({"method": method, **fields}, Quantization)
+
+
+def _check_bits(method: str, bits: int, floating: bool) -> None:
+    if floating and bits != 8:
+        _refuse(method, f"{bits}-bit floats")
+    supported = (4,) if method == "awq" else (4, 8)
+    if bits not in supported:
+        _refuse(method, f"{bits}-bit integers")
 
 
 def _refuse(method: str, what: str) -> NoReturn:
-    raise StartupError(f"The model is quantised by {method} with {what}, which radixlm does not support.")
+    raise StartupError(
+        f"The model is quantised by {method} with {what}, which radixlm does not support."
+    )
 
 
-def _gptq(given: dict[str, Any]) -> dict[str, Any]:
+def _gptq(given: Config) -> dict[str, Any]:
     layout = str(given.get("checkpoint_format") or given.get("format") or "gptq").lower()
-    if layout not in ("gptq", "gptq_v2") or given.get("is_marlin_format"):
-        _refuse("gptq", f"the layout {'marlin' if given.get('is_marlin_format') else layout}")
+    if given.get("is_marlin_format"):
+        layout = "marlin"
+    if layout not in ("gptq", "gptq_v2"):
+        _refuse("gptq", f"the layout {layout}")
     # The first changes some modules' settings; the others, what a module computes.
     for name in ("dynamic", "adapter", "rotation"):
         if given.get(name):
             _refuse("gptq", f"the setting {name}")
     if given.get("pack_dtype", "int32") != "int32":
         _refuse("gptq", f"words of {given['pack_dtype']}")
-    return {"bits": given["bits"], "group": given.get("group_size", -1), "zero_offset": int(layout == "gptq")}
+    return {
+        "bits": given["bits"],
+        "group": given.get("group_size", -1),
+        "zero_offset": 1 if layout == "gptq" else 0,
+    }
 
 
-def _awq(given: dict[str, Any]) -> dict[str, Any]:
-    if (layout := str(given.get("version") or given.get("format") or "gemm").lower()) != "gemm":
+def _awq(given: Config) -> dict[str, Any]:
+    layout = str(given.get("version") or given.get("format") or "gemm").lower()
+    if layout != "gemm":
         _refuse("awq", f"the layout {layout}")
-    if (backend := str(given.get("backend") or "").lower()) == "llm-awq" or given.get("zero_point") is False:
-        _refuse("awq", f"the layout {backend}" if backend == "llm-awq" else "no zero points")
-    return {"bits": given.get("w_bit") or given["bits"], "group": given.get("group_size", given.get("q_group_size"))}
+    if str(given.get("backend")).lower() == "llm-awq":
+        _refuse("awq", "the layout llm-awq")
+    if given.get("zero_point") is False:
+        _refuse("awq", "no zero points")
+    return {
+        "bits": given.get("w_bit") or given["bits"],
+        "group": given.get("group_size", given.get("q_group_size")),
+    }
 
 
-def _fp8(given: dict[str, Any]) -> dict[str, Any]:
+def _fp8(given: Config) -> dict[str, Any]:
     if given.get("fmt", "e4m3") != "e4m3":
         _refuse("fp8", f"the format {given['fmt']}")
     rows, columns = given.get("weight_block_size") or (1, None)
     return {"bits": 8, "floating": True, "group": columns, "block_rows": rows}
 
 
-def _compressed_tensors(given: dict[str, Any]) -> dict[str, Any]:
+def _compressed_tensors(given: Config) -> dict[str, Any]:
     method = "compressed-tensors"
-    if given.get("format") not in ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized"):
+    if given.get("format") not in COMPRESSED_FORMATS:
         _refuse(method, f"the format {given.get('format')}")
-    if given.get("transform_config") or (given.get("sparsity_config") or {}).get("format", "dense") != "dense":
+    sparsity = given.get("sparsity_config") or {}
+    if given.get("transform_config") or sparsity.get("format", "dense") != "dense":
         _refuse(method, "transforms or a sparse layout")
-    schemes = []
-    for weights in filter(None, (group.get("weights") for group in given["config_groups"].values())):
-        if (strategy := weights.get("strategy")) not in ("tensor", "channel", "group", "block"):
-            _refuse(method, f"scales by {strategy}")
-        rows, columns = weights["block_structure"] if strategy == "block" else (1, weights.get("group_size"))
-        fields = {"bits": weights["num_bits"], "floating": weights["type"] == "float", "block_rows": rows}
-        schemes.append(fields | {"group": columns if strategy in ("group", "block") else None})
-    if not schemes or any(scheme != schemes[0] for scheme in schemes):
-        _refuse(method, "several schemes for its weights" if schemes else "no scheme for its weights")
+    groups = given["config_groups"].values()
+    schemes = [_compressed_scheme(group["weights"]) for group in groups if group.get("weights")]
+    if not schemes:
+        _refuse(method, "no scheme for its weights")
+    if any(scheme != schemes[0] for scheme in schemes):
+        _refuse(method, "several schemes for its weights")
     return schemes[0]
+
+
+def _compressed_scheme(weights: Config) -> dict[str, Any]:
+    rows = 1
+    match weights.get("strategy"):
+        case "tensor" | "channel":
+            columns = None
+        case "group":
+            columns = weights.get("group_size")
+        case "block":
+            rows, columns = weights["block_structure"]
+        case strategy:
+            _refuse("compressed-tensors", f"scales by {strategy}")
+    return {
+        "bits": weights["num_bits"],
+        "floating": weights["type"] == "float",
+        "group": columns,
+        "block_rows": rows,
+    }
+
+
+READERS = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}

@@ -1,6 +1,6 @@
 """What the runner needs of a model."""
 
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -8,17 +8,25 @@ from torch import Tensor
 from radixlm_kernels.attention.interface import Attention
 from radixlm_kernels.choose import Kernels
 
-from ..checkpoint.config import ModelConfig
+from .specs.model import ModelSpec
+
+
+class Places(NamedTuple):
+    """Where a step's tokens stand, and the attention that has been planned for them."""
+
+    positions: Tensor  # each token's, in its own text
+    slots: Tensor  # where each token's keys and values go
+    attention: Attention
 
 
 class Model(Protocol):
-    config: ModelConfig
+    spec: ModelSpec  # of this rank's share
     kernels: Kernels
     dtype: torch.dtype
     device: torch.device
-    names: dict[str, str]  # for the start-up block, where it does a job its own way
+    kernel_names: dict[str, str]  # for the start-up block, where it does a task its own way
 
-    def forward(self, tokens: Tensor, positions: Tensor, slots: Tensor, kv: Tensor, attention: Attention) -> Tensor:
-        """Write each token's keys and values to ``kv[layer, :, slot]``, and return the last hidden states."""
+    def forward(self, tokens: Tensor, places: Places, kv: Tensor) -> Tensor:
+        """Write each token's keys and values to ``kv[layer, :, slot]``; return the last states."""
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor: ...

@@ -5,38 +5,59 @@ import math
 import torch
 from torch import Tensor
 
-from ..checkpoint.config import Rope
+from ..checkpoint.rope import Rope
 
 
 def rotation_table(rope: Rope, head_size: int, positions: int, device: torch.device) -> Tensor:
     """``[position]`` holds the cosines, then the sines. In float32, as the models were trained."""
-    speeds = 1.0 / rope.rope_theta ** (torch.arange(0, head_size, 2, dtype=torch.float32) / head_size)
+    exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+    speeds = 1.0 / rope.rope_theta**exponents
     slowed = _slowed_share(rope, speeds)
     speeds = speeds / rope.factor * slowed + speeds * (1 - slowed)
-    angles = torch.outer(torch.arange(positions, dtype=torch.float32, device=device), speeds.to(device))
+    each_position = torch.arange(positions, dtype=torch.float32, device=device)
+    angles = torch.outer(each_position, speeds.to(device))
     return torch.cat([angles.cos(), angles.sin()], 1) * _amplitude(rope)
 
 
 def _slowed_share(rope: Rope, speeds: Tensor) -> Tensor:
-    """How far each pair of dimensions moves from its trained speed (0) to that speed over the factor (1)."""
-    pairs, trained = len(speeds), rope.original_max_position_embeddings
-    if rope.rope_type == "llama3":
-        turns = trained * speeds / (2 * math.pi)
-        return ((rope.high_freq_factor - turns) / max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)).clamp(0, 1)
-    if rope.rope_type == "yarn":
-        # The pairs that make beta_fast and beta_slow turns over the trained length.
-        first, last = (
-            pairs * math.log(trained / (2 * math.pi * turns), rope.rope_theta)
-            for turns in (rope.beta_fast, rope.beta_slow)
-        )
-        if rope.truncate:
-            first, last = math.floor(first), math.ceil(last)
-        first, last = max(first, 0), min(last, 2 * pairs - 1)
-        return ((torch.arange(pairs) - first) / (last - first or 0.001)).clamp(0, 1)
-    return torch.full_like(speeds, rope.rope_type == "linear")
+    """For each pair of dimensions: 0 keeps its trained speed, and 1 divides that by the factor."""
+    match rope.rope_type:
+        case "linear":
+            return torch.ones_like(speeds)
+        case "llama3":
+            return _llama3_share(rope, speeds)
+        case "yarn":
+            return _yarn_share(rope, pairs=len(speeds))
+    return torch.zeros_like(speeds)
+
+
+def _llama3_share(rope: Rope, speeds: Tensor) -> Tensor:
+    """Falls from 1 to 0 as a pair's turns over the trained length pass through a band."""
+    turns = rope.original_max_position_embeddings * speeds / (2 * math.pi)
+    band = max(rope.high_freq_factor - rope.low_freq_factor, 1e-9)
+    return ((rope.high_freq_factor - turns) / band).clamp(0, 1)
+
+
+def _yarn_share(rope: Rope, pairs: int) -> Tensor:
+    """Rises from the pair that makes beta_fast turns over the trained length to beta_slow's."""
+
+    def pair_that_makes(turns: float) -> float:
+        positions_per_radian = rope.original_max_position_embeddings / (2 * math.pi * turns)
+        return pairs * math.log(positions_per_radian, rope.rope_theta)
+
+    first = pair_that_makes(rope.beta_fast)
+    last = pair_that_makes(rope.beta_slow)
+    if rope.truncate:
+        first = math.floor(first)
+        last = math.ceil(last)
+    first = max(first, 0)
+    last = min(last, 2 * pairs - 1)
+    width = 0.001 if last == first else last - first
+    return ((torch.arange(pairs) - first) / width).clamp(0, 1)
 
 
 def _amplitude(rope: Rope) -> float:
+    """YaRN scales queries and keys up, so that attention stays as sharp over more keys."""
     if rope.rope_type != "yarn":
         return 1.0
     if rope.attention_factor is not None:

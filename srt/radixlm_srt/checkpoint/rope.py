@@ -1,0 +1,69 @@
+"""Reads the settings of rotary position embedding (RoPE), in any of config.json's layouts."""
+
+import msgspec
+
+from .config import Config, refuse
+
+DEFAULT_THETA = 10000.0
+TRAINED_LENGTH = "original_max_position_embeddings"
+# The supported types, and the settings that each must give.
+REQUIRED = {
+    "default": (),
+    "linear": ("factor",),
+    "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
+    "yarn": (),
+}
+
+
+class Rope(msgspec.Struct, frozen=True):
+    """The settings under transformers' names."""
+
+    rope_type: str
+    rope_theta: float
+    original_max_position_embeddings: int
+    factor: float = 1.0
+    low_freq_factor: float = 0.0
+    high_freq_factor: float = 0.0
+    beta_fast: float = 32.0
+    beta_slow: float = 1.0
+    truncate: bool = True
+    attention_factor: float | None = None
+    mscale: float | None = None
+    mscale_all_dim: float | None = None
+
+    @property
+    def stretched_length(self) -> int:
+        """The context that YaRN gives, which may pass the config's own; 0 for other types."""
+        if self.rope_type != "yarn":
+            return 0
+        return int(self.factor * self.original_max_position_embeddings)
+
+
+def read_rope(config: Config, longest: int) -> Rope:
+    """The model's RoPE. ``longest`` is its `max_position_embeddings`."""
+    given = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    rope = {name: value for name, value in given.items() if value is not None}
+    rope.setdefault("rope_type", rope.get("type", "default"))
+    _check_supported(rope, config)
+
+    rope[TRAINED_LENGTH] = config.get(TRAINED_LENGTH) or rope.get(TRAINED_LENGTH) or longest
+    rope.setdefault("factor", longest / rope[TRAINED_LENGTH])
+    # A rope_scaling added by hand to a newer file leaves the theta in rope_parameters.
+    newer = config.get("rope_parameters") or {}
+    theta = config.get("rope_theta") or newer.get("rope_theta", DEFAULT_THETA)
+    rope.setdefault("rope_theta", theta)
+    return msgspec.convert(rope, Rope)
+
+
+def _check_supported(rope: Config, config: Config) -> None:
+    if any(isinstance(value, dict) for value in rope.values()):
+        refuse("sets RoPE per layer type")
+    kind = rope["rope_type"]
+    if kind not in REQUIRED:
+        refuse(f"uses the RoPE type {kind!r}", f"The supported types are {', '.join(REQUIRED)}.")
+    rotated_share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
+    if rotated_share not in (None, 1):
+        refuse("rotates only part of each head (partial_rotary_factor)")
+    for name in REQUIRED[kind]:
+        if name not in rope:
+            raise KeyError(f"{name} in its RoPE scaling")

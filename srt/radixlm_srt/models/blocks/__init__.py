@@ -1,0 +1,19 @@
+"""The blocks that layers are made of. Each runs one kind of spec."""
+
+from typing import Any
+
+from ..specs.attention import AttentionSpec
+from ..specs.base import BlockSpec
+from ..specs.mlp import MlpSpec
+from .attention import AttentionBlock
+from .base import Block
+from .mlp import MlpBlock
+
+BLOCKS: dict[type, type[Block[Any]]] = {
+    AttentionSpec: AttentionBlock,
+    MlpSpec: MlpBlock,
+}
+
+
+def block_type(spec: BlockSpec) -> type[Block[Any]]:
+    return BLOCKS[type(spec)]

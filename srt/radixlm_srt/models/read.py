@@ -1,0 +1,62 @@
+"""Reads a model's spec from its folder, and refuses what the runtime would compute wrongly."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+
+from ..checkpoint.config import blaming_config, read_config, refuse
+from ..common.config import EngineConfig
+from ..common.errors import StartupError
+from ..common.processes import child_environment
+from .families import FAMILIES
+from .families.base import read_family
+from .specs.model import ModelSpec
+
+OWN_FAMILIES = ", ".join(FAMILIES)
+
+
+def read_spec(folder: Path, trust_remote_code: bool = False) -> ModelSpec:
+    """By the model's family if it is one of ours, and otherwise by transformers."""
+    config = read_config(folder)
+    with blaming_config(folder):
+        family = config["model_type"]
+        if family in FAMILIES:
+            return read_family(FAMILIES[family], config)
+    if config["quantization_config"]:
+        refuse(f"is a quantised {family}", f"Only these types may be: {OWN_FAMILIES}.")
+    return ask_transformers(folder, trust_remote_code)
+
+
+def check_options(spec: ModelSpec, config: EngineConfig) -> None:
+    """Refuse the engine's options that this model cannot take."""
+    if config.quantize and (spec.quantization or not spec.decoder):
+        cause = "is quantised already" if spec.quantization else f"is a {spec.family}"
+        raise StartupError(
+            f"quantize takes only 16-bit {OWN_FAMILIES} models, and this one {cause}."
+        )
+    if config.tp > 1 and not spec.decoder:
+        raise StartupError(
+            f"tp takes only {OWN_FAMILIES} models, and this one is a {spec.family}."
+        )
+
+
+def ask_transformers(folder: Path, trust_remote_code: bool) -> ModelSpec:
+    """Have transformers describe the model, in another process, so that this one loads no torch."""
+    module = "radixlm_srt.models.bridge.describe"
+    done = subprocess.run(
+        [sys.executable, "-P", "-m", module, str(folder), str(trust_remote_code)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        text=True,
+        env=child_environment(),
+    )
+    if done.returncode:
+        cause = done.stderr.strip()[-500:]
+        raise StartupError(f"transformers could not describe the model: {cause}")
+    last_line = done.stdout.splitlines()[-1]
+    answer: ModelSpec | str = msgspec.json.decode(last_line, type=ModelSpec | str)
+    if isinstance(answer, str):
+        raise StartupError(answer)
+    return answer

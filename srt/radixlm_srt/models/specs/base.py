@@ -1,0 +1,41 @@
+"""What every block's spec tells the code around it."""
+
+from typing import Literal, NamedTuple, Protocol, Self
+
+
+class Matrix(NamedTuple):
+    """One matrix of a block, and how ranks split it.
+
+    Split by ``outputs``, each rank makes some of the outputs. Split by ``inputs``, each multiplies
+    the inputs that it made, and the products are summed.
+    """
+
+    name: str  # in the checkpoint, after its layer's prefix
+    outputs: int
+    inputs: int
+    bias: bool
+    split: Literal["outputs", "inputs"]
+    units: int  # what that side is made of, such as heads. No unit is cut in two.
+
+
+class KvCache(NamedTuple):
+    """What a layer keeps of each token."""
+
+    heads: int
+    head_size: int
+
+    @property
+    def key_size(self) -> int:
+        """The numbers in a token's keys. Its values have as many."""
+        return self.heads * self.head_size
+
+
+class BlockSpec(Protocol):
+    @property
+    def matrices(self) -> tuple[Matrix, ...]: ...
+
+    def indivisible(self, ranks: int) -> str | None:
+        """What keeps the block from splitting over so many ranks, such as "3 KV heads"."""
+
+    def shard(self, ranks: int) -> Self:
+        """The narrower block that each rank runs."""

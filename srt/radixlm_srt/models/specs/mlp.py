@@ -1,0 +1,36 @@
+"""The spec of a gated MLP block."""
+
+from typing import Self
+
+import msgspec
+
+from .base import Matrix
+
+
+class MlpSpec(msgspec.Struct, frozen=True, kw_only=True):
+    hidden: int
+    units: int
+    bias: bool = False
+
+    @property
+    def gate_up(self) -> tuple[Matrix, ...]:
+        return tuple(
+            Matrix(name, self.units, self.hidden, self.bias, split="outputs", units=self.units)
+            for name in ("mlp.gate_proj", "mlp.up_proj")
+        )
+
+    @property
+    def down(self) -> Matrix:
+        return Matrix(
+            "mlp.down_proj", self.hidden, self.units, self.bias, split="inputs", units=self.units
+        )
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return (*self.gate_up, self.down)
+
+    def indivisible(self, ranks: int) -> str | None:
+        return f"{self.units} MLP units" if self.units % ranks else None
+
+    def shard(self, ranks: int) -> Self:
+        return msgspec.structs.replace(self, units=self.units // ranks)

@@ -1,0 +1,112 @@
+"""The spec of a whole model. Whatever depends on a layer's insides, it asks of the blocks."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Self
+
+import msgspec
+
+from ...checkpoint.quantization import Quantization
+from ...common.errors import StartupError
+from .attention import AttentionSpec
+from .base import BlockSpec
+from .mlp import MlpSpec
+
+
+class LayerSpec(msgspec.Struct, frozen=True):
+    """A mixer, in which tokens meet, and then an MLP, which takes each token by itself."""
+
+    mixer: AttentionSpec
+    mlp: MlpSpec
+
+    @property
+    def blocks(self) -> tuple[BlockSpec, ...]:
+        return (self.mixer, self.mlp)
+
+    def shard(self, ranks: int) -> "LayerSpec":
+        return LayerSpec(self.mixer.shard(ranks), self.mlp.shard(ranks))
+
+
+class DecoderSpec(msgspec.Struct, frozen=True):
+    """What our own decoder needs beyond its layers."""
+
+    norm_eps: float
+    tied: bool  # whether the output head is the embedding
+
+
+class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
+    family: str
+    vocab: int
+    hidden: int
+    positions: int  # the longest context
+    layers: tuple[LayerSpec, ...]
+    layer_parameters: int  # the weights in the layers' matrices that one token meets
+    parameters: int
+    stored_dtype: str | None
+    quantization: Quantization | None = None
+    decoder: DecoderSpec | None = None  # Without it, transformers runs the model.
+
+    @property
+    def attention(self) -> AttentionSpec:
+        """The first layer's attention. Every layer has its heads, so one pool serves them all."""
+        return self.layers[0].mixer
+
+    @property
+    def kv_values(self) -> int:
+        """The numbers that one token keeps in the KV pool."""
+        return sum(2 * layer.mixer.cache.key_size for layer in self.layers)
+
+    @cached_property
+    def query_values(self) -> int:
+        """The numbers in one token's queries, over all layers."""
+        return sum(layer.mixer.heads * layer.mixer.head_size for layer in self.layers)
+
+    def pool_shape(self, slots: int) -> tuple[int, ...]:
+        """The shape of a KV pool: by layer, keys or values, slot, and head."""
+        cache = self.attention.cache
+        return (len(self.layers), 2, slots, cache.heads, cache.head_size)
+
+    def bytes_per_weight(self, itemsize: int, quantize: str | None) -> float:
+        """The size of a weight in the layers' matrices, once loaded."""
+        if self.quantization:
+            return self.quantization.bytes_per_weight
+        return 1 if quantize else itemsize
+
+    def context_length(self, wanted: int | None) -> int:
+        if wanted is not None and wanted > self.positions:
+            raise StartupError(
+                f"context_length is {wanted}, and this model allows at most {self.positions}."
+            )
+        return wanted or self.positions
+
+    def shard(self, ranks: int) -> Self:
+        """Each rank's share of the model. ``vocab`` and ``hidden`` stay whole, as they are seen."""
+        if ranks == 1:
+            return self
+        cause = self._indivisible(ranks)
+        if cause:
+            counts = range(1, self.attention.heads + 1)
+            possible = ", ".join(str(count) for count in counts if not self._indivisible(count))
+            raise StartupError(
+                f"The model's {cause} do not divide among {ranks} ranks. "
+                f"tp may be one of {possible}."
+            )
+        layers = tuple(layer.shard(ranks) for layer in self.layers)
+        in_layers = count_parameters(layers)
+        outside_layers = (self.parameters - self.layer_parameters) // ranks
+        return msgspec.structs.replace(
+            self, layers=layers, layer_parameters=in_layers, parameters=in_layers + outside_layers
+        )
+
+    def _indivisible(self, ranks: int) -> str | None:
+        for layer in self.layers:
+            for block in layer.blocks:
+                if cause := block.indivisible(ranks):
+                    return cause
+        return f"{self.hidden} hidden units" if self.hidden % ranks else None
+
+
+def count_parameters(layers: Sequence[LayerSpec]) -> int:
+    """The weights in the layers' matrices."""
+    blocks = [block for layer in layers for block in layer.blocks]
+    return sum(matrix.outputs * matrix.inputs for block in blocks for matrix in block.matrices)

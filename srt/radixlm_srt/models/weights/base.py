@@ -1,0 +1,40 @@
+"""What the loader needs of a source of weights."""
+
+from typing import NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from radixlm_kernels.linear.quantized import Quantized
+
+ALL = slice(0, None)
+
+
+class Cut(NamedTuple):
+    """The part of a matrix to load. Rows are its outputs, and columns its inputs."""
+
+    rows: slice = ALL
+    columns: slice = ALL
+
+
+class Weights(Protocol):
+    """Each shape is that of the whole tensor, whatever is cut from it."""
+
+    device: torch.device
+
+    def has(self, matrix: str) -> bool: ...
+
+    def tensor(self, name: str, shape: tuple[int, ...], cut: tuple[slice, ...] = ()) -> Tensor:
+        """A tensor that is never quantised, in the model's dtype."""
+
+    def matrix(
+        self, name: str, shape: tuple[int, int], cut: Cut, in_layer: bool
+    ) -> Tensor | Quantized:
+        """A matrix, quantised if it is stored so. `quantize` rounds only those ``in_layer``."""
+
+    def can_cut(self, name: str, inputs: int, width: int) -> bool:
+        """Whether each run of ``width`` columns is a matrix by itself."""
+
+
+def divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
