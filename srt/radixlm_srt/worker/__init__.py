@@ -1,1 +1,1 @@
-"""The core process's torch side: it loads the model and runs steps on the device."""
+"""The core's torch side: it loads the model and runs steps on the device."""

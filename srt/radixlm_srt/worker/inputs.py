@@ -1,6 +1,8 @@
-"""A step as the forward pass needs it: a few arrays, and nothing of the jobs. It is what other ranks are sent."""
+"""A step as the forward pass needs it: a few arrays, and nothing of the jobs.
 
-from array import array
+It is also what the other ranks are sent.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
@@ -8,50 +10,64 @@ import numpy as np
 from radixlm_kernels.arrays import Ints, ranges
 from radixlm_kernels.attention.interface import Groups, Spans
 
-from ..checkpoint.config import ModelConfig
-from ..scheduler.step import NewRow, Step
+from ..models.specs.model import ModelSpec
+from ..scheduler.step import ForcedRun, NewRow, Span, Step
+from .logprobs import Wanted
 
 
 class StepInputs(NamedTuple):
+    """``drawing`` and ``scoring`` index the step's tokens, which are its spans' end to end."""
+
     new_rows: tuple[NewRow, ...]
-    forced: "list[tuple[int, int, array[int]]]"  # a row, a position, and the tokens from there on
-    batch: Spans
+    forced: dict[int, ForcedRun]  # by row
+    spans: Spans
     slots: Ints  # one for each of the step's tokens
     groups: Groups
-    # Places among those tokens.
-    drawing: Ints  # their logits draw the next token
-    scoring: list[int]  # their logits score the known token after them
-    wanted: list[tuple[int, int]]  # for each of `scoring`, its job's id and how many alternatives that asked for
+    drawing: Ints  # the tokens whose logits draw the next token
+    scoring: list[int]  # the tokens whose logits score the known token after them
+    wanted: list[Wanted]  # one for each of `scoring`
 
-    def cells(self, width: int) -> Ints:
-        """Where its tokens lie in a flat table of rows of this width."""
-        rows, starts, ends = self.batch
-        return ranges(rows * width + starts, ends - starts)
-
-    def flops(self, model: ModelConfig) -> float:
-        logits = (len(self.drawing) + len(self.scoring)) * model.vocab * model.hidden
-        return 2 * (len(self.slots) * model.layer_parameters + logits) + attention_flops(self.batch, model, 1)
+    def flops(self, model: ModelSpec) -> float:
+        in_layers = len(self.slots) * model.layer_parameters
+        in_head = (len(self.drawing) + len(self.scoring)) * model.vocab * model.hidden
+        return 2 * (in_layers + in_head) + attention_flops(self.spans, model, shortest=1)
 
 
-def attention_flops(batch: Spans, model: ModelConfig, shortest: int) -> float:
-    """Of the spans that are at least so long."""
-    lengths = batch.ends - batch.starts
-    pairs = float(np.dot(lengths * (lengths >= shortest), batch.starts + lengths / 2))
-    return 4 * pairs * model.layers * model.heads * model.head_size
+def attention_flops(spans: Spans, model: ModelSpec, shortest: int) -> float:
+    """Attention's work on the spans that have at least ``shortest`` tokens."""
+    lengths = spans.ends - spans.starts
+    queries = np.where(lengths >= shortest, lengths, 0)
+    mean_keys = spans.starts + lengths / 2
+    pairs = float(np.dot(queries, mean_keys))
+    return 4 * pairs * model.query_values  # Scores and values each take a product and a sum.
 
 
 def step_inputs(step: Step) -> StepInputs:
-    spans = step.spans
-    batch = Spans(*np.array([(span.row, span.start, span.end) for span in spans], np.int32).T.copy())
-    ends = np.cumsum(batch.ends - batch.starts)
-    draws = np.array([span.samples + span.drafted for span in spans], np.int32)
+    bounds = np.array([(span.row, span.start, span.end) for span in step.spans], np.int32)
+    spans = Spans(*bounds.T.copy())
+    token_ends = np.cumsum(spans.ends - spans.starts)
+
+    # A span draws at its last token, and at each of its guesses.
+    draws = np.array([span.drafted + 1 if span.samples else 0 for span in step.spans], np.int32)
+    drawing = ranges(token_ends - draws, draws)
+
     scoring: list[int] = []
-    wanted: list[tuple[int, int]] = []
-    for i, span in enumerate(spans):
+    wanted: list[Wanted] = []
+    for index, span in enumerate(step.spans):
         if span.scored:
-            job, last, shift = span.job, span.job.prompt_length - 1, int(ends[i]) - span.end
-            scoring += [shift + at for at in span.scored]
-            wanted += [(job.id, (job.prompt_logprobs if at < last else job.logprobs) or 0) for at in span.scored]
-    forced = [(span.row, *span.forced) for span in spans if span.forced]
-    slots = np.frombuffer(b"".join([span.slots for span in spans]), np.int32)
-    return StepInputs(step.new_rows, forced, batch, slots, step.groups, ranges(ends - draws, draws), scoring, wanted)
+            shift = int(token_ends[index]) - span.end  # from a position to an index
+            scoring += [shift + position for position in span.scored]
+            wanted += _wanted(span, span.scored)
+
+    forced = {span.row: span.forced for span in step.spans if span.forced}
+    slots = np.frombuffer(b"".join([span.slots for span in step.spans]), np.int32)
+    return StepInputs(step.new_rows, forced, spans, slots, step.groups, drawing, scoring, wanted)
+
+
+def _wanted(span: Span, scored: range) -> list[Wanted]:
+    """What each scored position reports. From the prompt's last on, they score forced output."""
+    job = span.job
+    of_prompt = Wanted(job.id, job.prompt_logprobs or 0)
+    of_output = Wanted(job.id, job.logprobs or 0)
+    last = job.prompt_length - 1
+    return [of_prompt if position < last else of_output for position in scored]

@@ -1,90 +1,187 @@
-"""Divides the device's free memory among weights, working space and the KV pool."""
+"""Divides the device's free memory among the weights, a step's working space and the KV pool."""
+
+from dataclasses import dataclass
 
 import torch
 
-from radixlm_kernels.attention.interface import GATHERED_TOKENS
-from radixlm_kernels.attention.plain import QUERY_BLOCK
-
-from ..checkpoint.config import ModelConfig
 from ..common.config import CPU_MEMORY_FRACTION, GPU_MEMORY_FRACTION, EngineConfig
 from ..common.errors import StartupError
 from ..common.messages import Limits
+from ..models.blocks import block_type
+from ..models.blocks.base import Conditions, Needs
+from ..models.specs.model import ModelSpec
 from ..scheduler.speculation import MOST_DRAFTED
 from .logprobs import ROWS_AT_ONCE
 
 MIN_KV_TOKENS = 256
-CUDA_BYTES = 2**30  # kernels that load on first use, cuBLAS's workspaces, and the allocator's slack
+MAX_KV_TOKENS = 2**24
+INDEX_LIMIT = 2**31  # Kernels index a layer's pool, and the tables, with 32 bits.
+
+# The defaults of max_running and step_tokens, with a GPU's attention and with torch's.
+FAST_ROWS = 512
+FAST_STEP_TOKENS = 8192
+PLAIN_ROWS = 64
+PLAIN_STEP_TOKENS = 1024
+
+CUDA_BYTES = 2**30  # kernels that load on first use, cuBLAS's workspaces, the allocator's slack
 GRAPH_BYTES = 2**29  # the graphs' own memory, and FlashInfer's buffers
+CELL_BYTES = 12  # an int32 in the table of tokens, in that of slots, and in FlashInfer's of pages
+FLOAT32 = 4
+SORT_BYTES = 40  # for each logit, the temporaries of a sort or a softmax
 
 
-def plan_memory(
-    config: EngineConfig,
-    model: ModelConfig,
-    dtype: torch.dtype,
-    device: torch.device,
-    fast: bool,
-    free: int,
-    stored_bytes: int = 0,
-) -> Limits:
-    """Runs before the weights load, so that a model that cannot fit is refused at once."""
-    on_gpu = device.type == "cuda"
-    context = model.context_length(config.context_length)
-    context = min(context, config.kv_tokens or context)
-    rows = config.max_running or (512 if fast else 64)
-    step_tokens = config.step_tokens or (_full_step(device) if fast else 1024)
+@dataclass(frozen=True)
+class Costs:
+    """An engine's memory, in bytes."""
 
-    # On a CPU our output head is a packed copy, even where it is tied.
-    copied = model.vocab * model.hidden if model.llama and model.llama.tied and not on_gpu else 0
-    saved = model.layer_parameters * (dtype.itemsize - model.bytes_per_weight(dtype.itemsize, config.quantize))
-    weights = int((model.parameters + copied) * dtype.itemsize - saved)
-    if model.quantization:  # It may have left some matrices as they were.
-        weights = max(weights, stored_bytes)
-    activations = step_tokens * (4 * model.intermediate + 8 * model.hidden) * dtype.itemsize
-    activations *= 1 if model.llama else 2  # transformers keeps more of them, some in float32.
-    # A widened matrix, in a graph and outside; and a copy of long prompts' keys and values.
-    widened = max(4 * model.intermediate, model.vocab) * model.hidden * dtype.itemsize * bool(saved)
-    gathered = 5 * GATHERED_TOKENS * model.kv_heads * model.head_size
-    # Logits: a graph's, a step's and an edited or masked copy; then a sort's or a softmax's temporaries.
-    draws = rows + MOST_DRAFTED * bool(config.speculate)
-    logits = model.vocab * (draws * (2 * dtype.itemsize + 4) + min(draws, ROWS_AT_ONCE) * 40)
-    logits += model.vocab * draws * 2 * dtype.itemsize * (config.tp > 1)  # the ranks' parts, and those joined
-    parts = (2 * step_tokens + 8192) * model.heads * (model.head_size + 2) * 4  # at most, tree attention's partial sums
-    scores = 16 * model.heads * QUERY_BLOCK * (model.capped and not fast)  # for a position, in torch's soft-capping
-    working = activations + logits + CUDA_BYTES * on_gpu + (GRAPH_BYTES + parts + widened + gathered) * fast
-    # For each position: the token, slot and page tables and RoPE's; and torch attention's masks.
-    per_position = 12 * (rows + 1) + 4 * model.head_size + (0 if fast else step_tokens * (dtype.itemsize + 1))
-    per_position += scores
-    per_token = model.kv_values * (1 if config.kv_dtype == "fp8" else dtype.itemsize)
+    weights: int
+    working: int  # for the largest step
+    per_position: int  # of the context
+    per_token: int  # in the KV pool
 
-    usual = GPU_MEMORY_FRACTION if on_gpu else CPU_MEMORY_FRACTION
-    fraction = 1.0 if config.kv_tokens else config.memory_fraction or usual
-    room = int((free - weights - working) * fraction)
-    # The context shrinks to the pool where the pool is the smaller.
-    fits = max((room - context * per_position) // per_token, room // (per_token + per_position))
-    needed = config.kv_tokens or config.context_length or min(context, MIN_KV_TOKENS)
-    if fits < needed:
-        remedy = "Free some memory, or use a smaller model, a 16-bit dtype, or a lower max_running or step_tokens."
-        if fits >= MIN_KV_TOKENS:
-            remedy = f"Set {'kv_tokens' if config.kv_tokens else 'context_length'} to {fits} or less."
-            remedy += " Or raise memory_fraction." if fraction < 1 else ""
-        raise StartupError(
-            f"Too little memory on {device}: {_gib(free)} is free, the weights take {_gib(weights)}, a step "
-            f"{_gib(working)}, and a KV pool of {needed} tokens {_gib(needed * per_token)}. {remedy}"
+    def tokens_that_fit(self, room: int, context: int) -> int:
+        """The largest pool in ``room``. The context shrinks to the pool where that is smaller."""
+        with_whole_context = (room - context * self.per_position) // self.per_token
+        with_shrunk_context = room // (self.per_token + self.per_position)
+        return max(with_whole_context, with_shrunk_context)
+
+
+class MemoryPlanner:
+    """Works from the model's spec alone, so a model that cannot fit is refused before it loads."""
+
+    def __init__(
+        self,
+        config: EngineConfig,
+        model: ModelSpec,
+        dtype: torch.dtype,
+        device: torch.device,
+        gpu_attention: bool,
+    ) -> None:
+        self._config = config
+        self._model = model
+        self._itemsize = dtype.itemsize
+        self._device = device
+        self._on_gpu = device.type == "cuda"
+        self._gpu_attention = gpu_attention
+        if gpu_attention:
+            self._rows = config.max_running or FAST_ROWS
+            self._step_tokens = config.step_tokens or _full_step(device)
+        else:
+            self._rows = config.max_running or PLAIN_ROWS
+            self._step_tokens = config.step_tokens or PLAIN_STEP_TOKENS
+
+    def plan(self, free: int, stored_bytes: int = 0) -> Limits:
+        """Size the pool for ``free`` bytes. ``stored_bytes`` is the size of the checkpoint."""
+        config = self._config
+        context = self._model.context_length(config.context_length)
+        context = min(context, config.kv_tokens or context)
+
+        costs = self._costs(stored_bytes)
+        room = int((free - costs.weights - costs.working) * self._fraction())
+        fits = costs.tokens_that_fit(room, context)
+        needed = config.kv_tokens or config.context_length or min(context, MIN_KV_TOKENS)
+        if fits < needed:
+            raise StartupError(
+                f"Too little memory on {self._device}: {_gib(free)} is free, the weights take "
+                f"{_gib(costs.weights)}, a step {_gib(costs.working)}, and a KV pool of {needed} "
+                f"tokens {_gib(needed * costs.per_token)}. {self._remedy(fits)}"
+            )
+
+        indexable_slots = (INDEX_LIMIT - 1) // self._model.attention.cache.key_size
+        kv_tokens = min(config.kv_tokens or fits, indexable_slots - 1, MAX_KV_TOKENS)
+        context = min(context, kv_tokens)
+        if (self._rows + 1) * context >= INDEX_LIMIT:
+            raise StartupError(
+                f"{self._rows} rows of {context} tokens are too many. "
+                "Lower max_running or context_length."
+            )
+        return Limits(kv_tokens, context, self._rows, self._step_tokens, self._model.vocab)
+
+    def _costs(self, stored_bytes: int) -> Costs:
+        needs = self._needs()
+        kv_itemsize = 1 if self._config.kv_dtype == "fp8" else self._itemsize
+        return Costs(
+            weights=self._weight_bytes(stored_bytes),
+            working=self._working_bytes(needs),
+            per_position=CELL_BYTES * (self._rows + 1) + needs.per_position,
+            per_token=self._model.kv_values * kv_itemsize,
         )
-    # Kernels index a layer's pool, and the tables, with 32 bits.
-    kv_tokens = min(config.kv_tokens or fits, (2**31 - 1) // (model.kv_heads * model.head_size) - 1, 2**24)
-    context = min(context, kv_tokens)
-    if (rows + 1) * context >= 2**31:
-        raise StartupError(f"{rows} rows of {context} tokens are too many. Lower max_running or context_length.")
-    if fast and parts // 4 >= 2**31:
-        raise StartupError(f"A step of {step_tokens} tokens is too large for this model's heads. Lower step_tokens.")
-    return Limits(kv_tokens, context, rows, step_tokens, model.vocab)
+
+    def _needs(self) -> Needs:
+        """What the most demanding layer needs. Layers run in turn, and reuse the memory."""
+        conditions = Conditions(self._step_tokens, self._itemsize, self._gpu_attention)
+        of_layers = []
+        for layer in set(self._model.layers):
+            blocks = [block_type(spec).needs(spec, conditions) for spec in layer.blocks]
+            of_layers.append(Needs.together(blocks))
+        return Needs.largest(of_layers)
+
+    def _weight_bytes(self, stored_bytes: int) -> int:
+        model = self._model
+        parameters = model.parameters
+        if model.decoder and model.decoder.tied and not self._on_gpu:
+            parameters += model.vocab * model.hidden  # On a CPU the output head is a packed copy.
+        weights = int(parameters * self._itemsize - model.layer_parameters * self._bytes_saved())
+        if model.quantization:
+            return max(weights, stored_bytes)  # It may have left some matrices as they were.
+        return weights
+
+    def _bytes_saved(self) -> float:
+        """What quantisation saves on each weight of the layers' matrices."""
+        return self._itemsize - self._model.bytes_per_weight(self._itemsize, self._config.quantize)
+
+    def _working_bytes(self, needs: Needs) -> int:
+        model = self._model
+        working = needs.activations
+        if not model.decoder:
+            working *= 2  # transformers keeps more activations, some in float32.
+        working += self._logit_bytes()
+        if self._on_gpu:
+            working += CUDA_BYTES
+        if self._gpu_attention:
+            working += GRAPH_BYTES + needs.buffers
+        if self._gpu_attention and self._bytes_saved():
+            # A large step widens a quantised matrix first: once in the graphs and once outside.
+            head = model.vocab * model.hidden * self._itemsize
+            working += max(2 * needs.largest_matrix, head)
+        return working
+
+    def _logit_bytes(self) -> int:
+        draws = self._rows + MOST_DRAFTED if self._config.speculate else self._rows
+        copies = 2  # a graph's, and a step's
+        if self._config.tp > 1:
+            copies += 2  # the ranks' shares, and those joined
+        per_draw = copies * self._itemsize + FLOAT32  # The last is an edited or masked copy.
+        sorted_rows = min(draws, ROWS_AT_ONCE)
+        return self._model.vocab * (draws * per_draw + sorted_rows * SORT_BYTES)
+
+    def _fraction(self) -> float:
+        """How much of the memory that is left the pool may take."""
+        if self._config.kv_tokens:
+            return 1.0
+        usual = GPU_MEMORY_FRACTION if self._on_gpu else CPU_MEMORY_FRACTION
+        return self._config.memory_fraction or usual
+
+    def _remedy(self, fits: int) -> str:
+        if fits < MIN_KV_TOKENS:
+            return (
+                "Free some memory, or use a smaller model, a 16-bit dtype, or a lower max_running "
+                "or step_tokens."
+            )
+        option = "kv_tokens" if self._config.kv_tokens else "context_length"
+        remedy = f"Set {option} to {fits} or less."
+        if self._fraction() < 1:
+            remedy += " Or raise memory_fraction."
+        return remedy
 
 
 def _full_step(device: torch.device) -> int:
-    """About 8,192 tokens, such that cuBLAS's tiles of 128 by 256 keep every multiprocessor busy to the last wave."""
+    """About FAST_STEP_TOKENS, rounded so that no multiprocessor idles in a product's last wave.
+
+    cuBLAS works in tiles of 128 by 256.
+    """
     wave: int = 64 * torch.cuda.get_device_properties(device).multi_processor_count
-    return wave * max(round(8192 / wave), 1)
+    return wave * max(round(FAST_STEP_TOKENS / wave), 1)
 
 
 def _gib(size: int) -> str:

@@ -1,4 +1,7 @@
-"""Keeps the ranks in step. Rank 0 sends each plan, and alone draws the tokens, so the ranks cannot drift apart."""
+"""Keeps the ranks in step.
+
+Rank 0 sends the others each step, and alone draws the tokens, so the ranks cannot drift apart.
+"""
 
 import pickle
 from collections.abc import Sequence
@@ -10,28 +13,33 @@ from radixlm_kernels.attention.interface import Groups
 from ..scheduler.step import Masks, Step, StepResult
 from .inputs import StepInputs, step_inputs
 from .ranks import Ranks
-from .runner import Forward, ModelRunner, Sampled
+from .results import Sampled
+from .runner import Forward, ModelRunner
 
 
 class Leader:
-    """Rank 0's runner."""
+    """Rank 0's runner, which has the other ranks run each step too."""
 
     def __init__(self, runner: ModelRunner, ranks: Ranks, followers: Sequence[Connection]) -> None:
-        self._runner, self._ranks, self._followers = runner, ranks, followers
-        self._groups: Groups = ()
+        self._runner = runner
+        self._ranks = ranks
+        self._followers = followers
+        self._sent_groups: Groups = ()
 
     def forward(self, step: Step) -> Forward:
-        plan = step_inputs(step)
-        # Attention knows that the groups have not changed by their identity, which pickling would lose.
-        message = pickle.dumps((plan._replace(groups=()), None if plan.groups is self._groups else plan.groups))
-        self._groups = plan.groups
+        inputs = step_inputs(step)
+        # Groups are sent only when they change. Attention knows unchanged ones by their identity,
+        # which pickling would lose.
+        new_groups = None if inputs.groups is self._sent_groups else inputs.groups
+        self._sent_groups = inputs.groups
+        message = pickle.dumps((inputs._replace(groups=()), new_groups))
         for connection in self._followers:
             connection.send_bytes(message)
-        return self._runner.run(plan)
+        return self._runner.run(inputs)
 
     def sample(self, step: Step, forward: Forward, masks: Masks | None) -> Sampled:
         sampled = self._runner.sample(step, forward, masks)
-        _share_draws(self._runner, self._ranks, forward.plan)
+        _share_draws(self._runner, self._ranks, forward.step)
         return sampled
 
     def is_idle(self) -> bool:
@@ -42,20 +50,24 @@ class Leader:
 
 
 def follow(runner: ModelRunner, ranks: Ranks, leader: Connection) -> None:
-    """Until rank 0 hangs up, which raises EOFError."""
+    """Run each step that rank 0 sends, until it hangs up, which raises EOFError."""
     groups: Groups = ()
     while True:
-        plan, changed = pickle.loads(leader.recv_bytes())
-        groups = groups if changed is None else changed
-        runner.run(plan._replace(groups=groups))
-        _share_draws(runner, ranks, plan)
+        step, new_groups = pickle.loads(leader.recv_bytes())
+        if new_groups is not None:
+            groups = new_groups
+        runner.run(step._replace(groups=groups))
+        _share_draws(runner, ranks, step)
 
 
-def _share_draws(runner: ModelRunner, ranks: Ranks, plan: StepInputs) -> None:
-    """From rank 0's table of tokens to the others', without a visit to the host."""
-    if len(plan.drawing):
-        table = runner.tokens.view(-1)
-        cells = upload(plan.cells(runner.limits.context_length)[plan.drawing] + 1, runner.device)
-        ranks.broadcast(drawn := table.index_select(0, cells))
-        if ranks.rank:
-            table[cells] = drawn
+def _share_draws(runner: ModelRunner, ranks: Ranks, step: StepInputs) -> None:
+    """Copy the drawn tokens from rank 0's table to the others', without a visit to the host."""
+    if not len(step.drawing):
+        return
+    tables = runner.tables
+    drawing_cells = tables.cells(step.spans)[step.drawing]
+    drawn_cells = upload(drawing_cells + 1, runner.device)
+    drawn = tables.flat_tokens.index_select(0, drawn_cells)
+    ranks.broadcast(drawn)
+    if ranks.rank > 0:
+        tables.flat_tokens[drawn_cells] = drawn

@@ -1,148 +1,124 @@
 """What a worker process does from its first message to its last."""
 
 import gc
-import os
 import threading
-import time
 import traceback
-from contextlib import suppress
-from multiprocessing.connection import Connection, wait
-from typing import NoReturn
+from collections.abc import Callable
+from multiprocessing.connection import Connection
 
 import msgspec
 import torch
 
 from ..common.errors import StartupError
-from ..common.messages import (
-    Abort,
-    Failed,
-    FromCore,
-    Progress,
-    Query,
-    Release,
-    Reply,
-    Submit,
-    ToCore,
-)
-from ..common.processes import STALL_SECONDS, TICK_SECONDS, exit_cause
-from ..scheduler.loop import StepLoop
+from ..common.messages import Abort, Progress, Query, Release, Reply, Submit, ToCore
 from .device import measure_device
+from .link import Link
 from .parallel import follow
 from .profiler import Profiler
-from .ranks import Follower, spawn_followers
-from .runner import ModelRunner
+from .ranks import spawn_followers
 from .start import Start
-from .startup import start_core, start_rank
+from .startup import Core, Rank, start_core
+from .watchers import watch_device, watch_followers
 
 LEASE_CHECK_SECONDS = 1  # An idle core still takes a step so often, in which leases expire.
-SLOWEST_FLOPS = 5e12  # A step may take this long beyond STALL_SECONDS. Any GPU that torch supports is faster.
-
-
-class Link:
-    """To the process that started this one. Any thread may send."""
-
-    def __init__(self, connection: Connection) -> None:
-        self.connection, self._lock = connection, threading.Lock()
-
-    def send(self, message: FromCore) -> None:
-        with self._lock:
-            self.connection.send_bytes(msgspec.msgpack.encode(message))
-
-    def fail(self, cause: str) -> NoReturn:
-        """The main thread may be stuck in the device or in a collective, so nothing is unwound."""
-        with suppress(OSError):
-            self.send(Failed(cause))
-        os._exit(1)
+LAST_WORDS_SECONDS = 1  # how long to wait for a rank's own account of a failure
 
 
 def run(connection: Connection) -> None:
-    link, watcher = Link(connection), None
+    """Serve as the core or as another rank. Whatever ends it is sent as a `Failed`."""
+    link = Link(connection)
+    followers_watcher = None
     try:
         start = msgspec.msgpack.decode(connection.recv_bytes(), type=Start)
         with torch.inference_mode():
-            if start.rank:
-                runner, ranks, _ = start_rank(start)
-                assert ranks is not None
-                gc.freeze()
-                follow(runner, ranks, connection)
-            if followers := spawn_followers(start):
-                (watcher := threading.Thread(target=_watch_followers, args=(link, followers), daemon=True)).start()
-            core, runner, ready = start_core(start, [follower.connection for follower in followers])
-            if runner.device.type == "cuda":
-                threading.Thread(target=watch_device, args=(link, runner), daemon=True).start()
-            gc.freeze()  # A full collection over torch's objects would stall the GPU for many steps.
-            link.send(ready)
-            _serve(link, core, runner)
+            if start.rank > 0:
+                _serve_as_follower(start, connection)
+            followers = spawn_followers(start)
+            if followers:
+                followers_watcher = _in_thread(watch_followers, link, followers)
+            core = start_core(start, [follower.connection for follower in followers])
+            if core.runner.device.type == "cuda":
+                _in_thread(watch_device, link, core.runner)
+            gc.freeze()  # A full collection over torch's objects would stall the GPU for long.
+            link.send(core.ready)
+            CoreService(link, core).serve()
     except StartupError as error:
         link.fail(str(error))
     except Exception as error:
-        if watcher:
-            watcher.join(1)  # If a rank has died, this error is only the echo of that.
+        if followers_watcher:
+            # If a rank has died, this error is only the echo of that.
+            followers_watcher.join(LAST_WORDS_SECONDS)
         if not isinstance(error, EOFError | ConnectionError):
             traceback.print_exc()
         link.fail(f"The core process failed with {type(error).__name__}: {error}")
 
 
-def _watch_followers(link: Link, followers: list[Follower]) -> None:
-    """A follower says nothing but its last words."""
-    ready = wait([follower.connection for follower in followers])
-    rank, process, connection = next(follower for follower in followers if follower.connection in ready)
-    try:
-        cause = msgspec.msgpack.decode(connection.recv_bytes(), type=Failed).cause
-    except (EOFError, OSError):
-        cause = exit_cause(process)
-    link.fail(f"Rank {rank}: {cause}")
+def _serve_as_follower(start: Start, leader: Connection) -> None:
+    rank = Rank(start)
+    runner, _ = rank.load()
+    assert rank.ranks is not None
+    gc.freeze()
+    follow(runner, rank.ranks, leader)
 
 
-def watch_device(link: Link, runner: ModelRunner) -> None:
-    """A thread that waits for a hung GPU spins, so from outside it looks busy."""
-    last, seconds = None, 0.0
-    with suppress(RuntimeError):  # A CUDA error, which the main thread will report.
+def _in_thread(watch: Callable[..., None], *arguments: object) -> threading.Thread:
+    thread = threading.Thread(target=watch, args=arguments, daemon=True)
+    thread.start()
+    return thread
+
+
+class CoreService:
+    """The core's main loop: take the frontend's messages, run a step, send the news."""
+
+    def __init__(self, link: Link, core: Core) -> None:
+        self._link = link
+        self._loop = core.loop
+        self._runner = core.runner
+        self._profiler = Profiler(core.runner.device)
+
+    def serve(self) -> None:
+        """Run until the frontend hangs up, which raises EOFError."""
+        connection = self._link.connection
+        loop = self._loop
+        decoder = msgspec.msgpack.Decoder(list[ToCore])
+        reported = loop.scheduler.stats()
         while True:
-            time.sleep(TICK_SECONDS)
-            plans = runner.latest
-            last, seconds = plans, seconds + TICK_SECONDS if plans is last and not runner.is_idle() else 0
-            overdue = seconds - STALL_SECONDS
-            if overdue > 0 and overdue * SLOWEST_FLOPS >= sum(plan.flops(runner.model.config) for plan in plans):
-                link.fail(f"The GPU has stalled: it has not ended a step in {seconds:g} s.")
+            # One list of messages a step, so that a flood cannot stall the running requests.
+            if connection.poll(0 if loop.busy else LEASE_CHECK_SECONDS):
+                for message in decoder.decode(connection.recv_bytes()):
+                    self._handle(message)
+            updates = loop.step()
+            stats = loop.scheduler.stats()
+            if updates or stats != reported:
+                self._link.send(Progress(updates, stats))
+                reported = stats
 
+    def _handle(self, message: ToCore) -> None:
+        match message:
+            case Submit(jobs, grammars):
+                for job in jobs:
+                    self._loop.add(job, grammars[job.grammar] if job.grammar else None)
+            case Abort(ids):
+                for job_id in ids:
+                    self._loop.abort(job_id)
+            case Release(leases):
+                self._loop.scheduler.end_leases(leases)
+            case Query():
+                try:
+                    reply = Reply(message.id, self._answer(message))
+                except (RuntimeError, OSError) as error:
+                    reply = Reply(message.id, error=str(error))
+                self._link.send(reply)
 
-def _serve(link: Link, core: StepLoop, runner: ModelRunner) -> None:
-    decoder, profiler, scheduler = msgspec.msgpack.Decoder(list[ToCore]), Profiler(runner.device), core.scheduler
-    reported = scheduler.stats()
-    while True:
-        # One message a step at most, so that a flood of them cannot stall the requests that are running.
-        if link.connection.poll(0 if core.busy else LEASE_CHECK_SECONDS):
-            for message in decoder.decode(link.connection.recv_bytes()):
-                match message:
-                    case Submit(jobs, grammars):
-                        for job in jobs:
-                            core.add(job, job.grammar and grammars[job.grammar])
-                    case Abort(ids):
-                        for job_id in ids:
-                            core.abort(job_id)
-                    case Release(leases):
-                        scheduler.end_leases(leases)
-                    case Query():
-                        link.send(_answer(message, core, runner, profiler))
-        updates, stats = core.step(), scheduler.stats()
-        if updates or stats != reported:
-            link.send(Progress(updates, stats))
-            reported = stats
-
-
-def _answer(call: Query, core: StepLoop, runner: ModelRunner, profiler: Profiler) -> Reply:
-    value: object = None
-    try:
-        match call.command:
+    def _answer(self, query: Query) -> object:
+        match query.command:
             case "flush_cache":
-                value = core.scheduler.flush()
-            case "start_profile":
-                profiler.start()
-            case "stop_profile":
-                profiler.stop(call.argument)
+                return self._loop.scheduler.flush()
             case "measure_device":
-                value = measure_device(runner.model.kernels.linear, runner.model.dtype, runner.device)
-    except (RuntimeError, OSError) as error:
-        return Reply(call.id, error=str(error))
-    return Reply(call.id, value)
+                model = self._runner.model
+                return measure_device(model.kernels.linear, model.dtype, model.device)
+            case "start_profile":
+                self._profiler.start()
+            case "stop_profile":
+                self._profiler.stop(query.argument)
+        return None

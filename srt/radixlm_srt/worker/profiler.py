@@ -8,7 +8,9 @@ from torch.profiler import ProfilerActivity, profile
 
 class Profiler:
     def __init__(self, device: torch.device) -> None:
-        self._activities = [ProfilerActivity.CPU] + [ProfilerActivity.CUDA] * (device.type == "cuda")
+        self._activities = [ProfilerActivity.CPU]
+        if device.type == "cuda":
+            self._activities.append(ProfilerActivity.CUDA)
         self._profile: profile | None = None
 
     def start(self) -> None:
@@ -20,7 +22,8 @@ class Profiler:
     def stop(self, path: str) -> None:
         if self._profile is None:
             raise RuntimeError("No profile is being recorded")
-        recorded, self._profile = self._profile, None
+        recorded = self._profile
+        self._profile = None
         recorded.stop()
         recorded.export_chrome_trace(path)
         if not Path(path).is_file():  # The exporter only logs a failure.

@@ -16,21 +16,29 @@ from torch import Tensor
 from ..common.processes import spawn_worker
 from .start import Start
 
-ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch has renamed it
+# Newer versions of torch have it under the first name.
+ALL_GATHER = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 
 
 class Follower(NamedTuple):
+    """A rank other than 0, as the core sees it."""
+
     rank: int
     process: "Popen[bytes]"
     connection: Connection
 
 
 def spawn_followers(start: Start) -> list[Follower]:
-    """Ranks 1 and up. They share this process's group, so that one signal ends them all."""
-    followers = [Follower(rank, *spawn_worker(own_session=False)) for rank in range(1, start.config.tp)]
-    config = replace(start.config, quiet=True)
-    for rank, _, connection in followers:
-        connection.send_bytes(msgspec.msgpack.encode(msgspec.structs.replace(start, config=config, rank=rank)))
+    """Start ranks 1 and up. They share this process's group, so that one signal ends them all."""
+    followers = []
+    for rank in range(1, start.config.tp):
+        process, connection = spawn_worker(own_session=False)
+        followers.append(Follower(rank, process, connection))
+    # A send may block until its rank has loaded torch, so all are spawned first.
+    quiet = replace(start.config, quiet=True)
+    for follower in followers:
+        own_start = msgspec.structs.replace(start, config=quiet, rank=follower.rank)
+        follower.connection.send_bytes(msgspec.msgpack.encode(own_start))
     return followers
 
 
@@ -38,10 +46,13 @@ class Ranks:
     """This process's place among the ranks. Each must make the same calls, in the same order."""
 
     def __init__(self, rank: int, size: int, device: torch.device, rendezvous: Path) -> None:
-        self.rank, self.size = rank, size
-        for backend in ("GLOO", "NCCL"):  # Ranks are on one machine, and their sockets take any caller.
-            os.environ.setdefault(f"{backend}_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        self.rank = rank
+        self.size = size
         self.backend = "nccl" if device.type == "cuda" else "gloo"
+        # Keep to the loopback: ranks are on one machine, and their sockets take any caller.
+        loopback = "lo0" if sys.platform == "darwin" else "lo"
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", loopback)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)
         dist.init_process_group(self.backend, f"file://{rendezvous}", rank=rank, world_size=size)
 
     def sum(self, x: Tensor) -> None:
@@ -49,11 +60,12 @@ class Ranks:
 
     def join(self, x: Tensor) -> Tensor:
         """Every rank's columns, side by side."""
-        parts = x.new_empty(self.size, *x.shape)
-        ALL_GATHER(parts.flatten(0, 1), x)
-        return parts.transpose(0, 1).flatten(1)
+        shares = x.new_empty(self.size, *x.shape)
+        ALL_GATHER(shares.flatten(0, 1), x)
+        return shares.transpose(0, 1).flatten(1)
 
     def broadcast(self, x: Tensor) -> None:
+        """Replace ``x`` by rank 0's."""
         dist.broadcast(x, 0)
 
     def exchange(self, value: Any) -> list[Any]:

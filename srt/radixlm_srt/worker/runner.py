@@ -1,6 +1,5 @@
 """Runs the scheduler's steps on the device. Nothing but `wait` blocks on it."""
 
-from array import array
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,192 +7,184 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm_kernels.arrays import Ints, ranges, staged, upload
+from radixlm_kernels.arrays import Ints, upload
 from radixlm_kernels.attention.interface import LONG_SPAN, Attention, Groups, Spans
 from radixlm_kernels.attention.plain import TorchAttention
 
 from ..common.messages import Limits
-from ..common.outputs import Logprob
-from ..models.base import Model
-from ..scheduler.kv_cache import PADDING_SLOT
-from ..scheduler.step import Masks, Step, StepResult
-from .graphs import WIDE_SIZES, Graph, Graphs, graph_sizes
+from ..models.base import Model, Places
+from ..scheduler.step import Masks, Span, Step, StepResult
+from .graphs import Buffers, Graph, Graphs, capture, graph_outputs
 from .inputs import StepInputs, attention_flops, step_inputs
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
+from .results import Sampled
 from .sampler import sample
+from .tables import Tables, TokenInputs
 
-WIDE_GRAPH_FLOPS = 2**44  # A GPU takes about as long over this as an eager step takes to launch.
-# In a graph, tree attention takes long spans too. It is slower at them than FlashInfer, which shows past this.
+# In a graph, tree attention takes long spans too. It is slower at them than FlashInfer, which
+# shows past this much work.
 GRAPH_ATTENTION_FLOPS = 2**43
 
 
 class Forward(NamedTuple):
-    plan: StepInputs
+    """A forward pass that has been queued."""
+
+    step: StepInputs
     logits: Tensor | None  # a row for each draw
-    known_scores: list[Scores]
-
-
-class Sampled(NamedTuple):
-    job_ids: list[int]
-    tokens: Tensor | None
-    scores: list[Scores]
-    known_scores: list[Scores]
-    done: torch.cuda.Event | None
+    known_scores: list[Scores]  # of tokens that were known before the step
 
 
 class ModelRunner:
+    """Owns the KV pool and the tables. Steps run eagerly until `capture_graphs` is called."""
+
     def __init__(self, model: Model, limits: Limits, kv_dtype: torch.dtype, share: bool) -> None:
-        config, dtype, device = model.config, model.dtype, model.device
-        self.model, self.limits, self.device, self._share = model, limits, device, share
-        self.kv = torch.empty(
-            config.layers, 2, limits.kv_tokens + 1, config.kv_heads, config.head_size, dtype=kv_dtype, device=device
-        )
-        # A request keeps one row of each while it runs. The last row is the graphs' padding.
-        self.tokens = torch.zeros(limits.max_running + 1, limits.context_length, dtype=torch.int32, device=device)
-        self.slots = torch.zeros_like(self.tokens)
-        self.graphs = Graphs()
-        self.attention: Attention = TorchAttention(dtype, self.slots, share)
+        """With ``share``, attention reads a prefix once for all the rows that have it."""
+        self.model = model
+        self.limits = limits
+        self.device = model.device
+        pool_shape = model.spec.pool_shape(limits.kv_tokens + 1)  # with the padding's slot
+        self.kv = torch.empty(pool_shape, dtype=kv_dtype, device=self.device)
+        self.tables = Tables(limits, self.device)
+        self.graphs = Graphs([], mixed=False)
+        self.attention: Attention = TorchAttention(model.dtype, self.tables.slots, share)
         self.latest: tuple[StepInputs, ...] = ()  # the steps that the device may still be running
-        self._mixed_graphs = False
-        self._stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
-
-    def capture_graphs(self, attention_for: Callable[[int], Attention], mixed: bool, quiet: bool) -> None:
-        """With ``mixed``, the attentions take spans of any length; otherwise only those of one token."""
-
-        def run(inputs: Tensor, attention: Attention, output: Tensor) -> None:
-            hidden = self.hidden(inputs, attention)
-            if len(output) > most:
-                output.copy_(hidden)
-            else:
-                self.model.logits(hidden, output)
-
-        self._mixed_graphs, most, config = mixed, self.limits.max_running, self.model.config
-        widest = min(WIDE_GRAPH_FLOPS // (2 * config.layer_parameters), self.limits.step_tokens) if mixed else 0
-        wide = [tokens for tokens in WIDE_SIZES if most < tokens <= widest]
-        logits = self.kv.new_empty(most, config.vocab, dtype=self.model.dtype)
-        hidden = logits.new_empty(max(wide, default=0), config.hidden)
-        outputs = [logits[:tokens] for tokens in graph_sizes(most)] + [hidden[:tokens] for tokens in wide]
-        self.graphs.capture(outputs, attention_for, self.padding, run, quiet)
-
-    def padding(self, tokens: int, attention: Attention) -> Tensor:
-        """Plan a step of nothing but padding, and return its inputs."""
-        inputs, nothing = self.tokens.new_empty(3, tokens), np.empty(0, np.int32)
-        self._prepare(Spans(nothing, nothing, nothing), (), nothing, inputs, attention)
-        return inputs
+        self._share = share
+        self._stream = None
+        if self.device.type == "cuda":
+            self._stream = torch.cuda.current_stream(self.device)
 
     def forward(self, step: Step) -> Forward:
         return self.run(step_inputs(step))
 
-    def run(self, plan: StepInputs) -> Forward:
-        self.latest = (*self.latest[-1:], plan)
-        for new in plan.new_rows:
-            self._fill(self.tokens[new.row], new.tokens)
-            self._fill(self.slots[new.row], new.cached_slots)
-        if plan.forced:
-            self._write_forced(plan.forced)
+    def run(self, step: StepInputs) -> Forward:
+        """Queue a step's forward pass: from a graph if one suits it, and otherwise eagerly."""
+        self.latest = (*self.latest[-1:], step)
+        for new_row in step.new_rows:
+            self.tables.start_row(new_row)
+        if step.forced:
+            self.tables.write_forced(step.forced)
 
-        batch, slots, groups = plan.batch, plan.slots, plan.groups if self._share else ()
-        if graph := self._graph_for(batch, len(slots)):
-            inputs = graph.inputs
-            self._prepare(batch, groups, slots, inputs, graph.attention)
-            graph.captured.replay()
-            output, has_logits = graph.output, graph.tokens <= self.limits.max_running
-            if has_logits and len(plan.drawing) == len(slots) and not plan.scoring:
-                return Forward(plan, output[: len(slots)], [])
-        else:
-            inputs = self.tokens.new_empty(3, len(slots))
-            self._prepare(batch, groups, slots, inputs, self.attention)
-            output, has_logits = self.hidden(inputs, self.attention), False
-
-        def logits_at(at: Tensor) -> Tensor:
-            return output[at] if has_logits else self.model.logits(output[at])
-
-        logits = logits_at(upload(plan.drawing, self.device)) if len(plan.drawing) else None
-        scores = []
-        for first in range(0, len(plan.scoring), ROWS_AT_ONCE):
-            part = slice(first, first + ROWS_AT_ONCE)
-            at = upload(np.array(plan.scoring[part]), self.device)
-            scores.append(score(logits_at(at), self.tokens.view(-1)[inputs[0][at] + 1], plan.wanted[part]))
-        return Forward(plan, logits, scores)
-
-    def _graph_for(self, batch: Spans, tokens: int) -> Graph | None:
-        graph = self.graphs.find(tokens)
-        if graph is None or tokens == len(batch.rows):
-            return graph
-        suits = self._mixed_graphs and attention_flops(batch, self.model.config, LONG_SPAN) < GRAPH_ATTENTION_FLOPS
-        return graph if suits else None
-
-    def _fill(self, row: Tensor, values: "array[int]") -> None:
-        if values:
-            row[: len(values)].copy_(staged(np.frombuffer(values, np.int32), self.device), non_blocking=True)
-
-    def _write_forced(self, runs: "list[tuple[int, int, array[int]]]") -> None:
-        """Each is a row, a position and the tokens from there on. One copy takes them all."""
-        width = self.limits.context_length
-        starts, lengths = np.array([(row * width + at, len(tokens)) for row, at, tokens in runs], np.int32).T
-        values = np.frombuffer(b"".join([tokens for _, _, tokens in runs]), np.int32)
-        cells, tokens = upload(np.stack([ranges(starts, lengths), values]), self.device)
-        self.tokens.view(-1)[cells] = tokens
-
-    def _prepare(self, batch: Spans, groups: Groups, slots: Ints, inputs: Tensor, attention: Attention) -> None:
-        """Fill ``inputs`` with each token's cell in the tables, position and slot, then padding; and plan attention."""
-        lengths, count, width = batch.ends - batch.starts, len(slots), self.limits.context_length
-        columns = np.empty(inputs.shape, np.int32)
-        columns[1:, :count] = ranges(batch.starts, lengths), slots
-        columns[0, :count] = (batch.rows * width).repeat(lengths) + columns[1, :count]
-        columns[:, count:] = [[self.limits.max_running * width], [0], [PADDING_SLOT]]
-        inputs.copy_(staged(columns, self.device), non_blocking=True)
-        if attention.plan_reads_table:
-            self.slots.view(-1)[inputs[0]] = inputs[2]
-        attention.plan(batch, groups, inputs.shape[1])
-
-    def hidden(self, inputs: Tensor, attention: Attention) -> Tensor:
-        cells, positions, slots = inputs
-        if not attention.plan_reads_table:  # Here it is part of the graph, and costs the host nothing.
-            self.slots.view(-1)[cells] = slots
-        tokens = self.tokens.view(-1).index_select(0, cells)
-        return self.model.forward(tokens, positions, slots, self.kv, attention)
+        graph = self._graph_for(step)
+        buffers = self._run_eagerly(step) if graph is None else self._replay(graph, step)
+        return Forward(step, self._draw_logits(step, buffers), self._score_known(step, buffers))
 
     def sample(self, step: Step, forward: Forward, masks: Masks | None) -> Sampled:
-        spans = [span for span in step.spans if span.samples]
-        if any(span.drafted for span in spans):
-            spans = [span._replace(end=span.end - back) for span in spans for back in range(span.drafted, -1, -1)]
+        """Queue the draws, and the copy of the step's results to the host."""
+        draws = _draws(step)
+        tokens = None
         scores: list[Scores] = []
-        tokens = done = None
         if forward.logits is not None:
-            picked, scores = sample(spans, forward.logits, self.tokens, masks, self.model.kernels)
+            kernels = self.model.kernels
+            picked, scores = sample(draws, forward.logits, self.tables.tokens, masks, kernels)
             tokens = to_host(picked)
-        if self._stream is not None:
-            done = self._stream.record_event()
-        return Sampled([span.job.id for span in spans], tokens, scores, forward.known_scores, done)
+        done = None if self._stream is None else self._stream.record_event()
+        job_ids = [span.job.id for span in draws]
+        return Sampled(job_ids, tokens, scores, forward.known_scores, done)
 
     def is_idle(self) -> bool:
         return self._stream is not None and self._stream.query()
 
     def wait(self, sampled: Sampled) -> StepResult:
-        if sampled.done is not None:
-            sampled.done.synchronize()
-        tokens = [] if sampled.tokens is None else sampled.tokens.tolist()
-        known: dict[int, list[Logprob]] = {}
-        for scores in sampled.known_scores:
-            for job_id, logprob in scores.read():
-                known.setdefault(job_id, []).append(logprob)
-        logprobs = [pair for scores in sampled.scores for pair in scores.read()]
-        result = StepResult(dict(zip(sampled.job_ids, tokens, strict=True)), dict(logprobs), known)
-        return result if len(result.tokens) == len(tokens) else _with_drafts(sampled.job_ids, tokens, logprobs, known)
+        return sampled.wait()
+
+    def hidden(self, inputs: TokenInputs, attention: Attention) -> Tensor:
+        """Run the model's layers over a step that has been planned."""
+        if not attention.plan_reads_table:
+            self.tables.write_slots(inputs)  # Here it is part of a graph, and free to the host.
+        tokens = self.tables.flat_tokens.index_select(0, inputs.cells)
+        places = Places(inputs.positions, inputs.slots, attention)
+        return self.model.forward(tokens, places, self.kv)
+
+    def plan_padding(self, tokens: int, attention: Attention) -> TokenInputs:
+        """Plan a step of nothing but padding, and return its inputs."""
+        inputs = self.tables.new_inputs(tokens)
+        nothing = np.empty(0, np.int32)
+        self._plan(inputs, attention, Spans(nothing, nothing, nothing), nothing, groups=())
+        return inputs
+
+    def capture_graphs(
+        self, attention_for: Callable[[int], Attention], mixed: bool, quiet: bool
+    ) -> None:
+        """Capture a graph of each size. ``mixed`` says that they take spans of any length."""
+
+        def prepare(output: Tensor) -> Buffers:
+            tokens = len(output)
+            attention = attention_for(tokens)
+            inputs = self.plan_padding(tokens, attention)
+            return Buffers(inputs, attention, output, has_logits=tokens <= self.limits.max_running)
+
+        def run(buffers: Buffers) -> None:
+            hidden = self.hidden(buffers.inputs, buffers.attention)
+            if buffers.has_logits:
+                self.model.logits(hidden, buffers.output)
+            else:
+                buffers.output.copy_(hidden)
+
+        outputs = graph_outputs(self.model, self.limits, mixed)
+        self.graphs = Graphs(capture(outputs, prepare, run, quiet), mixed)
+
+    def _graph_for(self, step: StepInputs) -> Graph | None:
+        tokens = len(step.slots)
+        graph = self.graphs.find(tokens)
+        only_decodes = tokens == len(step.spans.rows)
+        if graph is None or only_decodes:
+            return graph
+        if not self.graphs.mixed:
+            return None
+        long_work = attention_flops(step.spans, self.model.spec, shortest=LONG_SPAN)
+        return graph if long_work < GRAPH_ATTENTION_FLOPS else None
+
+    def _replay(self, graph: Graph, step: StepInputs) -> Buffers:
+        buffers = graph.buffers
+        self._plan(buffers.inputs, buffers.attention, step.spans, step.slots, step.groups)
+        graph.replay()
+        return buffers
+
+    def _run_eagerly(self, step: StepInputs) -> Buffers:
+        inputs = self.tables.new_inputs(len(step.slots))
+        self._plan(inputs, self.attention, step.spans, step.slots, step.groups)
+        hidden = self.hidden(inputs, self.attention)
+        return Buffers(inputs, self.attention, hidden, has_logits=False)
+
+    def _plan(
+        self, inputs: TokenInputs, attention: Attention, spans: Spans, slots: Ints, groups: Groups
+    ) -> None:
+        """Tell the device where the step's tokens stand, and have attention plan its work."""
+        self.tables.fill_inputs(inputs, spans, slots)
+        if attention.plan_reads_table:
+            self.tables.write_slots(inputs)
+        attention.plan(spans, groups if self._share else (), len(inputs.cells))
+
+    def _draw_logits(self, step: StepInputs, buffers: Buffers) -> Tensor | None:
+        draws = len(step.drawing)
+        if not draws:
+            return None
+        if buffers.has_logits and draws == len(step.slots):
+            return buffers.output[:draws]  # Every token draws, as in most steps, so none is copied.
+        return self._logits_at(upload(step.drawing, self.device), buffers)
+
+    def _score_known(self, step: StepInputs, buffers: Buffers) -> list[Scores]:
+        """Score the known token after each scoring one, a bounded number at a time."""
+        scores = []
+        for first in range(0, len(step.scoring), ROWS_AT_ONCE):
+            some = slice(first, first + ROWS_AT_ONCE)
+            indices = upload(np.array(step.scoring[some]), self.device)
+            next_tokens = self.tables.flat_tokens[buffers.inputs.cells[indices] + 1]
+            scores.append(score(self._logits_at(indices, buffers), next_tokens, step.wanted[some]))
+        return scores
+
+    def _logits_at(self, indices: Tensor, buffers: Buffers) -> Tensor:
+        chosen = buffers.output[indices]
+        return chosen if buffers.has_logits else self.model.logits(chosen)
 
 
-def _with_drafts(
-    job_ids: list[int], tokens: list[int], logprobs: list[tuple[int, Logprob]], known: dict[int, list[Logprob]]
-) -> StepResult:
-    """Some jobs have several draws, in order."""
-    result, scored, unread = StepResult({}, {}, known, {}), dict(logprobs), iter(logprobs)
-    for job_id, token in zip(job_ids, tokens, strict=True):
-        logprob = next(unread)[1] if job_id in scored else None
-        if job_id in result.tokens:
-            result.after_drafts.setdefault(job_id, []).append((token, logprob))
-            continue
-        result.tokens[job_id] = token
-        if logprob:
-            result.logprobs[job_id] = logprob
-    return result
+def _draws(step: Step) -> list[Span]:
+    """For each of the step's draws, a span that ends where the drawn token goes."""
+    spans = [span for span in step.spans if span.samples]
+    if not any(span.drafted for span in spans):
+        return spans
+    draws = []
+    for span in spans:
+        first_end = span.end - span.drafted
+        draws += [span._replace(end=end) for end in range(first_end, span.end + 1)]
+    return draws

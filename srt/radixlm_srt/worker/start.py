@@ -2,16 +2,16 @@
 
 import msgspec
 
-from ..checkpoint.config import ModelConfig
 from ..common.config import EngineConfig
+from ..models.specs.model import ModelSpec
 
 
 class Start(msgspec.Struct):
     config: EngineConfig
-    model: ModelConfig
+    model: ModelSpec
     folder: str
-    weights: list[str]
+    weights: list[str]  # the checkpoint's files, or none for random weights
     tokenizer_folder: str
     eos_ids: frozenset[int]
     rank: int = 0
-    rendezvous: str = ""  # a folder in which the ranks find one another, which lasts until they are ready
+    rendezvous: str = ""  # a folder in which the ranks find one another, until they are ready

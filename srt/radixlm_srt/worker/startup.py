@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
@@ -16,91 +17,155 @@ from ..common.messages import Limits, Ready
 from ..grammar.compiler import Compiler
 from ..grammar.vocabulary import load_vocabulary
 from ..models.base import Model
-from ..models.llama import Llama
-from ..models.sharding import ShardedLlama
-from ..models.weights import open_weights
+from ..models.decoder import Decoder
+from ..models.loader import Loader
+from ..models.sharding import ShardedDecoder, ShardLoader
+from ..models.weights.open import open_weights
 from ..scheduler.loop import StepLoop
 from ..text.tokenizer import Tokenizer
 from .device import choose_device, choose_dtype, choose_kv_dtype, device_name, free_memory
-from .memory import plan_memory
+from .gpu_setup import GpuSetup, KernelReport
+from .memory import MemoryPlanner
 from .parallel import Leader
 from .ranks import Ranks
 from .runner import ModelRunner
 from .start import Start
-from .warm_up import load_and_compile, run_worst_case
+from .warm_up import warm_up
 
 
-def start_core(start: Start, followers: Sequence[Connection] = ()) -> tuple[StepLoop, ModelRunner, Ready]:
-    vocabulary = load_vocabulary(Tokenizer(Path(start.tokenizer_folder)), start.model.vocab, start.eos_ids)
-    runner, ranks, ready = start_rank(start)
-    leader = Leader(runner, ranks, followers) if ranks else runner
+class Core(NamedTuple):
+    loop: StepLoop
+    runner: ModelRunner
+    ready: Ready  # what the frontend is told
+
+
+def start_core(start: Start, followers: Sequence[Connection] = ()) -> Core:
+    """Load rank 0, and put the scheduler's loop over it."""
+    tokenizer = Tokenizer(Path(start.tokenizer_folder))
+    vocabulary = load_vocabulary(tokenizer, start.model.vocab, start.eos_ids)
+    rank = Rank(start)
+    runner, ready = rank.load()
+    leader = Leader(runner, rank.ranks, followers) if rank.ranks else runner
     if runner.device.type == "cuda":
         with _explaining_shortage(runner.device, ready.limits):
-            run_worst_case(runner, leader)
-    return StepLoop(leader, ready.limits, start.config, Compiler(vocabulary)), runner, ready
+            warm_up(runner, leader)
+    loop = StepLoop(leader, ready.limits, start.config, Compiler(vocabulary))
+    return Core(loop, runner, ready)
 
 
-def start_rank(start: Start) -> tuple[ModelRunner, Ranks | None, Ready]:
-    """What every rank does alike."""
-    config = start.config
-    shape, device = start.model.shard(config.tp), choose_device(config.device, start.rank, config.tp)
-    ranks = Ranks(start.rank, config.tp, device, Path(start.rendezvous, "store")) if config.tp > 1 else None
-    dtype = choose_dtype(config.dtype, shape.stored_dtype, device)
-    heads = Heads(shape.heads, shape.kv_heads, shape.head_size)
-    kernels = choose_kernels(heads, dtype, device, config.fused_linear)
-    kv_dtype = choose_kv_dtype(config.kv_dtype, dtype, device)
-    stored_bytes = sum(map(os.path.getsize, start.weights)) // config.tp
-    free = _least_free(ranks, device) if ranks else free_memory(device)
-    limits = plan_memory(config, shape, dtype, device, kernels.gpu_attention, free, stored_bytes)
+class Rank:
+    """The start that every rank makes alike: first its choices, and then `load`."""
 
-    def load() -> ModelRunner:
-        model = _load_model(start, ranks, kernels, limits, dtype, device)
-        free_memory(device)  # Returns the loader's temporaries to the driver, before the pool asks for them.
-        return ModelRunner(model, limits, kv_dtype, config.tree_attention)
+    def __init__(self, start: Start) -> None:
+        config = start.config
+        self._start = start
+        self._spec = start.model.shard(config.tp)
+        self._device = choose_device(config.device, start.rank, config.tp)
+        self.ranks: Ranks | None = None
+        if config.tp > 1:
+            rendezvous = Path(start.rendezvous, "store")
+            self.ranks = Ranks(start.rank, config.tp, self._device, rendezvous)
 
-    with _explaining_shortage(device, limits):
-        if kernels.gpu_attention:
-            plain = not shape.capped and not any(shape.windows_within(limits.context_length))
-            runner, names, warning = load_and_compile(load, heads, dtype, device, plain, config)
-        else:
-            runner, names, warning = load(), {"attention": "torch"}, kernels.warning
-    names |= {"norm, RoPE, activation": kernels.name, "sampling": kernels.name} | runner.model.names
-    if ranks:
-        _check_alike(ranks, "kernels", names)
-    dtype_name = str(dtype).removeprefix("torch.")
-    ready = Ready(
-        limits, str(device), device_name(device), dtype_name, dtype.itemsize, kv_dtype.itemsize, names, warning
-    )
-    return runner, ranks, ready
+        attention = self._spec.attention
+        self._heads = Heads(attention.heads, attention.kv_heads, attention.head_size)
+        self._dtype = choose_dtype(config.dtype, self._spec.stored_dtype, self._device)
+        self._kernels: Kernels = choose_kernels(
+            self._heads, self._dtype, self._device, config.fused_linear
+        )
+        self._kv_dtype = choose_kv_dtype(config.kv_dtype, self._dtype, self._device)
+        self._limits = self._plan_memory()
 
+    def load(self) -> tuple[ModelRunner, Ready]:
+        """Load the weights, allocate the pool, and compile the kernels."""
+        with _explaining_shortage(self._device, self._limits):
+            if self._kernels.gpu_attention:
+                runner, report = self._load_fast()
+            else:
+                runner = self._load_runner()
+                report = KernelReport({"attention": "torch"}, self._kernels.warning)
 
-def _load_model(
-    start: Start, ranks: Ranks | None, kernels: Kernels, limits: Limits, dtype: torch.dtype, device: torch.device
-) -> Model:
-    config, shape = start.config, start.model
-    if not shape.llama:
-        from ..models.transformers_model import load_with_transformers
+        names = {
+            **report.names,
+            "norm, RoPE, activation": self._kernels.name,
+            "sampling": self._kernels.name,
+            **runner.model.kernel_names,
+        }
+        self._check_alike("kernels", names)
+        ready = Ready(
+            limits=self._limits,
+            device=str(self._device),
+            device_name=device_name(self._device),
+            dtype=str(self._dtype).removeprefix("torch."),
+            itemsize=self._dtype.itemsize,
+            kv_itemsize=self._kv_dtype.itemsize,
+            kernels=names,
+            warning=report.warning,
+        )
+        return runner, ready
 
-        return load_with_transformers(shape, start.folder, config, kernels, dtype, device)
-    with open_weights(shape, start.weights, dtype, device, bool(config.quantize), config.quiet) as weights:
-        if ranks:
-            return ShardedLlama(shape, kernels, weights, limits.context_length, ranks)
-        return Llama(shape, kernels, weights, limits.context_length)
+    def _plan_memory(self) -> Limits:
+        config = self._start.config
+        gpu_attention = self._kernels.gpu_attention
+        planner = MemoryPlanner(config, self._spec, self._dtype, self._device, gpu_attention)
+        stored_bytes = sum(map(os.path.getsize, self._start.weights)) // config.tp
+        return planner.plan(self._free_memory(), stored_bytes)
 
+    def _free_memory(self) -> int:
+        """What the rank with the least has free, since the ranks' pools must be of one size."""
+        if not self.ranks:
+            return free_memory(self._device)
+        # This first collective also has NCCL take its own memory before the rest is counted.
+        self._check_alike("devices", device_name(self._device))
+        free: int = min(self.ranks.exchange(free_memory(self._device)))
+        return free // self.ranks.size if self._device.type == "cpu" else free
 
-def _least_free(ranks: Ranks, device: torch.device) -> int:
-    """The ranks' pools must be of one size."""
-    _check_alike(ranks, "devices", device_name(device))  # NCCL takes its own memory at this first collective.
-    free: int = min(ranks.exchange(free_memory(device)))
-    return free // ranks.size if device.type == "cpu" else free
+    def _load_fast(self) -> tuple[ModelRunner, KernelReport]:
+        plain = self._spec.has_plain_attention(self._limits.context_length)
+        setup = GpuSetup(self._start.config, self._heads, self._dtype, self._device, plain)
+        runner = self._load_runner()  # FlashInfer builds meanwhile.
+        return runner, setup.equip(runner)
 
+    def _load_runner(self) -> ModelRunner:
+        model = self._load_model()
+        free_memory(self._device)  # The driver gets the loader's temporaries back for the pool.
+        share = self._start.config.tree_attention
+        return ModelRunner(model, self._limits, self._kv_dtype, share)
 
-def _check_alike(ranks: Ranks, what: str, own: object) -> None:
-    """Ranks that differ would pad their steps differently, and their collectives would not match."""
-    first, *others = ranks.exchange(own)
-    for rank, other in enumerate(others, 1):
-        if other != first:
-            raise StartupError(f"tp needs the same {what} on all ranks. Rank 0 has {first}, and rank {rank} {other}.")
+    def _load_model(self) -> Model:
+        config = self._start.config
+        spec = self._start.model  # of the whole model, which the loader cuts
+        kernels = self._kernels
+        if not spec.decoder:
+            from ..models.bridge.load import load_with_transformers  # It takes seconds to import.
+
+            folder = self._start.folder
+            return load_with_transformers(spec, folder, config, kernels, self._dtype, self._device)
+
+        context_length = self._limits.context_length
+        with open_weights(
+            spec,
+            self._start.weights,
+            self._dtype,
+            self._device,
+            quantize=bool(config.quantize),
+            quiet=config.quiet,
+        ) as weights:
+            if self.ranks:
+                loader = ShardLoader(spec, weights, kernels, context_length, self.ranks)
+                return ShardedDecoder(loader)
+            return Decoder(Loader(spec, weights, kernels, context_length))
+
+    def _check_alike(self, what: str, own: object) -> None:
+        """Refuse ranks that differ: they would pad steps differently, and their sums would hang."""
+        if not self.ranks:
+            return
+        first, *others = self.ranks.exchange(own)
+        for rank, other in enumerate(others, 1):
+            if other != first:
+                raise StartupError(
+                    f"tp needs the same {what} on all ranks. "
+                    f"Rank 0 has {first}, and rank {rank} {other}."
+                )
 
 
 @contextmanager
@@ -108,7 +173,8 @@ def _explaining_shortage(device: torch.device, limits: Limits) -> Iterator[None]
     try:
         yield
     except torch.OutOfMemoryError as error:
+        cause, _, _ = str(error).partition(". If")  # The rest is advice on torch's allocator.
         raise StartupError(
-            f"{device} ran out of memory with a KV pool of {limits.kv_tokens} tokens. Lower kv_tokens, "
-            f"memory_fraction, max_running or step_tokens. ({str(error).partition('. If')[0]})"
+            f"{device} ran out of memory with a KV pool of {limits.kv_tokens} tokens. "
+            f"Lower kv_tokens, memory_fraction, max_running or step_tokens. ({cause})"
         ) from error

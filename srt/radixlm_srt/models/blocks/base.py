@@ -29,6 +29,17 @@ class Needs(NamedTuple):
     buffers: int = 0  # that its kernels keep
     per_position: int = 0  # for each position of the context
 
+    @staticmethod
+    def together(blocks: list["Needs"]) -> "Needs":
+        """What a layer of these blocks needs."""
+        total = Needs(*map(sum, zip(*blocks, strict=True)))
+        return total._replace(largest_matrix=max(block.largest_matrix for block in blocks))
+
+    @staticmethod
+    def largest(layers: list["Needs"]) -> "Needs":
+        """The most that any of these layers needs, of each kind."""
+        return Needs(*map(max, zip(*layers, strict=True)))
+
 
 class Block(ABC, Generic[Spec]):
     """Norms the residual stream, computes something from it, and adds that back."""

@@ -61,6 +61,11 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         """The numbers in one token's queries, over all layers."""
         return sum(layer.mixer.heads * layer.mixer.head_size for layer in self.layers)
 
+    def has_plain_attention(self, context_length: int) -> bool:
+        """Whether no layer soft-caps its scores, or has a window that a request could outgrow."""
+        mixers = [layer.mixer for layer in self.layers]
+        return not any(mixer.capped or mixer.window_within(context_length) for mixer in mixers)
+
     def pool_shape(self, slots: int) -> tuple[int, ...]:
         """The shape of a KV pool: by layer, keys or values, slot, and head."""
         cache = self.attention.cache

@@ -1,0 +1,81 @@
+"""The device's two tables, which give each running request's tokens and KV slots by position."""
+
+from array import array
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from radixlm_kernels.arrays import Ints, ranges, staged, upload
+from radixlm_kernels.attention.interface import Spans
+
+from ..common.messages import Limits
+from ..scheduler.kv_cache import PADDING_SLOT
+from ..scheduler.step import ForcedRun, NewRow
+
+
+class TokenInputs(NamedTuple):
+    """Three numbers for each token of a step, on the device."""
+
+    packed: Tensor  # The others are its rows, so that one copy fills them all.
+    cells: Tensor  # the token's index in a flat table
+    positions: Tensor
+    slots: Tensor
+
+
+class Tables:
+    """A request keeps one row of each table while it runs. The last row is the graphs' padding.
+
+    A drawn token goes straight into its row, so the next step needs nothing from the host.
+    """
+
+    def __init__(self, limits: Limits, device: torch.device) -> None:
+        self._device = device
+        self._width = limits.context_length
+        self._padding_cell = limits.max_running * self._width
+        shape = (limits.max_running + 1, self._width)
+        self.tokens = torch.zeros(shape, dtype=torch.int32, device=device)
+        self.slots = torch.zeros_like(self.tokens)
+        # The same memory, indexed by cell.
+        self.flat_tokens = self.tokens.view(-1)
+        self.flat_slots = self.slots.view(-1)
+
+    def start_row(self, new: NewRow) -> None:
+        self._fill(self.tokens[new.row], new.tokens)
+        self._fill(self.slots[new.row], new.cached_slots)
+
+    def write_forced(self, runs: dict[int, ForcedRun]) -> None:
+        """Write each row's run of tokens. One copy takes them all."""
+        starts = np.array([row * self._width + run.start for row, run in runs.items()], np.int32)
+        lengths = np.array([len(run.tokens) for run in runs.values()], np.int32)
+        values = np.frombuffer(b"".join([run.tokens for run in runs.values()]), np.int32)
+        cells, tokens = upload(np.stack([ranges(starts, lengths), values]), self._device)
+        self.flat_tokens[cells] = tokens
+
+    def cells(self, spans: Spans) -> Ints:
+        """The cell of each of the spans' tokens."""
+        return ranges(spans.rows * self._width + spans.starts, spans.ends - spans.starts)
+
+    def new_inputs(self, tokens: int) -> TokenInputs:
+        packed = self.tokens.new_empty(3, tokens)
+        return TokenInputs(packed, *packed)
+
+    def fill_inputs(self, inputs: TokenInputs, spans: Spans, slots: Ints) -> None:
+        """Queue the copy of the spans' tokens to ``inputs``, with padding after them."""
+        lengths = spans.ends - spans.starts
+        positions = ranges(spans.starts, lengths)
+        cells = (spans.rows * self._width).repeat(lengths) + positions
+        count = len(slots)
+        packed = np.empty(inputs.packed.shape, np.int32)
+        packed[:, :count] = (cells, positions, slots)
+        packed[:, count:] = ([self._padding_cell], [0], [PADDING_SLOT])
+        inputs.packed.copy_(staged(packed, self._device), non_blocking=True)
+
+    def write_slots(self, inputs: TokenInputs) -> None:
+        self.flat_slots[inputs.cells] = inputs.slots
+
+    def _fill(self, row: Tensor, values: "array[int]") -> None:
+        if values:
+            source = staged(np.frombuffer(values, np.int32), self._device)
+            row[: len(values)].copy_(source, non_blocking=True)
