@@ -1,4 +1,7 @@
-"""From a request's bytes to a typed body. Null means absent; a known field works or is refused."""
+"""Turns a request's bytes into a typed body.
+
+Null means absent. A known field works or is refused, and an unknown one is logged and ignored.
+"""
 
 import codecs
 import logging
@@ -10,17 +13,31 @@ import msgspec
 import orjson
 
 from ..common.errors import RequestError
+from .errors import UNSUPPORTED
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_NESTING = 64
-MAX_BRACKETS = 2**19
+MAX_BRACKETS = 2**19  # Building more objects than this holds the GIL for long.
 MAX_LOGGED_FIELDS = 256
+MAX_LOGGED_NAME = 80  # characters
+EXACT_FLOATS_BELOW = 2**53
+CONTAINERS = frozenset({dict, list})
 
 logger = logging.getLogger("radixlm")
 
+# For `Body.REFUSED`: a field that is refused whatever its value.
+ALWAYS = ()
+
+
+def unless(*harmless: object) -> tuple[object, ...]:
+    """For `Body.REFUSED`: a field that is accepted with these values, which ask for nothing."""
+    return harmless
+
 
 class Body(msgspec.Struct, kw_only=True):
-    # Fields that would change the answer and are not implemented, with the values that ask for nothing.
+    """The base of every request's body. A subclass declares the fields that work."""
+
+    # Fields that would change the answer, and are not implemented.
     REFUSED: ClassVar[Mapping[str, tuple[object, ...]]] = {}
     # Fields that cannot change the answer.
     INERT: ClassVar[tuple[str, ...]] = ()
@@ -30,7 +47,8 @@ B = TypeVar("B", bound=Body)
 
 
 def parse_json(data: bytes) -> dict[str, Any]:
-    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:  # Building that many objects holds the GIL for long.
+    """Parse a JSON object, within the limits on its number of containers and their depth."""
+    if data.count(b"[") + data.count(b"{") > MAX_BRACKETS:
         raise RequestError(f"The request has more than {MAX_BRACKETS} opening brackets")
     try:
         value = orjson.loads(data.removeprefix(codecs.BOM_UTF8))
@@ -38,45 +56,75 @@ def parse_json(data: bytes) -> dict[str, Any]:
         raise RequestError(f"The request is not valid JSON: {error}") from None
     if not isinstance(value, dict):
         raise RequestError("The request must be a JSON object")
+    _check_nesting(value)
+    return value
+
+
+def _check_nesting(value: dict[str, Any]) -> None:
     level: list[Any] = [value]
     for _ in range(MAX_NESTING):
-        members = [each.values() if isinstance(each, dict) else each for each in level]
-        # Testing the types first passes quickly over a long list of token ids.
-        level = [x for each in members if {dict, list} & set(map(type, each)) for x in each if type(x) in (dict, list)]
+        level = _containers_inside(level)
         if not level:
-            return value
+            return
     raise RequestError(f"The request is nested more than {MAX_NESTING} levels deep")
 
 
+def _containers_inside(containers: list[Any]) -> list[Any]:
+    inside = []
+    for container in containers:
+        members = container.values() if isinstance(container, dict) else container
+        # Testing the types first passes quickly over a long list of token ids.
+        if not CONTAINERS.isdisjoint(map(type, members)):
+            inside += [member for member in members if type(member) in CONTAINERS]
+    return inside
+
+
 class BodyReader:
+    """Makes bodies from parsed JSON, and logs each unknown field once."""
+
     def __init__(self) -> None:
         self._logged: set[str] = set()
 
     def read(self, fields: Mapping[str, Any], kind: type[B], prefix: str = "") -> B:
+        """Check ``fields`` against ``kind``. In an error, ``prefix`` goes before a field's name."""
         given = {}
         for name, value in fields.items():
             if value is None or name in kind.INERT:
                 continue
             if name in kind.__struct_fields__:
-                given[name] = (
-                    int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-                )
+                given[name] = _int_if_whole(value)
             elif name not in kind.REFUSED:
                 self._log_unknown(prefix + name)
             elif value not in kind.REFUSED[name]:
                 message = f"{prefix}{name} is not supported by this server: leave it out"
-                raise RequestError(message, prefix + name, "unsupported_parameter")
+                raise RequestError(message, prefix + name, UNSUPPORTED)
         try:
             return msgspec.convert(given, kind, str_keys=True)
         except msgspec.ValidationError as error:
-            problem, _, path = str(error).partition(" - at ")
-            if missing := re.fullmatch(r"Object missing required field `(\w+)`", str(error)):
-                raise RequestError(f"{prefix}{missing[1]} is required", prefix + missing[1]) from None
-            param = prefix + path.partition("$.")[2].rstrip("`").removesuffix("[...]")
-            raise RequestError(f"{param}: {problem}", param) from None
+            raise _request_error(error, prefix) from None
 
     def _log_unknown(self, name: str) -> None:
-        name = name[:80]
+        name = name[:MAX_LOGGED_NAME]
         if name not in self._logged and len(self._logged) < MAX_LOGGED_FIELDS:
             self._logged.add(name)
             logger.warning("Ignoring the unknown request field %r", name)
+
+
+def _int_if_whole(value: object) -> object:
+    """Make 5 of 5.0, so that it can stand where an integer is wanted."""
+    if isinstance(value, float) and value.is_integer() and abs(value) < EXACT_FLOATS_BELOW:
+        return int(value)
+    return value
+
+
+def _request_error(error: msgspec.ValidationError, prefix: str) -> RequestError:
+    """Reword msgspec's error, and take the field's name from it."""
+    missing = re.fullmatch(r"Object missing required field `(?P<name>\w+)`", str(error))
+    if missing:
+        param = prefix + missing["name"]
+        return RequestError(f"{param} is required", param)
+    # The others read like: Expected `int`, got `str` - at `$.stop_token_ids[0]`
+    problem, _, place = str(error).partition(" - at ")
+    _, _, path = place.rstrip("`").partition("$.")
+    param = prefix + path.removesuffix("[...]")  # That stands for a key of a mapping.
+    return RequestError(f"{param}: {problem}", param)

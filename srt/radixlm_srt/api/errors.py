@@ -4,33 +4,50 @@ from typing import Any
 
 from ..common.errors import EngineError, RequestError
 
+UNSUPPORTED = "unsupported_parameter"  # OpenAI's error code
+
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+    """A failure, with the HTTP status that reports it."""
+
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
         super().__init__(message)
-        self.status, self.param, self.code = status, param, code
+        self.status = status
+        self.param = param
+        self.code = code
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
+        """Give any exception its status."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, RequestError):
             return cls(400, str(error), error.param, error.code)
-        return cls(503 if isinstance(error, EngineError) else 500, str(error))
+        if isinstance(error, EngineError):
+            return cls(503, str(error))
+        return cls(500, str(error))
 
     def body(self) -> dict[str, Any]:
-        kind = (
-            "server_error"
-            if self.status >= 500
-            else "rate_limit_error"
-            if self.status == 429
-            else "invalid_request_error"
-        )
-        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+        error = {"message": str(self), "type": self._type(), "param": self.param, "code": self.code}
+        return {"error": error}
 
     def headers(self) -> dict[str, str]:
-        return {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(self.status, {})
+        if self.status == 401:
+            return {"WWW-Authenticate": "Bearer"}
+        if self.status == 429:
+            return {"Retry-After": "1"}
+        return {}
+
+    def _type(self) -> str:
+        if self.status >= 500:
+            return "server_error"
+        if self.status == 429:
+            return "rate_limit_error"
+        return "invalid_request_error"
 
 
 def queue_full() -> ApiError:
-    return ApiError(429, "The server's queue is full. Try again shortly.", code="rate_limit_exceeded")
+    message = "The server's queue is full. Try again shortly."
+    return ApiError(429, message, code="rate_limit_exceeded")

@@ -10,8 +10,8 @@ from .openai.bodies import DetokenizeBody, TokenizeBody
 from .openai.tools import tool_schemas
 from .service import Json, Service, check_batch_size, prompt_batch
 
-MAX_CHARACTERS = 2**21
-MAX_IDS = 2**20
+MAX_CHARACTERS = 2**21  # to tokenise in one request
+MAX_IDS = 2**20  # to detokenise in one request
 
 
 def package_version() -> str:
@@ -22,8 +22,15 @@ def package_version() -> str:
 
 
 def model_card(service: Service, created: int) -> Json:
-    card = {"id": service.model_name, "object": "model", "created": created, "owned_by": "radixlm"}
-    return card | {"root": service.frontend.config.model, "max_model_len": service.frontend.limits.context_length}
+    """The model's entry in /v1/models."""
+    return {
+        "id": service.model_name,
+        "object": "model",
+        "created": created,
+        "owned_by": "radixlm",
+        "root": service.frontend.config.model,
+        "max_model_len": service.frontend.limits.context_length,
+    }
 
 
 def model_info(service: Service) -> Json:
@@ -38,7 +45,8 @@ def model_info(service: Service) -> Json:
 
 
 def server_info(service: Service) -> Json:
-    ready = service.frontend.core.ready
+    core = service.frontend.core
+    ready = core.ready
     return model_info(service) | {
         "version": package_version(),
         "device": ready.device,
@@ -47,38 +55,60 @@ def server_info(service: Service) -> Json:
         "context_length": ready.limits.context_length,
         "max_total_num_tokens": ready.limits.kv_tokens,
         "max_running_requests": ready.limits.max_running,
-        "stats": msgspec.structs.asdict(service.frontend.core.stats),
+        "stats": msgspec.structs.asdict(core.stats),
     }
 
 
 def tokenize(service: Service, fields: Json) -> Json:
-    body, frontend = service.read(fields, TokenizeBody), service.frontend
+    """Answer POST /tokenize, for one text, a list of texts, or a conversation."""
+    body = service.read(fields, TokenizeBody)
     service.check_model(body.model)
-    if body.messages is not None and body.prompt is None:
-        tool_schemas(body.tools)
-        options = (body.continue_final_message, body.add_generation_prompt, body.chat_template_kwargs, body.tools)
-        texts = [frontend.template.render(body.messages, *options)]
-    elif body.prompt is not None and body.messages is None:
-        texts = [body.prompt] if isinstance(body.prompt, str) else body.prompt
-    else:
-        raise RequestError("Give either prompt or messages", "prompt")
+    texts = _texts_to_tokenize(service, body)
     check_batch_size(len(texts), "prompt")
     if sum(map(len, texts)) > MAX_CHARACTERS:
-        raise RequestError(f"At most {MAX_CHARACTERS} characters can be tokenised in one request", "prompt")
-    special = body.messages is None if body.add_special_tokens is None else body.add_special_tokens
-    ids, limit = frontend.tokenizer.encode(texts, special), frontend.limits.context_length
+        message = f"At most {MAX_CHARACTERS} characters can be tokenised in one request"
+        raise RequestError(message, "prompt")
+
+    add_special_tokens = body.add_special_tokens
+    if add_special_tokens is None:
+        add_special_tokens = body.messages is None  # A chat template writes its own.
+    batch = service.frontend.tokenizer.encode(texts, add_special_tokens)
+
+    limit = service.frontend.limits.context_length
     if isinstance(body.prompt, list):
-        return {"tokens": ids, "count": [len(own) for own in ids], "max_model_len": limit}
-    return {"tokens": ids[0], "count": len(ids[0]), "max_model_len": limit}
+        return {"tokens": batch, "count": [len(ids) for ids in batch], "max_model_len": limit}
+    (ids,) = batch
+    return {"tokens": ids, "count": len(ids), "max_model_len": limit}
+
+
+def _texts_to_tokenize(service: Service, body: TokenizeBody) -> list[str]:
+    if body.prompt is not None and body.messages is None:
+        return [body.prompt] if isinstance(body.prompt, str) else body.prompt
+    if body.messages is not None and body.prompt is None:
+        tool_schemas(body.tools)  # only to check them
+        text = service.frontend.template.render(
+            body.messages,
+            body.continue_final_message,
+            body.add_generation_prompt,
+            body.chat_template_kwargs,
+            body.tools,
+        )
+        return [text]
+    raise RequestError("Give either prompt or messages", "prompt")
 
 
 def detokenize(service: Service, fields: Json) -> Json:
-    body, frontend = service.read(fields, DetokenizeBody), service.frontend
+    """Answer POST /detokenize, for one list of ids or several."""
+    body = service.read(fields, DetokenizeBody)
     service.check_model(body.model)
     batch, single = prompt_batch(body.tokens, "tokens")
     if sum(map(len, batch)) > MAX_IDS:
         raise RequestError(f"At most {MAX_IDS} ids can be detokenised in one request", "tokens")
-    decode, vocab = frontend.tokenizer.decode, frontend.model.vocab
-    texts = [decode(check_ids(ids, vocab, "tokens"), body.skip_special_tokens) for ids in batch]
+
+    frontend = service.frontend
+    texts = []
+    for given in batch:
+        ids = check_ids(given, frontend.model.vocab, "tokens")
+        texts.append(frontend.tokenizer.decode(ids, body.skip_special_tokens))
     text = texts[0] if single else texts
     return {"prompt": text, "text": text}  # vLLM's name, and SGLang's

@@ -1,4 +1,8 @@
-"""What the routes of every API share, apart from HTTP. `radixlm batch` runs on it too."""
+"""What the routes of every API share, apart from HTTP. `radixlm batch` runs on it too.
+
+A route that generates is a function from a `Service` and a request's fields to a `Prepared`.
+Its caller submits the choices, and hands their outputs to the writer.
+"""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -16,7 +20,8 @@ from .body import BodyReader
 from .errors import ApiError
 
 MAX_CHOICES_PER_REQUEST = 2048  # prompts times n
-MAX_TOKENS_PER_REQUEST = 2**21  # in all its choices' prompts; a scored token's alternatives count too
+# In all its choices' prompts. A scored token's alternatives count too.
+MAX_TOKENS_PER_REQUEST = 2**21
 
 Json = dict[str, Any]
 
@@ -24,11 +29,14 @@ Json = dict[str, Any]
 class Writer(Protocol):
     """Puts one request's outputs into its API's shapes."""
 
-    def whole(self, outputs: list[Output]) -> Json | list[Json]: ...
+    def whole(self, outputs: list[Output]) -> Json | list[Json]:
+        """The reply to a request that is not streamed."""
 
-    def events(self, output: Output) -> list[Json]: ...
+    def events(self, output: Output) -> list[Json]:
+        """The events for one part of a stream."""
 
-    def last_events(self) -> list[Json]: ...
+    def last_events(self) -> list[Json]:
+        """The events that follow a stream's last part."""
 
 
 class Prepared(NamedTuple):
@@ -40,6 +48,8 @@ class Prepared(NamedTuple):
 
 
 class Service:
+    """A frontend as the APIs see it: under a model's name, and with limits on one request."""
+
     def __init__(self, frontend: Frontend, model_name: str | None) -> None:
         self.frontend = frontend
         self.model_name = model_name or frontend.config.model
@@ -48,8 +58,11 @@ class Service:
     def check_model(self, name: str) -> None:
         # SGLang's documentation has its users send "default".
         if name not in (self.model_name, "default", ""):
-            message = f"The model {name!r:.200} does not exist. --served-model-name is {self.model_name!r}."
-            raise ApiError(404, message, "model", "model_not_found")
+            message = (
+                f"The model {name!r:.200} does not exist. "
+                f"--served-model-name is {self.model_name!r}."
+            )
+            raise ApiError(404, message, param="model", code="model_not_found")
 
     def prepare(
         self,
@@ -58,40 +71,58 @@ class Service:
         tools: Tools | None = None,
         hints: Hints | None = None,
     ) -> list[Choice]:
-        """A few kilobytes with a large n could otherwise ask for a reply of gigabytes."""
-        size = sum(len(p) * own.n * (1 + (own.prompt_logprobs or 0)) for p, own in zip(prompts, params, strict=True))
+        """Validate a request and make its choices, unless it is too large.
+
+        A few kilobytes with a large n could otherwise ask for a reply of gigabytes.
+        """
+        size = 0
+        for prompt, own in zip(prompts, params, strict=True):
+            alternatives = own.prompt_logprobs or 0
+            size += len(prompt) * own.n * (1 + alternatives)
         if size > MAX_TOKENS_PER_REQUEST:
             raise RequestError(
-                f"Prompt tokens times n, with their logprobs' alternatives, come to {size}. The most in one "
-                f"request is {MAX_TOKENS_PER_REQUEST}: split it.",
+                f"Prompt tokens times n, with their logprobs' alternatives, come to {size}. "
+                f"The most in one request is {MAX_TOKENS_PER_REQUEST}: split it.",
                 "prompt",
             )
         return self.frontend.prepare(prompts, params, tools, hints)
 
 
-def prompt_batch(prompt: str | list[Any], name: str) -> tuple[Sequence[Prompt], bool]:
-    """The prompts in a field that takes one or many, and whether it held just one."""
-    kinds = {int} if isinstance(prompt, str) else set(map(type, prompt))
+class PromptBatch(NamedTuple):
+    prompts: Sequence[Prompt]
+    single: bool  # The field held one prompt, not a list of them.
+
+
+def prompt_batch(value: str | list[Any], name: str) -> PromptBatch:
+    """Read a field that takes one prompt or a list of them, each as text or as token ids."""
+    if isinstance(value, str):
+        return PromptBatch([value], single=True)
+    kinds = set(map(type, value))
     if len(kinds) > 1:
         raise RequestError(f"{name} must be text, token ids, or a list of one of those kinds", name)
-    return (prompt, False) if kinds - {int} else ([prompt], True)
+    if kinds <= {int}:
+        return PromptBatch([value], single=True)
+    return PromptBatch(value, single=False)
 
 
 def check_batch_size(choices: int, name: str) -> None:
     if choices > MAX_CHOICES_PER_REQUEST:
-        raise RequestError(
-            f"Prompts times n is {choices}, and the most in one request is {MAX_CHOICES_PER_REQUEST}", name
-        )
+        limit = f"the most in one request is {MAX_CHOICES_PER_REQUEST}"
+        raise RequestError(f"Prompts times n is {choices}, and {limit}", name)
 
 
 @contextmanager
 def wire_names(names: Mapping[str, str]) -> Iterator[None]:
-    """Make errors name a field as the client sent it, where the runtime calls it something else."""
+    """Make errors name a field as the client sent it. ``names`` maps our names to the client's."""
     try:
         yield
     except RequestError as error:
         message = str(error)
         for ours, theirs in names.items():
-            # A name like "prompt" or "regex" is also a word: it stands for the field only at the start.
-            message = re.sub(rf"\b{ours}\b" if "_" in ours else rf"^{ours}\b", theirs, message)
-        raise RequestError(message, names.get(error.param or "", error.param), error.code) from None
+            # A name like "prompt" or "regex" is also a word: it is the field only at the start.
+            pattern = rf"\b{ours}\b" if "_" in ours else rf"^{ours}\b"
+            message = re.sub(pattern, theirs, message)
+        param = error.param
+        if param in names:
+            param = names[param]
+        raise RequestError(message, param, error.code) from None

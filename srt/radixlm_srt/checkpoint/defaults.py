@@ -8,28 +8,51 @@ from ..common.errors import RequestError, StartupError
 from ..common.params import SamplingParams
 from .hub import read_json
 
-NEUTRAL = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+# The sampling fields that a model may set, with the values that leave its distribution as it is.
+NEUTRAL: dict[str, Any] = {
+    "temperature": 1.0,
+    "top_k": 0,
+    "top_p": 1.0,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+}
 
 
 @dataclass(frozen=True)
 class ModelDefaults:
+    """What a request takes from the model."""
+
     vocab: int
     eos_ids: frozenset[int]
-    sampling: dict[str, Any]
+    sampling: dict[str, Any]  # a value for each field in NEUTRAL
 
 
 def read_defaults(folder: Path, vocab: int, tokenizer_eos: int | None) -> ModelDefaults:
     path = folder / "generation_config.json"
     generation = read_json(path)
+    config = read_json(folder / "config.json")
+
     # Chat models often name one end token in one file and a second in another.
     eos_ids: set[int] = set()
-    for ids in (generation.get("eos_token_id"), read_json(folder / "config.json").get("eos_token_id"), tokenizer_eos):
-        eos_ids.update(i for i in (ids if isinstance(ids, list) else [ids]) if isinstance(i, int) and 0 <= i < vocab)
-    sampling = NEUTRAL | {name: generation[name] for name in NEUTRAL if generation.get(name) is not None}
-    if generation.get("do_sample") is False:
-        sampling["temperature"] = 0.0
+    for named in (generation.get("eos_token_id"), config.get("eos_token_id"), tokenizer_eos):
+        eos_ids.update(_valid_ids(named, vocab))
+
+    sampling = _sampling(generation)
     try:
-        SamplingParams(**sampling)  # type: ignore[arg-type]
+        SamplingParams(**sampling)
     except RequestError as error:
         raise StartupError(f"In {path}, {error}. Repair it.") from error
     return ModelDefaults(vocab, frozenset(eos_ids), sampling)
+
+
+def _valid_ids(named: object, vocab: int) -> list[int]:
+    """The token ids in a value that may hold one, a list of them, or none."""
+    tokens = named if isinstance(named, list) else [named]
+    return [token for token in tokens if isinstance(token, int) and 0 <= token < vocab]
+
+
+def _sampling(generation: dict[str, Any]) -> dict[str, Any]:
+    given = {name: generation[name] for name in NEUTRAL if generation.get(name) is not None}
+    if generation.get("do_sample") is False:
+        given["temperature"] = 0.0
+    return NEUTRAL | given

@@ -1,9 +1,12 @@
-"""An engine's settings. Both processes read the same frozen object."""
+"""An engine's settings. The frontend and the core read the same frozen object."""
 
 import re
-from dataclasses import dataclass, fields
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 from .errors import StartupError
+from .fields import check_fields
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 LONGEST_DRAFT = 64
@@ -11,60 +14,82 @@ GPU_MEMORY_FRACTION = 0.95
 CPU_MEMORY_FRACTION = 0.3  # Its memory is shared with everything else that the user runs.
 
 
+@dataclass(frozen=True)
+class MustBe:
+    """A check of one setting: what it must be in words, and the test of that."""
+
+    wanted: str
+    holds: Callable[[Any], bool]
+
+    def __call__(self, value: object, name: str) -> object:
+        if not self.holds(value):
+            raise StartupError(f"{name} must be {self.wanted}, not {value!r}")
+        return value
+
+
+def _one_of(*values: str | None) -> MustBe:
+    spellings = [repr(value) for value in values]
+    wanted = " or ".join(spellings) if len(values) == 2 else f"one of {', '.join(spellings)}"
+    return MustBe(wanted, lambda value: value in values)
+
+
+# Types are compared exactly, so that True is no number.
+STRING = MustBe("a string", lambda value: type(value) is str)
+BOOLEAN = MustBe("True or False", lambda value: type(value) is bool)
+POSITIVE = MustBe("a positive integer", lambda value: type(value) is int and value >= 1)
+SIZE = MustBe(
+    "a positive integer under 2**31",
+    lambda value: type(value) is int and 1 <= value < 2**31,
+)
+DRAFT_LENGTH = MustBe(
+    f"an integer from 0 to {LONGEST_DRAFT}",
+    lambda value: type(value) is int and 0 <= value <= LONGEST_DRAFT,
+)
+FRACTION = MustBe(
+    "a float over 0 and at most 1",
+    lambda value: type(value) in (int, float) and 0 < value <= 1,
+)
+SECONDS = MustBe(
+    "a number from 0 to 2**31",
+    lambda value: type(value) in (int, float) and 0 <= value < 2**31,
+)
+DEVICE = MustBe(
+    "'auto', 'cpu', 'cuda' or 'cuda:N'",
+    lambda value: re.fullmatch(r"auto|cpu|cuda(:\d+)?", value) is not None,
+)
+
+
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
-    """docs/engine.md describes each field. None means chosen from the device and the model."""
+    """An engine's options, as docs/engine.md describes them.
 
-    model: str
-    tokenizer: str | None = None
-    chat_template: str | None = None
-    device: str = "auto"
-    tp: int = 1
-    dtype: str = "auto"
-    quantize: str | None = None
-    kv_dtype: str = "auto"
-    kv_tokens: int | None = None
-    context_length: int | None = None
-    memory_fraction: float | None = None
-    max_running: int | None = None
-    step_tokens: int | None = None
-    lease_seconds: float = 300
-    speculate: int = 0
-    trust_remote_code: bool = False
-    random_weights: bool = False
-    overlap: bool = True
-    prefix_cache: bool = True
-    cuda_graphs: bool = True
-    tree_attention: bool = True
-    fused_linear: bool = True
-    jump_forward: bool = True
-    quiet: bool = False
+    None means that the value is chosen from the device and the model.
+    """
+
+    model: Annotated[str, STRING]
+    tokenizer: Annotated[str | None, STRING] = None
+    chat_template: Annotated[str | None, STRING] = None
+    device: Annotated[str, STRING, DEVICE] = "auto"
+    tp: Annotated[int, POSITIVE] = 1
+    dtype: Annotated[str, STRING, _one_of(*DTYPES)] = "auto"
+    quantize: Annotated[str | None, _one_of("fp8", None)] = None
+    kv_dtype: Annotated[str, _one_of("auto", "fp8")] = "auto"
+    kv_tokens: Annotated[int | None, SIZE] = None
+    context_length: Annotated[int | None, SIZE] = None
+    memory_fraction: Annotated[float | None, FRACTION] = None
+    max_running: Annotated[int | None, SIZE] = None
+    step_tokens: Annotated[int | None, SIZE] = None
+    lease_seconds: Annotated[float, SECONDS] = 300
+    speculate: Annotated[int, DRAFT_LENGTH] = 0
+    trust_remote_code: Annotated[bool, BOOLEAN] = False
+    random_weights: Annotated[bool, BOOLEAN] = False
+    overlap: Annotated[bool, BOOLEAN] = True
+    prefix_cache: Annotated[bool, BOOLEAN] = True
+    cuda_graphs: Annotated[bool, BOOLEAN] = True
+    tree_attention: Annotated[bool, BOOLEAN] = True
+    fused_linear: Annotated[bool, BOOLEAN] = True
+    jump_forward: Annotated[bool, BOOLEAN] = True
+    quiet: Annotated[bool, BOOLEAN] = False
 
     def __post_init__(self) -> None:
-        for name in ("model", "tokenizer", "chat_template", "device", "dtype"):
-            if type(getattr(self, name)) is not str and getattr(self, name) is not getattr(EngineConfig, name, ""):
-                raise StartupError(f"{name} must be a string, not {getattr(self, name)!r}")
-        if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", self.device):
-            raise StartupError(f"device must be 'auto', 'cpu', 'cuda' or 'cuda:N', not {self.device!r}")
-        if self.dtype not in DTYPES:
-            raise StartupError(f"dtype must be one of {', '.join(map(repr, DTYPES))}, not {self.dtype!r}")
-        if self.quantize not in (None, "fp8"):
-            raise StartupError(f"quantize must be 'fp8' or None, not {self.quantize!r}")
-        if self.kv_dtype not in ("auto", "fp8"):
-            raise StartupError(f"kv_dtype must be 'auto' or 'fp8', not {self.kv_dtype!r}")
-        for name in ("kv_tokens", "context_length", "max_running", "step_tokens"):
-            value = getattr(self, name)
-            if value is not None and (type(value) is not int or not 1 <= value < 2**31):
-                raise StartupError(f"{name} must be a positive integer under 2**31, not {value!r}")
-        if type(self.tp) is not int or self.tp < 1:
-            raise StartupError(f"tp must be a positive integer, not {self.tp!r}")
-        if type(self.speculate) is not int or not 0 <= self.speculate <= LONGEST_DRAFT:
-            raise StartupError(f"speculate must be an integer from 0 to {LONGEST_DRAFT}, not {self.speculate!r}")
-        fraction = self.memory_fraction
-        if fraction is not None and not (type(fraction) in (int, float) and 0 < fraction <= 1):
-            raise StartupError(f"memory_fraction must be a float over 0 and at most 1, not {fraction!r}")
-        if not (type(self.lease_seconds) in (int, float) and 0 <= self.lease_seconds < 2**31):
-            raise StartupError(f"lease_seconds must be a number from 0 to 2**31, not {self.lease_seconds!r}")
-        for name in (field.name for field in fields(self) if field.type is bool):
-            if not isinstance(getattr(self, name), bool):
-                raise StartupError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        check_fields(self, EngineConfig)

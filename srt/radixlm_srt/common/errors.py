@@ -6,11 +6,15 @@ from .outputs import Output
 
 
 class RequestError(ValueError):
-    """A request was refused before any of it ran. ``param`` names the field at fault; ``code`` is OpenAI's."""
+    """A request was refused before any of it ran.
+
+    ``param`` names the field at fault. ``code`` is OpenAI's code for the fault, if it has one.
+    """
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.param, self.code = param, code
+        self.param = param
+        self.code = code
 
 
 class EngineError(RuntimeError):
@@ -22,7 +26,10 @@ class StartupError(EngineError):
 
 
 class GenerationError(RuntimeError):
-    """A request failed while it ran. ``outputs`` holds what the call produced, the other requests' too."""
+    """A request failed while it ran.
+
+    ``outputs`` holds what the call produced, the other requests' outputs too.
+    """
 
     def __init__(self, message: str, outputs: Sequence[Output] = ()) -> None:
         super().__init__(message)

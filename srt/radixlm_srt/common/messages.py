@@ -1,4 +1,4 @@
-"""Everything that crosses the socket between the caller's process and the core's."""
+"""Everything that crosses the socket between the frontend and the core."""
 
 from typing import Any, Literal
 
@@ -7,14 +7,18 @@ import msgspec
 from .errors import RequestError
 from .outputs import FinishReason, Logprob
 
-TOO_LONG = "context_length_exceeded"
+TOO_LONG = "context_length_exceeded"  # OpenAI's error code
+ID_BYTES = 4  # Token ids are packed as native int32.
 
 
 class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
-    """One choice of one validated request, with every default filled in."""
+    """One choice of one validated request, with every default filled in.
+
+    A field that is named as in `SamplingParams` is filled from there, by frontend/jobs.py.
+    """
 
     id: int
-    prompt: bytes  # native int32 ids
+    prompt: bytes  # packed ids
     max_tokens: int
     min_tokens: int = 0
     stop_ids: frozenset[int] = frozenset()
@@ -40,7 +44,7 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
 
     @property
     def prompt_length(self) -> int:
-        return len(self.prompt) // 4
+        return len(self.prompt) // ID_BYTES
 
     @property
     def truncates(self) -> bool:
@@ -62,6 +66,8 @@ class Update(msgspec.Struct, array_like=True, gc=False):
 
 
 class Limits(msgspec.Struct, frozen=True):
+    """The sizes that the core settled on as it started."""
+
     kv_tokens: int
     context_length: int
     max_running: int
@@ -69,22 +75,32 @@ class Limits(msgspec.Struct, frozen=True):
     vocab: int
 
     def fit(self, prompt_length: int, max_tokens: int | None) -> int:
-        """The tokens that a request may generate. Raises if it could not run even with the engine to itself."""
+        """Return how many tokens a request may generate.
+
+        Raises if it could not run even with the engine to itself.
+        """
         room = min(self.context_length, self.kv_tokens)
-        limit = f"the {'KV pool holds' if room == self.kv_tokens else 'maximum context length is'} {room} tokens"
-        if prompt_length + (max_tokens != 0) > room:
-            raise RequestError(
-                f"The prompt has {prompt_length} tokens, and {limit}, output included", "prompt", TOO_LONG
-            )
+        if room == self.kv_tokens:
+            limit = f"the KV pool holds {room} tokens"
+        else:
+            limit = f"the maximum context length is {room} tokens"
+
+        spare = room - prompt_length
+        shortest_output = 0 if max_tokens == 0 else 1
+        if spare < shortest_output:
+            message = f"The prompt has {prompt_length} tokens, and {limit}, output included"
+            raise RequestError(message, "prompt", TOO_LONG)
         if max_tokens is None:
-            return room - prompt_length
-        if prompt_length + max_tokens > room:
-            message = f"The prompt has {prompt_length} tokens and max_tokens is {max_tokens}, but {limit}"
-            raise RequestError(message, "max_tokens", TOO_LONG)
+            return spare
+        if max_tokens > spare:
+            wanted = f"The prompt has {prompt_length} tokens and max_tokens is {max_tokens}"
+            raise RequestError(f"{wanted}, but {limit}", "max_tokens", TOO_LONG)
         return max_tokens
 
 
 class Stats(msgspec.Struct, frozen=True, array_like=True):
+    """The scheduler's counts."""
+
     running: int = 0
     waiting: int = 0
     used_slots: int = 0  # held by running requests or by leases
@@ -96,19 +112,28 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     output_tokens: int = 0
     preemptions: int = 0
     drafted_tokens: int = 0
-    accepted_tokens: int = 0  # of those
+    accepted_tokens: int = 0  # of those drafted
+
+
+# From the frontend to the core.
 
 
 class Submit(msgspec.Struct, tag=True):
+    """Starts jobs."""
+
     jobs: list[Job]
-    grammars: dict[str, str]
+    grammars: dict[str, str]  # the source of each, by the key that the jobs give
 
 
 class Abort(msgspec.Struct, tag=True):
+    """Ends jobs early."""
+
     ids: list[int]
 
 
 class Release(msgspec.Struct, tag=True):
+    """Ends the leases of programs that have finished."""
+
     leases: list[str]
 
 
@@ -116,12 +141,22 @@ Command = Literal["flush_cache", "start_profile", "stop_profile", "measure_devic
 
 
 class Query(msgspec.Struct, tag=True):
+    """Runs a command. The core answers with a `Reply` of the same id."""
+
     id: int
     command: Command
     argument: str = ""
 
 
+ToCore = Submit | Abort | Release | Query
+
+
+# From the core to the frontend.
+
+
 class Ready(msgspec.Struct, tag=True):
+    """Says that the model is loaded, and what the core chose for it."""
+
     limits: Limits
     device: str
     device_name: str
@@ -133,11 +168,15 @@ class Ready(msgspec.Struct, tag=True):
 
 
 class Progress(msgspec.Struct, tag=True):
+    """One step's news."""
+
     updates: list[Update]
     stats: Stats
 
 
 class Reply(msgspec.Struct, tag=True):
+    """The answer to a `Query`."""
+
     id: int
     value: Any = None
     error: str | None = None
@@ -149,5 +188,4 @@ class Failed(msgspec.Struct, tag=True):
     cause: str
 
 
-ToCore = Submit | Abort | Release | Query
 FromCore = Ready | Progress | Reply | Failed

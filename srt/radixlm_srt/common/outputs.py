@@ -27,16 +27,23 @@ class Output:
     prompt_tokens: int
     cached_tokens: int  # prompt tokens that this request did not have to compute
     logprobs: list[Logprob] | None  # one for each of token_ids
-    prompt_logprobs: list[Logprob | None] | None  # one for each prompt token; None where it was not scored
+    prompt_logprobs: list[Logprob | None] | None  # one for each prompt token; None if not scored
     forced_tokens: int = 0  # of token_ids, those that a grammar dictated and jump-forward appended
-    _parse: InitVar[Callable[[], Any] | None] = None  # not a field, so that asdict() gives plain data
+    # Computes `parsed`. It is not a field, so that asdict() gives plain data.
+    _parse: InitVar[Callable[[], Any] | None] = None
 
     def __post_init__(self, _parse: Callable[[], Any] | None) -> None:
         vars(self)["_parse"] = _parse
 
     @property
     def parsed(self) -> Any:
-        """The value that a constrained output spells. Raises ValueError if it was cut short, or is not constrained."""
-        if (parse := vars(self)["_parse"]) is None:
-            raise ValueError("Only a constrained output has a parsed value, and of a stream only the last part")
+        """The value that a constrained output spells.
+
+        Raises ValueError if the output was cut short, or is not constrained.
+        """
+        parse = vars(self)["_parse"]
+        if parse is None:
+            raise ValueError(
+                "Only a constrained output has a parsed value, and of a stream only the last part"
+            )
         return parse()

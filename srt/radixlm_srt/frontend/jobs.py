@@ -4,18 +4,23 @@ import hashlib
 import secrets
 from array import array
 from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..checkpoint.defaults import ModelDefaults
 from ..common.errors import RequestError
-from ..common.messages import Job, Limits
+from ..common.messages import ID_BYTES, Job, Limits
 from ..common.params import SamplingParams
 from ..grammar.constraints import Constraint
 from ..text.healing import Healing
 
-GREEDY_BELOW = 1e-5
+GREEDY_BELOW = 1e-5  # a temperature
+GREEDY = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+SEED_BYTES = 8
+# A job takes these from the request's parameters as they are, unless `make_jobs` adapts them.
+SAME_NAMES = [field.name for field in fields(SamplingParams) if field.name in Job.__struct_fields__]
 
 
 class Hints(NamedTuple):
@@ -26,23 +31,38 @@ class Hints(NamedTuple):
 
 
 def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":
+    """Pack token ids, and refuse any that the model does not have."""
     try:
-        if isinstance(ids, bytes | bytearray):  # array() would read them as machine words.
-            raise TypeError
-        packed = array("i", ids := ids if isinstance(ids, array | list) else list(ids))
-        values = np.frombuffer(packed, np.int32)
-        # It takes booleans for ids too. Only a 0 or a 1 can have been one.
-        if any(type(ids[at]) is bool for at in np.flatnonzero(values <= 1).tolist()):
-            raise TypeError
+        packed = _pack(ids)
     except (TypeError, OverflowError):
-        raise RequestError(f"{name} must hold only token ids, from 0 to {vocab - 1}", name) from None
-    if len(outside := values[(values < 0) | (values >= vocab)]):
-        raise RequestError(f"{name} holds the token id {outside[0]}, but ids go from 0 to {vocab - 1}", name)
+        message = f"{name} must hold only token ids, from 0 to {vocab - 1}"
+        raise RequestError(message, name) from None
+    values = np.frombuffer(packed, np.int32)
+    outside = values[(values < 0) | (values >= vocab)]
+    if len(outside):
+        message = f"{name} holds the token id {outside[0]}, but ids go from 0 to {vocab - 1}"
+        raise RequestError(message, name)
     return packed
 
 
-def check_prompt(prompt: Sequence[int], params: SamplingParams, vocab: int, limits: Limits) -> tuple[bytes, int]:
-    """The prompt packed, and the tokens that may follow it."""
+def _pack(ids: Any) -> "array[int]":
+    """Pack integers as int32. Raises TypeError or OverflowError for anything else."""
+    if isinstance(ids, bytes | bytearray):  # array() would read them as machine words.
+        raise TypeError
+    if not isinstance(ids, array | list):
+        ids = list(ids)
+    packed = array("i", ids)
+    # array() takes booleans for integers too. Only a 0 or a 1 can have been one.
+    suspects = np.flatnonzero(np.frombuffer(packed, np.int32) <= 1)
+    if any(type(ids[at]) is bool for at in suspects.tolist()):
+        raise TypeError
+    return packed
+
+
+def check_prompt(
+    prompt: Sequence[int], params: SamplingParams, vocab: int, limits: Limits
+) -> tuple[bytes, int]:
+    """Return the prompt packed, and how many tokens may follow it."""
     if not prompt:
         raise RequestError("The prompt is empty", "prompt")
     max_tokens = limits.fit(len(prompt), params.max_tokens)
@@ -61,49 +81,81 @@ def make_jobs(
     model: ModelDefaults,
     ids: Iterator[int],
 ) -> list[Job]:
-    """One job for each choice."""
-    if constraint and (constraint.shortest or 0) > max_tokens:
-        message = f"close_within_budget needs {constraint.shortest} tokens for the shortest reply, but has {max_tokens}"
-        raise RequestError(message, "max_tokens")
-    for name in ("stop_token_ids", "logit_bias"):
-        if listed := getattr(params, name):
-            check_ids(listed, model.vocab, name)
-    stop_ids = frozenset(params.stop_token_ids) | (frozenset() if params.ignore_eos else model.eos_ids)
-    if params.min_tokens and len(stop_ids) == model.vocab:
-        raise RequestError("min_tokens cannot be met when every token is a stop token", "min_tokens")
+    """Make one job for each choice. ``tokens`` and ``max_tokens`` come from `check_prompt`."""
+    if constraint:
+        _check_room_to_close(constraint, max_tokens)
+    if params.stop_token_ids:
+        check_ids(params.stop_token_ids, model.vocab, "stop_token_ids")
+    if params.logit_bias:
+        check_ids(params.logit_bias, model.vocab, "logit_bias")
 
-    sampling = {
-        name: default if (own := getattr(params, name)) is None else own for name, default in model.sampling.items()
-    }
-    if not 0 < sampling["top_k"] < model.vocab:
-        sampling["top_k"] = 0
-    if sampling["temperature"] < GREEDY_BELOW or sampling["top_k"] == 1 or sampling["top_p"] == 0:
-        sampling |= {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-    lease, healing = hints or ("", None)
-    seed = secrets.randbits(64) if params.seed is None else params.seed
-    return [
-        Job(
-            id=next(ids),
-            prompt=tokens[:-4] if healing else tokens,
-            max_tokens=max_tokens,
-            min_tokens=params.min_tokens + bool(healing and params.min_tokens),
-            stop_ids=stop_ids,
-            seed=int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest()),
-            frequency_penalty=params.frequency_penalty,
-            presence_penalty=params.presence_penalty,
-            logit_bias=dict(params.logit_bias or {}),
-            logprobs=params.logprobs,
-            # The first choice scores the prompt for all, so that the others can share its KV.
-            prompt_logprobs=None if choice else params.prompt_logprobs,
-            prompt_logprobs_start=max(params.prompt_logprobs_start, 1),
-            cache_salt=params.cache_salt,
-            priority=params.priority,
-            grammar=constraint.key if constraint else None,
-            close_within_budget=params.close_within_budget,
-            lease=lease,
-            healed=healing.token if healing else None,
-            first_mask=healing.mask if healing and not constraint else b"",  # A grammar begins with the text.
-            **sampling,
+    job: dict[str, Any] = {name: getattr(params, name) for name in SAME_NAMES}
+    job |= _sampling(params, model)
+    job.update(
+        prompt=tokens,
+        max_tokens=max_tokens,
+        stop_ids=_stop_ids(params, model),
+        logit_bias=dict(params.logit_bias or {}),
+        prompt_logprobs_start=max(params.prompt_logprobs_start, 1),  # Position 0 has no score.
+        grammar=constraint.key if constraint else None,
+    )
+    if hints:
+        job["lease"] = hints.lease
+        if hints.healing:
+            _heal(job, hints.healing)
+
+    seed = secrets.randbits(8 * SEED_BYTES) if params.seed is None else params.seed
+    jobs = []
+    for choice in range(params.n):
+        job["seed"] = _choice_seed(seed, choice)
+        # The first choice scores the prompt for all, so that the others can share its KV.
+        job["prompt_logprobs"] = params.prompt_logprobs if choice == 0 else None
+        jobs.append(Job(id=next(ids), **job))
+    return jobs
+
+
+def _check_room_to_close(constraint: Constraint, max_tokens: int) -> None:
+    if constraint.shortest is not None and constraint.shortest > max_tokens:
+        raise RequestError(
+            f"close_within_budget needs {constraint.shortest} tokens for the shortest reply, "
+            f"but has {max_tokens}",
+            "max_tokens",
         )
-        for choice in range(params.n)
-    ]
+
+
+def _sampling(params: SamplingParams, model: ModelDefaults) -> dict[str, Any]:
+    """Fill in the model's defaults, and bring every way of asking for greedy decoding to one."""
+    sampling = {}
+    for name, default in model.sampling.items():
+        given = getattr(params, name)
+        sampling[name] = default if given is None else given
+    if not 0 < sampling["top_k"] < model.vocab:
+        sampling["top_k"] = 0  # no limit
+    if sampling["temperature"] < GREEDY_BELOW or sampling["top_k"] == 1 or sampling["top_p"] == 0:
+        sampling |= GREEDY
+    return sampling
+
+
+def _stop_ids(params: SamplingParams, model: ModelDefaults) -> frozenset[int]:
+    stop_ids = frozenset(params.stop_token_ids)
+    if not params.ignore_eos:
+        stop_ids |= model.eos_ids
+    if params.min_tokens and len(stop_ids) == model.vocab:
+        message = "min_tokens cannot be met when every token is a stop token"
+        raise RequestError(message, "min_tokens")
+    return stop_ids
+
+
+def _heal(job: dict[str, Any], healing: Healing) -> None:
+    """Take the last token off a job's prompt, and make its first draw begin with the same text."""
+    job["prompt"] = job["prompt"][:-ID_BYTES]
+    job["healed"] = healing.token
+    if job["min_tokens"]:
+        job["min_tokens"] += 1  # The first draw may only give that token back.
+    if job["grammar"] is None:  # A grammar begins with the text, so it needs no mask.
+        job["first_mask"] = healing.mask
+
+
+def _choice_seed(seed: int, choice: int) -> int:
+    digest = hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=SEED_BYTES).digest()
+    return int.from_bytes(digest)

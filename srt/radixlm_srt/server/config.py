@@ -1,35 +1,46 @@
-"""A server's settings. docs/server.md describes each."""
+"""A server's settings."""
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
 
+from ..common.config import POSITIVE, MustBe
 from ..common.errors import StartupError
+from ..common.fields import check_fields
+
+PORT = MustBe("from 0 to 65535", lambda value: 0 <= value <= 65535)
+
+
+def _check_key(key: str, name: str) -> str:
+    if not key.strip():
+        raise StartupError("The API key is empty. Give one, or leave it out to serve without.")
+    return key
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServerConfig:
+    """A server's options, as docs/server.md describes them."""
+
     host: str = "127.0.0.1"
-    port: int = 8000
-    api_key: str | None = None
+    port: Annotated[int, PORT] = 8000
+    api_key: Annotated[str | None, _check_key] = None
     served_model_name: str | None = None
     allow_origin: list[str] | None = None
-    max_queue: int = 4096
+    max_queue: Annotated[int, POSITIVE] = 4096
     max_restarts: int = 3
-    drain_seconds: int = 60
+    drain_seconds: Annotated[int, POSITIVE] = 60
     profile_dir: Path | None = None
-    replicas: int | None = None
+    replicas: Annotated[int | None, POSITIVE] = None
     ray_address: str | None = None
 
     def __post_init__(self) -> None:
-        if self.api_key is not None and not self.api_key.strip():
-            raise StartupError("The API key is empty. Give one, or leave it out to serve without.")
-        if not 0 <= self.port < 2**16:
-            raise StartupError(f"port must be from 0 to 65535, not {self.port}")
-        for name in ("replicas", "max_queue", "drain_seconds"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise StartupError(f"{name} must be a positive integer, not {value!r}")
+        check_fields(self, ServerConfig)
 
     def make_profile_dir(self) -> None:
-        """For the process that will write there, before it loads a model, so that a bad path is reported at once."""
+        """Make the folder for traces, if there is to be one.
+
+        The process that will write there calls this before it loads a model, so that a bad path is
+        reported at once.
+        """
         if self.profile_dir:
             self.profile_dir.mkdir(parents=True, exist_ok=True)

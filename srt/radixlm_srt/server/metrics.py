@@ -9,11 +9,13 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from ..common.messages import Stats
 from ..frontend.choice import Choice
 from ..frontend.core_client import CoreClient
 
 STATUS_SECONDS = 10
-BUCKETS = tuple(step * 10.0**power for power in range(-3, 3) for step in (1, 2.5, 5))
+# From a millisecond to 500 seconds.
+BUCKETS = tuple(factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5))
 
 logger = logging.getLogger("radixlm")
 
@@ -23,66 +25,104 @@ def response_counter(registry: CollectorRegistry) -> Counter:
 
 
 class Metrics(Collector):
+    """One server's metrics. It times each token, and reads the core's counts when it is scraped."""
+
     def __init__(self, core: CoreClient) -> None:
         self._core = core
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self.responses = response_counter(self.registry)
-        self._first_token, self._between_tokens = (
-            Histogram(name, text, buckets=BUCKETS, registry=self.registry)
-            for name, text in (
-                ("radixlm_time_to_first_token_seconds", "From a request's arrival to its first token"),
-                ("radixlm_inter_token_latency_seconds", "From one token of a request to the next"),
-            )
+        self._first_token = Histogram(
+            "radixlm_time_to_first_token_seconds",
+            "From a request's arrival to its first token",
+            buckets=BUCKETS,
+            registry=self.registry,
+        )
+        self._between_tokens = Histogram(
+            "radixlm_inter_token_latency_seconds",
+            "From one token of a request to the next",
+            buckets=BUCKETS,
+            registry=self.registry,
         )
         core.on_token = self._observe
 
     def _observe(self, choice: Choice) -> None:
-        if not choice.finish_reason:
-            now = time.perf_counter()
-            (self._between_tokens if choice.token_count else self._first_token).observe(now - choice.waiting_since)
-            choice.waiting_since = now
+        """Record how long a choice has waited for the token that it is about to be given."""
+        if choice.finish_reason:
+            return
+        now = time.perf_counter()
+        histogram = self._between_tokens if choice.token_count else self._first_token
+        histogram.observe(now - choice.waiting_since)
+        choice.waiting_since = now
 
     def collect(self) -> Iterator[Metric]:
-        stats, pool = self._core.stats, self._core.ready.limits.kv_tokens
-        for name, text, value in (
-            ("requests_running", "Requests in the batch", stats.running),
-            ("requests_waiting", "Requests in the queue", stats.waiting),
-            ("kv_pool_tokens", "Size of the KV pool", pool),
-            ("kv_pool_usage_ratio", "Share of the pool that requests and leases hold", stats.used_slots / pool),
-            ("kv_pool_leased_ratio", "Share of the pool that programs' leases hold", stats.leased_slots / pool),
-            ("kv_pool_cached_ratio", "Share of the pool that only the cache holds", stats.cached_slots / pool),
-            (
-                "cache_hit_ratio",
-                "Share of all prompt tokens that were cached",
-                stats.cached_tokens / (stats.prompt_tokens or 1),
-            ),
-        ):
-            yield GaugeMetricFamily(f"radixlm_{name}", text, value)
-        for name, text, value in (
-            ("prompt_tokens", "Prompt tokens admitted", stats.prompt_tokens),
-            ("cached_tokens", "Prompt tokens found in the cache", stats.cached_tokens),
-            ("output_tokens", "Tokens generated", stats.output_tokens),
-            ("preemptions", "Requests sent back to the queue for lack of KV slots", stats.preemptions),
-            ("drafted_tokens", "Tokens that speculation guessed", stats.drafted_tokens),
-            ("accepted_tokens", "Guessed tokens that were right", stats.accepted_tokens),
-            ("core_restarts", "Times that the core process failed and was started again", self._core.restarts),
-        ):
-            yield CounterMetricFamily(f"radixlm_{name}", text, value)
+        stats = self._core.stats
+        yield from _gauges(stats, self._core.ready.limits.kv_tokens)
+        yield from _counters(stats, self._core.restarts)
+
+
+def _gauges(stats: Stats, pool_size: int) -> Iterator[Metric]:
+    yield _gauge("requests_running", "Requests in the batch", stats.running)
+    yield _gauge("requests_waiting", "Requests in the queue", stats.waiting)
+    yield _gauge("kv_pool_tokens", "Size of the KV pool", pool_size)
+
+    used = stats.used_slots / pool_size
+    leased = stats.leased_slots / pool_size
+    cached = stats.cached_slots / pool_size
+    yield _gauge("kv_pool_usage_ratio", "Share of the pool that requests and leases hold", used)
+    yield _gauge("kv_pool_leased_ratio", "Share of the pool that programs' leases hold", leased)
+    yield _gauge("kv_pool_cached_ratio", "Share of the pool that only the cache holds", cached)
+
+    hits = _share(stats.cached_tokens, stats.prompt_tokens)
+    yield _gauge("cache_hit_ratio", "Share of all prompt tokens that were cached", hits)
+
+
+def _counters(stats: Stats, restarts: int) -> Iterator[Metric]:
+    yield _counter("prompt_tokens", "Prompt tokens admitted", stats.prompt_tokens)
+    yield _counter("cached_tokens", "Prompt tokens found in the cache", stats.cached_tokens)
+    yield _counter("output_tokens", "Tokens generated", stats.output_tokens)
+    yield _counter(
+        "preemptions", "Requests sent back to the queue for lack of KV slots", stats.preemptions
+    )
+    yield _counter("drafted_tokens", "Tokens that speculation guessed", stats.drafted_tokens)
+    yield _counter("accepted_tokens", "Guessed tokens that were right", stats.accepted_tokens)
+    yield _counter(
+        "core_restarts", "Times that the core process failed and was started again", restarts
+    )
+
+
+def _gauge(name: str, description: str, value: float) -> Metric:
+    return GaugeMetricFamily(f"radixlm_{name}", description, value)
+
+
+def _counter(name: str, description: str, value: float) -> Metric:
+    return CounterMetricFamily(f"radixlm_{name}", description, value)
+
+
+def _share(count: int, total: int) -> float:
+    return count / total if total else 0.0
 
 
 async def log_status(core: CoreClient) -> None:
-    """Silent while nothing happens."""
+    """Log a line of counts every few seconds, unless nothing has happened."""
     old = core.stats
     while True:
         await asyncio.sleep(STATUS_SECONDS)
         new = core.stats
-        prompt, cached = new.prompt_tokens - old.prompt_tokens, new.cached_tokens - old.cached_tokens
-        if new != old and new.prompt_tokens >= old.prompt_tokens:  # A new core counts from nothing.
-            output, pool = new.output_tokens - old.output_tokens, core.ready.limits.kv_tokens
-            logger.info(
-                f"{new.running} running, {new.waiting} waiting; {prompt / STATUS_SECONDS:,.0f} prompt tok/s "
-                f"({cached / (prompt or 1):.0%} cached), {output / STATUS_SECONDS:,.0f} output tok/s; "
-                f"pool {new.used_slots / pool:.0%} in use; {new.preemptions - old.preemptions} preemptions"
-            )
+        restarted = new.prompt_tokens < old.prompt_tokens  # A new core counts from nothing.
+        if new != old and not restarted:
+            logger.info(_status_line(old, new, core.ready.limits.kv_tokens))
         old = new
+
+
+def _status_line(old: Stats, new: Stats, pool_size: int) -> str:
+    prompt_tokens = new.prompt_tokens - old.prompt_tokens
+    hits = _share(new.cached_tokens - old.cached_tokens, prompt_tokens)
+    output_tokens = new.output_tokens - old.output_tokens
+    return (
+        f"{new.running} running, {new.waiting} waiting; "
+        f"{prompt_tokens / STATUS_SECONDS:,.0f} prompt tok/s ({hits:.0%} cached), "
+        f"{output_tokens / STATUS_SECONDS:,.0f} output tok/s; "
+        f"pool {new.used_slots / pool_size:.0%} in use; "
+        f"{new.preemptions - old.preemptions} preemptions"
+    )

@@ -6,8 +6,10 @@ import msgspec
 
 from ..api.body import Body
 from ..api.service import Json, Service
-from ..api.sglang import RENAMED, SamplingBody
-from ..common.params import MAX_STOP_LENGTH, MAX_STOPS, RANGES
+from ..api.sglang.bodies import RENAMED, SamplingBody
+from ..common.checks import MAX_STOP_LENGTH, MAX_STOPS, Range
+from ..common.fields import declarations
+from ..common.params import SamplingParams
 from ..text.chat_template import ROLES
 
 TEXT_PART = {
@@ -17,47 +19,72 @@ TEXT_PART = {
 }
 MESSAGE = {
     "type": "object",
-    "properties": {"role": {"enum": ROLES}, "content": {"type": ["string", "array", "null"], "items": TEXT_PART}},
+    "properties": {
+        "role": {"enum": ROLES},
+        "content": {"type": ["string", "array", "null"], "items": TEXT_PART},
+    },
     "required": ["role", "content"],
 }
 
 
 def request_body(body: type[Body], service: Service) -> Json:
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": _schema(body, service)}}}}
+    """What to add to a route's entry, since FastAPI does not see the body that the route reads."""
+    content = {"application/json": {"schema": _schema(body, _limits(service))}}
+    return {"requestBody": {"required": True, "content": content}}
 
 
-def _schema(body: type[Body], service: Service) -> Json:
-    # Nested types are written in place, since a route cannot add components.
+def _schema(body: type[Body], limits: dict[str, Json]) -> Json:
     (root,), components = msgspec.json.schema_components([body], ref_template="{name}")
-
-    def inline(node: Any) -> Any:
-        if isinstance(node, dict):
-            return inline(components[node["$ref"]]) if "$ref" in node else {k: inline(v) for k, v in node.items()}
-        return [inline(item) for item in node] if isinstance(node, list) else node
-
-    schema: Json = inline(root)
-    narrower = _narrower(service)
+    schema: Json = _without_references(root, components)
     for name, field in schema["properties"].items():
-        field |= narrower.get(name, {})
+        field |= limits.get(name, {})
         if name == "sampling_params":
-            one = _schema(SamplingBody, service)
-            field["anyOf"] = [one, {"type": "array", "items": one}]
+            for_one_prompt = _schema(SamplingBody, limits)
+            field["anyOf"] = [for_one_prompt, {"type": "array", "items": for_one_prompt}]
     return schema
 
 
-def _narrower(service: Service) -> dict[str, Json]:
+def _without_references(node: Any, components: Json) -> Any:
+    """Copy a schema with its nested types written in place. A route cannot add components."""
+    if isinstance(node, list):
+        return [_without_references(item, components) for item in node]
+    if not isinstance(node, dict):
+        return node
+    if "$ref" in node:
+        return _without_references(components[node["$ref"]], components)
+    return {key: _without_references(value, components) for key, value in node.items()}
+
+
+def _limits(service: Service) -> dict[str, Json]:
+    """By a field's name in any body, the keywords that narrow its type to what is accepted."""
     frontend = service.frontend
-    ranges: dict[str, Json] = {name: {"minimum": low, "maximum": high} for name, _, low, high in RANGES}
-    ranges["max_tokens"] = ranges["min_tokens"] = {"minimum": 0, "maximum": frontend.limits.context_length - 1}
     token_ids = {"items": {"minimum": 0, "maximum": frontend.model.vocab - 1}}
     return {
-        **ranges,
-        **{theirs: ranges[ours] for ours, theirs in RENAMED.items() if ours in ranges},
-        **dict.fromkeys(("top_logprobs", "top_logprobs_num"), ranges["logprobs"]),
-        **dict.fromkeys(("stop_token_ids", "input_ids", "tokens"), token_ids),
-        "max_completion_tokens": ranges["max_tokens"],
+        **_number_ranges(frontend.limits.context_length),
         "model": {"enum": [service.model_name, "default"], "default": "default"},
         "messages": {"items": MESSAGE, "minItems": 1},
         "prompt": token_ids | {"minLength": 1, "minItems": 1},
+        "input_ids": token_ids,
+        "tokens": token_ids,
         "stop": {"maxItems": MAX_STOPS, "maxLength": MAX_STOP_LENGTH},
+        "stop_token_ids": token_ids,
     }
+
+
+def _number_ranges(context_length: int) -> dict[str, Json]:
+    """The ranges that `SamplingParams` declares, under every API's name for each."""
+    ranges: dict[str, Json] = {}
+    for field in declarations(SamplingParams):
+        for check in field.checks:
+            if isinstance(check, Range):
+                ranges[field.name] = {"minimum": check.low, "maximum": check.high}
+
+    output_length = {"minimum": 0, "maximum": context_length - 1}
+    for name in ("max_tokens", "min_tokens", "max_completion_tokens"):
+        ranges[name] = output_length
+    for name in ("top_logprobs", "top_logprobs_num"):
+        ranges[name] = ranges["logprobs"]
+    for ours, theirs in RENAMED.items():
+        if ours in ranges:
+            ranges[theirs] = ranges[ours]
+    return ranges

@@ -4,55 +4,45 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from ..body import Body
+from ..body import ALWAYS, Body, unless
+from ..sampling import SharedSampling
 
 
 class StreamOptions(msgspec.Struct):
+    """Where a stream reports its usage: at its end, or in every chunk."""
+
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
 
 
-class GenerationBody(Body, kw_only=True):
+class GenerationBody(SharedSampling, kw_only=True):
+    """What a completion and a chat both take, beyond the sampling fields of every API."""
+
     model: str = ""
     stream: bool = False
     stream_options: StreamOptions | None = None
     max_tokens: int | None = None
     n: int = 1
-    temperature: float | None = None
-    top_p: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    logit_bias: dict[int, float] | None = None
     seed: int | None = None
-    stop: str | list[str] | None = None
+
     # Extensions.
-    top_k: int | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
     min_tokens: int | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    skip_special_tokens: bool | None = None
     include_stop_str_in_output: bool = False  # vLLM's name
-    no_stop_trim: bool = False  # SGLang's
+    no_stop_trim: bool = False  # SGLang's name for the same
     cache_salt: str | None = None
     priority: int | None = None
-    # Constraints: OpenAI's, SGLang's, then vLLM's.
-    response_format: dict[str, Any] | None = None
-    json_schema: str | dict[str, Any] | None = None
-    regex: str | None = None
-    ebnf: str | None = None
+
+    # Further names for a constraint, which constraint_fields.py reads.
+    response_format: dict[str, Any] | None = None  # OpenAI's
+    ebnf: str | None = None  # SGLang's
+    grammar: str | None = None  # the engine's own
+    # vLLM's.
     structured_outputs: dict[str, Any] | None = None
     guided_json: str | dict[str, Any] | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
-    # The engine's own.
-    choices: list[str] | None = None
-    grammar: str | None = None
-    whitespace_pattern: str | None = None
-    close_within_budget: bool | None = None
 
     INERT: ClassVar[tuple[str, ...]] = (
         "user",
@@ -62,19 +52,36 @@ class GenerationBody(Body, kw_only=True):
         "guided_decoding_backend",
     )
     REFUSED = {
-        "structural_tag": (),
-        **dict.fromkeys(("truncate_prompt_tokens", "prompt_logprobs", "prompt_embeds", "lora_path", "extra_key"), ()),
-        **dict.fromkeys(("custom_logit_processor", "session_params", "stop_regex", "allowed_token_ids"), ()),
-        **dict.fromkeys(("bad_words", "logits_processors"), ([],)),
-        **dict.fromkeys(("use_beam_search", "return_hidden_states"), (False,)),
-        **dict.fromkeys(("return_token_ids", "return_tokens_as_token_ids"), (False,)),
-        **dict.fromkeys(("return_prompt_token_ids", "return_meta_info"), (False,)),
-        **dict.fromkeys(("input_ids", "session_id", "custom_params", "watermark", "thinking"), ()),
-        "length_penalty": (1,),
+        "allowed_token_ids": ALWAYS,
+        "bad_words": unless([]),
+        "custom_logit_processor": ALWAYS,
+        "custom_params": ALWAYS,
+        "extra_key": ALWAYS,
+        "input_ids": ALWAYS,
+        "length_penalty": unless(1),
+        "logits_processors": unless([]),
+        "lora_path": ALWAYS,
+        "prompt_embeds": ALWAYS,
+        "prompt_logprobs": ALWAYS,
+        "return_hidden_states": unless(False),
+        "return_meta_info": unless(False),
+        "return_prompt_token_ids": unless(False),
+        "return_token_ids": unless(False),
+        "return_tokens_as_token_ids": unless(False),
+        "session_id": ALWAYS,
+        "session_params": ALWAYS,
+        "stop_regex": ALWAYS,
+        "structural_tag": ALWAYS,
+        "thinking": ALWAYS,
+        "truncate_prompt_tokens": ALWAYS,
+        "use_beam_search": unless(False),
+        "watermark": ALWAYS,
     }
 
 
 class CompletionBody(GenerationBody, kw_only=True):
+    """A request to complete one prompt, or a list of them."""
+
     prompt: str | list[int | str | list[int]]
     max_tokens: int | None = 16
     logprobs: int | None = None
@@ -82,10 +89,17 @@ class CompletionBody(GenerationBody, kw_only=True):
     best_of: int | None = None
     add_special_tokens: bool = True
 
-    REFUSED = {**GenerationBody.REFUSED, "suffix": ("",), "tools": ([],), "tool_choice": ("none", "auto")}
+    REFUSED = {
+        **GenerationBody.REFUSED,
+        "suffix": unless(""),
+        "tool_choice": unless("none", "auto"),
+        "tools": unless([]),
+    }
 
 
 class ChatBody(GenerationBody, kw_only=True):
+    """A request to answer a conversation."""
+
     messages: list[dict[str, Any]]
     max_completion_tokens: int | None = None
     logprobs: bool = False
@@ -101,23 +115,37 @@ class ChatBody(GenerationBody, kw_only=True):
 
     INERT = (
         *GenerationBody.INERT,
-        *("metadata", "safety_identifier", "service_tier"),
-        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+        "metadata",
+        "prompt_cache_key",
+        "prompt_cache_options",
+        "prompt_cache_retention",
+        "safety_identifier",
+        "service_tier",
     )
     REFUSED = {
         **GenerationBody.REFUSED,
-        **dict.fromkeys(("audio", "prediction", "web_search_options", "moderation", "chat_template"), ()),
-        **dict.fromkeys(("functions", "documents"), ([],)),
-        "function_call": ("none", "auto"),
-        **dict.fromkeys(("store", "echo", "add_special_tokens"), (False,)),
-        **dict.fromkeys(("stream_reasoning", "include_reasoning"), (True,)),
-        "best_of": (1,),
-        "modalities": (["text"],),
-        "verbosity": ("medium",),
+        "add_special_tokens": unless(False),
+        "audio": ALWAYS,
+        "best_of": unless(1),
+        "chat_template": ALWAYS,
+        "documents": unless([]),
+        "echo": unless(False),
+        "function_call": unless("none", "auto"),
+        "functions": unless([]),
+        "include_reasoning": unless(True),
+        "modalities": unless(["text"]),
+        "moderation": ALWAYS,
+        "prediction": ALWAYS,
+        "store": unless(False),
+        "stream_reasoning": unless(True),
+        "verbosity": unless("medium"),
+        "web_search_options": ALWAYS,
     }
 
 
 class TokenizeBody(Body, kw_only=True):
+    """A request for the token ids of a prompt, or of a conversation."""
+
     model: str = ""
     prompt: str | list[str] | None = None
     messages: list[dict[str, Any]] | None = None
@@ -127,10 +155,16 @@ class TokenizeBody(Body, kw_only=True):
     add_generation_prompt: bool = True
     tools: list[dict[str, Any]] = []
 
-    REFUSED = {"chat_template": (), "reasoning_effort": (), "return_token_strs": (False,)}
+    REFUSED = {
+        "chat_template": ALWAYS,
+        "reasoning_effort": ALWAYS,
+        "return_token_strs": unless(False),
+    }
 
 
 class DetokenizeBody(Body, kw_only=True):
+    """A request for the text of one list of token ids, or of several."""
+
     model: str = ""
     tokens: list[int | list[int]]
     skip_special_tokens: bool = False

@@ -1,112 +1,187 @@
-"""POST /v1/chat/completions"""
+"""POST /v1/chat/completions: renders a conversation, and writes the reply as a message."""
 
 from ...common.errors import RequestError
 from ...common.outputs import Logprob, Output
+from ...common.params import SamplingParams
 from ...text.chat_template import content_text
 from ...text.reasoning import ReasoningSplitter, starts_thinking
 from ...text.tool_calls import ToolCallParser, tool_format
+from ..errors import UNSUPPORTED
 from ..service import Json, Prepared, Service, wire_names
 from .bodies import ChatBody
-from .common import OpenAIWriter, sampling_params, token_text
-from .constraint_fields import constraint_fields
+from .constraint_fields import ConstraintFields, constraint_fields
+from .params import sampling_params
 from .tools import call_entries, read_tools
+from .writer import OpenAIWriter, token_text
 
 
 def chat_call(service: Service, fields: Json) -> Prepared:
-    body, frontend = service.read(fields, ChatBody), service.frontend
+    frontend = service.frontend
+    body = service.read(fields, ChatBody)
     service.check_model(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    variables = dict(body.chat_template_kwargs)
-    if body.reasoning_effort is not None:
-        if "reasoning_effort" not in frontend.template.source:
-            message = "reasoning_effort is not supported by this model's chat template"
-            raise RequestError(message, "reasoning_effort", "unsupported_parameter")
-        variables["reasoning_effort"] = body.reasoning_effort
-    names, limit = {"prompt": "messages", "logprobs": "top_logprobs"} | constraint_fields(body)[1], body.max_tokens
+    variables = _template_variables(body, frontend.template.source)
+    constraint = constraint_fields(body)
     tools = read_tools(body, tool_format(frontend.template.source))
-    if body.max_completion_tokens is not None:
-        names["max_tokens"], limit = "max_completion_tokens", body.max_completion_tokens
-    with wire_names(names):
-        params = sampling_params(body, max_tokens=limit, logprobs=(body.top_logprobs or 0) if body.logprobs else None)
-        text = frontend.template.render(
+
+    with wire_names(_wire_names(body, constraint)):
+        params = _params(body, constraint)
+        prompt = frontend.template.render(
             body.messages,
             body.continue_final_message,
             body.add_generation_prompt,
             variables,
             body.tools if tools else None,
         )
-        choices = service.prepare([frontend.encode_chat(text)], [params], tools)
-    splitters = None
+        choices = service.prepare([frontend.encode_chat(prompt)], [params], tools)
+
+    splitters = []
     # Calls are looked for only after the thought, so with tools it is always set apart.
     if frontend.constraints.thinks and (body.separate_reasoning or tools):
-        begun = content_text(body.messages[-1].get("content") or "", "messages") if body.continue_final_message else ""
-        thinking = starts_thinking(text, begun)
-        if thinking or not begun:
-            splitters = [ReasoningSplitter(thinking, continued=bool(begun)) for _ in choices]
-    parsers = [ToolCallParser(tools.format, after_text=not params._constraint) for _ in choices] if tools else None
-    return Prepared(choices, ChatWriter(service, body, splitters, parsers, params.skip_special_tokens), body.stream)
+        splitters = _reasoning_splitters(body, prompt)
+    parsers = []
+    if tools:
+        after_text = params._constraint is None
+        parsers = [ToolCallParser(tools.format, after_text=after_text) for _ in choices]
+    writer = ChatWriter(service, body, splitters, parsers, params.skip_special_tokens)
+    return Prepared(choices, writer, body.stream)
+
+
+def _template_variables(body: ChatBody, template_source: str) -> Json:
+    variables = dict(body.chat_template_kwargs)
+    if body.reasoning_effort is not None:
+        if "reasoning_effort" not in template_source:
+            message = "reasoning_effort is not supported by this model's chat template"
+            raise RequestError(message, "reasoning_effort", UNSUPPORTED)
+        variables["reasoning_effort"] = body.reasoning_effort
+    return variables
+
+
+def _wire_names(body: ChatBody, constraint: ConstraintFields) -> dict[str, str]:
+    names = {"prompt": "messages", "logprobs": "top_logprobs", **constraint.wire_names}
+    if body.max_completion_tokens is not None:
+        names["max_tokens"] = "max_completion_tokens"
+    return names
+
+
+def _params(body: ChatBody, constraint: ConstraintFields) -> SamplingParams:
+    max_tokens = body.max_completion_tokens
+    if max_tokens is None:
+        max_tokens = body.max_tokens
+    logprobs = None
+    if body.logprobs:
+        logprobs = body.top_logprobs or 0
+    return sampling_params(body, constraint, max_tokens=max_tokens, logprobs=logprobs)
+
+
+def _reasoning_splitters(body: ChatBody, prompt: str) -> list[ReasoningSplitter]:
+    """One for each choice, or none if the reply that they continue is past any thought."""
+    begun_reply = ""
+    if body.continue_final_message:
+        begun_reply = content_text(body.messages[-1].get("content") or "", "messages")
+    thinking = starts_thinking(prompt, begun_reply)
+    if begun_reply and not thinking:
+        return []
+    return [ReasoningSplitter(thinking, continued=bool(begun_reply)) for _ in range(body.n)]
 
 
 class ChatWriter(OpenAIWriter):
-    ID_PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    """Writes each choice as a message, with its thought and its tool calls set apart."""
+
+    ID_PREFIX = "chatcmpl"
+    OBJECT = "chat.completion"
+    CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(
         self,
         service: Service,
         body: ChatBody,
-        splitters: list[ReasoningSplitter] | None,
-        parsers: list[ToolCallParser] | None,
+        splitters: list[ReasoningSplitter],
+        parsers: list[ToolCallParser],
         skip_special_tokens: bool,
     ) -> None:
+        """``splitters`` and ``parsers`` each hold one for every choice, or are empty."""
         super().__init__(service, body)
-        self._tokenizer, self._splitters, self._parsers = service.frontend.tokenizer, splitters, parsers
+        self._tokenizer = service.frontend.tokenizer
+        self._splitters = splitters
+        self._parsers = parsers
         self._skipped = self._tokenizer.skipped_ids(skip_special_tokens)
-        self._begun: set[int] = set()
+        self._begun: set[int] = set()  # the choices whose role has been streamed
 
     def choice(self, output: Output) -> Json:
-        parts = self._parts(output, streamed=False)
-        message = {"role": "assistant", "content": None if "tool_calls" in parts else "", "refusal": None} | parts
-        logprobs = self._logprobs(output)
-        return {"index": output.index, "message": message, "logprobs": logprobs, "finish_reason": self._reason(output)}
+        said = self._message_fields(output, streamed=False)
+        no_content = None if "tool_calls" in said else ""
+        return {
+            "index": output.index,
+            "message": {"role": "assistant", "content": no_content, "refusal": None} | said,
+            "logprobs": self._logprobs(output),
+            "finish_reason": self._finish_reason(output),
+        }
 
     def chunk_choices(self, output: Output) -> list[Json]:
-        """As OpenAI's: the role alone, then the text, then the finish reason alone."""
-        chunks = []
+        """Stream as OpenAI does: the role alone, then the text, then the finish reason alone."""
+        entries = []
         empty: Json = {"index": output.index, "delta": {}, "logprobs": None, "finish_reason": None}
         if output.index not in self._begun:
             self._begun.add(output.index)
-            chunks.append(empty | {"delta": {"role": "assistant", "content": "", "refusal": None}})
-        if (delta := self._parts(output, streamed=True)) or output.logprobs:
-            chunks.append(empty | {"delta": delta or {"content": ""}, "logprobs": self._logprobs(output)})
-        if output.finish_reason:
-            chunks.append(empty | {"finish_reason": self._reason(output)})
-        return chunks
+            role = {"role": "assistant", "content": "", "refusal": None}
+            entries.append(empty | {"delta": role})
 
-    def _parts(self, output: Output, streamed: bool) -> Json:
-        reasoning, content, calls, final = "", output.text, None, bool(output.finish_reason)
+        delta = self._message_fields(output, streamed=True)
+        if output.logprobs and not delta:
+            delta = {"content": ""}
+        if delta:
+            entries.append(empty | {"delta": delta, "logprobs": self._logprobs(output)})
+
+        if output.finish_reason:
+            entries.append(empty | {"finish_reason": self._finish_reason(output)})
+        return entries
+
+    def _message_fields(self, output: Output, streamed: bool) -> Json:
+        """Divide an output's text into thought, content and calls. What is empty is left out."""
+        final = output.finish_reason is not None
+        content = output.text
+        reasoning = ""
+        calls = None
         if self._splitters:
             reasoning, content = self._splitters[output.index].push(content, final)
         if self._parsers:
             parser = self._parsers[output.index]
             content, call_parts = parser.push(content, final)
             calls = call_entries(call_parts, parser.form, streamed)
-        parts = {"reasoning_content": reasoning, "content": content, "tool_calls": calls}
-        return {name: part for name, part in parts.items() if part}
 
-    def _reason(self, output: Output) -> str | None:
-        called = self._parsers and self._parsers[output.index].has_whole_calls
-        return "tool_calls" if called and output.finish_reason == "stop" else output.finish_reason
+        fields: Json = {}
+        if reasoning:
+            fields["reasoning_content"] = reasoning
+        if content:
+            fields["content"] = content
+        if calls:
+            fields["tool_calls"] = calls
+        return fields
+
+    def _finish_reason(self, output: Output) -> str | None:
+        stopped = output.finish_reason == "stop"
+        if stopped and self._parsers and self._parsers[output.index].has_whole_calls:
+            return "tool_calls"
+        return output.finish_reason
 
     def _logprobs(self, output: Output) -> Json | None:
         if output.logprobs is None:
             return None
-        return {"content": [self._scored_token(score) for score in output.logprobs], "refusal": None}
+        content = [self._scored_token(score) for score in output.logprobs]
+        return {"content": content, "refusal": None}
 
     def _scored_token(self, score: Logprob) -> Json:
-        return self._entry(*score[:2]) | {"top_logprobs": [self._entry(*pair) for pair in score.top]}
+        entry = self._token_entry(score.token_id, score.logprob)
+        entry["top_logprobs"] = [self._token_entry(token, logprob) for token, logprob in score.top]
+        return entry
 
-    def _entry(self, token: int, logprob: float) -> Json:
+    def _token_entry(self, token: int, logprob: float) -> Json:
         data = self._tokenizer.token_bytes(token)
-        # A special token that is left out of the text has no bytes either.
-        return {"token": token_text(data), "logprob": logprob, "bytes": [] if token in self._skipped else list(data)}
+        return {
+            "token": token_text(data),
+            "logprob": logprob,
+            # A special token that is left out of the text has no bytes either.
+            "bytes": [] if token in self._skipped else list(data),
+        }

@@ -1,12 +1,15 @@
-"""The many names that OpenAI, vLLM and SGLang have for a constraint."""
+"""Reads a constraint under any of the names that OpenAI, vLLM and SGLang have for it."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...common.errors import RequestError
+from ..errors import UNSUPPORTED
+from ..service import Json
 from .bodies import GenerationBody
 
 ANY_OBJECT = {"type": "object"}
+# From a field of the body to its name in SamplingParams.
 FLAT_FIELDS = {
     "json_schema": "json_schema",
     "regex": "regex",
@@ -20,6 +23,7 @@ FLAT_FIELDS = {
     "guided_grammar": "grammar",
     "guided_whitespace_pattern": "whitespace_pattern",
 }
+# The same, from a key of vLLM's `structured_outputs`.
 STRUCTURED_OUTPUTS = {
     "json": "json_schema",
     "regex": "regex",
@@ -27,51 +31,85 @@ STRUCTURED_OUTPUTS = {
     "grammar": "grammar",
     "whitespace_pattern": "whitespace_pattern",
 }
+IGNORED_OPTIONS = ("disable_any_whitespace", "disable_fallback")  # of `structured_outputs`
 # A request with one of these may have to wait for a compiler.
-COMPILED_FIELDS = frozenset({*FLAT_FIELDS, "response_format", "structured_outputs", "tools", "sampling_params"})
+COMPILED_FIELDS = frozenset(
+    {*FLAT_FIELDS, "response_format", "structured_outputs", "tools", "sampling_params"}
+)
 
 
-def constraint_fields(body: GenerationBody) -> tuple[dict[str, Any], dict[str, str]]:
-    """Values for SamplingParams, and the name that each came under."""
-    values: dict[str, Any] = {}
-    names: dict[str, str] = {}
-    for theirs, ours, value in _given(body):
-        rivals = [
-            name for field, name in names.items() if (field == "whitespace_pattern") == (ours == "whitespace_pattern")
-        ]
-        if rivals:
-            raise RequestError(f"{theirs} and {rivals[0]} cannot both be given", theirs)
-        values[ours], names[ours] = value, theirs
-    return values, names
+class ConstraintFields(NamedTuple):
+    """A body's constraint and whitespace pattern, each under its name in `SamplingParams`."""
+
+    values: dict[str, Any]
+    wire_names: dict[str, str]  # the field of the body that each came in
 
 
-def _given(body: GenerationBody) -> Iterator[tuple[str, str, Any]]:
-    for theirs, ours in FLAT_FIELDS.items():
-        if (value := getattr(body, theirs)) is not None:
-            yield theirs, ours, value
-    for key, value in (body.structured_outputs or {}).items():
-        theirs = f"structured_outputs.{key}"
-        if (
-            value is None
-            or (value is False and key not in STRUCTURED_OUTPUTS)
-            or key in ("disable_any_whitespace", "disable_fallback")
-        ):
+class Given(NamedTuple):
+    """One field that the client sent."""
+
+    wire_name: str
+    name: str  # in SamplingParams
+    value: Any
+
+
+def constraint_fields(body: GenerationBody) -> ConstraintFields:
+    """Find a body's constraint and its whitespace pattern. A second of either is refused."""
+    by_purpose: dict[str, Given] = {}
+    for given in _all_given(body):
+        purpose = "whitespace" if given.name == "whitespace_pattern" else "constraint"
+        if purpose in by_purpose:
+            message = f"{given.wire_name} and {by_purpose[purpose].wire_name} cannot both be given"
+            raise RequestError(message, given.wire_name)
+        by_purpose[purpose] = given
+    return ConstraintFields(
+        values={given.name: given.value for given in by_purpose.values()},
+        wire_names={given.name: given.wire_name for given in by_purpose.values()},
+    )
+
+
+def _all_given(body: GenerationBody) -> Iterator[Given]:
+    for wire_name, name in FLAT_FIELDS.items():
+        value = getattr(body, wire_name)
+        if value is not None:
+            yield Given(wire_name, name, value)
+    if body.structured_outputs:
+        yield from _structured_outputs(body.structured_outputs)
+    schema = _response_schema(body.response_format)
+    if schema is not None:
+        yield Given("response_format", "json_schema", schema)
+
+
+def _structured_outputs(options: Json) -> Iterator[Given]:
+    for key, value in options.items():
+        wire_name = f"structured_outputs.{key}"
+        if value is None or key in IGNORED_OPTIONS:
             continue
-        if key == "json_object":
-            yield theirs, "json_schema", ANY_OBJECT
-        elif key in STRUCTURED_OUTPUTS:
-            yield theirs, STRUCTURED_OUTPUTS[key], value
+        if key in STRUCTURED_OUTPUTS:
+            yield Given(wire_name, STRUCTURED_OUTPUTS[key], value)
+        elif value is False:  # an option that is turned off
+            continue
+        elif key == "json_object":
+            yield Given(wire_name, "json_schema", ANY_OBJECT)
         else:
-            raise RequestError(f"{theirs} is not supported by this server", theirs, "unsupported_parameter")
-    match body.response_format:
+            message = f"{wire_name} is not supported by this server"
+            raise RequestError(message, wire_name, UNSUPPORTED)
+
+
+def _response_schema(response_format: Json | None) -> Any:
+    """The schema that OpenAI's `response_format` asks for, or None for free text."""
+    match response_format:
         case None | {"type": "text"}:
-            pass
-        case {"type": "json_object", "schema": schema} if schema is not None:  # llama.cpp's spelling
-            yield "response_format", "json_schema", schema
+            return None
+        case {"type": "json_object", "schema": schema} if schema is not None:  # llama.cpp's way
+            return schema
         case {"type": "json_object"}:
-            yield "response_format", "json_schema", ANY_OBJECT
+            return ANY_OBJECT
         case {"type": "json_schema", "json_schema": {"schema": dict() | True as schema}}:
-            yield "response_format", "json_schema", schema
+            return schema
         case _:
-            message = "response_format must be of type text, json_object, or json_schema with json_schema.schema"
-            raise RequestError(message, "response_format")
+            raise RequestError(
+                "response_format must be of type text, json_object, "
+                "or json_schema with json_schema.schema",
+                "response_format",
+            )

@@ -1,8 +1,9 @@
-"""OpenAI's `tools` and `tool_choice`, and the tool calls in a reply."""
+"""Reads OpenAI's `tools` and `tool_choice`, and writes the tool calls in a reply."""
 
-import re
 import secrets
-from typing import Any
+from typing import Annotated, Any, Literal
+
+import msgspec
 
 from ...common.errors import RequestError
 from ...text.tool_calls import MISTRAL, CallPart, ToolFormat, Tools
@@ -10,57 +11,91 @@ from ..service import Json
 from .bodies import ChatBody
 
 MAX_TOOLS = 128
+MISTRAL_ID_LENGTH = 9  # Mistral's templates refuse any call id but nine letters and digits.
 NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
 
 
-def tool_schemas(tools: list[Json]) -> dict[str, Any]:
-    if len(tools) > MAX_TOOLS:
-        raise RequestError(f"tools has more than {MAX_TOOLS} entries", "tools")
-    schemas: dict[str, Any] = {}
-    for i, tool in enumerate(tools):
-        function = _function(tool, f"tools[{i}]")
-        name, schema = function["name"], function.get("parameters") or NO_ARGUMENTS
-        if name in schemas:
-            raise RequestError(f"Two tools are named {name!r}", f"tools[{i}].function.name")
-        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-            raise RequestError(
-                f"The parameters of {name!r} must be a schema of type object", f"tools[{i}].function.parameters"
-            )
-        schemas[name] = schema | {"type": "object"}
-    return schemas
+class ToolEntry(msgspec.Struct):
+    """An entry of `tools`, or a `tool_choice` that names one."""
+
+    function: Json
+    type: Literal["function"] | None = None
+
+
+class Function(msgspec.Struct):
+    """What we read of an entry's function. The chat template is given all of it."""
+
+    name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,128}\Z")]
+    parameters: Any = None
 
 
 def read_tools(body: ChatBody, form: ToolFormat) -> Tools | None:
-    """None where the model may call nothing."""
-    schemas, choice, parallel = tool_schemas(body.tools), body.tool_choice, body.parallel_tool_calls
+    """Say which tools the model may or must call. Returns None where it may call nothing."""
+    schemas = tool_schemas(body.tools)
+    choice = body.tool_choice
     if choice == "none" or (choice == "auto" and not schemas):
         return None
+
+    parallel = body.parallel_tool_calls
     if isinstance(choice, dict):
-        name = _function(choice, "tool_choice")["name"]
-        schemas, parallel = {name: schemas[name]} if name in schemas else {}, False
+        name = _read_function(choice, "tool_choice").name
+        schemas = {name: schemas[name]} if name in schemas else {}
+        parallel = False
     if not schemas:
         raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
     return Tools(form, schemas, required=choice != "auto", parallel=parallel)
 
 
-def _function(entry: Json, where: str) -> Json:
-    function = entry.get("function")
-    if entry.get("type") not in ("function", None) or not isinstance(function, dict):
-        raise RequestError(f"{where} must be of type function, and hold a function", where)
-    if not isinstance(function.get("name"), str) or not re.fullmatch(r"[\w.:-]{1,128}", function["name"], re.ASCII):
-        raise RequestError(f"{where} needs a name of up to 128 letters, digits and _.:-", f"{where}.function.name")
-    return function
+def tool_schemas(tools: list[Json]) -> dict[str, Any]:
+    """Check the tools, and return the schema of each one's arguments by its name."""
+    if len(tools) > MAX_TOOLS:
+        raise RequestError(f"tools has more than {MAX_TOOLS} entries", "tools")
+    schemas: dict[str, Any] = {}
+    for index, tool in enumerate(tools):
+        where = f"tools[{index}]"
+        function = _read_function(tool, where)
+        if function.name in schemas:
+            raise RequestError(f"Two tools are named {function.name!r}", f"{where}.function.name")
+        schema = function.parameters or NO_ARGUMENTS
+        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
+            message = f"The parameters of {function.name!r} must be a schema of type object"
+            raise RequestError(message, f"{where}.function.parameters")
+        schemas[function.name] = schema | {"type": "object"}
+    return schemas
+
+
+def _read_function(fields: Json, where: str) -> Function:
+    try:
+        entry = msgspec.convert(fields, ToolEntry)
+    except msgspec.ValidationError:
+        message = f"{where} must be of type function, and hold a function"
+        raise RequestError(message, where) from None
+    try:
+        return msgspec.convert(entry.function, Function)
+    except msgspec.ValidationError:
+        message = f"{where} needs a name of up to 128 letters, digits and _.:-"
+        raise RequestError(message, f"{where}.function.name") from None
 
 
 def call_entries(parts: list[CallPart], form: ToolFormat, streamed: bool) -> list[Json]:
-    """One entry for each call that the parts touch."""
+    """Write an entry of `tool_calls` for each call that the parts touch."""
     entries: dict[int, Json] = {}
     for call, name, arguments in parts:
-        entry = entries.setdefault(call, {"function": {"arguments": ""}} | ({"index": call} if streamed else {}))
+        if call not in entries:
+            entries[call] = {"function": {"arguments": ""}}
+        entry = entries[call]
         entry["function"]["arguments"] += arguments
-        if name is not None:
-            # Mistral's templates refuse any id but nine letters and digits.
-            call_id = secrets.token_hex(5)[:9] if form.start == MISTRAL.start else f"call_{secrets.token_hex(12)}"
-            entry |= {"id": call_id, "type": "function"}
+        if streamed:
+            entry["index"] = call
+        if name is not None:  # The call begins with this part.
+            entry["id"] = _new_call_id(form)
+            entry["type"] = "function"
             entry["function"]["name"] = name
     return list(entries.values())
+
+
+def _new_call_id(form: ToolFormat) -> str:
+    digits = secrets.token_hex(12)
+    if form.start == MISTRAL.start:
+        return digits[:MISTRAL_ID_LENGTH]
+    return f"call_{digits}"

@@ -1,0 +1,33 @@
+"""Makes `SamplingParams` from the body of a completion or a chat."""
+
+from ...common.errors import RequestError
+from ...common.params import SamplingParams
+from ..sampling import shared_values
+from .bodies import GenerationBody
+from .constraint_fields import ConstraintFields
+
+
+def sampling_params(
+    body: GenerationBody,
+    constraint: ConstraintFields,
+    *,
+    max_tokens: int | None,
+    logprobs: int | None,
+    prompt_logprobs: int | None = None,
+) -> SamplingParams:
+    """The keyword arguments are the fields that the two routes spell differently."""
+    if body.stream_options and not body.stream:
+        raise RequestError("stream_options is only allowed when stream is true", "stream_options")
+    values = shared_values(body) | constraint.values
+    values.update(
+        max_tokens=max_tokens,
+        min_tokens=body.min_tokens,
+        n=body.n,
+        seed=body.seed,
+        include_stop=body.include_stop_str_in_output or body.no_stop_trim,
+        logprobs=logprobs,
+        prompt_logprobs=prompt_logprobs,
+        cache_salt=body.cache_salt,
+        priority=body.priority,
+    )
+    return SamplingParams(**values)

@@ -1,0 +1,61 @@
+"""The calls of the language, over HTTP and in process alike. They are private to it.
+
+A program's text is settled ids, which its last reply held, and then text that has yet to be
+tokenised. Each reply gives the new ids, and how many characters at the end of the text they leave
+out: those are "unsettled".
+"""
+
+from ...common.params import CONSTRAINTS
+from ..service import Json, Service
+from ..sglang.bodies import RENAMED
+from .bodies import MAX_LEASE_LENGTH, ReleaseBody
+from .gen import gen_call
+from .select import select_call
+
+__all__ = ["ANSWERS", "CALLS", "gen_call", "is_quick", "select_call"]
+
+QUICK_CHOICES = 16
+QUICK_CHARACTERS = 2**16  # up to 30 ms of tokenising on two CPUs, if none of it has been seen
+CONSTRAINT_NAMES = [RENAMED.get(name, name) for name in CONSTRAINTS]
+
+
+def is_quick(fields: Json) -> bool:
+    """Whether a call can be prepared on the event loop. Its fields have not been checked yet.
+
+    Settled ids cost little however many they are, so only new text can make a call worth a thread.
+    A thread would hardly get the GIL while a program's other forks arrive, and they all wait for
+    its text.
+    """
+    sampling = fields.get("sampling_params")
+    if isinstance(sampling, dict) and not sampling.keys().isdisjoint(CONSTRAINT_NAMES):
+        return False  # It may have to wait for a compiler.
+
+    choices = fields.get("choices")
+    if not isinstance(choices, list | tuple):
+        choices = ()
+    if len(choices) > QUICK_CHOICES:
+        return False
+
+    # The text is tokenised alone, and again before each choice.
+    text_characters = len(str(fields.get("text", ""))) * (1 + len(choices))
+    choice_characters = sum(len(str(choice)) for choice in choices)
+    return text_characters + choice_characters <= QUICK_CHARACTERS
+
+
+def template(service: Service, fields: Json) -> Json:
+    """Give the chat template and its special tokens, with which a program renders its own text."""
+    frontend = service.frontend
+    return {"source": frontend.template.source, "tokens": frontend.tokenizer.named}
+
+
+def release(service: Service, fields: Json) -> Json:
+    """End the leases of programs that have finished."""
+    body = service.read(fields, ReleaseBody)
+    leases = [lease for lease in body.leases if len(lease) <= MAX_LEASE_LENGTH]
+    service.frontend.core.release(leases)
+    return {}
+
+
+# By name: the calls that run the model, and those that are answered at once.
+CALLS = {"gen": gen_call, "select": select_call}
+ANSWERS = {"template": template, "release": release}

@@ -1,0 +1,44 @@
+"""The bodies of the language's calls."""
+
+from typing import Any
+
+from ..body import Body
+from ..sglang.params import NO_PROMPT_LOGPROBS
+
+MAX_LEASE_LENGTH = 64
+
+
+class ProgramBody(Body, kw_only=True):
+    """A program's text so far, and how the runtime should treat it."""
+
+    ids: bytes = b""  # the settled ids: native int32, in base64
+    text: str = ""  # what follows them
+    chat: bool = False  # A chat template wrote the text, BOS included.
+    lease: str = ""
+    cache_salt: str = ""
+    priority: int = 0
+
+    INERT = ("program",)  # which keeps a program's calls on one replica
+
+
+class GenBody(ProgramBody, kw_only=True):
+    """A call to continue the text. Apart from ``heal``, the fields are as in SGLang's /generate."""
+
+    sampling_params: dict[str, Any] = {}
+    heal: bool = True
+    stream: bool = False
+    return_logprob: bool = False
+    logprob_start_len: int = NO_PROMPT_LOGPROBS
+    top_logprobs_num: int = 0
+    return_text_in_logprobs: bool = False
+
+
+class SelectBody(ProgramBody, kw_only=True):
+    """A call to score each of the choices after the text."""
+
+    choices: list[str]
+    unconditional: bool = False  # Also score each with no text before it.
+
+
+class ReleaseBody(Body, kw_only=True):
+    leases: list[str]

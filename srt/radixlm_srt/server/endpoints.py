@@ -1,0 +1,105 @@
+"""What answers each route. app.py gives them their paths.
+
+FastAPI publishes an endpoint's name and docstring in /openapi.json. It runs one that is not
+``async`` in a thread, which suits those that wait for the core.
+"""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import datetime
+from pathlib import Path
+
+from fastapi import Request, Response
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from ..api import info
+from ..api.service import Json, Prepared, Service
+from ..frontend.core_client import CoreClient
+from .generation import GenerationResponse
+from .http import json_response
+from .intake import Inline, Intake
+from .metrics import Metrics
+
+
+@dataclass(frozen=True)
+class GeneratingEndpoint:
+    """Prepares a request, and starts its jobs if the queue has room for them."""
+
+    intake: Intake
+    prepare: Callable[[Service, Json], Prepared]
+    inline: Inline
+
+    async def respond(self, request: Request) -> Response:
+        arrival = time.perf_counter()
+        self.intake.check_room(choices=1)  # before any work is spent on it
+        call = await self.intake.handle(request, self.prepare, self.inline)
+        self.intake.check_room(len(call.choices))
+        for choice in call.choices:
+            choice.waiting_since = arrival
+        mailbox = self.intake.core.submit(call.choices)
+        return GenerationResponse(call, mailbox)
+
+
+@dataclass(frozen=True)
+class AnsweringEndpoint:
+    """Answers a request that has a body, and does not run the model."""
+
+    intake: Intake
+    answer: Callable[[Service, Json], Json]
+    inline: Inline
+
+    async def respond(self, request: Request) -> Response:
+        return json_response(await self.intake.handle(request, self.answer, self.inline))
+
+
+class PlainEndpoints:
+    """The routes that take no body."""
+
+    def __init__(self, service: Service, metrics: Metrics) -> None:
+        self._service = service
+        self._core = service.frontend.core
+        self._metrics = metrics
+        self._model_card = info.model_card(service, created=int(time.time()))
+
+    async def health(self) -> Response:
+        self._core.check_alive()
+        return json_response({"status": "ok"})
+
+    async def models(self) -> Response:
+        return json_response({"object": "list", "data": [self._model_card]})
+
+    async def model(self, name: str) -> Response:
+        self._service.check_model(name)
+        return json_response(self._model_card)
+
+    async def model_info(self) -> Response:
+        return json_response(info.model_info(self._service))
+
+    async def server_info(self) -> Response:
+        return json_response(info.server_info(self._service))
+
+    def flush_cache(self) -> Response:
+        return json_response({"flushed_tokens": self._core.call("flush_cache")})
+
+    async def prometheus(self) -> Response:
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+
+class ProfileEndpoints:
+    """The routes that record a trace of the core, and write it to a folder."""
+
+    def __init__(self, core: CoreClient, folder: Path) -> None:
+        self._core = core
+        self._folder = folder
+
+    def start_profile(self) -> Response:
+        self._core.call("start_profile")
+        return json_response({"status": "recording"})
+
+    def stop_profile(self) -> Response:
+        name = f"trace-{datetime.now():%Y%m%d-%H%M%S-%f}-{os.getpid()}.json"
+        path = str(self._folder.resolve() / name)
+        self._core.call("stop_profile", path)
+        return json_response({"trace": path})

@@ -1,0 +1,63 @@
+"""Takes requests in: refuses them when the queue is full, and keeps slow work off the loop."""
+
+import asyncio
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from starlette.requests import Request
+
+from ..api.body import parse_json
+from ..api.errors import queue_full
+from ..api.service import Json, Service
+from .http import read_body
+
+T = TypeVar("T")
+
+
+class Inline(NamedTuple):
+    """Which requests are handled on the event loop.
+
+    The rest go to a thread, to keep other streams moving.
+    """
+
+    most_bytes: int
+    is_quick: Callable[[Json], bool]
+
+
+class Intake:
+    """The way in for every request with a body. Only the event loop may call it."""
+
+    def __init__(self, service: Service, max_queue: int) -> None:
+        self.core = service.frontend.core
+        self._service = service
+        self._max_queue = max_queue
+        self._in_threads = 0
+
+    def check_room(self, choices: int) -> None:
+        """Refuse a request of so many choices if the queue cannot hold them."""
+        # Requests that wait for a thread are in the queue too, or overload would pile up there.
+        taken = self.core.open_jobs + self._in_threads
+        if taken == 0:  # An idle server takes any valid request, or a large one could never run.
+            return
+        if taken + choices > self.core.ready.limits.max_running + self._max_queue:
+            raise queue_full()
+
+    async def handle(
+        self, request: Request, handler: Callable[[Service, Json], T], inline: Inline
+    ) -> T:
+        """Read a request's body, and run the handler on its fields."""
+        data = await read_body(request)
+        if len(data) > inline.most_bytes:
+            return await self._in_thread(lambda: handler(self._service, parse_json(data)))
+        fields = parse_json(data)
+        if inline.is_quick(fields):
+            return handler(self._service, fields)
+        return await self._in_thread(lambda: handler(self._service, fields))
+
+    async def _in_thread(self, work: Callable[[], T]) -> T:
+        self.check_room(choices=1)
+        self._in_threads += 1
+        try:
+            return await asyncio.to_thread(work)
+        finally:
+            self._in_threads -= 1
