@@ -8,7 +8,7 @@ UNSUPPORTED = "unsupported_parameter"  # OpenAI's error code
 
 
 class ApiError(Exception):
-    """A failure, with the HTTP status that reports it."""
+    """A failure, with its status code. A reply carries that, and so does a batch's output."""
 
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
@@ -32,13 +32,6 @@ class ApiError(Exception):
     def body(self) -> dict[str, Any]:
         error = {"message": str(self), "type": self._type(), "param": self.param, "code": self.code}
         return {"error": error}
-
-    def headers(self) -> dict[str, str]:
-        if self.status == 401:
-            return {"WWW-Authenticate": "Bearer"}
-        if self.status == 429:
-            return {"Retry-After": "1"}
-        return {}
 
     def _type(self) -> str:
         if self.status >= 500:

@@ -7,7 +7,7 @@ from typing import TypeVar
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from ..api.service import Json, Prepared
+from ..api.service import Prepared
 from ..common.errors import EngineError, GenerationError
 from ..common.outputs import Output
 from ..frontend.mailbox import Mailbox
@@ -66,10 +66,9 @@ class GenerationResponse(Response):
         await send({"type": "http.response.body", "body": ending})
 
     def _encode(self, parts: list[Output]) -> bytes:
-        events: list[Json] = []
-        for part in parts:
-            events += self._call.writer.events(part)
-        return encode_events(events)
+        """Encode each part's events before the next part is written, which may change them."""
+        writer = self._call.writer
+        return encode_events(event for part in parts for event in writer.events(part))
 
 
 async def _write(write: Callable[[list[Output]], T], outputs: list[Output]) -> T:

@@ -12,6 +12,11 @@ from ..api.errors import ApiError
 from .events import error_events as error_events
 
 JSON_TYPE = "application/json"
+# By status.
+ERROR_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    429: {"Retry-After": "1"},
+}
 
 
 def json_response(value: Any) -> Response:
@@ -23,7 +28,7 @@ def error_response(error: Exception) -> Response:
     return Response(
         orjson.dumps(failure.body()),
         status_code=failure.status,
-        headers=failure.headers(),
+        headers=ERROR_HEADERS.get(failure.status),
         media_type=JSON_TYPE,
     )
 

@@ -2,33 +2,42 @@
 
 import pytest
 
-SCORE = {"sampling_params": {"max_new_tokens": 0, "regex": None, "stop": None}, "return_logprob": True}
-
 
 def test_one_or_many_with_their_own_parameters(tiny_server):
     params = [{"max_new_tokens": count, "temperature": 0, "ignore_eos": True} for count in (3, 5)]
     many = tiny_server.post("/generate", text=["the fox", "a dog"], sampling_params=params)
-    one = tiny_server.post(
-        "/generate", input_ids=tiny_server.post("/tokenize", prompt="a dog")["tokens"], sampling_params=params[1]
-    )
-    assert [result["meta_info"]["finish_reason"] for result in many] == [
-        {"type": "length", "length": n} for n in (3, 5)
-    ]
-    assert (one["text"], one["output_ids"]) == (many[1]["text"], many[1]["output_ids"])
+    reasons = [result["meta_info"]["finish_reason"] for result in many]
+    assert reasons == [{"type": "length", "length": 3}, {"type": "length", "length": 5}]
+
+    ids = tiny_server.post("/tokenize", prompt="a dog")["tokens"]
+    one = tiny_server.post("/generate", input_ids=ids, sampling_params=params[1])
+    assert one["text"] == many[1]["text"]
+    assert one["output_ids"] == many[1]["output_ids"]
 
 
 def test_streamed_text_is_cumulative(tiny_server):
-    request = {"text": "the", "sampling_params": {"max_new_tokens": 200, "sampling_seed": 0, "ignore_eos": True}}
-    events, whole = tiny_server.events("/generate", **request), tiny_server.post("/generate", **request)
+    params = {"max_new_tokens": 200, "sampling_seed": 0, "ignore_eos": True}
+    events = tiny_server.events("/generate", text="the", sampling_params=params)
+    whole = tiny_server.post("/generate", text="the", sampling_params=params)
     assert all(whole["text"].startswith(event["text"]) for event in events)
-    assert events[-1]["text"] == whole["text"]
-    assert [event["meta_info"]["finish_reason"] is None for event in events] == [True] * (len(events) - 1) + [False]
+
+    *earlier, last = events
+    assert last["text"] == whole["text"]
+    assert all(event["meta_info"]["finish_reason"] is None for event in earlier)
+    assert last["meta_info"]["finish_reason"] is not None
 
 
 def test_the_first_logprob_is_a_number_unless_it_is_position_0(real_server):
     def scores(start):
-        request = {"text": "The capital of France", "logprob_start_len": start, "return_text_in_logprobs": True}
-        return real_server.post("/generate", **SCORE, **request)["meta_info"]["input_token_logprobs"]
+        result = real_server.post(
+            "/generate",
+            text="The capital of France",
+            sampling_params={"max_new_tokens": 0, "regex": None, "stop": None},
+            return_logprob=True,
+            logprob_start_len=start,
+            return_text_in_logprobs=True,
+        )
+        return result["meta_info"]["input_token_logprobs"]
 
     everything = scores(0)
     assert everything[0] == [None, 504, "The"]
@@ -39,17 +48,21 @@ def test_the_first_logprob_is_a_number_unless_it_is_position_0(real_server):
 
 def test_output_logprobs_and_alternatives(tiny_server):
     params = {"max_new_tokens": 2, "temperature": 0, "ignore_eos": True}
-    result = tiny_server.post("/generate", text="the", sampling_params=params, return_logprob=True, top_logprobs_num=3)
-    meta = result["meta_info"]
-    assert [entry[1:] for entry in meta["output_token_logprobs"]] == [[token, None] for token in result["output_ids"]]
-    assert [top[0] for top in meta["output_top_logprobs"]] == meta["output_token_logprobs"]
+    result = tiny_server.post(
+        "/generate", text="the", sampling_params=params, return_logprob=True, top_logprobs_num=3
+    )
+    entries = result["meta_info"]["output_token_logprobs"]
+    ids_and_texts = [(token, text) for _, token, text in entries]
+    assert ids_and_texts == [(token, None) for token in result["output_ids"]]
+    likeliest = [top[0] for top in result["meta_info"]["output_top_logprobs"]]
+    assert likeliest == entries
 
 
 def test_flush_cache(tiny_server):
     def cached():
-        return tiny_server.post("/generate", input_ids=[9] * 20, sampling_params={"max_new_tokens": 0})["meta_info"][
-            "cached_tokens"
-        ]
+        params = {"max_new_tokens": 0}
+        result = tiny_server.post("/generate", input_ids=[9] * 20, sampling_params=params)
+        return result["meta_info"]["cached_tokens"]
 
     cached()
     assert cached() == 19
@@ -81,14 +94,19 @@ def test_a_bad_request_names_its_own_field(tiny_server, body, param):
 
 def test_a_null_max_new_tokens_means_no_limit(tiny_server):
     params = {"max_new_tokens": None, "ignore_eos": True}
-    assert len(tiny_server.post("/generate", input_ids=[5] * 8000, sampling_params=params)["output_ids"]) == 192
+    result = tiny_server.post("/generate", input_ids=[5] * 8000, sampling_params=params)
+    assert len(result["output_ids"]) == 192
 
 
 @pytest.mark.parametrize(
     "fields",
     [
-        *({"sampling_params": {name: value}} for name, value in (("cache_salt", "a"), ("max_tokens", 2), ("seed", 1))),
-        *({name: value} for name, value in (("close_within_budget", True), ("temperature", 0), ("max_new_tokens", 2))),
+        {"sampling_params": {"cache_salt": "a"}},
+        {"sampling_params": {"max_tokens": 2}},
+        {"sampling_params": {"seed": 1}},
+        {"close_within_budget": True},
+        {"temperature": 0},
+        {"max_new_tokens": 2},
     ],
 )
 def test_a_field_in_the_wrong_place_is_refused(tiny_server, fields):

@@ -18,16 +18,22 @@ from tiny import (
     reference_model,
 )
 
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
 HELLO = [{"role": "user", "content": "the fox"}]
 
 
+def message_of(reply):
+    return reply["choices"][0]["message"]
+
+
+def text_of(reply):
+    return reply["choices"][0]["text"]
+
+
 def test_models(tiny_server):
-    assert (
-        [model.id for model in tiny_server.client.models.list()]
-        == [tiny_server.client.models.retrieve("m").id]
-        == ["m"]
-    )
+    assert [model.id for model in tiny_server.client.models.list()] == ["m"]
+    assert tiny_server.client.models.retrieve("m").id == "m"
     with pytest.raises(openai.NotFoundError) as caught:
         tiny_server.client.completions.create(model="gpt-4o", prompt="a")
     assert (caught.value.param, caught.value.code) == ("model", "model_not_found")
@@ -35,14 +41,17 @@ def test_models(tiny_server):
 
 def test_seeded_choices_alone_and_among_others(real_server):
     def ask(**options):
-        reply = real_server.client.completions.create(model="m", prompt="Once", max_tokens=10, temperature=1, **options)
+        reply = real_server.client.completions.create(
+            model="m", prompt="Once", max_tokens=10, temperature=1, **options
+        )
         return [choice.text for choice in reply.choices]
 
     alone = ask(seed=11, n=4)
     with ThreadPoolExecutor(8) as threads:
         others = [threads.submit(ask) for _ in range(8)]
         assert ask(seed=11, n=4) == alone
-    assert len(set(alone)) > 1 and len({other.result()[0] for other in others}) > 1
+    assert len(set(alone)) > 1
+    assert len({other.result()[0] for other in others}) > 1
 
 
 @pytest.mark.parametrize(
@@ -64,66 +73,81 @@ def test_seeded_choices_alone_and_among_others(real_server):
     ids=lambda options: "+".join(options),
 )
 def test_a_field_has_its_effect_on_every_route(tiny_server, tiny_engine, options):
-    ids, base = tiny_engine.chat_prompt(HELLO), {"seed": 1, "max_tokens": 60}
+    ids = tiny_engine.chat_prompt(HELLO)
+    base = {"seed": 1, "max_tokens": 60}
     wanted = tiny_engine.generate(ids, SamplingParams(**base, **options)).text
     assert wanted != tiny_engine.generate(ids, SamplingParams(**base)).text
-    assert tiny_server.post(CHAT, messages=HELLO, **base, **options)["choices"][0]["message"]["content"] == wanted
-    assert tiny_server.post(COMPLETIONS, prompt=ids, **base, **options)["choices"][0]["text"] == wanted
-    native = {name.replace("min_tokens", "min_new_tokens"): value for name, value in options.items()}
-    native |= {"sampling_seed": 1, "max_new_tokens": 60}
+
+    chat = tiny_server.post(CHAT, messages=HELLO, **base, **options)
+    assert message_of(chat)["content"] == wanted
+    completion = tiny_server.post(COMPLETIONS, prompt=ids, **base, **options)
+    assert text_of(completion) == wanted
+
+    native = {"sampling_seed": 1, "max_new_tokens": 60, **options}
+    if "min_tokens" in native:
+        native["min_new_tokens"] = native.pop("min_tokens")
     assert tiny_server.post("/generate", input_ids=ids, sampling_params=native)["text"] == wanted
 
 
 def test_nulls_parts_and_the_developer_role(tiny_server):
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
     call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": "{}"}}
     messages = [
-        {"role": "developer", "content": [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]},
+        {"role": "developer", "content": parts},
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "c"},
     ]
-    reply = tiny_server.post(CHAT, messages=messages, stop=None, seed=None, tools=None, n=None, max_completion_tokens=2)
+    nulls = {"stop": None, "seed": None, "tools": None, "n": None}
+    reply = tiny_server.post(CHAT, messages=messages, max_completion_tokens=2, **nulls)
     ids = tiny_server.post("/tokenize", messages=messages)["tokens"]
     assert tiny_server.post("/detokenize", tokens=ids)["prompt"] == (
-        '<s>system: a\nb<|end|>\nassistant: <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><|end|>\n'
-        "user: <tool_response>\nc\n</tool_response><|end|>\nassistant:"
+        "<s>system: a\nb<|end|>\n"
+        'assistant: <tool_call>\n{"name": "f", "arguments": {}}\n</tool_call><|end|>\n'
+        "user: <tool_response>\nc\n</tool_response><|end|>\n"
+        "assistant:"
     )
     assert ChatCompletion.model_validate(reply).usage.prompt_tokens == len(ids)
     assert tiny_server.post(COMPLETIONS, prompt="<s>the")["usage"]["prompt_tokens"] == 2
 
 
 def test_continue_final_message(tiny_server):
-    messages, options = [*HELLO, {"role": "assistant", "content": "the "}], {"max_tokens": 9, "temperature": 0}
+    messages = [*HELLO, {"role": "assistant", "content": "the "}]
+    rendered = "user: the fox<|end|>\nassistant: the "
+    options = {"max_tokens": 9, "temperature": 0}
     reply = tiny_server.post(CHAT, messages=messages, continue_final_message=True, **options)
-    wanted = tiny_server.post(COMPLETIONS, prompt="user: the fox<|end|>\nassistant: the ", **options)
-    assert reply["choices"][0]["message"]["content"] == wanted["choices"][0]["text"]
+    wanted = tiny_server.post(COMPLETIONS, prompt=rendered, **options)
+    assert message_of(reply)["content"] == text_of(wanted)
 
 
 @pytest.mark.parametrize(
-    "stream_options", [None, {"include_usage": True}, {"include_usage": True, "continuous_usage_stats": True}]
+    "stream_options",
+    [None, {"include_usage": True}, {"include_usage": True, "continuous_usage_stats": True}],
 )
 def test_three_streamed_choices(tiny_server, stream_options):
-    request = {"messages": HELLO, "n": 3, "seed": 2, "max_tokens": 20, "cache_salt": f"three {stream_options}"}
+    salt = f"three {stream_options}"
+    request = {"messages": HELLO, "n": 3, "seed": 2, "max_tokens": 20, "cache_salt": salt}
     chunks = tiny_server.events(CHAT, **request, stream_options=stream_options)
     whole = tiny_server.post(CHAT, **request)
+
+    entries = []
+    for chunk in chunks:
+        entries += ChatCompletionChunk.model_validate(chunk).choices
     for choice in whole["choices"]:
-        own = [
-            c
-            for chunk in chunks
-            for c in ChatCompletionChunk.model_validate(chunk).choices
-            if c.index == choice["index"]
-        ]
+        own = [entry for entry in entries if entry.index == choice["index"]]
         assert own[0].delta.role == "assistant"
-        assert "".join(c.delta.content or "" for c in own) == choice["message"]["content"]
-        assert [c.finish_reason for c in own] == [None] * (len(own) - 1) + [choice["finish_reason"]]
+        assert "".join(entry.delta.content or "" for entry in own) == choice["message"]["content"]
+        *earlier, last = own
+        assert all(entry.finish_reason is None for entry in earlier)
+        assert last.finish_reason == choice["finish_reason"]
+
     assert whole["usage"]["prompt_tokens"] == tiny_server.post("/tokenize", messages=HELLO)["count"]
     if stream_options:
-        last = chunks.pop()
-        assert (last["choices"], last["usage"]) == (
-            [],
-            whole["usage"] | {"prompt_tokens_details": {"cached_tokens": 0}},
-        )
+        closing = chunks.pop()
+        assert closing["choices"] == []
+        assert closing["usage"] == whole["usage"] | {"prompt_tokens_details": {"cached_tokens": 0}}
     assert all(chunk["choices"] for chunk in chunks)
-    assert {bool(chunk.get("usage")) for chunk in chunks} == {"continuous_usage_stats" in (stream_options or {})}
+    continuous = "continuous_usage_stats" in (stream_options or {})
+    assert {bool(chunk.get("usage")) for chunk in chunks} == {continuous}
 
 
 def test_batched_prompts_with_echo(tiny_server):
@@ -131,31 +155,37 @@ def test_batched_prompts_with_echo(tiny_server):
     plain = [choice.text for choice in tiny_server.client.completions.create(**request).choices]
     texts = [""] * 4
     for chunk in tiny_server.client.completions.create(**request, echo=True, stream=True):
-        texts[chunk.choices[0].index] += chunk.choices[0].text
-    assert texts == [prompt + text for prompt, text in zip(["the fox"] * 2 + ["a dog"] * 2, plain, strict=True)]
+        choice = chunk.choices[0]
+        texts[choice.index] += choice.text
+    prompts = ["the fox", "the fox", "a dog", "a dog"]
+    assert texts == [prompt + text for prompt, text in zip(prompts, plain, strict=True)]
 
 
 def test_scoring_cold_and_cached(real_server):
-    prompts, reference = [[504, 3575, 282, 4649, 314, 7042], [504, 3575, 282, 2700, 314]], reference_model(REAL_MODEL)
+    prompts = [[504, 3575, 282, 4649, 314, 7042], [504, 3575, 282, 2700, 314]]
+    reference = reference_model(REAL_MODEL)
     for _ in range(2):
-        reply = real_server.client.completions.create(model="m", prompt=prompts, echo=True, logprobs=1, max_tokens=0)
+        reply = real_server.client.completions.create(
+            model="m", prompt=prompts, echo=True, logprobs=1, max_tokens=0
+        )
         assert reply.usage.completion_tokens == 0
         for prompt, choice in zip(prompts, reply.choices, strict=True):
             first, *rest = choice.logprobs.token_logprobs
-            assert first is choice.logprobs.top_logprobs[0] is None
-            torch.testing.assert_close(torch.tensor(rest), reference_logprobs(reference, prompt), atol=1e-3, rtol=0)
+            assert first is None
+            assert choice.logprobs.top_logprobs[0] is None
+            wanted = reference_logprobs(reference, prompt)
+            torch.testing.assert_close(torch.tensor(rest), wanted, atol=1e-3, rtol=0)
             assert "".join(choice.logprobs.tokens) == choice.text
     assert reply.choices[0].text == "The capital of France is Paris"
 
 
 def test_no_part_of_a_stop_is_sent(real_server):
-    chunks = list(
-        real_server.client.completions.create(model="m", prompt="1, 2, 3, 4,", stop=[", 7"], temperature=0, stream=True)
+    chunks = real_server.client.completions.create(
+        model="m", prompt="1, 2, 3, 4,", stop=[", 7"], temperature=0, stream=True
     )
-    assert ("".join(chunk.choices[0].text for chunk in chunks), chunks[-1].choices[0].finish_reason) == (
-        " 5, 6",
-        "stop",
-    )
+    entries = [chunk.choices[0] for chunk in chunks]
+    assert "".join(entry.text for entry in entries) == " 5, 6"
+    assert entries[-1].finish_reason == "stop"
 
 
 @pytest.fixture(scope="module")
@@ -170,40 +200,41 @@ def thinker(tmp_path_factory):
 def test_a_thought_goes_to_reasoning_content(thinker, variables):
     request = {"messages": HELLO, "temperature": 0, "chat_template_kwargs": variables}
     reply = thinker.post(CHAT, **request)
-    message = reply["choices"][0]["message"]
-    assert (message["reasoning_content"], message["content"]) == ("AB", "C海🦉")
-    assert reply["usage"]["completion_tokens"] == 14 - len(variables)
+    assert message_of(reply)["reasoning_content"] == "AB"
+    assert message_of(reply)["content"] == "C海🦉"
+    assert reply["usage"]["completion_tokens"] == (13 if variables else 14)
+
     deltas = [chunk["choices"][0]["delta"] for chunk in thinker.events(CHAT, **request)]
-    assert ["".join(delta.get(name, "") for delta in deltas) for name in ("reasoning_content", "content")] == [
-        "AB",
-        "C海🦉",
-    ]
+    assert "".join(delta.get("reasoning_content", "") for delta in deltas) == "AB"
+    assert "".join(delta.get("content", "") for delta in deltas) == "C海🦉"
 
 
 @pytest.mark.parametrize("content", ["<think>A", [{"type": "text", "text": "<think>A"}]])
 def test_a_continued_reply_may_be_inside_its_thought(thinker, content):
     messages = [*HELLO, {"role": "assistant", "content": content}]
     reply = thinker.post(CHAT, messages=messages, temperature=0, continue_final_message=True)
-    message = reply["choices"][0]["message"]
-    assert (message["reasoning_content"], message["content"]) == ("B", "C海🦉")
+    assert message_of(reply)["reasoning_content"] == "B"
+    assert message_of(reply)["content"] == "C海🦉"
 
 
 def test_logprobs_carry_real_bytes_and_offsets(thinker):
-    request = {"model": "m", "messages": HELLO, "temperature": 0, "logprobs": True, "top_logprobs": 20}
-    (choice,) = thinker.client.chat.completions.create(**request, extra_body={"separate_reasoning": False}).choices
+    chat = thinker.client.chat.completions
+    request = {"messages": HELLO, "temperature": 0, "logprobs": True, "top_logprobs": 20}
+    (choice,) = chat.create(model="m", **request, extra_body={"separate_reasoning": False}).choices
     entries = choice.logprobs.content
-    assert (
-        b"".join(bytes(entry.bytes) for entry in entries).decode()
-        == choice.message.content
-        == "<think>AB</think>\nC海🦉"
-    )
+    assert choice.message.content == "<think>AB</think>\nC海🦉"
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode() == choice.message.content
     assert entries[6].token == "bytes:\\xe6"
-    assert all(len(entry.top_logprobs) == 20 and entry.top_logprobs[0].logprob == entry.logprob for entry in entries)
-    chunks = thinker.client.chat.completions.create(**request, stream=True)
-    streamed = [
-        entry.bytes for chunk in chunks if chunk.choices[0].logprobs for entry in chunk.choices[0].logprobs.content
-    ]
-    assert streamed == [entry.bytes for entry in entries]
+    for entry in entries:
+        assert len(entry.top_logprobs) == 20
+        assert entry.top_logprobs[0].logprob == entry.logprob
+
+    streamed = []
+    for chunk in chat.create(model="m", **request, stream=True):
+        logprobs = chunk.choices[0].logprobs
+        if logprobs:
+            streamed += logprobs.content
+    assert [entry.bytes for entry in streamed] == [entry.bytes for entry in entries]
 
     (choice,) = thinker.client.completions.create(
         model="m", prompt="the\n", temperature=0, echo=True, logprobs=0
@@ -212,10 +243,18 @@ def test_logprobs_carry_real_bytes_and_offsets(thinker):
     assert choice.logprobs.text_offset == [0, 0, 3, 4, 5, 5, 5, 6, 6, 6, 6, 7]
 
 
+def user_says(content):
+    return {"messages": [{"role": "user", "content": content}]}
+
+
+BAD_PROMPTS = ("", [], [[]], [VOCAB], [-1], [1, "a"], None, 5)
+BROKEN_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/x"}}}
+
+
 @pytest.mark.parametrize(
     ("path", "fields", "param"),
     [
-        *((COMPLETIONS, {"prompt": prompt}, "prompt") for prompt in ("", [], [[]], [VOCAB], [-1], [1, "a"], None, 5)),
+        *((COMPLETIONS, {"prompt": prompt}, "prompt") for prompt in BAD_PROMPTS),
         (COMPLETIONS, {"prompt": [None]}, "prompt[0]"),
         (COMPLETIONS, {"prompt": "word " * 20_000, "stream": True}, "prompt"),
         (COMPLETIONS, {"prompt": ["a"] * 2049}, "prompt"),
@@ -228,9 +267,9 @@ def test_logprobs_carry_real_bytes_and_offsets(thinker):
         *((CHAT, {"stop_token_ids": [token]}, "stop_token_ids") for token in (VOCAB, -1)),
         (CHAT, {"stop_token_ids": [None]}, "stop_token_ids[0]"),
         (CHAT, {"messages": []}, "messages"),
-        (CHAT, {"messages": [{"role": "user", "content": "word " * 20_000}], "stream": True}, "messages"),
+        (CHAT, user_says("word " * 20_000) | {"stream": True}, "messages"),
         (CHAT, {"messages": [{"role": "boss", "content": "a"}]}, "messages[0].role"),
-        (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content"),
+        (CHAT, user_says([{"type": "image_url"}]), "messages[0].content"),
         (CHAT, {"max_completion_tokens": 9000}, "max_completion_tokens"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"n": 1025}, "n"),
@@ -242,23 +281,26 @@ def test_logprobs_carry_real_bytes_and_offsets(thinker):
         (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}]}, "tools"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
-        (
-            CHAT,
-            {"response_format": {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/x"}}}},
-            "response_format",
-        ),
+        (CHAT, {"response_format": BROKEN_FORMAT}, "response_format"),
         (CHAT, {"guided_regex": "[q-", "stream": True}, "guided_regex"),
         (CHAT, {"regex": "a", "guided_choice": ["a"]}, "guided_choice"),
         (CHAT, {"regex": "[0-9]{9}", "max_tokens": 8, "close_within_budget": True}, "max_tokens"),
-        (CHAT, {"structured_outputs": {"structural_tag": "x"}}, "structured_outputs.structural_tag"),
+        (
+            CHAT,
+            {"structured_outputs": {"structural_tag": "x"}},
+            "structured_outputs.structural_tag",
+        ),
         (CHAT, {"reasoning_effort": "low"}, "reasoning_effort"),
     ],
     ids=lambda value: str(value)[:40],
 )
 def test_a_bad_request_is_a_400_that_names_the_parameter(tiny_server, path, fields, param):
-    response = tiny_server.http.post(path, json=({"messages": HELLO} if path == CHAT else {"prompt": "a"}) | fields)
+    valid = {"messages": HELLO} if path == CHAT else {"prompt": "a"}
+    response = tiny_server.http.post(path, json=valid | fields)
+    assert response.status_code == 400
     error = response.json()["error"]
-    assert (response.status_code, error["type"], error["param"]) == (400, "invalid_request_error", param)
+    assert error["type"] == "invalid_request_error"
+    assert error["param"] == param
 
 
 def test_an_unknown_field_is_logged_once(tiny_server):
@@ -269,5 +311,6 @@ def test_an_unknown_field_is_logged_once(tiny_server):
 
 def test_a_prompt_that_ends_inside_a_character(thinker):
     ids = thinker.post("/tokenize", prompt="C海")["tokens"][:-1]
-    replies = [thinker.post(COMPLETIONS, prompt=ids, echo=True, temperature=0, max_tokens=count) for count in (0, 1)]
-    assert [reply["choices"][0]["text"] for reply in replies] == ["<s>C", "<s>C海"]
+    request = {"prompt": ids, "echo": True, "temperature": 0}
+    assert text_of(thinker.post(COMPLETIONS, **request, max_tokens=0)) == "<s>C"
+    assert text_of(thinker.post(COMPLETIONS, **request, max_tokens=1)) == "<s>C海"

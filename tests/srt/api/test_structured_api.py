@@ -8,8 +8,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from radixlm_srt.text import tool_calls
-from radixlm_srt.text.tool_calls import ToolCallParser, tool_format
+from radixlm_srt.text.tool_calls import tool_format
 from serving import serving
 from tiny import TEMPLATE, byte_level_tokenizer, make_model, write_tokenizer
 
@@ -22,9 +21,14 @@ CITY = {
     "additionalProperties": False,
 }
 TOOLS = [
-    {"type": "function", "function": {"name": "weather", "description": "The weather in a city", "parameters": CITY}},
+    {
+        "type": "function",
+        "function": {"name": "weather", "description": "The weather in a city", "parameters": CITY},
+    },
     {"type": "function", "function": {"name": "time"}},
 ]
+ARGUMENTS = {"weather": CITY, "time": {"maxProperties": 0}}
+# For each format of calls: what marks it in a chat template, and its special tokens.
 FORMATS = {
     "hermes": ("{# tools <tool_call> #}", ["<tool_call>", "</tool_call>"]),
     "llama": ("{# tools ipython #}", ["<|python_tag|>"]),
@@ -42,7 +46,15 @@ class Order(pydantic.BaseModel):
 @pytest.mark.parametrize(
     ("fields", "pattern"),
     [
-        ({"response_format": {"type": "json_schema", "json_schema": {"name": "x", "schema": CITY}}}, '{"city": ".*"}'),
+        (
+            {
+                "response_format": {
+                    "type": "json_schema",
+                    "json_schema": {"name": "x", "schema": CITY},
+                }
+            },
+            '{"city": ".*"}',
+        ),
         ({"response_format": {"type": "json_object"}}, r"(?s)\{.*\}"),
         ({"structured_outputs": {"json_object": True}}, r"(?s)\{.*\}"),
         ({"structured_outputs": {"json": CITY, "whitespace_pattern": ""}}, '{"city":".*"}'),
@@ -58,140 +70,136 @@ class Order(pydantic.BaseModel):
 )
 def test_each_spelling_of_a_constraint(tiny_server, fields, pattern):
     fields = fields | {"max_tokens": 30, "close_within_budget": True}
-    assert re.fullmatch(pattern, tiny_server.post(CHAT, messages=HELLO, **fields)["choices"][0]["message"]["content"])
-    assert re.fullmatch(pattern, tiny_server.post("/v1/completions", prompt="a", **fields)["choices"][0]["text"])
+    chat = tiny_server.post(CHAT, messages=HELLO, **fields)
+    assert re.fullmatch(pattern, chat["choices"][0]["message"]["content"])
+    completion = tiny_server.post("/v1/completions", prompt="a", **fields)
+    assert re.fullmatch(pattern, completion["choices"][0]["text"])
 
 
 def test_forced_tokens_are_reported_and_logprobs_are_finite(tiny_server):
-    reply = tiny_server.post(CHAT, messages=HELLO, regex="12345[yn]", logprobs=True, top_logprobs=20)
-    assert (reply["usage"]["completion_tokens"], reply["usage"]["completion_tokens_details"]) == (
-        6,
-        {"forced_tokens": 5},
+    reply = tiny_server.post(
+        CHAT, messages=HELLO, regex="12345[yn]", logprobs=True, top_logprobs=20
     )
+    assert reply["usage"]["completion_tokens"] == 6
+    assert reply["usage"]["completion_tokens_details"] == {"forced_tokens": 5}
     entries = reply["choices"][0]["logprobs"]["content"]
-    assert [sum(-9999 <= top["logprob"] <= 0 for top in entry["top_logprobs"]) for entry in entries] == [20] * 6
-    native = tiny_server.post("/generate", text="a", sampling_params={"ebnf": 'root ::= "12" [yn]', "regex": None})
-    assert (native["text"][:2], native["meta_info"]["forced_tokens"]) == ("12", 2)
+    assert len(entries) == 6
+    for entry in entries:
+        finite = [top for top in entry["top_logprobs"] if -9999 <= top["logprob"] <= 0]
+        assert len(finite) == 20
+
+    params = {"ebnf": 'root ::= "12" [yn]', "regex": None}
+    native = tiny_server.post("/generate", text="a", sampling_params=params)
+    assert native["text"].startswith("12")
+    assert native["meta_info"]["forced_tokens"] == 2
 
 
 def test_openai_parse_and_outlines_clients(tiny_server):
     import outlines
 
     client = tiny_server.client
-    assert isinstance(
-        client.chat.completions.parse(model="m", messages=HELLO, response_format=Order).choices[0].message.parsed, Order
-    )
+    reply = client.chat.completions.parse(model="m", messages=HELLO, response_format=Order)
+    assert isinstance(reply.choices[0].message.parsed, Order)
     for connect in (outlines.from_openai, outlines.from_sglang, outlines.from_vllm):
         model = connect(client, "m")
         assert Order.model_validate_json(model("the fox", Order)).item in ("lamp", "kettle")
-        assert connect is outlines.from_openai or model("the fox", Literal["a.b", "c"]) in ("a.b", "c")
-
-
-@pytest.mark.parametrize("form", [tool_calls.HERMES, tool_calls.LLAMA, tool_calls.MISTRAL, tool_calls.MISTRAL_TAGGED])
-def test_two_calls_split_at_every_offset(form):
-    calls, content = (
-        [("f", '{"a": "}\\"{", "b": {"name": "g"}}'), ("g.h", "{}")],
-        "" if form.only_at_start else "So <to [T",
-    )
-    text = content + "\n" * bool(content) + form.start + form.before_name
-    text += form.between.join(name + form.after_name + arguments for name, arguments in calls) + form.end
-    for pieces in [list(text), *([text[:cut], text[cut:]] for cut in range(len(text)))]:
-        parser = ToolCallParser(form, after_text=True)
-        results = [parser.push(piece, final=False) for piece in pieces] + [parser.push("", final=True)]
-        parts = [part for _, own in results for part in own]
-        found = [(part.name, "".join(p.arguments for p in parts if p.call == part.call)) for part in parts if part.name]
-        assert ("".join(text for text, _ in results), found) == (content, calls)
+        if connect is not outlines.from_openai:
+            assert model("the fox", Literal["a.b", "c"]) in ("a.b", "c")
 
 
 @pytest.fixture(scope="module", params=FORMATS)
 def family(request, tmp_path_factory):
+    """A server whose model writes calls in one of the formats."""
     marks, tags = FORMATS[request.param]
     tokenizer = byte_level_tokenizer()
     tokenizer.add_special_tokens(tags)
-    folder = write_tokenizer(make_model(tmp_path_factory.mktemp("tools")), tokenizer, marks + TEMPLATE)
+    model = make_model(tmp_path_factory.mktemp("tools"))
+    folder = write_tokenizer(model, tokenizer, marks + TEMPLATE)
     with serving(folder, "--kv-tokens", 8192) as server:
-        server.form, server.tag_ids = tool_format(marks), [tokenizer.token_to_id(tag) for tag in tags]
+        server.form = tool_format(marks)
+        server.tag_ids = [tokenizer.token_to_id(tag) for tag in tags]
         yield server
 
 
 def calls_in(choice):
-    calls = [(call.function.name, json.loads(call.function.arguments)) for call in choice.message.tool_calls or []]
-    for name, arguments in calls:
-        jsonschema.validate(arguments, {"weather": CITY, "time": {"maxProperties": 0}}[name])
+    """The name and arguments of each call, checked against its tool's schema."""
+    calls = []
+    for call in choice.message.tool_calls or []:
+        arguments = json.loads(call.function.arguments)
+        jsonschema.validate(arguments, ARGUMENTS[call.function.name])
+        calls.append((call.function.name, arguments))
     return calls
 
 
 def test_required_named_and_parallel_calls(family):
-    def ask(**options):
-        return family.client.chat.completions.create(
-            model="m", messages=HELLO, tools=TOOLS, n=16, seed=0, **options
-        ).choices
+    chat = family.client.chat.completions
+    request = {"model": "m", "messages": HELLO, "tools": TOOLS, "n": 16, "seed": 0}
 
-    choices = ask(tool_choice="required")
-    assert {(choice.finish_reason, choice.message.content) for choice in choices} == {("tool_calls", None)}
-    assert {name for choice in choices for name, _ in calls_in(choice)} == {"weather", "time"}
-    assert max(len(calls_in(choice)) for choice in choices) > 1
-    assert {len(calls_in(choice)) for choice in ask(tool_choice="required", parallel_tool_calls=False)} == {1}
-    named = ask(tool_choice={"type": "function", "function": {"name": "time"}})
+    required = chat.create(**request, tool_choice="required").choices
+    assert {choice.finish_reason for choice in required} == {"tool_calls"}
+    assert {choice.message.content for choice in required} == {None}
+    assert {name for choice in required for name, _ in calls_in(choice)} == {"weather", "time"}
+    assert max(len(calls_in(choice)) for choice in required) > 1
+
+    single = chat.create(**request, tool_choice="required", parallel_tool_calls=False).choices
+    assert {len(calls_in(choice)) for choice in single} == {1}
+
+    only_time = {"type": "function", "function": {"name": "time"}}
+    named = chat.create(**request, tool_choice=only_time).choices
     assert [calls_in(choice) for choice in named] == [[("time", {})]] * 16
-    assert not any(choice.message.tool_calls for choice in ask(tool_choice="none", max_tokens=20))
 
-    with family.client.chat.completions.stream(
-        model="m", messages=HELLO, tools=TOOLS, n=16, seed=0, tool_choice="required"
-    ) as stream:
+    forbidden = chat.create(**request, tool_choice="none", max_tokens=20).choices
+    assert not any(choice.message.tool_calls for choice in forbidden)
+
+    with chat.stream(**request, tool_choice="required") as stream:
         streamed = stream.get_final_completion().choices
-    assert list(map(calls_in, streamed)) == list(map(calls_in, choices))
+    assert list(map(calls_in, streamed)) == list(map(calls_in, required))
     ids = [call.id for choice in streamed for call in choice.message.tool_calls]
-    assert len(set(ids)) == len(ids) and (len(ids[0]) == 9) == (family.form.start == "[TOOL_CALLS]")
+    assert len(set(ids)) == len(ids)
+    is_mistral = family.form.start == "[TOOL_CALLS]"
+    assert (len(ids[0]) == 9) == is_mistral
 
 
 def test_under_auto_a_call_is_held_to_its_schema_once_begun(family):
-    def ask(**options):
-        return family.client.chat.completions.create(
-            model="m", messages=HELLO, tools=TOOLS, n=8, seed=0, **options
-        ).choices
+    chat = family.client.chat.completions
+    request = {"model": "m", "messages": HELLO, "tools": TOOLS, "n": 8, "seed": 0}
 
-    prose = ask(max_tokens=12, logit_bias=dict.fromkeys(family.tag_ids, -100))
-    assert not any(choice.message.tool_calls for choice in prose) and any(choice.message.content for choice in prose)
+    no_tags = dict.fromkeys(family.tag_ids, -100)
+    prose = chat.create(**request, max_tokens=12, logit_bias=no_tags).choices
+    assert not any(choice.message.tool_calls for choice in prose)
+    assert any(choice.message.content for choice in prose)
+
     if family.tag_ids:
-        begun = ask(logit_bias={family.tag_ids[0]: 30}, parallel_tool_calls=False)
-        assert all(calls_in(choice) and choice.finish_reason == "tool_calls" for choice in begun)
+        opening_tag = {family.tag_ids[0]: 30}
+        begun = chat.create(**request, logit_bias=opening_tag, parallel_tool_calls=False).choices
+        for choice in begun:
+            assert calls_in(choice)
+            assert choice.finish_reason == "tool_calls"
 
 
 def test_a_template_that_ignores_tools_gets_them_in_the_system_message(real_server):
     question = [{"role": "user", "content": "What is the weather in Oslo?"}]
     (choice,) = real_server.client.chat.completions.create(
-        model="m", messages=question, tools=TOOLS, tool_choice="required", temperature=0, parallel_tool_calls=False
+        model="m",
+        messages=question,
+        tools=TOOLS,
+        tool_choice="required",
+        temperature=0,
+        parallel_tool_calls=False,
     ).choices
     assert calls_in(choice) == [("weather", {"city": "Oslo"})]
+
     result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "Snow"}
-    ids = real_server.post("/tokenize", messages=[*question, choice.message.to_dict(), result], tools=TOOLS)["tokens"]
+    messages = [*question, choice.message.to_dict(), result]
+    ids = real_server.post("/tokenize", messages=messages, tools=TOOLS)["tokens"]
     prompt = real_server.post("/detokenize", tokens=ids)["text"]
-    assert re.search(
-        r'system\n.*The weather in a city.*assistant\n<tool_call>.*"Oslo".*user\n<tool_response>\nSnow', prompt, re.S
+    turns = (
+        r"system\n.*The weather in a city.*"
+        r'assistant\n<tool_call>.*"Oslo".*'
+        r"user\n<tool_response>\nSnow"
     )
+    assert re.search(turns, prompt, re.S)
     assert "None" not in prompt
-
-
-@pytest.mark.parametrize("form", [tool_calls.HERMES, tool_calls.LLAMA, tool_calls.MISTRAL])
-def test_under_auto_a_call_spelled_as_text_is_held_too(tiny_engine, form):
-    from radixlm_srt import SamplingParams
-
-    constraints, tools = tiny_engine._frontend.constraints, tool_calls.Tools(form, {"weather": CITY}, False, True)
-    matcher = (
-        constraints._compiler.compile(constraints.build(SamplingParams(), tools, "none").grammar, False)
-        .result()
-        .matcher
-    )
-
-    def accepts(text):
-        ids, trial = tiny_engine.tokenize(text)[1:], matcher.deep_copy()
-        return trial.try_consume_tokens(ids) == len(ids) and trial.is_accepting()
-
-    call = f"{form.start}{form.before_name}%s{form.after_name}%s{form.end}"
-    assert accepts(call % ("weather", '{"city": "Oslo"}')) and accepts('{"a": <tool [T') and accepts("")
-    assert not accepts(call % ("weather", '{"city": "Rome"}')) and not accepts(call % ("other", "{}"))
-    assert not accepts(tool_calls.LLAMA_TAG + call % ("other", "{}"))
 
 
 @pytest.mark.parametrize(

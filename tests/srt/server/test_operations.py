@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,6 +15,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from radixlm_srt import SamplingParams
 from radixlm_srt.api.body import MAX_BODY_BYTES
 from radixlm_srt.server import metrics
+from radixlm_srt.server.app import create_app
+from radixlm_srt.server.config import ServerConfig
 from serving import COMMAND, KEY, eventually, send, serving
 
 COMPLETIONS = "/v1/completions"
@@ -23,75 +26,73 @@ ORIGIN = "http://localhost:3000"
 
 @pytest.fixture(scope="module")
 def narrow(tiny_model, tmp_path_factory):
-    """One request runs, and one may wait."""
-    flags = [
-        "--max-running",
-        1,
-        "--max-queue",
-        1,
-        "--allow-origin",
-        ORIGIN,
-        "--profile-dir",
-        tmp_path_factory.mktemp("traces"),
-    ]
-    with serving(tiny_model, "--kv-tokens", 8192, *flags) as server:
+    """A server where one request runs and one may wait, with CORS and profiling turned on."""
+    limits = ["--kv-tokens", 8192, "--max-running", 1, "--max-queue", 1]
+    extras = ["--allow-origin", ORIGIN, "--profile-dir", tmp_path_factory.mktemp("traces")]
+    with serving(tiny_model, *limits, *extras) as server:
         yield server
 
 
-def wait_for(server, running, waiting):
-    eventually(lambda: ((stats := server.stats())["running"], stats["waiting"]) == (running, waiting))
+def wait_for(server, *, running, waiting):
+    def reached():
+        stats = server.stats()
+        return stats["running"] == running and stats["waiting"] == waiting
+
+    eventually(reached)
 
 
 def test_every_route_but_health_needs_the_key(narrow):
-    paths = [*narrow.http.get("/openapi.json").json()["paths"], "/openapi.json", "/absent", "/health/"]
+    documented = narrow.http.get("/openapi.json").json()["paths"]
+    paths = [*documented, "/openapi.json", "/absent", "/health/"]
     with httpx.Client(base_url=narrow.url) as client:
         for header in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": f"Basic {KEY}"}):
-            assert [path for path in paths if client.get(path, headers=header).status_code != 401] == ["/health"]
+            let_in = [path for path in paths if client.get(path, headers=header).status_code != 401]
+            assert let_in == ["/health"]
         assert client.post(COMPLETIONS).json()["error"]["code"] == "invalid_api_key"
 
 
 def test_cors_and_profiling_are_off_unless_asked_for(narrow, tiny_server):
     def allowed(server, origin):
-        preflight = httpx.options(
-            server.url + COMPLETIONS, headers={"Origin": origin, "Access-Control-Request-Method": "POST"}
-        )
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        preflight = httpx.options(server.url + COMPLETIONS, headers=headers)
         return preflight.headers.get("access-control-allow-origin")
 
-    assert [allowed(narrow, ORIGIN), allowed(narrow, "http://localhost:1"), allowed(tiny_server, ORIGIN)] == [
-        ORIGIN,
-        None,
-        None,
-    ]
+    assert allowed(narrow, ORIGIN) == ORIGIN
+    assert allowed(narrow, "http://localhost:1") is None
+    assert allowed(tiny_server, ORIGIN) is None
+
     assert tiny_server.http.post("/start_profile").status_code == 404
     assert narrow.http.post("/stop_profile").status_code == 400
     narrow.post("/start_profile")
     narrow.post(COMPLETIONS, prompt="a", max_tokens=2)
-    assert "aten::embedding" in Path(narrow.post("/stop_profile")["trace"]).read_text()
+    trace = Path(narrow.post("/stop_profile")["trace"])
+    assert "aten::embedding" in trace.read_text()
 
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_hang_up_stops_running_and_queued_work_and_a_full_queue_gives_429(narrow, stream):
     before = narrow.stats()["output_tokens"]
     with send(narrow, ENDLESS | {"stream": stream}):
-        wait_for(narrow, 1, 0)
+        wait_for(narrow, running=1, waiting=0)
         with send(narrow, ENDLESS | {"stream": stream}):
-            wait_for(narrow, 1, 1)
+            wait_for(narrow, running=1, waiting=1)
             refused = narrow.http.post(COMPLETIONS, json={"prompt": "a"})
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
-        wait_for(narrow, 1, 0)
-    wait_for(narrow, 0, 0)
+        wait_for(narrow, running=1, waiting=0)
+    wait_for(narrow, running=0, waiting=0)
     assert narrow.stats()["output_tokens"] - before < 4000
     assert narrow.stats()["used_slots"] == 0
     assert "Traceback" not in narrow.log()
 
 
 def test_priority(tiny_model):
-    with serving(tiny_model, "--kv-tokens", 8192, "--max-running", 1) as server, ThreadPoolExecutor() as threads:
+    flags = ["--kv-tokens", 8192, "--max-running", 1]
+    with serving(tiny_model, *flags) as server, ThreadPoolExecutor() as threads:
         with send(server, ENDLESS):
-            wait_for(server, 1, 0)
+            wait_for(server, running=1, waiting=0)
             earlier = send(server, ENDLESS)
             urgent = threads.submit(server.post, COMPLETIONS, prompt="a", max_tokens=1, priority=-1)
-            wait_for(server, 1, 2)
+            wait_for(server, running=1, waiting=2)
         with earlier:
             urgent.result()
             assert server.stats()["output_tokens"] < 8000
@@ -100,7 +101,9 @@ def test_priority(tiny_model):
 def test_limits_on_the_body(tiny_server):
     with send(tiny_server, {}, length=MAX_BODY_BYTES + 1) as connection:
         assert b" 413 " in connection.recv(100)
-    assert tiny_server.http.post(COMPLETIONS, content=iter([b" " * 2**20] * 17)).status_code == 413
+    of_unknown_length = iter([b" " * 2**20] * 17)
+    assert tiny_server.http.post(COMPLETIONS, content=of_unknown_length).status_code == 413
+
     for content, cause in (
         ('{"prompt": "a", "x": ' + "[" * 64 + "]" * 64 + "}", "nested"),
         ("[" * 100_000, "JSON"),
@@ -109,35 +112,45 @@ def test_limits_on_the_body(tiny_server):
         ("[]", "object"),
     ):
         response = tiny_server.http.post(COMPLETIONS, content=content)
-        assert response.status_code == 400 and cause in response.json()["error"]["message"]
-    assert tiny_server.http.get(COMPLETIONS).json()["error"]["message"].startswith("Method Not Allowed")
+        assert response.status_code == 400
+        assert cause in response.json()["error"]["message"]
+
+    error = tiny_server.http.get(COMPLETIONS).json()["error"]
+    assert error["message"].startswith("Method Not Allowed")
 
 
 def test_a_long_prompt_is_tokenised_off_the_event_loop(tiny_engine, monkeypatch):
-    from radixlm_srt.server.app import create_app
-    from radixlm_srt.server.config import ServerConfig
-
-    frontend, loops = tiny_engine._frontend, []
+    frontend = tiny_engine._frontend
     encode = frontend.tokenizer.encode
+    loops = []
+
+    def note_the_loop_and_encode(*arguments, **options):
+        loops.append(asyncio._get_running_loop())
+        return encode(*arguments, **options)
+
     monkeypatch.setattr(frontend.core, "on_token", None)
-    monkeypatch.setattr(frontend.tokenizer, "encode", lambda *a: loops.append(asyncio._get_running_loop()) or encode(*a))
+    monkeypatch.setattr(frontend.tokenizer, "encode", note_the_loop_and_encode)
 
     async def post():
         transport = httpx.ASGITransport(create_app(frontend, ServerConfig()))
         async with httpx.AsyncClient(transport=transport, base_url="http://test") as client:
             return await client.post(COMPLETIONS, json={"prompt": "the " * 2000, "max_tokens": 1})
 
-    assert (asyncio.run(post()).status_code, loops) == (200, [None])
+    assert asyncio.run(post()).status_code == 200
+    assert loops == [None]
 
 
 def test_metrics(tiny_server):
     def read():
         families = text_string_to_metric_families(tiny_server.http.get("/metrics").text)
-        return {sample.name.removeprefix("radixlm_"): sample.value for family in families for sample in family.samples}
+        samples = [sample for family in families for sample in family.samples]
+        return {sample.name.removeprefix("radixlm_"): sample.value for sample in samples}
 
-    wait_for(tiny_server, 0, 0)
+    wait_for(tiny_server, running=0, waiting=0)
     before = read()
-    tiny_server.post(COMPLETIONS, prompt=[8] * 10, n=2, max_tokens=5, ignore_eos=True, cache_salt="metrics")
+    tiny_server.post(
+        COMPLETIONS, prompt=[8] * 10, n=2, max_tokens=5, ignore_eos=True, cache_salt="metrics"
+    )
     after = read()
     wanted = {
         "time_to_first_token_seconds_count": 2,
@@ -164,52 +177,58 @@ def test_the_status_line_has_counts_and_no_text(tiny_engine, monkeypatch, caplog
 
     with caplog.at_level(logging.INFO, "radixlm"):
         asyncio.run(run())
-    assert "0 running, 0 waiting" in caplog.text and "secret" not in caplog.text
+    assert "0 running, 0 waiting" in caplog.text
+    assert "secret" not in caplog.text
 
 
 def test_a_small_pool_then_sigterm_drains_and_exits(tiny_model):
     with serving(tiny_model, "--kv-tokens", 256) as server:
         request = {"prompt": [5] * 10, "ignore_eos": True}
-        statuses = [
-            server.http.post(COMPLETIONS, json=request | {"max_tokens": n}).status_code for n in (240, 246, 247, 260)
-        ]
-        assert statuses == [200, 200, 400, 400]
-        reply = server.post("/v1/chat/completions", messages=[{"role": "user", "content": "a"}], ignore_eos=True)
+        for max_tokens, status in ((240, 200), (246, 200), (247, 400), (260, 400)):
+            response = server.http.post(COMPLETIONS, json=request | {"max_tokens": max_tokens})
+            assert response.status_code == status
+        messages = [{"role": "user", "content": "a"}]
+        reply = server.post("/v1/chat/completions", messages=messages, ignore_eos=True)
         assert reply["usage"]["total_tokens"] == 256
 
         (core,) = psutil.Process(server.process.pid).children()
-        with server.http.stream(
-            "POST", COMPLETIONS, json=request | {"max_tokens": 240, "n": 4, "stream": True}
-        ) as response:
+        four_streams = request | {"max_tokens": 240, "n": 4, "stream": True}
+        with server.http.stream("POST", COMPLETIONS, json=four_streams) as response:
             server.process.terminate()
             core.terminate()
             text = response.read().decode()
-        assert text.count('"finish_reason":"length"') == 4 and text.endswith("data: [DONE]\n\n")
+        assert text.count('"finish_reason":"length"') == 4
+        assert text.endswith("data: [DONE]\n\n")
         assert server.process.wait(30) == 0
         assert not core.is_running()
 
 
 def test_requests_that_outlast_the_drain_end_with_an_error(tiny_model):
     with serving(tiny_model, "--kv-tokens", 8192, "--drain-seconds", 1) as server:
-        with server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True, "n": 8}) as response:
+        request = ENDLESS | {"stream": True, "n": 8}
+        with server.http.stream("POST", COMPLETIONS, json=request) as response:
             server.process.terminate()
             assert "The server is shutting down" in response.read().decode()
-        assert server.process.wait(30) == 0 and "Traceback" not in server.log()
+        assert server.process.wait(30) == 0
+        assert "Traceback" not in server.log()
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_read(tiny_server):
-    result = subprocess.run(
-        [*COMMAND, "serve", "./absent", "--port", str(tiny_server.port)], capture_output=True, text=True
-    )
-    assert result.returncode == 1 and "Cannot listen" in result.stderr and "Traceback" not in result.stderr
+    command = [*COMMAND, "serve", "./absent", "--port", str(tiny_server.port)]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 1
+    assert "Cannot listen" in result.stderr
+    assert "Traceback" not in result.stderr
 
 
 def test_schemathesis_finds_no_server_error(tiny_model, tmp_path):
     with serving(tiny_model, "--kv-tokens", 2048, "--context-length", 64) as server:
-        command = [COMMAND[0], "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json", "--seed", "1", "-n", "30"]
-        options = ["--checks", "not_a_server_error", "--phases", "coverage,fuzzing"]
-        options += ["-H", f"Authorization: Bearer {KEY}"]
-        result = subprocess.run([*command, *options], cwd=tmp_path, capture_output=True, text=True)
-        assert result.returncode == 0 and "passed" in result.stdout, result.stdout[-4000:]
+        command = [sys.executable, "-m", "schemathesis.cli", "run", f"{server.url}/openapi.json"]
+        command += ["--seed", "1", "-n", "30"]
+        command += ["--checks", "not_a_server_error", "--phases", "coverage,fuzzing"]
+        command += ["-H", f"Authorization: Bearer {KEY}"]
+        result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout[-4000:]
+        assert "passed" in result.stdout, result.stdout[-4000:]
         assert "Traceback" not in server.log()
         assert server.stats()["output_tokens"] > 100, "too few requests were valid to test much"
