@@ -12,6 +12,7 @@ import pytest
 import radixlm
 import radixlm_srt
 from radixlm_srt.commands import cli
+from radixlm_srt.commands.flags import make_parser
 from radixlm_srt.common.config import EngineConfig
 from tiny import REAL_MODEL
 
@@ -39,9 +40,13 @@ def test_sample(path, printed, tmp_path):
     code = (ROOT / path).read_text()
     if path.endswith(".md"):
         (code,) = re.findall(r"```python\n(.*?)```", code, re.S)
-    command = [sys.executable, "-c", code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", REAL_MODEL)]
+    code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", REAL_MODEL)
     result = subprocess.run(
-        command, capture_output=True, text=True, cwd=tmp_path, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+        [sys.executable, "-c", code],
+        capture_output=True,
+        text=True,
+        cwd=tmp_path,
+        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
     )
     assert printed in result.stdout, result.stderr
 
@@ -49,18 +54,23 @@ def test_sample(path, printed, tmp_path):
 def test_the_commands_parse_and_every_flag_is_described(capsys):
     lines = "".join(re.findall(r"```sh\n(.*?)```", TEXT, re.S)).replace("\\\n", " ")
     commands = re.findall(r"radixlm ((?:serve|chat|batch|bench) .*)", lines)
-    assert len([cli._parser().parse_args(shlex.split(command, comments=True)) for command in commands]) > 8
+    assert len(commands) > 8
+    for command in commands:
+        make_parser().parse_args(shlex.split(command, comments=True))
+
     for command in ("serve", "chat", "batch", "bench"):
         with pytest.raises(SystemExit):
             cli.main([command, "--help"])
-    for flag in set(re.findall(r"--[a-z-]+[a-z]", capsys.readouterr().out)) - {"--help"}:
+    flags = set(re.findall(r"--[a-z-]+[a-z]", capsys.readouterr().out))
+    for flag in flags - {"--help"}:
         option = flag[2:].removeprefix("no-").replace("-", "_")
         assert flag in TEXT or (hasattr(EngineConfig, option) and f"`{option}`" in TEXT)
 
 
 def test_the_servers_sample(real_server):
     path, body = re.search(r"curl 127.0.0.1:8000(\S+) -d '(.*)'", TEXT).groups()
-    assert real_server.http.post(path, content=body).json()["choices"][0]["message"]["content"]
+    reply = real_server.http.post(path, content=body).json()
+    assert reply["choices"][0]["message"]["content"]
 
 
 def test_the_public_names_are_those_listed():
@@ -69,10 +79,16 @@ def test_the_public_names_are_those_listed():
         assert sorted(re.findall(r"`(\w+)`", "".join(rows))) == sorted(module.__all__)
 
 
+def anchors(text):
+    """The names by which a link can point at each of a page's headings."""
+    titles = re.findall(r"^#+ (.*)", text, re.M)
+    return [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
+
+
 def test_links_lead_somewhere():
     for page, text in PAGES.items():
         for name, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
             target = (page.parent / name).resolve() if name else page
-            titles = re.findall(r"^#+ (.*)", PAGES.get(target, ""), re.M)
-            anchors = [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
-            assert target.exists() and anchor in ["", *anchors], (page.name, name, anchor)
+            assert target.exists(), (page.name, name)
+            if anchor:
+                assert anchor in anchors(PAGES.get(target, "")), (page.name, name, anchor)

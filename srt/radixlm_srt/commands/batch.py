@@ -1,11 +1,12 @@
-"""`radixlm batch`: runs a file in OpenAI's batch format, without HTTP."""
+"""`radixlm batch`: runs a file in OpenAI's batch format, without HTTP.
+
+Each line of the input gets one record in the output, which holds its result or its error.
+"""
 
 import asyncio
-import fcntl
-import os
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -20,103 +21,140 @@ from ..api.service import Json, Service
 from ..common.config import EngineConfig
 from ..common.errors import GenerationError, RequestError
 from ..frontend.frontend import Frontend
-from .batch_files import Line, keep_finished, read_lines
+from .batch_files import Line, keep_finished, open_alone, read_lines, was_replaced
 
 ROUTES = {"/v1/chat/completions": chat_call, "/v1/completions": completion_call}
-LINES_PER_ROW = 4  # lines in the engine at once, for each row of its batch: enough for it to sort by prefix
+# The lines in the engine at once, for each row that it can run: enough for it to sort by prefix.
+LINES_PER_ROW = 4
 
 
-def run_batch(config: EngineConfig, source: Path, target: Path, model_name: str | None) -> bool:
-    """Whether any line failed."""
+def run_batch(config: EngineConfig, source: Path, target: Path, model_name: str | None) -> int:
+    """Run the lines of ``source`` that ``target`` has no result for. Returns how many failed."""
     lines = read_lines(source)
     if target.exists() and target.samefile(source):
         raise RequestError(f"{target} is the input file. Choose another output file.")
+
     with ExitStack() as files:
-        output = files.enter_context(_open_alone(target))
-        done = keep_finished(target, lines, model_name or config.model)
-        if _was_replaced(output, target):
-            output = files.enter_context(_open_alone(target))
-        failed = 0
-        if todo := [line for line in lines if line.id not in done]:
-            service = Service(Frontend(config), model_name)
-            with tqdm(total=len(lines), initial=len(done), unit=" lines", disable=config.quiet) as progress:
-                batch = Batch(service, sorted(lines, key=lambda line: line.id not in done), output, progress)
-                asyncio.run(batch.run(iter(todo)))
-            failed = batch.failed
+        output = files.enter_context(open_alone(target))
+        finished_ids = keep_finished(target, lines, model_name or config.model)
+        if was_replaced(output, target):  # Resuming rewrote it, and the lock is on the old file.
+            output = files.enter_context(open_alone(target))
+        failed = _run_unfinished(config, model_name, lines, finished_ids, output)
+
     if failed or not config.quiet:
-        earlier = f" ({len(done)} from an earlier run)" if done else ""
+        earlier = f" ({len(finished_ids)} from an earlier run)" if finished_ids else ""
         print(f"{target}: {len(lines) - failed} results{earlier}, {failed} errors", file=sys.stderr)
-    return failed > 0
+    return failed
 
 
-@contextmanager
-def _open_alone(path: Path) -> Iterator[BinaryIO]:
-    with path.open("ab") as file:
+def _run_unfinished(
+    config: EngineConfig,
+    model_name: str | None,
+    lines: list[Line],
+    finished_ids: set[str],
+    output: BinaryIO,
+) -> int:
+    """Start an engine, if any line is left to run. Returns how many failed."""
+    finished = [line for line in lines if line.id in finished_ids]
+    unfinished = [line for line in lines if line.id not in finished_ids]
+    if not unfinished:
+        return 0
+    service = Service(Frontend(config), model_name)
+    owners = _custom_id_owners(finished + unfinished)  # A finished line keeps its custom_id.
+    with tqdm(total=len(lines), initial=len(finished), unit=" lines", disable=config.quiet) as bar:
+        batch = Batch(service, owners, output, bar)
+        asyncio.run(batch.run(unfinished))
+    return batch.failed
+
+
+def _custom_id_owners(lines: list[Line]) -> dict[str, int]:
+    """For each custom_id, the number of the first of ``lines`` that has it."""
+    owners: dict[str, int] = {}
+    for line in lines:
         try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            taken = _was_replaced(file, path)  # by a run that resumed between the opening and the lock
-        except OSError as error:
-            taken = isinstance(error, BlockingIOError)  # Some network file systems have no locks.
-        if taken:
-            raise RequestError(f"Another run is writing {path}. Wait for it, or choose another output file.")
-        yield file
-
-
-def _was_replaced(file: BinaryIO, path: Path) -> bool:
-    return not os.path.samestat(os.fstat(file.fileno()), path.stat())
+            custom_id = parse_json(line.data).get("custom_id")
+        except RequestError:  # Running the line will report it.
+            continue
+        if isinstance(custom_id, str):
+            owners.setdefault(custom_id, line.number)
+    return owners
 
 
 class Batch:
-    def __init__(self, service: Service, lines: list[Line], output: BinaryIO, progress: "tqdm[Any]") -> None:
-        """Of lines with one custom_id, the first in ``lines`` has it."""
-        self._service, self._output, self._progress = service, output, progress
-        self._first_lines = {_custom_id(line): line.number for line in reversed(lines)}
+    """Runs many lines at once, and writes each one's record as soon as it ends."""
+
+    def __init__(
+        self,
+        service: Service,
+        custom_id_owners: dict[str, int],
+        output: BinaryIO,
+        progress: "tqdm[Any]",
+    ) -> None:
+        self._service = service
+        self._custom_id_owners = custom_id_owners
+        self._output = output
+        self._progress = progress
         self.failed = 0
 
-    async def run(self, lines: Iterator[Line]) -> None:
-        async def work() -> None:
-            for line in lines:
-                row = await self._row(line)
-                self.failed += row["error"] is not None
-                self._output.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
-                self._output.flush()
-                self._progress.update()
+    async def run(self, lines: list[Line]) -> None:
+        remaining = iter(lines)  # shared by all the tasks
+        tasks = LINES_PER_ROW * self._service.frontend.limits.max_running
+        await asyncio.gather(*(self._run_in_turn(remaining) for _ in range(tasks)))
 
-        await asyncio.gather(*(work() for _ in range(LINES_PER_ROW * self._service.frontend.limits.max_running)))
+    async def _run_in_turn(self, lines: Iterator[Line]) -> None:
+        for line in lines:
+            record = await self._run_line(line)
+            if record["error"] is not None:
+                self.failed += 1
+            self._output.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
+            self._output.flush()
+            self._progress.update()
 
-    async def _row(self, line: Line) -> Json:
-        row: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
+    async def _run_line(self, line: Line) -> Json:
+        """Return a line's record. The id must come first: resuming knows a cut record by it."""
+        record: Json = {"id": line.id, "custom_id": None, "response": None, "error": None}
         try:
             request = parse_json(line.data)
-            row["custom_id"] = request.get("custom_id")
+            record["custom_id"] = request.get("custom_id")
             self._check(request, line)
-            call = ROUTES[request["url"]](self._service, request["body"])
-            if call.stream:
-                raise RequestError("stream cannot be used in a batch", "stream")
-            body = call.writer.whole(await self._service.frontend.core.submit(call.choices).get_async(whole=True))
+            body = await self._generate(request)
         except (ApiError, RequestError, GenerationError) as cause:
-            error = ApiError.of(cause).body()["error"]
-            message, code = f"Line {line.number}: {cause}", error["code"] or error["type"]
-            return row | {"error": {"code": code, "message": message, "param": error["param"], "line": line.number}}
-        return row | {"response": {"status_code": 200, "request_id": line.id, "body": body}}
+            record["error"] = _describe_error(cause, line)
+        else:
+            record["response"] = {"status_code": 200, "request_id": line.id, "body": body}
+        return record
 
     def _check(self, request: Json, line: Line) -> None:
-        custom_id, url = request.get("custom_id"), request.get("url")
+        """Check the fields around a request's body. Its route checks the body itself."""
+        custom_id = request.get("custom_id")
         if not isinstance(custom_id, str):
             raise RequestError("custom_id must be a string", "custom_id")
-        if (first := self._first_lines[custom_id]) != line.number:
-            raise RequestError(f"custom_id is used on line {first}", "custom_id")
+        owner = self._custom_id_owners[custom_id]
+        if owner != line.number:
+            raise RequestError(f"custom_id is used on line {owner}", "custom_id")
         if request.get("method") not in ("POST", None):
             raise RequestError("method must be POST", "method")
+        url = request.get("url")
         if not isinstance(url, str) or url not in ROUTES:
             raise RequestError(f"url must be {' or '.join(ROUTES)}", "url")
         if not isinstance(request.get("body"), dict):
             raise RequestError("body must be an object", "body")
 
+    async def _generate(self, request: Json) -> object:
+        """Return the body that the request's route would answer with."""
+        prepare = ROUTES[request["url"]]
+        call = prepare(self._service, request["body"])
+        if call.stream:
+            raise RequestError("stream cannot be used in a batch", "stream")
+        mailbox = self._service.frontend.core.submit(call.choices)
+        return call.writer.whole(await mailbox.get_async(whole=True))
 
-def _custom_id(line: Line) -> str | None:
-    try:
-        custom_id = parse_json(line.data).get("custom_id")
-    except RequestError:
-        return None
-    return custom_id if isinstance(custom_id, str) else None
+
+def _describe_error(cause: ApiError | RequestError | GenerationError, line: Line) -> Json:
+    error = ApiError.of(cause).body()["error"]
+    return {
+        "code": error["code"] or error["type"],
+        "message": f"Line {line.number}: {cause}",
+        "param": error["param"],
+        "line": line.number,
+    }

@@ -1,6 +1,9 @@
-"""One job's progress in the caller's process: updates go in, outputs come out."""
+"""One job's progress in the frontend: the core's updates go in, and outputs come out.
 
-from collections.abc import Sequence
+`Choice.feed` runs for every token, and so does `Choice.take` when the reader streams.
+"""
+
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,14 +21,25 @@ class PromptScores:
 
     def __init__(self, length: int, start: int) -> None:
         self.length = length
-        self.values: list[Logprob | None] = [None] * min(max(start, 1), length)
+        first_scored = max(start, 1)  # Nothing predicts the first token.
+        self.values: list[Logprob | None] = [None] * min(first_scored, length)
 
     @property
     def complete(self) -> bool:
         return len(self.values) == self.length
 
+    def padded(self) -> list[Logprob | None]:
+        """One entry for each prompt token, even if the job ended before it had scored them all."""
+        missing = self.length - len(self.values)
+        return self.values + [None] * missing
+
 
 class Choice:
+    """Turns a job's tokens into text, finds its stop, and keeps the news until it is taken.
+
+    It has no lock of its own: its `Mailbox` guards it.
+    """
+
     def __init__(
         self,
         index: int,
@@ -36,31 +50,39 @@ class Choice:
         scores: PromptScores | None,
         constraint: Constraint | None,
     ) -> None:
-        self.index, self.job, self.constraint = index, job, constraint
-        self.finish_reason: FinishReason | None = None
-        self.error: str | None = None
-        self.forced: list[bool] = []  # for each token so far, whether a grammar dictated it
-        self.waiting_since = 0.0  # for its next token; kept by a server's metrics
-        self.scores = scores  # None once reported
+        self.index = index
+        self.job = job
+        self.constraint = constraint
         self._include_stop = params.include_stop
         self._pipeline = TextPipeline(tokenizer, prompt, params, healed=job.healed is not None)
+
+        # How far it has come.
+        self.forced: list[bool] = []  # for each token so far, whether a grammar dictated it
+        self.finish_reason: FinishReason | None = None
+        self.error: str | None = None
+        self.waiting_since = 0.0  # for its next token; kept by a server's metrics
         self._matched_stop: str | int | None = None
         self._cached_tokens = 0
+        self._taken_text: list[str] = []  # kept only to be parsed
+
         # What has not been taken yet.
+        self.scores = scores  # None once reported
         self._text: list[str] = []
         self._token_ids: list[int] = []
         self._logprobs: list[Logprob] = []
-        self._taken: list[str] = []  # kept only to be parsed
 
     @property
     def token_count(self) -> int:
         return len(self.forced)
 
     def feed(self, update: Update) -> None:
+        """Take in one update. A stop string ends the choice here, before the core knows of it."""
         self._cached_tokens = update.cached_tokens
         if update.prompt_logprobs and self.scores:
             self.scores.values += update.prompt_logprobs
-        if (token := update.token) is not None:
+
+        token = update.token
+        if token is not None:
             self.forced.append(update.forced)
             self._token_ids.append(token)
             if update.logprob:
@@ -68,25 +90,28 @@ class Choice:
             if token in self.job.stop_ids:
                 self._matched_stop = token
             if self._matched_stop is None or self._include_stop:
-                self._text.append(self._pipeline.push(token, may_stop=self.token_count > self.job.min_tokens))
-            if stop := self._pipeline.stops.matched:
-                self.finish_reason, self._matched_stop = "stop", stop
+                may_stop = self.token_count > self.job.min_tokens
+                self._text.append(self._pipeline.push(token, may_stop))
+            if stop_string := self._pipeline.stops.matched:
+                self.finish_reason = "stop"
+                self._matched_stop = stop_string
                 return
-        if update.finish:
-            self.end(update.finish, update.error)
 
-    def end(self, reason: FinishReason, error: str | None = None) -> None:
-        self._text.append(self._pipeline.flush())
-        self.finish_reason, self.error = reason, error
+        if update.finish:
+            self._text.append(self._pipeline.flush())
+            self.finish_reason = update.finish
+            self.error = update.error
 
     def take(self) -> Output:
-        scores, text, parse = self.scores, "".join(self._text), None
+        """Return what is new since the last call, and forget it."""
+        text = "".join(self._text)
+        parse = None
         if self.constraint and self.constraint.parse:
-            self._taken.append(text)
+            self._taken_text.append(text)
             if self.finish_reason:
-                closed = self.finish_reason == "length" and self.job.close_within_budget
-                whole = closed or (self.finish_reason == "stop" and not isinstance(self._matched_stop, str))
-                parse = partial(_parse, self.constraint.parse, "".join(self._taken), whole)
+                parse = self._deferred_parse(self.constraint.parse)
+
+        first_new_token = len(self.forced) - len(self._token_ids)
         output = Output(
             index=self.index,
             text=text,
@@ -96,15 +121,26 @@ class Choice:
             prompt_tokens=self.job.prompt_length,
             cached_tokens=self._cached_tokens,
             logprobs=None if self.job.logprobs is None else self._logprobs,
-            prompt_logprobs=scores.values + [None] * (scores.length - len(scores.values)) if scores else None,
-            forced_tokens=sum(self.forced[len(self.forced) - len(self._token_ids) :]),
+            prompt_logprobs=self.scores.padded() if self.scores else None,
+            forced_tokens=self.forced[first_new_token:].count(True),
             _parse=parse,
         )
-        self._text, self._token_ids, self._logprobs, self.scores = [], [], [], None
+        self.scores = None
+        self._text = []
+        self._token_ids = []
+        self._logprobs = []
         return output
+
+    def _deferred_parse(self, parser: Parser) -> Callable[[], Any]:
+        """What `Output.parsed` calls to get the value that the whole text spells."""
+        closed = self.finish_reason == "length" and self.job.close_within_budget
+        ended = self.finish_reason == "stop" and not isinstance(self._matched_stop, str)
+        return partial(_parse, parser, "".join(self._taken_text), whole=closed or ended)
 
 
 def _parse(parser: Parser, text: str, whole: bool) -> Any:
     if not whole:
-        raise ValueError("The output was cut short, by a stop string or by max_tokens (see close_within_budget)")
+        raise ValueError(
+            "The output was cut short, by a stop string or by max_tokens (see close_within_budget)"
+        )
     return parser(text)

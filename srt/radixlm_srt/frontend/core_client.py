@@ -1,4 +1,4 @@
-"""Hands requests to the core, and its news to those who wait for it."""
+"""Hands jobs and commands to the core, and its news to those who wait for it."""
 
 import os
 import threading
@@ -18,50 +18,74 @@ from .choice import Choice
 from .core_process import CoreProcess, encode
 from .mailbox import Mailbox, wake
 
-RESTART_SECONDS = 120  # A restart may take this, and three times as long as the first start did.
+# A restart may take so many seconds, plus so many times as long as the first start did.
+RESTART_SECONDS = 120
+RESTART_SLOWDOWN = 3
+CLOSE_SECONDS = 10  # how long `close` waits for the receiving thread
 
 
 class CoreClient:
+    """The frontend's link to its core, which outlasts a restart of the core's process.
+
+    Any thread may send. One thread of its own receives, and fills the mailboxes.
+    """
+
     def __init__(self, start: Start) -> None:
-        self._start, self._owner_pid = start, os.getpid()
-        self.process, began = CoreProcess(), time.monotonic()
+        self._start = start
+        self._owner_pid = os.getpid()
+
+        self.process = CoreProcess()
+        began = time.monotonic()
         self.ready = self.process.start(start)
-        self._restart_seconds = RESTART_SECONDS + 3 * (time.monotonic() - began)
+        self._restart_seconds = RESTART_SECONDS + RESTART_SLOWDOWN * (time.monotonic() - began)
+
         self.stats = Stats()
-        self.failure: str | None = None
+        self.failure: str | None = None  # why there is no core to send to
         self.closed = False
         self.restarts = 0
-        self.on_token: Callable[[Choice], None] | None = None  # before the choice has it
-        self._lock = threading.Lock()  # Nothing may be registered while `failure` is set.
+        self.on_token: Callable[[Choice], None] | None = None  # called before the choice has it
+
+        # What the core has yet to answer. By the lock, nothing is added while `failure` is set.
+        self._lock = threading.Lock()
         self._jobs: dict[int, tuple[Mailbox, Choice]] = {}
         self._calls: dict[int, Future[Any]] = {}
         self._call_ids = count()
-        self._listen()
+        self._start_receiver()
 
     @property
     def open_jobs(self) -> int:
         return len(self._jobs)
 
     def submit(self, choices: list[Choice]) -> Mailbox:
+        """Send the choices' jobs to the core, and return the mailbox that their outputs reach."""
         self._check_owner()
-        grammars = {choice.constraint.key: choice.constraint.grammar for choice in choices if choice.constraint}
-        message = encode(Submit([choice.job for choice in choices], grammars))
+        jobs = [choice.job for choice in choices]
+        grammars = {
+            choice.constraint.key: choice.constraint.grammar
+            for choice in choices
+            if choice.constraint
+        }
+        message = encode(Submit(jobs, grammars))
         with self._lock:
             self.check_alive()
-            send = self.process.send
-            mailbox = Mailbox(choices, lambda ids: send(encode(Abort(ids))))
-            self._jobs.update((choice.job.id, (mailbox, choice)) for choice in choices)
+            send = self.process.send  # An abort goes to this process, never to its replacement.
+            mailbox = Mailbox(choices, abort_jobs=lambda ids: send(encode(Abort(ids))))
+            for choice in choices:
+                self._jobs[choice.job.id] = (mailbox, choice)
             send(message)
         return mailbox
 
     def release(self, leases: list[str]) -> None:
+        """Let the core evict what these leases hold. A core that has failed holds nothing."""
         if not self.failure:
             self.process.send(encode(Release(leases)))
 
     def call(self, command: Command, argument: str = "") -> Any:
+        """Run a command in the core, and wait for its result."""
         self._check_owner()
-        call_id, future = next(self._call_ids), Future[Any]()
+        call_id = next(self._call_ids)
         message = encode(Query(call_id, command, argument))
+        future = Future[Any]()
         with self._lock:
             self.check_alive()
             self._calls[call_id] = future
@@ -75,45 +99,55 @@ class CoreClient:
     def restart(self) -> None:
         """Replace a core that has failed. Until that succeeds, callers are given the failure."""
         self._receiver.join()
-        # The same pool, since requests are validated against its size.
+        # Ask for the same pool, since requests are validated against its size.
         config = replace(self._start.config, kv_tokens=self.ready.limits.kv_tokens)
+        start = structs.replace(self._start, config=config)
+
         self.process = CoreProcess()
         if self.closed:  # `close` may have killed only the one before.
             self.process.kill()
-        self.process.start(structs.replace(self._start, config=config), self._restart_seconds)
+        self.process.start(start, seconds=self._restart_seconds)
         with self._lock:
             if self.closed:
                 raise StartupError(self.failure)
-            self.failure, self.restarts = None, self.restarts + 1
-            self._listen()
+            self.failure = None
+            self.restarts += 1
+            self._start_receiver()
 
     def close(self, cause: str = "The engine is closed") -> None:
-        if os.getpid() != self._owner_pid:
+        """End the core for good. Whoever waits for it is given ``cause``, or an earlier failure."""
+        if os.getpid() != self._owner_pid:  # A forked child must leave its parent's core alone.
             return
-        self.closed, self.failure = True, self.failure or cause
+        self.closed = True
+        if not self.failure:
+            self.failure = cause
         self.process.kill()
-        if threading.current_thread() not in (self._receiver, self.process.sender):  # as by the garbage collector
-            self._receiver.join(10)
+        # The garbage collector may call this in one of the threads that would be waited for.
+        if threading.current_thread() not in (self._receiver, self.process.sender):
+            self._receiver.join(CLOSE_SECONDS)
 
     def _check_owner(self) -> None:
         if os.getpid() != self._owner_pid:
-            raise EngineError("An engine cannot be used in a forked process. Start one there, or use threads.")
+            raise EngineError(
+                "An engine cannot be used in a forked process. Start one there, or use threads."
+            )
 
-    def _listen(self) -> None:
-        self._receiver = threading.Thread(target=self._receive_loop, name="radixlm-receive", daemon=True)
+    def _start_receiver(self) -> None:
+        self._receiver = threading.Thread(
+            target=self._receive_loop, name="radixlm-receive", daemon=True
+        )
         self._receiver.start()
 
     def _receive_loop(self) -> None:
+        """Pass on the core's messages until it ends, and then fail all that is still open."""
         cause = "The thread that hears from the core process failed"
         try:
             while True:
-                match message := self.process.receive(expected=bool(self._jobs or self._calls)):
-                    case Progress():
-                        self._deliver(message)
-                    case Reply() if message.error:
-                        self._calls.pop(message.id).set_exception(RequestError(message.error))
-                    case Reply():
-                        self._calls.pop(message.id).set_result(message.value)
+                message = self.process.receive(expected=bool(self._jobs or self._calls))
+                if isinstance(message, Progress):
+                    self._deliver(message)
+                elif isinstance(message, Reply):
+                    self._answer_call(message)
         except EngineError as error:
             cause = str(error)
         finally:
@@ -121,21 +155,35 @@ class CoreClient:
             self.process.close()
 
     def _deliver(self, progress: Progress) -> None:
+        """Put a step's updates in their mailboxes, and then wake all the readers at once."""
         self.stats = progress.stats
         waiters = []
         for update in progress.updates:
-            mailbox, choice = self._jobs.pop(update.id) if update.finish else self._jobs[update.id]
+            mailbox, choice = self._jobs[update.id]
+            if update.finish:
+                del self._jobs[update.id]
             if self.on_token and update.token is not None:
                 self.on_token(choice)
             if waiter := mailbox.put(choice, update):
                 waiters.append(waiter)
         wake(waiters)
 
+    def _answer_call(self, reply: Reply) -> None:
+        future = self._calls.pop(reply.id)
+        if reply.error:
+            future.set_exception(RequestError(reply.error))
+        else:
+            future.set_result(reply.value)
+
     def _fail_all(self, cause: str) -> None:
+        """Give every open job and call the first failure, which may be an earlier one."""
         with self._lock:
-            self.failure = self.failure or cause
+            if not self.failure:
+                self.failure = cause
         for mailbox in {mailbox for mailbox, _ in self._jobs.values()}:
             mailbox.fail(self.failure)
         for future in self._calls.values():
             future.set_exception(EngineError(self.failure))
-        self._jobs, self._calls, self.stats = {}, {}, Stats()
+        self._jobs = {}
+        self._calls = {}
+        self.stats = Stats()

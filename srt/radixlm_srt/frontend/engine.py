@@ -4,10 +4,11 @@ import asyncio
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ..common.config import EngineConfig
 from ..common.errors import RequestError
+from ..common.outputs import Output
 from ..common.params import SamplingParams, check_text
 from ..text.chat_template import Message
 from .choice import Choice
@@ -20,45 +21,55 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
 
 
+class _Call(NamedTuple):
+    """A validated call that has not been sent yet."""
+
+    choices: list[Choice]
+    single: bool  # whether its result is one output, not a list
+
+    def result(self, outputs: list[Output]) -> Output | list[Output]:
+        return outputs[0] if self.single else outputs
+
+
 class Engine:
     """Runs a model in a process of its own. Any number of threads and event loops may share one.
 
-    One prompt gives one `Output`. A list of prompts, or ``n`` over 1, gives a list, by prompt and then
-    by choice. docs/engine.md lists the options.
+    One prompt gives one `Output`. A list of prompts, or ``n`` over 1, gives a list, by prompt and
+    then by choice. docs/engine.md lists the options.
     """
 
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
-        known = [field.name for field in fields(EngineConfig)]
-        if unknown := set(options) - set(known):
-            raise TypeError(f"Engine has no option {unknown.pop()!r}. Its options are {', '.join(known[1:])}.")
-        given = {"model": model} | {name: value for name, value in options.items() if value is not None}
-        settings: dict[str, Any] = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in given.items()}
-        self._frontend = Frontend(EngineConfig(**settings))
+        self._frontend = Frontend(_make_config(model, options))
 
     def generate(self, prompts: Prompts, params: Params = None) -> Any:
         """Complete text or token ids: one prompt or a list, with one ``params`` or one for each."""
-        choices, single = self._prepare(prompts, params)
-        outputs = self._frontend.core.submit(choices).get(whole=True)
-        return outputs[0] if single else outputs
+        call = self._prepare(prompts, params)
+        mailbox = self._frontend.core.submit(call.choices)
+        return call.result(mailbox.get(whole=True))
 
     async def generate_async(self, prompts: Prompts, params: Params = None) -> Any:
         """`generate` for an event loop. Cancelling it aborts the requests."""
-        choices, single = await asyncio.to_thread(self._prepare, prompts, params)
-        outputs = await self._frontend.core.submit(choices).get_async(whole=True)
-        return outputs[0] if single else outputs
+        call = await asyncio.to_thread(self._prepare, prompts, params)
+        mailbox = self._frontend.core.submit(call.choices)
+        return call.result(await mailbox.get_async(whole=True))
 
     def stream(self, prompts: Prompts, params: Params = None) -> Stream:
         """Start the requests, and return their outputs in parts as they come."""
-        return Stream(self._frontend.core.submit(self._prepare(prompts, params)[0]), owner=self)
+        call = self._prepare(prompts, params)
+        mailbox = self._frontend.core.submit(call.choices)
+        return Stream(mailbox, owner=self)
 
     def chat(self, messages: Conversations, params: Params = None, **template_options: Any) -> Any:
         """Answer one conversation or a list of them. The options are `chat_prompt`'s."""
-        return self.generate(self._chat_prompts(messages, template_options), params)
+        prompts = self._chat_prompts(messages, template_options)
+        return self.generate(prompts, params)
 
-    async def chat_async(self, messages: Conversations, params: Params = None, **template_options: Any) -> Any:
-        return await self.generate_async(
-            await asyncio.to_thread(self._chat_prompts, messages, template_options), params
-        )
+    async def chat_async(
+        self, messages: Conversations, params: Params = None, **template_options: Any
+    ) -> Any:
+        """`chat` for an event loop."""
+        prompts = await asyncio.to_thread(self._chat_prompts, messages, template_options)
+        return await self.generate_async(prompts, params)
 
     def chat_prompt(
         self,
@@ -68,15 +79,19 @@ class Engine:
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[int]:
         """A conversation's token ids, to pass to `stream` or `generate`."""
-        text = self._frontend.template.render(messages, continue_final_message, variables=chat_template_kwargs)
+        template = self._frontend.template
+        text = template.render(messages, continue_final_message, variables=chat_template_kwargs)
         return self._frontend.encode_chat(text)
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` makes of ``text``."""
-        return self._frontend.tokenizer.encode([check_text(text, "text")])[0]
+        (ids,) = self._frontend.tokenizer.encode([check_text(text, "text")])
+        return ids
 
     def detokenize(self, token_ids: Sequence[int]) -> str:
-        return self._frontend.tokenizer.decode(check_ids(token_ids, self._frontend.model.vocab, "token_ids"))
+        """The text of ``token_ids``, special tokens included."""
+        ids = check_ids(token_ids, self._frontend.model.vocab, "token_ids")
+        return self._frontend.tokenizer.decode(ids)
 
     def flush_cache(self) -> None:
         """Forget every cached prefix that no running request uses."""
@@ -93,32 +108,67 @@ class Engine:
         self.close()
 
     def _chat_prompts(self, messages: Any, options: dict[str, Any]) -> Prompts:
-        if isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple):
+        if _is_list_of_conversations(messages):
             return [self.chat_prompt(conversation, **options) for conversation in messages]
         return self.chat_prompt(messages, **options)
 
-    def _prepare(self, prompts: Any, params: Params) -> tuple[list[Choice], bool]:
-        prompts = _plain(prompts)
-        single = isinstance(prompts, str) or not prompts or not _is_prompt(prompts[0])
-        batch = [prompts] if single else [_plain(prompt) for prompt in prompts]
-        each = (
-            params
-            if isinstance(params, list | tuple)
-            else [SamplingParams() if params is None else params] * len(batch)
+    def _prepare(self, prompts: Prompts, params: Params) -> _Call:
+        given = _as_sequence(prompts)
+        if _is_one_prompt(given):
+            choices = self._frontend.prepare([given], _params_for_each(params, count=1))
+            return _Call(choices, single=len(choices) == 1)
+        batch = [_as_sequence(prompt) for prompt in given]
+        choices = self._frontend.prepare(batch, _params_for_each(params, count=len(batch)))
+        return _Call(choices, single=False)
+
+
+def _make_config(model: str | os.PathLike[str], options: dict[str, Any]) -> EngineConfig:
+    """Turn `Engine`'s arguments into a config. An option that is None takes its default."""
+    known = [field.name for field in fields(EngineConfig) if field.name != "model"]
+    if unknown := set(options) - set(known):
+        raise TypeError(
+            f"Engine has no option {unknown.pop()!r}. Its options are {', '.join(known)}."
         )
-        if len(each) != len(batch) or not all(isinstance(own, SamplingParams) for own in each):
-            raise RequestError(
-                f"params must be one SamplingParams, or a list of {len(batch)}: one for each prompt", "params"
-            )
-        choices = self._frontend.prepare(batch, each)  # type: ignore[arg-type]
-        return choices, single and len(choices) == 1
+    given = {name: _path_as_text(value) for name, value in options.items() if value is not None}
+    return EngineConfig(model=_path_as_text(model), **given)
 
 
-def _is_prompt(value: object) -> bool:
+def _path_as_text(value: object) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _is_list_of_conversations(messages: object) -> bool:
+    if not isinstance(messages, list | tuple) or not messages:
+        return False
+    return isinstance(messages[0], list | tuple)
+
+
+def _is_one_prompt(given: Sequence[Any]) -> bool:
+    """Whether this is text or a list of ids, and not a list of prompts."""
+    return isinstance(given, str) or not given or not _is_sequence_or_array(given[0])
+
+
+def _is_sequence_or_array(value: object) -> bool:
     return isinstance(value, Sequence) or getattr(value, "ndim", 0) > 0
 
 
-def _plain(prompt: Any) -> Any:
-    if not _is_prompt(prompt):
-        raise RequestError(f"A prompt must be text or a list of token ids, not {type(prompt).__name__}", "prompt")
-    return prompt if isinstance(prompt, Sequence) else prompt.tolist()  # numpy's or torch's array
+def _as_sequence(value: Any) -> Sequence[Any]:
+    """A prompt or a list of prompts, with numpy's or torch's array turned into a list."""
+    if isinstance(value, Sequence):
+        return value
+    if not _is_sequence_or_array(value):
+        message = f"A prompt must be text or a list of token ids, not {type(value).__name__}"
+        raise RequestError(message, "prompt")
+    items: list[Any] = value.tolist()
+    return items
+
+
+def _params_for_each(params: Any, count: int) -> Sequence[SamplingParams]:
+    """One `SamplingParams` for each of ``count`` prompts."""
+    if params is None:
+        params = SamplingParams()
+    each = params if isinstance(params, list | tuple) else [params] * count
+    if len(each) != count or not all(isinstance(own, SamplingParams) for own in each):
+        message = f"params must be one SamplingParams, or a list of {count}: one for each prompt"
+        raise RequestError(message, "params")
+    return each

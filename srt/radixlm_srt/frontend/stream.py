@@ -11,13 +11,13 @@ from .mailbox import Mailbox
 class Stream:
     """Iterate over it, with ``for`` or ``async for``, to get each choice's `Output` in parts.
 
-    Leaving the loop or a ``with`` block early, or dropping it, aborts the requests. It has one reader;
-    `abort` may be called from anywhere.
+    Leaving the loop or a ``with`` block early, or dropping it, aborts the requests. It has one
+    reader; `abort` may be called from anywhere.
     """
 
     def __init__(self, mailbox: Mailbox, owner: object) -> None:
         self._mailbox = mailbox
-        self._owner = owner  # An engine ends when nothing refers to it.
+        self._owner = owner  # Keeps the engine alive: it ends when nothing refers to it.
         weakref.finalize(self, mailbox.abort)
 
     def abort(self) -> None:

@@ -30,6 +30,7 @@ GREEDY = SamplingParams(max_tokens=8, temperature=0, ignore_eos=True)
 ENDLESS = SamplingParams(ignore_eos=True)
 SMALL = {"device": "cpu", "kv_tokens": 4096, "quiet": True}
 HELLO = [{"role": "user", "content": "the fox"}]
+BAD_PROMPTS = ["", [], [[]], [VOCAB], [-1], [None], [1.0], [True], [2**40], None, b"abcd"]
 
 
 def assert_work_stops(engine, tokens_before):
@@ -42,35 +43,44 @@ def test_text_or_ids_one_or_many(tiny_engine):
     ids = tiny_engine.tokenize("the fox")
     one = tiny_engine.generate("the fox", GREEDY)
     assert (len(one.token_ids), one.finish_reason, one.prompt_tokens) == (8, "length", len(ids))
-    many = tiny_engine.generate([ids, "the fox", np.array(ids)], [GREEDY, GREEDY, replace(GREEDY, max_tokens=3)])
-    assert [output.token_ids for output in many] == [one.token_ids, one.token_ids, one.token_ids[:3]]
-    assert [(output.index, output.cached_tokens) for output in many] == [(i, len(ids) - 1) for i in range(3)]
-    assert tiny_engine.generate(ids, GREEDY).text == one.text == tiny_engine.detokenize(one.token_ids)
+
+    prompts = [ids, "the fox", np.array(ids)]
+    many = tiny_engine.generate(prompts, [GREEDY, GREEDY, replace(GREEDY, max_tokens=3)])
+    wanted = one.token_ids
+    assert [output.token_ids for output in many] == [wanted, wanted, wanted[:3]]
+    assert [output.index for output in many] == [0, 1, 2]
+    assert [output.cached_tokens for output in many] == [len(ids) - 1] * 3
+
+    assert tiny_engine.generate(ids, GREEDY).text == one.text
+    assert tiny_engine.detokenize(one.token_ids) == one.text
     assert len(tiny_engine.generate([ids], GREEDY)) == 1
 
 
 def test_a_stream_joined_is_the_whole_result(tiny_engine):
     params = SamplingParams(max_tokens=40, n=2, seed=3, logprobs=1, prompt_logprobs=0)
-    whole, parts = (
-        tiny_engine.generate(["a dog", "a fox"], params),
-        list(tiny_engine.stream(["a dog", "a fox"], params)),
-    )
+    whole = tiny_engine.generate(["a dog", "a fox"], params)
+    parts = list(tiny_engine.stream(["a dog", "a fox"], params))
     for output in whole:
         own = [part for part in parts if part.index == output.index]
         assert "".join(part.text for part in own) == output.text
         assert [score.token_id for part in own for score in part.logprobs] == output.token_ids
-        assert [part.finish_reason for part in own] == [None] * (len(own) - 1) + [output.finish_reason]
-        assert [score is None for score in own[0].prompt_logprobs] == [True] + [False] * (output.prompt_tokens - 1)
+        *earlier, last = own
+        assert all(part.finish_reason is None for part in earlier)
+        assert last.finish_reason == output.finish_reason
+        unscored = [score is None for score in own[0].prompt_logprobs]
+        assert unscored == [True] + [False] * (output.prompt_tokens - 1)
 
 
 def test_choices_compute_their_prompt_once(tiny_engine):
-    outputs = tiny_engine.generate([7] * 100, SamplingParams(max_tokens=4, n=4, cache_salt="choices"))
+    params = SamplingParams(max_tokens=4, n=4, cache_salt="choices")
+    outputs = tiny_engine.generate([7] * 100, params)
     assert [output.cached_tokens for output in outputs] == [0, 99, 99, 99]
 
 
 def test_stop_ids_eos_and_min_tokens(tiny_engine):
     def run(token, **options):
-        output = tiny_engine.generate("the", SamplingParams(max_tokens=6, logit_bias={token: 100}, **options))
+        params = SamplingParams(max_tokens=6, logit_bias={token: 100}, **options)
+        output = tiny_engine.generate("the", params)
         return len(output.token_ids), output.finish_reason, output.text[-6:]
 
     (x,) = tiny_engine.tokenize("x")[1:]
@@ -83,13 +93,18 @@ def test_stop_ids_eos_and_min_tokens(tiny_engine):
 
 def test_defaults_and_every_eos_id_come_from_the_models_files(tiny_model, tiny_engine, tmp_path):
     folder = shutil.copytree(tiny_model, tmp_path / "model")
-    edit_json(folder / "generation_config.json", eos_token_id=[END_OF_TURN, 9], do_sample=True, top_k=1)
+    path = folder / "generation_config.json"
+    edit_json(path, eos_token_id=[END_OF_TURN, 9], do_sample=True, top_k=1)
     with Engine(folder, **SMALL) as engine:
         greedy = tiny_engine.generate("the", GREEDY).token_ids
         assert engine.generate("the", replace(GREEDY, temperature=None)).token_ids == greedy
-        assert engine.generate("the", replace(GREEDY, temperature=2, top_k=0, seed=0)).token_ids != greedy
-        ends = engine.generate(["the"] * 3, [SamplingParams(logit_bias={i: 100}) for i in (EOS, END_OF_TURN, 9)])
-        assert [(output.finish_reason, len(output.token_ids)) for output in ends] == [("stop", 1)] * 3
+        hot = replace(GREEDY, temperature=2, top_k=0, seed=0)
+        assert engine.generate("the", hot).token_ids != greedy
+
+        biased = [SamplingParams(logit_bias={token: 100}) for token in (EOS, END_OF_TURN, 9)]
+        outputs = engine.generate(["the"] * 3, biased)
+        ends = [(output.finish_reason, len(output.token_ids)) for output in outputs]
+        assert ends == [("stop", 1)] * 3
 
 
 def test_chat_has_one_bos(tiny_engine):
@@ -97,50 +112,54 @@ def test_chat_has_one_bos(tiny_engine):
     assert ids == tiny_engine.tokenize("<s>user: the fox<|end|>\nassistant:")
     assert ids.count(BOS) == 1
     wanted = tiny_engine.generate(ids, GREEDY).text
-    assert [output.text for output in (tiny_engine.chat(HELLO, GREEDY), *tiny_engine.chat([HELLO] * 2, GREEDY))] == [
-        wanted
-    ] * 3
+    assert tiny_engine.chat(HELLO, GREEDY).text == wanted
+    assert [output.text for output in tiny_engine.chat([HELLO] * 2, GREEDY)] == [wanted] * 2
 
 
 def test_many_threads_and_a_running_loop(tiny_engine):
     prompts = [[10 + i] * 5 for i in range(24)]
     wanted = [output.token_ids for output in tiny_engine.generate(prompts, GREEDY)]
     with ThreadPoolExecutor(12) as threads:
-        assert list(threads.map(lambda prompt: tiny_engine.generate(prompt, GREEDY).token_ids, prompts)) == wanted
+        outputs = threads.map(lambda prompt: tiny_engine.generate(prompt, GREEDY), prompts)
+        assert [output.token_ids for output in outputs] == wanted
 
     async def notebook():
         assert tiny_engine.generate(prompts[0], GREEDY).token_ids == wanted[0]
-        assert [token async for part in tiny_engine.stream(prompts[1], GREEDY) for token in part.token_ids] == wanted[1]
-        assert (await tiny_engine.chat_async(HELLO, GREEDY)).text == tiny_engine.chat(HELLO, GREEDY).text
-        return await asyncio.gather(*(tiny_engine.generate_async(prompt, GREEDY) for prompt in prompts))
+        stream = tiny_engine.stream(prompts[1], GREEDY)
+        assert [token async for part in stream for token in part.token_ids] == wanted[1]
+        reply = await tiny_engine.chat_async(HELLO, GREEDY)
+        assert reply.text == tiny_engine.chat(HELLO, GREEDY).text
+        calls = [tiny_engine.generate_async(prompt, GREEDY) for prompt in prompts]
+        return await asyncio.gather(*calls)
 
     assert [output.token_ids for output in asyncio.run(notebook())] == wanted
 
 
 def test_abort_break_cancel_and_a_stop_string_each_end_the_work(tiny_engine):
     before = tiny_engine._frontend.core.stats.output_tokens
-    stream, reasons = tiny_engine.stream("the", ENDLESS), []
+    stream = tiny_engine.stream("the", ENDLESS)
+    reasons = []
     for part in stream:
         stream.abort()
         reasons.append(part.finish_reason)
-    assert (set(reasons[:-1]), reasons[-1]) == ({None}, "abort")
-    tiny_engine.stream("the", ENDLESS)
+    assert set(reasons[:-1]) == {None}
+    assert reasons[-1] == "abort"
+
+    tiny_engine.stream("the", ENDLESS)  # Dropped unread.
     for _ in tiny_engine.stream("the", ENDLESS):
         break
     with pytest.raises(TimeoutError):
         asyncio.run(asyncio.wait_for(tiny_engine.generate_async("the", ENDLESS), 0.05))
     (x,) = tiny_engine.tokenize("x")[1:]
-    assert tiny_engine.generate("the", replace(ENDLESS, stop="xx", logit_bias={x: 100})).token_ids == [x, x]
+    stopping = replace(ENDLESS, stop="xx", logit_bias={x: 100})
+    assert tiny_engine.generate("the", stopping).token_ids == [x, x]
     assert_work_stops(tiny_engine, before)
 
 
 @pytest.mark.parametrize(
     ("prompt", "options", "param"),
     [
-        *(
-            (prompt, {}, "prompt")
-            for prompt in ("", [], [[]], [VOCAB], [-1], [None], [1.0], [True], [2**40], None, b"abcd")
-        ),
+        *((prompt, {}, "prompt") for prompt in BAD_PROMPTS),
         (["fine", "\ud800"], {}, "prompt"),
         ([3] * 4096, {}, "prompt"),
         ("x" * 100_000, {}, "prompt"),
@@ -178,7 +197,8 @@ def test_a_failed_request_raises_and_the_others_are_kept(tiny_model, tmp_path):
     tensors = load_file(folder / "model.safetensors")
     tensors["model.embed_tokens.weight"][319] = float("nan")
     save_file(tensors, folder / "model.safetensors")
-    with Engine(folder, **SMALL) as engine, pytest.raises(GenerationError, match=r"Request 1 .*not finite") as caught:
+    failure = pytest.raises(GenerationError, match=r"Request 1 .*not finite")
+    with Engine(folder, **SMALL) as engine, failure as caught:
         engine.generate([[5], [319]], GREEDY)
     assert [output.finish_reason for output in caught.value.outputs] == ["length", "error"]
 
@@ -205,7 +225,8 @@ def test_an_unguarded_script_loads_no_torch_and_leaves_no_process(tiny_model, tm
     (tmp_path / "script.py").write_text(
         f"""
 import os, sys
-import radixlm, radixlm_srt.commands.cli, radixlm_srt.scheduler.loop, radixlm_srt.commands.serve, radixlm_srt.commands.batch
+import radixlm, radixlm_srt.scheduler.loop
+import radixlm_srt.commands.cli, radixlm_srt.commands.serve, radixlm_srt.commands.batch
 engine = radixlm_srt.Engine({str(tiny_model)!r}, device="cpu", kv_tokens=512)
 engine.chat({HELLO}, radixlm_srt.SamplingParams(max_tokens=2))
 assert not {{"torch", "transformers"}} & set(sys.modules)
@@ -213,8 +234,10 @@ print(engine._frontend.core.process.child.pid, flush=True)
 os._exit(0)
 """
     )
-    result = subprocess.run([sys.executable, "script.py"], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert all(word in result.stderr for word in ("Loading weights", "float32", "512 tokens", "attention: torch"))
+    command = [sys.executable, "script.py"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    for words in ("Loading weights", "float32", "512 tokens", "attention: torch"):
+        assert words in result.stderr
     with suppress(psutil.NoSuchProcess):
         core = psutil.Process(int(result.stdout))
         eventually(lambda: all_ended([core]))
@@ -222,7 +245,8 @@ os._exit(0)
 
 def test_a_stream_may_be_collected_in_a_thread_that_holds_its_lock(tiny_engine):
     stream = tiny_engine.stream("the", ENDLESS)
-    next(parts := iter(stream))
+    parts = iter(stream)
+    next(parts)
     with stream._mailbox._lock:
         del parts
     assert list(stream)[-1].finish_reason == "abort"
@@ -236,10 +260,12 @@ def test_numpy_strings_and_generators_are_taken(tiny_engine):
 
 def test_choices_share_a_scored_prompt_that_begins_in_the_cache(tiny_engine):
     tiny_engine.generate([BOS, 5], GREEDY)
-    outputs = tiny_engine.generate([BOS] + [11] * 50, SamplingParams(max_tokens=1, n=3, prompt_logprobs=0))
+    params = SamplingParams(max_tokens=1, n=3, prompt_logprobs=0)
+    outputs = tiny_engine.generate([BOS] + [11] * 50, params)
     assert [output.cached_tokens for output in outputs] == [0, 50, 50]
 
 
 def test_a_constrained_output_is_plain_data(tiny_engine):
     output = tiny_engine.generate("a", SamplingParams(json_schema={"const": 12}))
-    assert output.parsed == 12 and json.loads(json.dumps(asdict(output)))["text"] == "12"
+    assert output.parsed == 12
+    assert json.loads(json.dumps(asdict(output)))["text"] == "12"

@@ -3,20 +3,21 @@
 import asyncio
 import random
 import time
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from itertools import pairwise
+from dataclasses import dataclass
 from typing import Any
 
 import aiohttp
-import numpy as np
 import orjson
 
 from . import workloads
+from .load_report import Measurement, report
+from .workloads import Request, Workload
 
 VOCAB = 32_000  # Ids stay under the smallest common vocabulary.
-SILENCE_SECONDS = 600  # a request that hears nothing for this long has failed
+CONNECT_SECONDS = 30
+SILENCE_SECONDS = 600  # A request that hears nothing for this long has failed.
+ERROR_CHARACTERS = 300  # how much of a server's error is shown
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,131 +25,144 @@ class LoadConfig:
     url: str
     model: str
     api_key: str | None = None
-    rate: float | None = None  # requests a second, as a Poisson process; None sends them all at once
+    rate: float | None = None  # requests a second, as a Poisson process; None sends all at once
     concurrency: int | None = None
 
-
-@dataclass
-class Reply:
-    sent: float
-    arrivals: list[float] = field(default_factory=list)  # of the events that carry a choice
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    output_tokens: int = 0
-    error: str | None = None
+    @property
+    def completions_url(self) -> str:
+        return self.url.rstrip("/").removesuffix("/v1") + "/v1/completions"
 
 
-def synthetic(count: int, prompt_tokens: int, output_tokens: int) -> workloads.Workload:
-    """Unrelated random prompts of one length."""
-    return lambda generate, rng: generate(
-        [workloads.Request(workloads.ids(rng, prompt_tokens), output_tokens, 0.6) for _ in range(count)]
-    )
-
-
-def run(config: LoadConfig, named: dict[str, workloads.Workload], seeds: Sequence[int]) -> bool:
-    """Returns whether every request succeeded."""
-    # Every run sends other ids in the same pattern, or a second run would only measure the server's cache.
-    succeeded, shift = True, random.randrange(VOCAB)
-
-    def generate(requests: list[workloads.Request]) -> list[list[int]]:
-        nonlocal succeeded
-        requests = [request._replace(prompt=[(i + shift) % VOCAB for i in request.prompt]) for request in requests]
-        start = time.perf_counter()
-        replies = asyncio.run(_send_all(config, requests))
-        print(_report(name, time.perf_counter() - start, replies), flush=True)
-        succeeded &= not any(reply.error for reply in replies)
-        # The API returns no token ids, so a later turn continues from made-up ones.
-        return [workloads.ids(rng, request.max_tokens) for request in requests]
-
-    (warm_up,) = asyncio.run(_send_all(config, [workloads.Request([100] * 8, 4)]))
-    if warm_up.error:
-        raise OSError(f"The first request to {config.url} failed: {warm_up.error}")
+def run(config: LoadConfig, named: dict[str, Workload], seeds: Sequence[int]) -> bool:
+    """Run each workload with each seed, report on each call, and return whether all succeeded."""
+    # Every run sends other ids in the same pattern, or a second run would only measure the
+    # server's cache.
+    shift = random.randrange(VOCAB)
+    _warm_up(config)
+    succeeded = True
     for name, workload in named.items():
         for seed in seeds:
-            rng = random.Random(f"{name}-{seed}")
-            workload(generate, rng)
+            if not _run_workload(config, name, workload, seed, shift):
+                succeeded = False
     return succeeded
 
 
-async def _send_all(config: LoadConfig, requests: list[workloads.Request]) -> list[Reply]:
-    url = config.url.rstrip("/").removesuffix("/v1") + "/v1/completions"
-    headers = {"Content-Type": "application/json"} | (
-        {"Authorization": f"Bearer {config.api_key}"} if config.api_key else {}
-    )
-    slots, rng, tasks = asyncio.Semaphore(config.concurrency or len(requests)), random.Random(0), []
-    timeout = aiohttp.ClientTimeout(sock_connect=30, sock_read=SILENCE_SECONDS)
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0), headers=headers, timeout=timeout
-    ) as session:
+def _warm_up(config: LoadConfig) -> None:
+    """Send one small request, and raise if the server cannot answer it."""
+    request = Request([workloads.FIRST_ID] * 8, max_tokens=4)
+    (measurement,) = asyncio.run(_send_all(config, [request]))
+    if measurement.error:
+        raise OSError(f"The first request to {config.url} failed: {measurement.error}")
 
-        async def send(request: workloads.Request) -> Reply:
-            arrival = time.perf_counter()
-            async with slots:
-                # At a given rate, the wait for a free connection is part of a request's latency.
-                reply = Reply(arrival if config.rate else time.perf_counter())
-                try:
-                    await _stream(session, url, config.model, request, reply)
-                except (aiohttp.ClientError, TimeoutError, ValueError) as error:
-                    reply.error = str(error) or type(error).__name__
-                return reply
 
+def _run_workload(config: LoadConfig, name: str, workload: Workload, seed: int, shift: int) -> bool:
+    """Run a workload with ``shift`` added to its ids, and return whether all requests succeeded."""
+    rng = workloads.seeded_rng(name, seed)
+    errors: list[str] = []
+
+    def generate(requests: list[Request]) -> list[list[int]]:
+        shifted = [_shift_ids(request, shift) for request in requests]
+        start = time.perf_counter()
+        measurements = asyncio.run(_send_all(config, shifted))
+        print(report(name, time.perf_counter() - start, measurements), flush=True)
+        errors.extend(each.error for each in measurements if each.error)
+        # The API returns no token ids, so a later turn continues from made-up ones.
+        return [workloads.ids(rng, request.max_tokens) for request in requests]
+
+    workload(generate, rng)
+    return not errors
+
+
+def _shift_ids(request: Request, shift: int) -> Request:
+    return request._replace(prompt=[(token + shift) % VOCAB for token in request.prompt])
+
+
+async def _send_all(config: LoadConfig, requests: list[Request]) -> list[Measurement]:
+    """Start each request when it is due, and wait for them all."""
+    turns = asyncio.Semaphore(config.concurrency or len(requests))
+    gaps = random.Random(0)
+    tasks = []
+    async with _open_session(config) as session:
         due = time.perf_counter()
         for request in requests:
             await asyncio.sleep(due - time.perf_counter())
-            tasks.append(asyncio.create_task(send(request)))
-            due += rng.expovariate(config.rate) if config.rate else 0
+            tasks.append(asyncio.create_task(_send(session, config, turns, request)))
+            if config.rate:
+                due += gaps.expovariate(config.rate)
         return await asyncio.gather(*tasks)
 
 
+def _open_session(config: LoadConfig) -> aiohttp.ClientSession:
+    headers = {"Content-Type": "application/json"}
+    if config.api_key:
+        headers["Authorization"] = f"Bearer {config.api_key}"
+    return aiohttp.ClientSession(
+        connector=aiohttp.TCPConnector(limit=0),  # no limit but --concurrency
+        headers=headers,
+        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_SECONDS, sock_read=SILENCE_SECONDS),
+    )
+
+
+async def _send(
+    session: aiohttp.ClientSession, config: LoadConfig, turns: asyncio.Semaphore, request: Request
+) -> Measurement:
+    """Send one request when its turn comes. A failure is recorded, not raised."""
+    arrival = time.perf_counter()
+    async with turns:
+        # At a given rate, the wait for a free connection is part of a request's latency.
+        measurement = Measurement(sent=arrival if config.rate else time.perf_counter())
+        try:
+            await _stream(session, config, request, measurement)
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            measurement.error = str(error) or type(error).__name__
+        return measurement
+
+
 async def _stream(
-    session: aiohttp.ClientSession, url: str, model: str, request: workloads.Request, reply: Reply
+    session: aiohttp.ClientSession, config: LoadConfig, request: Request, measurement: Measurement
 ) -> None:
-    body = {"model": model, **request._asdict(), "top_p": 1, "ignore_eos": True, "stream": True}
-    async with session.post(url, data=orjson.dumps(body | {"stream_options": {"include_usage": True}})) as response:
+    """Post a request, and record its events as they come."""
+    body = {
+        "model": config.model,
+        "prompt": request.prompt,
+        "max_tokens": request.max_tokens,
+        "temperature": request.temperature,
+        "top_p": 1,
+        "ignore_eos": True,
+        "stream": True,
+        "stream_options": {"include_usage": True},
+    }
+    async with session.post(config.completions_url, data=orjson.dumps(body)) as response:
         if response.status != 200:
-            raise ValueError(f"HTTP {response.status}: {(await response.text())[:300]}")
-        rest = b""
+            text = await response.text()
+            raise ValueError(f"HTTP {response.status}: {text[:ERROR_CHARACTERS]}")
+        unread = b""
         async for data in response.content.iter_any():
             now = time.perf_counter()
-            *lines, rest = (rest + data).split(b"\n")
-            for line in lines:
-                if line.startswith(b"data:") and line[5:].strip() != b"[DONE]":
-                    _read_event(orjson.loads(line[5:]), now, reply)
-    if reply.output_tokens != request.max_tokens or not reply.arrivals:
+            events, unread = _split_events(unread + data)
+            for event in events:
+                _record_event(orjson.loads(event), now, measurement)
+    if measurement.output_tokens != request.max_tokens or not measurement.arrivals:
         raise ValueError(
-            "usage reports fewer tokens than max_tokens: the server must take ignore_eos and include_usage"
+            "usage reports fewer tokens than max_tokens: "
+            "the server must take ignore_eos and include_usage"
         )
 
 
-def _read_event(event: dict[str, Any], now: float, reply: Reply) -> None:
+def _split_events(data: bytes) -> tuple[list[bytes], bytes]:
+    """Split server-sent events into each one's JSON text, and a last line that is not whole yet."""
+    *lines, rest = data.split(b"\n")
+    payloads = [line.removeprefix(b"data:") for line in lines if line.startswith(b"data:")]
+    return [payload for payload in payloads if payload.strip() != b"[DONE]"], rest
+
+
+def _record_event(event: dict[str, Any], now: float, measurement: Measurement) -> None:
     if "error" in event:
-        raise ValueError(str(event["error"])[:300])
+        raise ValueError(str(event["error"])[:ERROR_CHARACTERS])
     if event.get("choices"):
-        reply.arrivals.append(now)
+        measurement.arrivals.append(now)
     if usage := event.get("usage"):
-        reply.prompt_tokens, reply.output_tokens = usage.get("prompt_tokens", 0), usage.get("completion_tokens", 0)
-        reply.cached_tokens = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-
-
-def _report(name: str, seconds: float, replies: list[Reply]) -> str:
-    good = [reply for reply in replies if not reply.error]
-    prompt, output = sum(reply.prompt_tokens for reply in good), sum(reply.output_tokens for reply in good)
-    lines = [
-        f"{name}: {len(good)} of {len(replies)} requests in {seconds:.2f} s; {len(good) / seconds:,.1f} requests/s, "
-        f"{output / seconds:,.0f} output tok/s, {(prompt + output) / seconds:,.0f} all tok/s, "
-        f"{sum(reply.cached_tokens for reply in good) / (prompt or 1):.1%} cache hits",
-        f"  {'milliseconds':18}{'p50':>10}{'p90':>10}{'p99':>10}",
-    ]
-    latencies = {
-        "first token": [r.arrivals[0] - r.sent for r in good],
-        "per output token": [
-            (r.arrivals[-1] - r.arrivals[0]) / (r.output_tokens - 1) for r in good if r.output_tokens > 1
-        ],
-        "between events": [later - earlier for r in good for earlier, later in pairwise(r.arrivals)],
-        "whole request": [r.arrivals[-1] - r.sent for r in good],
-    }
-    for label, values in latencies.items():
-        if values:
-            lines.append(f"  {label:18}" + "".join(f"{1000 * p:10.1f}" for p in np.percentile(values, (50, 90, 99))))
-    errors = Counter(reply.error for reply in replies if reply.error)
-    return "\n".join(lines + [f"  {count} failed: {error}" for error, count in errors.most_common(3)])
+        measurement.prompt_tokens = usage.get("prompt_tokens", 0)
+        measurement.output_tokens = usage.get("completion_tokens", 0)
+        details = usage.get("prompt_tokens_details") or {}  # Some servers send null for either.
+        measurement.cached_tokens = details.get("cached_tokens") or 0

@@ -1,8 +1,7 @@
 """Runs the reference workloads through an engine in this process, and prints a table."""
 
-import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,51 +11,83 @@ from ...frontend.frontend import Frontend
 from . import workloads
 from .floor import Floor, Sizes
 from .trace import decode_idle
+from .workloads import Request, Workload
 
-ROW_NAMES = {"long": ("long-prefill", "long-decode")}  # The calls of any other workload are summed.
-ROW = "{:14}{:>9}{:>14}{:>12}{:>12}{:>9}{:>10}"
+# The workloads whose calls get a line each in the table. The calls of any other are summed.
+CALL_NAMES = {"long": ("long-prefill", "long-decode")}
+COLUMNS = ("workload", "seconds", "output tok/s", "all tok/s", "cache hits", "floor s", "of limit")
+TABLE_LINE = "{:14}{:>9}{:>14}{:>12}{:>12}{:>9}{:>10}"
 
 
 class Timing(NamedTuple):
+    """What was measured for one call, or for several together. Timings sort by their seconds."""
+
     seconds: float
     floor: float
     prompt_tokens: float
     cached_tokens: float
     output_tokens: float
 
+    @classmethod
+    def total(cls, timings: list["Timing"]) -> "Timing":
+        return cls(*(sum(values) for values in zip(*timings, strict=True)))
+
 
 class Timer:
-    """A workload's ``generate``, which records each call."""
+    """A workload's ``generate``, which adds each call's `Timing` to `timings`."""
 
     def __init__(self, frontend: Frontend, floor: Floor) -> None:
-        self._frontend, self._floor = frontend, floor
+        self._frontend = frontend
+        self._floor = floor
         self.timings: list[Timing] = []
 
-    def __call__(self, requests: list[workloads.Request]) -> list[list[int]]:
-        if (vocab := self._frontend.model.vocab) < workloads.ID_LIMIT:
-            requests = [request._replace(prompt=[i % vocab for i in request.prompt]) for request in requests]
-        start = time.perf_counter()
-        # Each setting is given, since the model's own defaults would change the work.
-        params = [
-            SamplingParams(
-                max_tokens=count, temperature=t, ignore_eos=True, top_k=0, top_p=1, min_p=0, repetition_penalty=1
-            )
-            for _, count, t in requests
-        ]
-        outputs = self._frontend.submit([request.prompt for request in requests], params).get(whole=True)
-        seconds, ids = time.perf_counter() - start, [output.token_ids for output in outputs]
-        if [len(output) for output in ids] != [request.max_tokens for request in requests]:
-            raise RuntimeError("An output is not max_tokens long")
-        prompt_tokens, cached = sum(o.prompt_tokens for o in outputs), sum(o.cached_tokens for o in outputs)
-        self.timings.append(
-            Timing(seconds, self._floor.seconds(requests, ids), prompt_tokens, cached, sum(map(len, ids)))
-        )
-        return ids
+    def __call__(self, requests: list[Request]) -> list[list[int]]:
+        vocab = self._frontend.model.vocab
+        if vocab < workloads.ID_LIMIT:
+            requests = [_within_vocab(request, vocab) for request in requests]
 
-    def rows(self, name: str, workload: workloads.Workload, seed: int) -> list[Timing]:
+        start = time.perf_counter()
+        prompts = [request.prompt for request in requests]
+        params = [_params(request) for request in requests]
+        outputs = self._frontend.submit(prompts, params).get(whole=True)
+        seconds = time.perf_counter() - start
+
+        output_ids = [output.token_ids for output in outputs]
+        workloads.check_lengths(requests, output_ids)
+        timing = Timing(
+            seconds=seconds,
+            floor=self._floor.seconds(requests, output_ids),
+            prompt_tokens=sum(output.prompt_tokens for output in outputs),
+            cached_tokens=sum(output.cached_tokens for output in outputs),
+            output_tokens=sum(len(ids) for ids in output_ids),
+        )
+        self.timings.append(timing)
+        return output_ids
+
+    def measure(self, name: str, workload: Workload, seed: int) -> dict[str, Timing]:
+        """Run a workload once, and return its lines of the table by their names."""
         self.timings = []
-        workload(self, random.Random(f"{name}-{seed}"))
-        return self.timings if name in ROW_NAMES else [Timing(*map(sum, zip(*self.timings, strict=True)))]
+        workload(self, workloads.seeded_rng(name, seed))
+        if name in CALL_NAMES:
+            return dict(zip(CALL_NAMES[name], self.timings, strict=True))
+        return {name: Timing.total(self.timings)}
+
+
+def _within_vocab(request: Request, vocab: int) -> Request:
+    return request._replace(prompt=[token % vocab for token in request.prompt])
+
+
+def _params(request: Request) -> SamplingParams:
+    """Give each setting a value, since the model's own defaults would change the work."""
+    return SamplingParams(
+        max_tokens=request.max_tokens,
+        temperature=request.temperature,
+        ignore_eos=True,
+        top_k=0,
+        top_p=1,
+        min_p=0,
+        repetition_penalty=1,
+    )
 
 
 def run(
@@ -64,67 +95,111 @@ def run(
     names: Sequence[str] | None,
     repeat: int,
     profile: Path | None,
-    own: workloads.Workload | None = None,
+    own: Workload | None = None,
 ) -> bool:
-    """``own`` runs in place of the reference workloads. Returns whether any ran, and every document was valid."""
-    on_gpu, rates = frontend.core.ready.device != "cpu", frontend.core.call("measure_device")
-    print(
-        f"This device reads {rates['bytes_per_s'] / 1e9:,.0f} GB/s and multiplies {rates['flops'] / 1e12:.2f} TFLOP/s."
-    )
-    rates = {name: rate * frontend.config.tp for name, rate in rates.items()}
-    timer = Timer(frontend, Floor(frontend.model, Sizes.of(frontend), **rates))
+    """Time the named workloads, or ``own`` in their place, and print each one's median.
+
+    Returns whether any ran, and every JSON document was valid.
+    """
+    on_gpu = frontend.core.ready.device != "cpu"
     known = {"random": own} if own else workloads.WORKLOADS
-    names = names or (list(known) if on_gpu or own else ["single"])
-    try:
-        if on_gpu and not own and set(names) != {"json"}:
-            workloads.warm_up(timer)
-        else:  # The full warm-up would take a CPU minutes.
-            timer([workloads.Request(workloads.ids(random.Random("warm-up"), 128), 16)])
-    except RequestError as error:
-        print(f"The warm-up was cut short: {error}")
+    if not names:
+        names = list(known) if on_gpu or own else ["single"]
+
+    timer = Timer(frontend, _measure_floor(frontend))
+    if on_gpu and not own and set(names) != {"json"}:
+        _warm_up(timer, workloads.warm_up)
+    else:  # The full warm-up would take a CPU minutes.
+        _warm_up(timer, workloads.short_warm_up)
 
     if profile:
         frontend.core.call("start_profile")
-    print(ROW.format("workload", "seconds", "output tok/s", "all tok/s", "cache hits", "floor s", "of limit"))
-    ran, valid = False, True
+    print(TABLE_LINE.format(*COLUMNS))
+    any_ran = False
+    all_valid = True
     for name in names:
         try:
             if name == "json":
-                ran, valid = True, _run_json(frontend, repeat)
-                continue
-            runs = [timer.rows(name, known[name], seed) for seed in range(repeat)]
+                all_valid = _run_json(frontend, repeat)
+            else:
+                _run_workload(timer, name, known[name], repeat)
+            any_ran = True
         except RequestError as error:
             print(f"{name:14}skipped: {error}")
-            continue
-        ran = True
-        for row_name, timings in zip(ROW_NAMES.get(name, [name]), zip(*runs, strict=True), strict=True):
-            print(_row(row_name, sorted(timings)[repeat // 2]), flush=True)
     if profile:
-        frontend.core.call("stop_profile", str(profile.resolve()))
-        print(f"The trace is in {profile}. Profiling slows the times above.")
-        if idle := decode_idle(profile):
-            print(f"The GPU was idle for {idle.share:.1%} of {idle.steps} decode steps of {idle.step_ms:.2f} ms.")
-    return ran and valid
+        _finish_profile(frontend, profile)
+    return any_ran and all_valid
+
+
+def _measure_floor(frontend: Frontend) -> Floor:
+    """Measure and print one device's rates, and return the floor for all the ranks together."""
+    rates = frontend.core.call("measure_device")
+    flops = rates["flops"]
+    bytes_per_s = rates["bytes_per_s"]
+    print(
+        f"This device reads {bytes_per_s / 1e9:,.0f} GB/s "
+        f"and multiplies {flops / 1e12:.2f} TFLOP/s."
+    )
+    ranks = frontend.config.tp
+    return Floor(frontend.model, Sizes.of(frontend), flops * ranks, bytes_per_s * ranks)
+
+
+def _warm_up(timer: Timer, warm_up: Callable[[workloads.Generate], None]) -> None:
+    try:
+        warm_up(timer)
+    except RequestError as error:
+        print(f"The warm-up was cut short: {error}")
+
+
+def _run_workload(timer: Timer, name: str, workload: Workload, repeat: int) -> None:
+    runs = [timer.measure(name, workload, seed) for seed in range(repeat)]
+    for line_name in runs[0]:
+        timings = sorted(each[line_name] for each in runs)
+        print(_table_line(line_name, timings[repeat // 2]), flush=True)
+
+
+def _table_line(name: str, timing: Timing) -> str:
+    all_tokens = timing.prompt_tokens + timing.output_tokens
+    return TABLE_LINE.format(
+        name,
+        f"{timing.seconds:.2f}",
+        f"{timing.output_tokens / timing.seconds:,.0f}",
+        f"{all_tokens / timing.seconds:,.0f}",
+        f"{timing.cached_tokens / timing.prompt_tokens:.1%}",
+        f"{timing.floor:.2f}",
+        f"{timing.floor / timing.seconds:.0%}",
+    )
 
 
 def _run_json(frontend: Frontend, repeat: int) -> bool:
-    """Returns whether every document was valid. It needs real weights, and has no floor."""
+    """Time the JSON workload, and return whether every document was valid.
+
+    It needs real weights, and has no floor.
+    """
     from . import json_workload
 
     def generate(prompts: list[str], schema: dict[str, Any]) -> list[str]:
-        params = SamplingParams(max_tokens=256, temperature=0, json_schema=schema)
-        return [output.text for output in frontend.submit(prompts, [params] * len(prompts)).get(whole=True)]
+        params = SamplingParams(
+            max_tokens=json_workload.MAX_TOKENS, temperature=0, json_schema=schema
+        )
+        outputs = frontend.submit(prompts, [params] * len(prompts)).get(whole=True)
+        return [output.text for output in outputs]
 
     runs = [list(json_workload.run(generate, seed)) for seed in range(repeat)]
-    for rows in zip(*runs, strict=True):
-        name, seconds, _ = sorted(rows)[repeat // 2]
-        print(f"{name:14}{seconds:9.2f}    {sum(invalid for _, _, invalid in rows)} invalid documents", flush=True)
-    return not any(invalid for rows in runs for _, _, invalid in rows)
+    all_invalid = 0
+    for results in zip(*runs, strict=True):  # one line of the table, from every run
+        median = sorted(results, key=lambda result: result.seconds)[repeat // 2]
+        invalid = sum(result.invalid for result in results)
+        print(f"{median.name:14}{median.seconds:9.2f}    {invalid} invalid documents", flush=True)
+        all_invalid += invalid
+    return all_invalid == 0
 
 
-def _row(name: str, timing: Timing) -> str:
-    seconds, floor, prompt, cached, output = timing
-    rates = f"{output / seconds:,.0f}", f"{(prompt + output) / seconds:,.0f}"
-    return ROW.format(
-        name, f"{seconds:.2f}", *rates, f"{cached / prompt:.1%}", f"{floor:.2f}", f"{floor / seconds:.0%}"
-    )
+def _finish_profile(frontend: Frontend, path: Path) -> None:
+    frontend.core.call("stop_profile", str(path.resolve()))
+    print(f"The trace is in {path}. Profiling slows the times above.")
+    if idle := decode_idle(path):
+        print(
+            f"The GPU was idle for {idle.share:.1%} "
+            f"of {idle.steps} decode steps of {idle.step_ms:.2f} ms."
+        )

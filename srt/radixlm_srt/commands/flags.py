@@ -1,0 +1,216 @@
+"""The flags of the `radixlm` command and of each subcommand.
+
+Most are named after a field of a settings class, and are None when left out. The class then gives
+the default, which the help repeats.
+"""
+
+import math
+import os
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+
+from ..common.config import DTYPES
+from .bench.workloads import WORKLOADS
+
+# The techniques that a --no-... flag turns off, by their fields in EngineConfig.
+TECHNIQUES = {
+    "overlap": "wait for each step before planning the next",
+    "prefix_cache": "share and keep no KV",
+    "cuda_graphs": "launch each kernel from Python",
+    "tree_attention": "read shared text for each request",
+    "fused_linear": "leave every product to cuBLAS",
+    "jump_forward": "spend a step on each dictated token",
+}
+
+
+def make_parser() -> ArgumentParser:
+    """Make the parser. What it parses names the subcommand in ``command``, with its ``parser``."""
+    parser = ArgumentParser(prog="radixlm", description="Serve, run or time a language model.")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add_command(name: str, purpose: str) -> ArgumentParser:
+        # An abbreviation would stop working when a later flag shares its start.
+        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+        command.set_defaults(command=name, parser=command)
+        command.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+        _add_engine_flags(command)
+        return command
+
+    serve = add_command("serve", "Serve OpenAI's and SGLang's HTTP APIs.")
+    _add_serve_flags(serve)
+    chat = add_command("chat", "Talk to a model in the terminal.")
+    _add_chat_flags(chat)
+    batch = add_command("batch", "Run a file in OpenAI's batch format. Run it again to resume.")
+    _add_batch_flags(batch)
+    bench = add_command("bench", "Time the reference workloads, or load a server.")
+    _add_bench_flags(bench)
+    return parser
+
+
+def _add_engine_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument_group("engine").add_argument
+
+    # The device, and the numbers that it computes in.
+    add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+    _add_count(add, "--tp", "split the model over N GPUs, or N processes on a CPU")
+    add("--dtype", choices=DTYPES)
+    add("--quantize", choices=["fp8"], help="round the layers' weights to 8 bits as they load")
+    add("--kv-dtype", choices=["auto", "fp8"], help="fp8 keeps keys and values in 8 bits")
+
+    # Memory and scheduling.
+    _add_count(add, "--kv-tokens", "size of the KV pool (default: from free memory)")
+    _add_count(add, "--context-length", "most tokens in a request (default: the model's)")
+    add(
+        "--memory-fraction",
+        type=float,
+        metavar="F",
+        help="share of the spare memory for the pool (GPU 0.95, CPU 0.3)",
+    )
+    _add_count(add, "--max-running", "most requests in a batch (GPU in 16 bits 512, else 64)")
+    _add_count(add, "--step-tokens", "most tokens in a step (GPU about 8192, CPU 1024)")
+    add(
+        "--lease-seconds",
+        type=float,
+        metavar="S",
+        help="how long an idle program keeps its cache (default: 300)",
+    )
+    add(
+        "--speculate",
+        type=int,
+        metavar="K",
+        help="guess up to K tokens a step from the request's own text; try 8",
+    )
+
+    # The model's files.
+    add(
+        "--tokenizer",
+        metavar="MODEL",
+        help="take the tokenizer and chat template from another model",
+    )
+    add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the model's")
+    add(
+        "--trust-remote-code",
+        action="store_true",
+        help="run Python code from the model's repository",
+    )
+    add(
+        "--random-weights",
+        action="store_true",
+        help="for timing: only config.json and a tokenizer are read",
+    )
+
+    for field, effect in TECHNIQUES.items():
+        add(f"--no-{field.replace('_', '-')}", dest=field, action="store_false", help=effect)
+    add("--quiet", action="store_true", help="print no progress and no status")
+
+
+def _add_serve_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--host", help="default: 127.0.0.1")
+    add("--port", type=int, help="default: 8000; 0 takes any free one")
+    add(
+        "--api-key",
+        default=os.environ.get("RADIXLM_API_KEY"),
+        metavar="KEY",
+        help="default: $RADIXLM_API_KEY",
+    )
+    _add_served_model_name(parser)
+    add(
+        "--allow-origin",
+        action="append",
+        metavar="ORIGIN",
+        help="let pages from this origin call the server (CORS)",
+    )
+    _add_count(add, "--max-queue", "requests beyond --max-running before 429s (default: 4096)")
+    add(
+        "--max-restarts",
+        type=_natural,
+        metavar="N",
+        help="of a failed core, within ten minutes (default: 3)",
+    )
+    _add_count(add, "--drain-seconds", "how long SIGTERM waits for requests (default: 60)")
+    add(
+        "--profile-dir", type=Path, metavar="FOLDER", help="enable /start_profile and /stop_profile"
+    )
+    _add_count(add, "--replicas", "run N engines on Ray Serve, behind this one URL")
+    add(
+        "--ray-address",
+        metavar="ADDRESS",
+        help="place them on this Ray cluster: auto, or HOST:PORT",
+    )
+
+
+def _add_chat_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--system", metavar="TEXT", help="a system message")
+    add("--temperature", type=float, metavar="T", help="default: the model's")
+    _add_count(add, "--max-tokens", "most tokens in a reply")
+
+
+def _add_batch_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("input", type=Path, metavar="INPUT")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
+    _add_served_model_name(parser)
+
+
+def _add_bench_flags(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add(
+        "--workloads",
+        nargs="+",
+        choices=[*WORKLOADS, "json"],
+        help="default: all but json on a GPU, single on a CPU",
+    )
+    add("--repeat", type=_count, default=1, metavar="N", help="run each N times, on different ids")
+    add("--profile", type=Path, metavar="FILE", help="write a torch.profiler trace")
+
+    # Loading a server.
+    add(
+        "--url",
+        help="load the OpenAI-compatible server there, which serves MODEL, and start no engine",
+    )
+    add("--api-key", metavar="KEY", help="with --url: that server's key")
+    add(
+        "--rate",
+        type=_rate,
+        metavar="R",
+        help="with --url: requests a second (default: all at once)",
+    )
+    _add_count(add, "--concurrency", "with --url: most requests open at once")
+
+    # Random prompts of a given size.
+    _add_count(add, "--requests", "in place of --workloads: so many random prompts (default: 64)")
+    _add_count(add, "--prompt-tokens", "their prompts' length (default: 256)")
+    _add_count(add, "--output-tokens", "their outputs' length (default: 64)")
+
+
+def _add_served_model_name(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--served-model-name",
+        metavar="NAME",
+        help="the model's name in requests and replies (default: MODEL)",
+    )
+
+
+def _add_count(add: Callable[..., object], flag: str, help: str) -> None:
+    """Add a flag that takes a positive integer, through a parser's or a group's add_argument."""
+    add(flag, type=_count, metavar="N", help=help)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError(f"{text!r} is not a positive integer")
+    return int(text)
+
+
+def _natural(text: str) -> int:
+    if not text.isdecimal():
+        raise ArgumentTypeError(f"{text!r} is not an integer from 0 up")
+    return int(text)
+
+
+def _rate(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise ArgumentTypeError(f"{text!r} is not a positive number")
+    return float(text)

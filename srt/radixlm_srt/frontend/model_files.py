@@ -1,0 +1,64 @@
+"""Finds a model's files, and reads those that the frontend needs."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from ..checkpoint.config import FAMILY_DEFAULTS, ModelConfig, read_model_config
+from ..checkpoint.defaults import ModelDefaults, read_defaults
+from ..checkpoint.hub import SMALL_FILES, find_folder, find_weights
+from ..common.config import EngineConfig
+from ..common.errors import StartupError
+from ..text.chat_template import ChatTemplate, load_template
+from ..text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelFiles:
+    """Where a model's files are, and what the small ones say."""
+
+    folder: Path
+    tokenizer_folder: Path
+    weights: list[Path]  # empty for random weights
+    model: ModelConfig
+    tokenizer: Tokenizer
+    template: ChatTemplate
+    defaults: ModelDefaults
+
+
+def read_model_files(config: EngineConfig) -> ModelFiles:
+    """Read the small files and then find the weights, downloading any that are missing.
+
+    In that order, whatever can be refused is refused before the weights are downloaded.
+    """
+    small_files = list(SMALL_FILES)
+    if config.trust_remote_code:
+        small_files.append("*.py")
+    folder = find_folder(config.model, config.quiet, small_files)
+    model = read_model_config(folder, config.trust_remote_code)
+    _check_options(config, model)
+
+    tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
+    tokenizer = Tokenizer(tokenizer_folder)
+    template = load_template(tokenizer_folder, tokenizer, config.chat_template)
+    defaults = read_defaults(folder, model.vocab, tokenizer.named_id("eos_token"))
+
+    weights = [] if config.random_weights else find_weights(config.model, folder, config.quiet)
+    return ModelFiles(
+        folder=folder,
+        tokenizer_folder=tokenizer_folder,
+        weights=weights,
+        model=model,
+        tokenizer=tokenizer,
+        template=template,
+        defaults=defaults,
+    )
+
+
+def _check_options(config: EngineConfig, model: ModelConfig) -> None:
+    """Refuse the options that this model cannot run with."""
+    if config.quantize and (model.quantization or not model.llama):
+        families = ", ".join(FAMILY_DEFAULTS)
+        cause = "is quantised already" if model.quantization else f"is a {model.family}"
+        raise StartupError(f"quantize takes only 16-bit {families} models, and this one {cause}.")
+    model.shard(config.tp)  # Raises if it does not divide among so many ranks.
+    model.context_length(config.context_length)  # Raises if that is more than it allows.

@@ -1,0 +1,45 @@
+"""The start-up block: the lines in which an engine that is ready says what it chose."""
+
+from ..checkpoint.config import ModelConfig
+from ..common.config import EngineConfig
+from ..common.messages import Ready
+
+GIB = 2**30
+
+
+def startup_block(config: EngineConfig, model: ModelConfig, ready: Ready, seconds: float) -> str:
+    kv_values_on_a_rank = model.shard(config.tp).kv_values
+    wanted_context = model.context_length(config.context_length)
+    topics = {
+        "model": _model(config, model.family),
+        "device": f"{ready.device} ({ready.device_name}), {ready.dtype}",
+        "KV pool": _pool(config, ready, kv_values_on_a_rank),
+        "context": _context(ready.limits.context_length, wanted_context),
+        "kernels": "; ".join(f"{purpose}: {kernel}" for purpose, kernel in ready.kernels.items()),
+    }
+    lines = [f"radixlm is ready in {seconds:.1f} s"]
+    lines += [f"  {topic:8} {text}" for topic, text in topics.items()]
+    return "\n".join(lines)
+
+
+def _model(config: EngineConfig, family: str) -> str:
+    if config.random_weights:
+        return f"{config.model} ({family}, random weights)"
+    return f"{config.model} ({family})"
+
+
+def _pool(config: EngineConfig, ready: Ready, values_per_token: int) -> str:
+    tokens = ready.limits.kv_tokens
+    size = tokens * values_per_token * ready.kv_itemsize
+    text = f"{tokens:,} tokens, {size / GIB:.3g} GiB"
+    if config.tp > 1:
+        text += " on each rank"
+    if ready.kv_itemsize == 1:
+        text += ", fp8"
+    return text
+
+
+def _context(length: int, wanted: int) -> str:
+    if length < wanted:
+        return f"{length:,} tokens (cut from {wanted:,} to fit the pool)"
+    return f"{length:,} tokens"
