@@ -91,7 +91,7 @@ class Choice:
                 self._matched_stop = token
             if self._matched_stop is None or self._include_stop:
                 may_stop = self.token_count > self.job.min_tokens
-                self._text.append(self._pipeline.push(token, may_stop))
+                self._text.append(self._pipeline.push(token, may_stop=may_stop))
             if stop_string := self._pipeline.stops.matched:
                 self.finish_reason = "stop"
                 self._matched_stop = stop_string
