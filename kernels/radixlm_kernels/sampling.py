@@ -1,29 +1,38 @@
-"""`reference.mask` and `reference.pick` in Triton. Greedy and sampled rows share one pass over the logits."""
+"""`reference.pick` and `reference.mask` in Triton.
+
+Greedy and sampled draws share one pass over the logits.
+"""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-BLOCK = 4096
+from . import draws as layout
+from .arrays import ceil_div
+
+BLOCK = 4096  # tokens of the vocabulary
+
+# A kernel can read a global only if it is a constexpr.
+CELL = tl.constexpr(layout.CELL)
+POSITION = tl.constexpr(layout.POSITION)
+SEED_LOW = tl.constexpr(layout.SEED_LOW)
+SEED_HIGH = tl.constexpr(layout.SEED_HIGH)
+TEMPERATURE = tl.constexpr(layout.TEMPERATURE)
+FIELDS = tl.constexpr(layout.FIELDS)
 
 
-@triton.jit
-def _mix(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> 16)) * 0x85EBCA6B
-    x = (x ^ (x >> 13)) * 0xC2B2AE35
-    return x ^ (x >> 16)
-
-
-@triton.jit
-def _gumbel(draw: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    position = tl.load(draw + 1).to(tl.uint32, bitcast=True)
-    first = _mix(tl.load(draw + 2).to(tl.uint32, bitcast=True) ^ _mix(position))
-    second = _mix(tl.load(draw + 3).to(tl.uint32, bitcast=True) + first)
-    bits = _mix(_mix(ids.to(tl.uint32) ^ first) + second)
-    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    # -log(1 - u), by its series where 1 - u would round away the digits that decide the winner.
-    return -tl.log(tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u)))
+def pick(logits: Tensor, draws: Tensor, floors: Tensor | None, tokens: Tensor) -> Tensor:
+    """Find the winner of each block of the vocabulary, then the best of those for each draw."""
+    count, vocab = logits.shape
+    blocks = ceil_div(vocab, BLOCK)
+    best = logits.new_empty(count, blocks, dtype=torch.float32)
+    winners = draws.new_empty(count, blocks)
+    picked = draws.new_empty(count)
+    _block_winners[(count, blocks)](logits, draws, floors, best, winners, vocab, BLOCK, num_warps=8)
+    padded = triton.next_power_of_2(blocks)
+    _draw_winner[(count,)](best, winners, draws, tokens, picked, blocks, padded, num_warps=1)
+    return picked
 
 
 @triton.jit
@@ -36,57 +45,91 @@ def _block_winners(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    row, block = tl.program_id(0), tl.program_id(1)
+    """Write one block's highest score to ``best``, and the token that has it to ``winners``."""
+    draw = tl.program_id(0)
+    block = tl.program_id(1)
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    scores = tl.load(logits + row.to(tl.int64) * VOCAB + ids, ids < VOCAB, float("-inf")).to(tl.float32)
-    # As +inf, a NaN wins the row, and the second kernel sees it.
+    cells = logits + draw.to(tl.int64) * VOCAB + ids
+    scores = tl.load(cells, ids < VOCAB, float("-inf")).to(tl.float32)
+    # As +inf, a NaN wins the draw, and the second kernel sees it.
     scores = tl.where(scores != scores, float("inf"), scores)
     if floors is not None:
-        scores = tl.where(scores < tl.load(floors + row), float("-inf"), scores)
-    temperature = tl.load(draws + row * 5 + 4).to(tl.float32, bitcast=True)
+        scores = tl.where(scores < tl.load(floors + draw), float("-inf"), scores)
+
+    fields = draws + draw * FIELDS
+    temperature = tl.load(fields + TEMPERATURE).to(tl.float32, bitcast=True)
     if temperature > 0:
-        scores += temperature * _gumbel(draws + row * 5, ids)
+        scores += temperature * _gumbel(fields, ids)
+
     score, at = tl.max(scores, 0, return_indices=True)
-    tl.store(best + row * tl.num_programs(1) + block, score)
-    tl.store(winners + row * tl.num_programs(1) + block, block * BLOCK + at)
+    tl.store(best + draw * tl.num_programs(1) + block, score)
+    tl.store(winners + draw * tl.num_programs(1) + block, block * BLOCK + at)
 
 
 @triton.jit
-def _row_winner(
+def _draw_winner(
     best: tl.tensor,
     winners: tl.tensor,
     draws: tl.tensor,
     tokens: tl.tensor,
     picked: tl.tensor,
     BLOCKS: tl.constexpr,
-    PADDED: tl.constexpr,
+    PADDED_BLOCKS: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0)
-    blocks = tl.arange(0, PADDED)
-    score, at = tl.max(tl.load(best + row * BLOCKS + blocks, blocks < BLOCKS, float("-inf")), 0, return_indices=True)
-    token = tl.where(tl.abs(score) < float("inf"), tl.load(winners + row * BLOCKS + at), -1)
-    tl.store(picked + row, token)
-    tl.store(tokens + tl.load(draws + row * 5), tl.maximum(token, 0))
-
-
-def pick(logits: Tensor, draws: Tensor, floors: Tensor | None, tokens: Tensor) -> Tensor:
-    rows, vocab = logits.shape
-    blocks = triton.cdiv(vocab, BLOCK)
-    best = logits.new_empty(rows, blocks, dtype=torch.float32)
-    winners, picked = draws.new_empty(rows, blocks), draws.new_empty(rows)
-    _block_winners[(rows, blocks)](logits, draws, floors, best, winners, vocab, BLOCK, num_warps=8)
-    _row_winner[(rows,)](best, winners, draws, tokens, picked, blocks, triton.next_power_of_2(blocks), num_warps=1)
-    return picked
+    """Pick the best of one draw's block winners, or -1 if its score is not finite."""
+    draw = tl.program_id(0)
+    blocks = tl.arange(0, PADDED_BLOCKS)
+    scores = tl.load(best + draw * BLOCKS + blocks, blocks < BLOCKS, float("-inf"))
+    score, block = tl.max(scores, 0, return_indices=True)
+    is_finite = tl.abs(score) < float("inf")
+    token = tl.where(is_finite, tl.load(winners + draw * BLOCKS + block), -1)
+    tl.store(picked + draw, token)
+    cell = tl.load(draws + draw * FIELDS + CELL)
+    tl.store(tokens + cell, tl.maximum(token, 0))
 
 
 @triton.jit
-def _mask(logits: tl.tensor, rows: tl.tensor, bits: tl.tensor, VOCAB: tl.constexpr, BLOCK: tl.constexpr) -> None:
-    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    words = tl.load(bits + tl.program_id(0) * ((VOCAB + 31) // 32) + ids // 32, ids < VOCAB, -1)
-    row = tl.load(rows + tl.program_id(0)).to(tl.int64)
-    tl.store(logits + row * VOCAB + ids, float("-inf"), ((words >> (ids % 32)) & 1) == 0)
+def _gumbel(fields: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """Gumbel noise for each token id, from a hash of it and of a draw's seed and position."""
+    position = tl.load(fields + POSITION).to(tl.uint32, bitcast=True)
+    seed_low = tl.load(fields + SEED_LOW).to(tl.uint32, bitcast=True)
+    first_key = _mix(seed_low ^ _mix(position))
+    seed_high = tl.load(fields + SEED_HIGH).to(tl.uint32, bitcast=True)
+    second_key = _mix(seed_high + first_key)
+    bits = _mix(_mix(ids.to(tl.uint32) ^ first_key) + second_key)
+    u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)  # uniform in (0, 1)
+    # -log(1 - u), by its series where 1 - u would round away the digits that decide the winner.
+    exponential = tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u))
+    return -tl.log(exponential)
 
 
-def mask(logits: Tensor, rows: Tensor, bits: Tensor) -> None:
+@triton.jit
+def _mix(x: tl.tensor) -> tl.tensor:
+    """MurmurHash3's 32-bit finaliser."""
+    x = (x ^ (x >> 16)) * 0x85EBCA6B
+    x = (x ^ (x >> 13)) * 0xC2B2AE35
+    return x ^ (x >> 16)
+
+
+def mask(logits: Tensor, indices: Tensor, bits: Tensor) -> None:
     vocab = logits.shape[1]
-    _mask[(len(rows), triton.cdiv(vocab, BLOCK))](logits, rows, bits, vocab, BLOCK)
+    _mask[(len(indices), ceil_div(vocab, BLOCK))](logits, indices, bits, vocab, BLOCK)
+
+
+@triton.jit
+def _mask(
+    logits: tl.tensor,
+    indices: tl.tensor,
+    bits: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Apply one mask to one block of the vocabulary."""
+    words_per_mask: tl.constexpr = (VOCAB + 31) // 32
+    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    # Past the vocabulary every bit reads as set, so nothing is stored there.
+    words = tl.load(bits + tl.program_id(0) * words_per_mask + ids // 32, ids < VOCAB, -1)
+    draw = tl.load(indices + tl.program_id(0)).to(tl.int64)
+    cells = logits + draw * VOCAB + ids
+    is_forbidden = ((words >> (ids % 32)) & 1) == 0
+    tl.store(cells, float("-inf"), is_forbidden)

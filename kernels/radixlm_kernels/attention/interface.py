@@ -7,21 +7,26 @@ from torch import Tensor
 
 from ..arrays import Ints
 
-LONG_SPAN = 128  # tokens. FlashInfer's prefill kernel works in tiles of this many, and wastes what they lack.
-GATHERED_TOKENS = 2**16  # bounds its copy of one layer's keys and values
+# Tokens. FlashInfer's prefill kernel works in tiles of this many, and wastes what they lack.
+LONG_SPAN = 128
+# The most keys and values of one layer that are copied side by side for that kernel.
+GATHERED_TOKENS = 2**16
 
-# (end, parent, rows): those rows have the same first `end` tokens. A parent is an earlier group that holds them, or -1.
+# Each group is (end, parent, rows): those rows have the same first `end` tokens. The parent is
+# the index of an earlier group that holds them, or -1.
 Groups = Sequence[tuple[int, int, tuple[int, ...]]]
 
 
 class Heads(NamedTuple):
+    """How many query heads and KV heads a layer has, and the size of each."""
+
     query: int
     kv: int
     size: int
 
 
 class Spans(NamedTuple):
-    """Span i computes positions ``starts[i]:ends[i]`` of row ``rows[i]``. The shortest come first."""
+    """Span i computes positions ``starts[i]:ends[i]`` of row ``rows[i]``, the shortest first."""
 
     rows: Ints
     starts: Ints
@@ -39,12 +44,18 @@ PLAIN = Variant()
 
 
 class Attention(Protocol):
-    """It is made with the table in which ``[row, position]`` is a KV slot."""
+    """Attention over the KV pool: planned once a step, then called once a layer.
 
-    plan_reads_table: bool  # Otherwise a step's new slots need not be there before the call.
+    It is made with the table in which ``[row, position]`` is a KV slot.
+    """
 
-    def plan(self, batch: Spans, groups: Groups, tokens: int) -> None:
-        """Prepare one step. Any ``tokens`` beyond the batch's are a graph's padding."""
+    # Whether a step's new slots must be in the table before `plan`, not only before the call.
+    plan_reads_table: bool
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN) -> None:
-        """Attend ``q[token, head, :]`` causally over one layer's ``keys[slot, head, :]`` and ``values``."""
+    def plan(self, spans: Spans, groups: Groups, tokens: int) -> None:
+        """Prepare one step. Any ``tokens`` beyond those of the spans are a graph's padding."""
+
+    def __call__(
+        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN
+    ) -> None:
+        """Attend ``q[token, head]`` causally over a layer's ``keys[slot, head]`` and ``values``."""

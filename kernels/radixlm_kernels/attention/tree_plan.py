@@ -1,188 +1,245 @@
-"""Turns a step into tree attention's work list.
+"""Turns a step into tree attention's work list, whose layout is in `work_list`.
 
-A piece of work is some query tokens and a range of one row's keys. A group's shared keys are one piece for
-all its members, and what is left of each span is another. Pieces are cut into tiles of as many queries as a
-kernel holds. The tiles' keys are then laid end to end and dealt out in equal lengths, one to each lane of
-the GPU. Each cut leaves a token with one more partial result to merge.
+1. `tree_pieces` divides the step into pieces: some query tokens, and a range of one row's keys.
+2. Pieces are cut into tiles of as many queries as the kernel holds.
+3. The tiles' keys are laid end to end and dealt out in equal lengths, one to each crew. What a
+   crew gets of a tile is an item. Each cut leaves a token with one more partial to merge.
+
+Pieces, tiles and items are all arrays indexed ``[field, i]``, with an item's fields. This runs on
+the host at every step, so it works on whole arrays.
 """
 
 from dataclasses import dataclass
-from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from ..arrays import Ints, offsets, ranges
+from ..arrays import Ints, ceil_div, offsets, ranges
+from . import tree_pieces
 from .interface import Groups, Spans
-
-# The fields of a piece. Its queries are those from FIRST in a list of tokens.
-ROW, START, END, FIRST, COUNT = range(5)
-LANE_FIELDS, ITEM_FIELDS, QUERY_FIELDS = 5, 5, 3
-
-# The cost model's unit is the time to read one position's keys and values.
-WIDE_COST = 1.2  # of a position in a wide tile, which is bound by arithmetic too
-PART_COST = 24  # of one more partial result for a token
-TILE_COST = 128  # of starting a tile
-WIDE_START_COST = 2048  # of giving the lanes any wide work at all
+from .tree_pieces import Pieces
+from .work_list import (
+    CREW_FIELDS,
+    CREW_NARROW_END,
+    CREW_NARROW_START,
+    CREW_WIDE_END,
+    CREW_WIDE_START,
+    CREW_WIDE_TURN,
+    ITEM_COUNT,
+    ITEM_END,
+    ITEM_FIELDS,
+    ITEM_FIRST,
+    ITEM_START,
+    QUERY_FIELDS,
+    QUERY_PARTIAL,
+    QUERY_POSITION,
+    QUERY_TOKEN,
+    Tiling,
+)
 
 REPLAN_STEPS = 32  # A plan that is only advanced falls out of balance.
+SHARED_TOKENS = 4096  # There is room for at least so many tokens in groups.
 
-
-class Tiling(NamedTuple):
-    """Narrow tiles serve decoding rows at the speed of memory. Wide ones serve groups and prompts."""
-
-    narrow: int  # the most tokens in a tile
-    wide: int
-    keys: int  # read at a time
-    lanes: int  # Each is a block of threads for every KV head, and all run at once.
+# So that tiles are cut at the same places, a crew's load may grow by this factor.
+ALIGNED_GROWTH = 1.2
+ALIGNED_TRIES = 8  # loads within that range
 
 
 @dataclass
-class _Steady:
-    """A plan of one-token spans. While the same rows go on decoding, the next is this one plus ``advance``."""
+class _SteadyPlan:
+    """A plan of one-token spans. While the same rows go on decoding, the next adds ``advance``."""
 
-    key: tuple[bytes, int]
+    rows: bytes
+    padded_tokens: int
     groups: Groups
     ends: Ints
     plan: Ints
     advance: Ints
     age: int = 0
 
+    def leads_to(self, spans: Spans, groups: Groups, padded_tokens: int) -> bool:
+        """Whether these one-token spans are the step after this plan's, and it may serve them."""
+        return (
+            self.age < REPLAN_STEPS
+            and self.groups is groups
+            and self.padded_tokens == padded_tokens
+            and self.rows == spans.rows.tobytes()
+            and bool((self.ends == spans.starts).all())
+        )
+
 
 class TreePlanner:
+    """Makes each step's work list, and says how large the kernel's buffers must be."""
+
     def __init__(self, tiling: Tiling, most_tokens: int) -> None:
         self.tiling = tiling
-        self._most_shared = max(most_tokens, 4096)  # tokens in groups, counted once for each group
-        self.most_parts = most_tokens + self._most_shared + tiling.lanes * (tiling.narrow + tiling.wide)
-        self.parts_at = tiling.lanes * LANE_FIELDS
-        self.most_ints = self.parts_at + most_tokens + 1 + self.most_parts * (ITEM_FIELDS + QUERY_FIELDS)
-        self._steady: _Steady | None = None
+        # A token counts once for each group that holds it.
+        self._most_shared = max(most_tokens, SHARED_TOKENS)
+        # Each crew's share of the work may begin with a cut in a narrow tile and in a wide one.
+        most_from_cuts = tiling.crews * (tiling.narrow + tiling.wide)
+        self.most_partials = most_tokens + self._most_shared + most_from_cuts
+        self.partials_at = tiling.crews * CREW_FIELDS  # where their bounds are in the list
+        items_at = self.partials_at + most_tokens + 1
+        self.most_ints = items_at + self.most_partials * (ITEM_FIELDS + QUERY_FIELDS)
+        self._steady: _SteadyPlan | None = None
 
-    def plan(self, batch: Spans, groups: Groups, padded_tokens: int) -> Ints:
-        """One array, whose sections point into each other by index:
+    def plan(self, spans: Spans, groups: Groups, padded_tokens: int) -> Ints:
+        """The step's work list: the last one advanced if that will do, or else a new one."""
+        decodes = bool((spans.ends - spans.starts == 1).all())
+        steady = self._steady
+        if decodes and steady is not None and steady.leads_to(spans, groups, padded_tokens):
+            steady.ends = spans.ends
+            steady.plan = steady.plan + steady.advance
+            steady.age += 1
+            return steady.plan
 
-        - each lane: the bounds of its narrow items and of its wide ones, and whether the wide ones come second;
-        - the bounds of each token's parts;
-        - each item: a row, a start and an end, its first query and how many it has;
-        - each query: a token, its position, and the part to write.
-        """
-        decodes = bool((batch.ends - batch.starts == 1).all())
-        key, last = (batch.rows.tobytes(), padded_tokens), self._steady
-        same_rows = last and last.key == key and last.groups is groups and last.age < REPLAN_STEPS
-        if last and same_rows and decodes and (last.ends == batch.starts).all():
-            last.ends, last.plan, last.age = batch.ends, last.plan + last.advance, last.age + 1
-            return last.plan
-        plan, advance = self._lay_out(batch, groups, padded_tokens, decodes)
-        self._steady = None if advance is None else _Steady(key, groups, batch.ends, plan, advance)
+        plan, advance = self._lay_out(spans, groups, padded_tokens, decodes)
+        if advance is None:
+            self._steady = None
+        else:
+            rows = spans.rows.tobytes()
+            self._steady = _SteadyPlan(rows, padded_tokens, groups, spans.ends, plan, advance)
         return plan
 
-    def _lay_out(self, batch: Spans, groups: Groups, padded_tokens: int, decodes: bool) -> tuple[Ints, Ints | None]:
-        pieces, tokens = self.pieces(batch, groups)
-        positions = ranges(batch.starts, batch.ends - batch.starts)
-        lanes, items_at = np.zeros((self.tiling.lanes, LANE_FIELDS), np.int32), self.parts_at + padded_tokens + 1
-        is_wide = pieces[COUNT] > self.tiling.narrow
-        items, bounds, _ = _deal(pieces[:, ~is_wide], self.tiling, align=False)
-        bounds = items_at + ITEM_FIELDS * bounds
-        lanes[:, 0], lanes[:, 1] = bounds[:-1], bounds[1:]
-        if is_wide.any():
-            tiles = _tiles(pieces[:, is_wide], positions[tokens], self.tiling.wide)
-            wide, bounds, ranks = _deal(tiles, self.tiling, align=True)
-            bounds = items_at + items.size + ITEM_FIELDS * bounds
-            # Half the lanes multiply while the others stream, and those that read the same keys do so together.
-            lanes[:, 2], lanes[:, 3], lanes[:, 4] = bounds[:-1], bounds[1:], ranks % 2
-            items = np.hstack([items, wide])
+    def pieces(self, spans: Spans, groups: Groups) -> Pieces:
+        return tree_pieces.divide(spans, groups, self.tiling, self._most_shared)
 
-        tokens = tokens[ranges(items[FIRST], items[COUNT])]
-        queries = np.empty((len(tokens), QUERY_FIELDS), np.int32)
-        queries[:, 0], queries[:, 1] = tokens, positions[tokens]
-        queries[tokens.argsort(kind="stable"), 2] = np.arange(len(tokens))  # A token's parts lie together.
-        is_tail = (items[FIRST] < len(positions)) & (items[END] > positions.take(items[FIRST], mode="clip"))
-        items[FIRST] = items_at + items.size + QUERY_FIELDS * offsets(items[COUNT])[:-1]
-        parts = offsets(np.bincount(tokens, minlength=padded_tokens))
-        plan = np.concatenate([lanes.ravel(), parts, items.T.ravel(), queries.ravel()])
-        if not decodes or np.count_nonzero(is_tail) < len(positions):  # A row that ends with its group has no tail.
+    def _lay_out(
+        self, spans: Spans, groups: Groups, padded_tokens: int, decodes: bool
+    ) -> tuple[Ints, Ints | None]:
+        """Make a new work list. Also returns what would advance it by a step, if anything would."""
+        pieces = self.pieces(spans, groups)
+        positions = ranges(spans.starts, spans.ends - spans.starts)
+        items_at = self.partials_at + padded_tokens + 1
+        crews, items = _assign(pieces, positions, self.tiling, items_at)
+
+        query_tokens = pieces.tokens[ranges(items[ITEM_FIRST], items[ITEM_COUNT])]
+        queries = _queries(query_tokens, positions)
+        partial_bounds = offsets(np.bincount(query_tokens, minlength=padded_tokens))
+        is_tail = _is_tail(items, positions)
+
+        # From here on, an item points at its queries in the list instead of at its tokens.
+        queries_at = items_at + items.size
+        items[ITEM_FIRST] = queries_at + QUERY_FIELDS * offsets(items[ITEM_COUNT])[:-1]
+        plan = np.concatenate([crews.ravel(), partial_bounds, items.T.ravel(), queries.ravel()])
+
+        # A row that ends where its group does has no tail, and so no item for its next key.
+        if not decodes or np.count_nonzero(is_tail) < len(positions):
             return plan, None
-        advance, queries_at = np.zeros_like(plan), items_at + items.size
-        advance[items_at + END : queries_at : ITEM_FIELDS], advance[queries_at + 1 :: QUERY_FIELDS] = is_tail, 1
+        # A step later, each tail has one more key and each query is one position further on.
+        advance = np.zeros_like(plan)
+        advance[items_at + ITEM_END : queries_at : ITEM_FIELDS] = is_tail
+        advance[queries_at + QUERY_POSITION :: QUERY_FIELDS] = 1
         return plan, advance
 
-    def pieces(self, batch: Spans, groups: Groups) -> tuple[Ints, Ints]:
-        """A piece for each span, then one for each group that pays; and the tokens that they point into."""
-        lengths = batch.ends - batch.starts
-        firsts = offsets(lengths)
-        own = np.array([batch.rows, np.zeros_like(lengths), batch.ends, firsts[:-1], lengths])
-        tokens = np.arange(firsts[-1], dtype=np.int32)
-        if not groups or len(lengths) < 2:
-            return own, tokens
 
-        # A span that fills a tile by itself has nothing to gain.
-        short = np.flatnonzero(lengths < self.tiling.wide)
-        members = np.fromiter(chain.from_iterable(rows for _, _, rows in groups), np.int32)
-        span_of_row = np.full(max(batch.rows.max(), members.max()) + 1, -1)
-        span_of_row[batch.rows[short]] = short
-        spans, labels = span_of_row[members], np.arange(len(groups)).repeat([len(rows) for _, _, rows in groups])
-        spans, labels = spans[spans >= 0], labels[spans >= 0]
-        counts = np.bincount(labels, lengths[spans], len(groups)).astype(np.int32)
-        starts = np.array(self._choose(groups, np.bincount(labels, minlength=len(groups)).tolist(), counts.tolist()))
-        chosen = np.flatnonzero(starts >= 0)
-        if not len(chosen):
-            return own, tokens
+def _assign(pieces: Pieces, positions: Ints, tiling: Tiling, items_at: int) -> tuple[Ints, Ints]:
+    """Share the pieces among the crews. Returns the crews' records, and the items, narrow first."""
+    crews = np.zeros((tiling.crews, CREW_FIELDS), np.int32)
+    is_wide = pieces.fields[ITEM_COUNT] > tiling.narrow
 
-        spans, labels = spans[starts[labels] >= 0], labels[starts[labels] >= 0]
-        ends = np.array([end for end, _, _ in groups], np.int32)
-        np.maximum.at(own[START], spans, ends[labels])
-        rows = batch.rows[spans[labels.searchsorted(chosen)]]  # Any member's row lists the group's slots.
-        shared = [rows, starts[chosen], ends[chosen], len(tokens) + offsets(counts[chosen])[:-1], counts[chosen]]
-        return np.hstack([own, shared], dtype=np.int32), np.concatenate([tokens, ranges(firsts[spans], lengths[spans])])
+    narrow = _deal(pieces.fields[:, ~is_wide], tiling, align=False)
+    bounds = items_at + ITEM_FIELDS * narrow.bounds
+    crews[:, CREW_NARROW_START] = bounds[:-1]
+    crews[:, CREW_NARROW_END] = bounds[1:]
+    if not is_wide.any():
+        return crews, narrow.items
 
-    def _choose(self, groups: Groups, readers: list[int], counts: list[int]) -> list[int]:
-        """Where each group's piece starts, or -1 where sharing would not pay. Its keys then fall to those below."""
-        starts: list[int] = []
-        reached: list[int] = []
-        room, gain, needs_wide = self._most_shared, 0.0, False
-        for (end, parent, _), spans, count in zip(groups, readers, counts, strict=True):
-            start = reached[parent] if parent >= 0 else 0
-            is_wide, tiles = count > self.tiling.narrow, -(-count // self.tiling.wide)
-            cost = tiles * ((end - start) * (WIDE_COST if is_wide else 1) + TILE_COST) + count * PART_COST
-            pays = spans * (end - start) > cost and count <= room
-            if pays:
-                room, gain, needs_wide = room - count, gain + spans * (end - start) - cost, needs_wide or is_wide
-            starts.append(start if pays else -1)
-            reached.append(end if pays else start)
-        return [-1] * len(starts) if needs_wide and gain < WIDE_START_COST else starts
+    tiles = _tiles(pieces.fields[:, is_wide], positions[pieces.tokens], tiling.wide)
+    wide = _deal(tiles, tiling, align=True)
+    bounds = items_at + narrow.items.size + ITEM_FIELDS * wide.bounds
+    crews[:, CREW_WIDE_START] = bounds[:-1]
+    crews[:, CREW_WIDE_END] = bounds[1:]
+    # Half the crews multiply while the others stream, and those that read the same keys do so
+    # together.
+    crews[:, CREW_WIDE_TURN] = wide.order_in_tile % 2
+    return crews, np.hstack([narrow.items, wide.items])
 
 
-def _tiles(pieces: Ints, positions: Ints, most: int) -> Ints:
-    counts = -(-pieces[COUNT] // most)
-    tiles, before = pieces.repeat(counts, 1), ranges(np.zeros_like(counts), counts) * most
-    tiles[FIRST] += before
-    tiles[COUNT] = np.minimum(tiles[COUNT] - before, most)
-    # Keys after a tile's last query are masked for all of it.
-    tiles[END] = np.clip(np.maximum.reduceat(positions, tiles[FIRST]) + 1, tiles[START], tiles[END])
+def _queries(tokens: Ints, positions: Ints) -> Ints:
+    """A record for each query, given its token. The partials of one token lie together."""
+    queries = np.empty((len(tokens), QUERY_FIELDS), np.int32)
+    queries[:, QUERY_TOKEN] = tokens
+    queries[:, QUERY_POSITION] = positions[tokens]
+    queries[tokens.argsort(kind="stable"), QUERY_PARTIAL] = np.arange(len(tokens))
+    return queries
+
+
+def _is_tail(items: Ints, positions: Ints) -> NDArray[np.bool_]:
+    """Which items of a decoding step hold the newest key of a span's own piece."""
+    first_tokens = items[ITEM_FIRST]
+    is_own = first_tokens < len(positions)  # The groups' tokens are listed after the step's.
+    return is_own & (items[ITEM_END] > positions.take(first_tokens, mode="clip"))
+
+
+def _tiles(pieces: Ints, positions: Ints, most_queries: int) -> Ints:
+    """Cut each piece into tiles of at most so many queries."""
+    tile_counts = ceil_div(pieces[ITEM_COUNT], most_queries)
+    tiles = pieces.repeat(tile_counts, axis=1)
+    queries_before = ranges(np.zeros_like(tile_counts), tile_counts) * most_queries
+    tiles[ITEM_FIRST] += queries_before
+    tiles[ITEM_COUNT] = np.minimum(tiles[ITEM_COUNT] - queries_before, most_queries)
+    # Drop the keys after a tile's last query, which are masked for all of it.
+    last_positions = np.maximum.reduceat(positions, tiles[ITEM_FIRST])
+    tiles[ITEM_END] = np.clip(last_positions + 1, tiles[ITEM_START], tiles[ITEM_END])
     return tiles
 
 
-def _deal(tiles: Ints, tiling: Tiling, align: bool) -> tuple[Ints, Ints, Ints]:
-    """Cut the tiles into items so that every lane has as much to read.
+class _Dealt(NamedTuple):
+    """Tiles, cut into items and shared among the crews."""
 
-    Returns the items, the bounds of each lane's, and how many lanes before each begin in the same tile.
+    items: Ints
+    bounds: Ints  # Crew c has the items from bounds[c] up to bounds[c + 1].
+    order_in_tile: Ints  # for each crew, how many before it begin in the same tile
+
+
+def _deal(tiles: Ints, tiling: Tiling, align: bool) -> _Dealt:
+    """Cut the tiles into items so that every crew has as much to read.
+
+    The tiles lie end to end on a line, each as long as its cost in blocks of keys. Each crew
+    takes an equal length of that line, its load.
     """
     block = tiling.keys
-    costs = (tiles[END] - tiles[START] + (block - 1)) // block + TILE_COST // block
-    share = max(-(-int(costs.sum()) // tiling.lanes), 1)
-    if align and len(costs) < tiling.lanes:
-        # A group's tiles read the same keys. Cut at the same places, all but one find them in the L2 cache.
-        shares = np.linspace(share, share * 1.2 + 1, 8).astype(np.int32)
-        rounded = -(-costs // shares[:, None])
-        if len(fits := np.flatnonzero(rounded.sum(1) <= tiling.lanes)):
-            share = int(shares[fits[0]])
-            costs = rounded[fits[0]] * share
-    line, cuts = offsets(costs), np.arange(tiling.lanes + 1, dtype=np.int32) * share
-    marks = np.sort(np.concatenate([line, cuts[: cuts.searchsorted(line[-1])]]))
-    tile = line.searchsorted(marks[:-1], "right") - 1
-    items, done = tiles[:, tile], marks[:-1] - line[tile]
-    items[END] = np.minimum(items[START] + (marks[1:] - line[tile]) * block, items[END])
-    items[START] += done * block
-    kept = items[START] < items[END]
-    ranks = (cuts[:-1] - line[line.searchsorted(cuts[:-1], "right") - 1]) // share
-    return items[:, kept], marks[:-1][kept].searchsorted(cuts).astype(np.int32), ranks
+    key_blocks = (tiles[ITEM_END] - tiles[ITEM_START] + (block - 1)) // block
+    costs = key_blocks + tree_pieces.TILE_COST // block
+    load = max(ceil_div(int(costs.sum()), tiling.crews), 1)
+    if align and len(costs) < tiling.crews:
+        costs, load = _aligned(costs, load, tiling.crews)
+
+    # An item runs from one mark on the line to the next: a tile's edge or a crew's.
+    tile_edges = offsets(costs)
+    crew_edges = np.arange(tiling.crews + 1, dtype=np.int32) * load
+    busy_crews = crew_edges.searchsorted(tile_edges[-1])
+    marks = np.sort(np.concatenate([tile_edges, crew_edges[:busy_crews]]))
+    item_begins = marks[:-1]
+    tile_of_item = tile_edges.searchsorted(item_begins, "right") - 1
+    tile_begins = tile_edges[tile_of_item]
+
+    items = tiles[:, tile_of_item]
+    ends = items[ITEM_START] + (marks[1:] - tile_begins) * block
+    items[ITEM_END] = np.minimum(ends, items[ITEM_END])
+    items[ITEM_START] += (item_begins - tile_begins) * block
+    has_keys = items[ITEM_START] < items[ITEM_END]
+    bounds = item_begins[has_keys].searchsorted(crew_edges).astype(np.int32)
+
+    crew_begins = crew_edges[:-1]
+    tile_of_crew = tile_edges.searchsorted(crew_begins, "right") - 1
+    order_in_tile = (crew_begins - tile_edges[tile_of_crew]) // load
+    return _Dealt(items[:, has_keys], bounds, order_in_tile)
+
+
+def _aligned(costs: Ints, load: int, crews: int) -> tuple[Ints, int]:
+    """Round each tile's cost up to whole loads, if a slightly larger load leaves enough crews.
+
+    A group's tiles read the same keys. Cut at the same places, all but one find them in the L2
+    cache. Returns the costs and the load to use.
+    """
+    loads = np.linspace(load, load * ALIGNED_GROWTH + 1, ALIGNED_TRIES).astype(np.int32)
+    crews_per_tile = ceil_div(costs, loads[:, None])  # for each of those loads
+    fitting = np.flatnonzero(crews_per_tile.sum(1) <= crews)
+    if not len(fitting):
+        return costs, load
+    smallest = fitting[0]
+    load = int(loads[smallest])
+    return crews_per_tile[smallest] * load, load
