@@ -1,7 +1,7 @@
 """Picks each kernel once, from the device and the model's shape."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -13,54 +13,105 @@ from .attention.interface import Heads
 from .linear.plain import Joined, Linear, OneDnnLinear, has_onednn
 from .linear.quantized import Quantized, QuantizedLinear, stack
 
+AMPERE = 8  # as a compute capability's major number
+
+RopeStore = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, float, Tensor, Tensor], Tensor]
+
 
 @dataclass(frozen=True)
 class Kernels:
+    """The kernels that one model runs on one device. `reference` says what the functions do."""
+
     linear: type[Linear]
     quantized_linear: Callable[[Quantized, Tensor | None], Linear]
-    rope_store: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, float, Tensor, Tensor], Tensor]
+    rope_store: RopeStore
     mask: Callable[[Tensor, Tensor, Tensor], None]
     pick: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
     name: str  # of what runs the last three
     gpu_attention: bool = False  # and with it CUDA graphs; otherwise attention is torch's
     warning: str | None = None  # why a GPU is not on its fast path
 
-    def stacked(self, matrices: Sequence[Tensor | Quantized], biases: Sequence[Tensor | None]) -> Linear:
-        """The matrices' outputs side by side. Either all have a bias or none has."""
-        bias = None if biases[0] is None else torch.cat([each for each in biases if each is not None])
-        dense, quantized = ([each for each in matrices if isinstance(each, kind)] for kind in (Tensor, Quantized))
+    def stacked(
+        self, matrices: Sequence[Tensor | Quantized], biases: Sequence[Tensor | None]
+    ) -> Linear:
+        """A layer with the matrices' outputs side by side. Either all have a bias or none has."""
+        present = [each for each in biases if each is not None]
+        bias = None if biases[0] is None else torch.cat(present)
+        dense = [each for each in matrices if isinstance(each, Tensor)]
+        quantized = [each for each in matrices if isinstance(each, Quantized)]
         if not quantized:
-            return self.linear(torch.cat(dense) if len(dense) > 1 else dense[0], bias)  # type: ignore[arg-type]
-        if not dense and (whole := stack(quantized)):  # type: ignore[arg-type]
+            weight = torch.cat(dense) if len(dense) > 1 else dense[0]
+            return self.linear(weight, bias)
+        whole = None if dense else stack(quantized)
+        if whole is not None:
             return self.quantized_linear(whole, bias)
-        return Joined([self.stacked([matrix], [own]) for matrix, own in zip(matrices, biases, strict=True)])
+        pairs = zip(matrices, biases, strict=True)
+        return Joined([self.stacked([matrix], [own_bias]) for matrix, own_bias in pairs])
 
 
-def choose_kernels(heads: Heads, dtype: torch.dtype, device: torch.device, fuse_linear: bool) -> Kernels:
-    plain = (QuantizedLinear, reference.rope_store, reference.mask, reference.pick, "torch")
+TORCH_KERNELS = Kernels(
+    linear=Linear,
+    quantized_linear=QuantizedLinear,
+    rope_store=reference.rope_store,
+    mask=reference.mask,
+    pick=reference.pick,
+    name="torch",
+)
+
+
+def choose_kernels(
+    heads: Heads, dtype: torch.dtype, device: torch.device, fuse_linear: bool
+) -> Kernels:
+    """The fastest kernels that can run such a model on the device."""
     if device.type == "cpu":
-        return Kernels(OneDnnLinear if has_onednn(dtype) else Linear, *plain)
+        return replace(TORCH_KERNELS, linear=OneDnnLinear if has_onednn(dtype) else Linear)
     if find_spec("triton") is None:
-        return Kernels(Linear, *plain, warning=_slow_path("Triton is not installed"))
+        return replace(TORCH_KERNELS, warning=_slow_path("Triton is not installed"))
+    return _triton_kernels(heads, dtype, device, fuse_linear)
 
-    from . import fused
-    from . import sampling as fused_pick
-    from .linear import fused as fused_linear
-    from .linear import fused_quantized
 
-    cause, largest_head = None, 256 if torch.cuda.get_device_capability(device)[0] >= 8 else 128
+def _triton_kernels(
+    heads: Heads, dtype: torch.dtype, device: torch.device, fuse_linear: bool
+) -> Kernels:
+    # These import Triton, which may not be installed.
+    from .launch import early_launch
+    from .linear.fused import CublasLinear, FusedLinear
+    from .linear.fused_quantized import FusedQuantizedLinear
+    from .rope import rope_store
+    from .sampling import mask, pick
+
+    kernels = Kernels(
+        linear=CublasLinear,
+        quantized_linear=QuantizedLinear,
+        rope_store=rope_store,
+        mask=mask,
+        pick=pick,
+        name="Triton",
+    )
+    obstacle = _attention_obstacle(heads, dtype, device)
+    if obstacle:
+        return replace(kernels, warning=_slow_path(obstacle))
+
+    # The fused layer's gain comes from starting early.
+    fuses = fuse_linear and early_launch(device)["EARLY"]
+    linear = FusedLinear if fuses else CublasLinear
+    quantized_linear = partial(FusedQuantizedLinear, dense=linear)
+    return replace(kernels, linear=linear, quantized_linear=quantized_linear, gpu_attention=True)
+
+
+def _attention_obstacle(heads: Heads, dtype: torch.dtype, device: torch.device) -> str | None:
+    """Why the GPU's attention kernels cannot run this model, or None if they can."""
     if dtype == torch.float32:
-        cause = "The dtype is float32 (use bfloat16 or float16)"
-    elif heads.size > largest_head:
-        cause = f"The head size is over {largest_head}"
-    fuses = fuse_linear and not cause and fused.early_launch(device)["EARLY"]  # which is where its gain comes from
-    linear = fused_linear.FusedLinear if fuses else fused_linear.CublasLinear
-    quantized = partial(fused_quantized.FusedQuantizedLinear, dense=linear)
-    triton = (fused.rope_store, fused_pick.mask, fused_pick.pick, "Triton")
-    if cause:
-        return Kernels(linear, QuantizedLinear, *triton, warning=_slow_path(cause))
-    return Kernels(linear, quantized, *triton, gpu_attention=True)
+        return "The dtype is float32 (use bfloat16 or float16)"
+    major, _ = torch.cuda.get_device_capability(device)
+    largest_head = 256 if major >= AMPERE else 128
+    if heads.size > largest_head:
+        return f"The head size is over {largest_head}"
+    return None
 
 
 def _slow_path(cause: str) -> str:
-    return f"{cause}. Attention runs in plain torch, without CUDA graphs, which is several times slower."
+    return (
+        f"{cause}. Attention runs in plain torch, without CUDA graphs, "
+        "which is several times slower."
+    )

@@ -1,127 +1,28 @@
-"""Linear layers on a GPU: cuBLAS, or for a few tokens a Triton kernel with the steps around it fused in.
-
-A few tokens' product takes as long as its weights take to read. Each block of threads loads its rows of them
-into registers before it waits for the kernel ahead, so memory stays busy from one kernel to the next.
-"""
+"""Linear layers on a GPU: cuBLAS, or a Triton kernel with the steps around the product fused in."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from .. import fused
-from ..fused import await_inputs, early_launch, release_next
+from ..activation import silu_mul
+from ..arrays import ceil_div
+from ..launch import HOPPER, early_launch
+from ..norm import rms_norm
+from .fused_kernels import gated_product, vector_product
 from .plain import Linear, Norm
 
-FEW_TOKENS = 2
-MOST_INPUTS = 2**15  # a row of weights must fit a block's registers
-
-
-@triton.jit
-def _product(
-    x: tl.tensor,
-    weight: tl.tensor,
-    bias: tl.tensor,
-    norm: tl.tensor,
-    out: tl.tensor,
-    eps: float,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    TOKENS: tl.constexpr,
-    ROWS: tl.constexpr,
-    BLOCK: tl.constexpr,
-    GATED: tl.constexpr,
-    ADD: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    release_next(EARLY)
-    rows, columns = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, BLOCK)[None, :]
-    inside, clamped = columns < INPUTS, tl.minimum(rows, OUTPUTS - 1)
-    cells = weight + clamped.to(tl.int64)[:, None] * INPUTS + columns
-    weights = tl.load(cells, inside, 0, eviction_policy="evict_first")
-    if GATED:
-        up_weights = tl.load(cells + OUTPUTS * INPUTS, inside, 0, eviction_policy="evict_first")
-    if norm is not None:
-        gains = tl.load(norm + columns, inside, 0)
-    await_inputs(EARLY)
-    for token in tl.static_range(TOKENS):
-        vector = tl.load(x + token * INPUTS + columns, inside, 0).to(tl.float32)
-        if ADD:
-            residual = tl.load(out + token * OUTPUTS + clamped).to(tl.float32)
-        scale = 1.0
-        if norm is not None:
-            scale = tl.rsqrt(tl.sum(vector * vector) / INPUTS + eps)
-            vector *= gains.to(tl.float32)
-        result = tl.sum(weights.to(tl.float32) * vector, 1) * scale
-        if bias is not None:
-            result += tl.load(bias + clamped).to(tl.float32)
-        if GATED:
-            up = tl.sum(up_weights.to(tl.float32) * vector, 1) * scale
-            if bias is not None:
-                up += tl.load(bias + OUTPUTS + clamped).to(tl.float32)
-            result *= tl.sigmoid(result) * up
-        if ADD:
-            result += residual
-        tl.store(out + token * OUTPUTS + rows, result, rows < OUTPUTS)
-
-
-@triton.jit
-def _corner(tile: tl.tensor, row_tiles: tl.tensor, COLUMN_TILES: tl.constexpr) -> tl.tuple:
-    """Tiles go down bands of 16 rows, so that those that run together share inputs in the L2 cache."""
-    top, within = tile // (16 * COLUMN_TILES) * 16, tile % (16 * COLUMN_TILES)
-    height = tl.minimum(row_tiles - top, 16)
-    return top + within % height, within // height
-
-
-@triton.jit(do_not_specialize=["count"])
-def _gated_product(
-    x: tl.tensor_descriptor,
-    weight: tl.tensor_descriptor,
-    out: tl.tensor_descriptor,
-    count: int,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    release_next(EARLY)
-    row_tiles, blocks = tl.cdiv(count, ROWS), tl.num_programs(0)
-    column_tiles: tl.constexpr = (OUTPUTS + COLUMNS - 1) // COLUMNS
-    ended = tl.program_id(0) - blocks  # Counted apart, so that a tile's store overlaps the next one's loads.
-    await_inputs(EARLY)
-    for tile in tl.range(tl.program_id(0), row_tiles * column_tiles, blocks, flatten=True):
-        row, column = _corner(tile, row_tiles, column_tiles)
-        total = tl.zeros((ROWS, 2 * COLUMNS), tl.float32)
-        for at in range(0, INPUTS, DEPTH):
-            both = weight.load([0, column * COLUMNS, at]).reshape(2 * COLUMNS, DEPTH)
-            total = tl.dot(x.load([row * ROWS, at]), both.T, total)
-        ended += blocks
-        row, column = _corner(ended, row_tiles, column_tiles)
-        gate, up = total.reshape(ROWS, 2, COLUMNS).permute(0, 2, 1).split()
-        out.store([row * ROWS, column * COLUMNS], (gate * tl.sigmoid(gate) * up).to(out.dtype))
-
-
-def _gated_tile(count: int, outputs: int, blocks: int) -> tuple[int, int, int, int, int] | None:
-    """Rows, columns, depth, warps and stages, as measured. None where cuBLAS's finer choice of tiles wins."""
-    if count >= 2048:
-        return 128, 128, 64, 8, 4
-    if count <= 64 or (count <= 128 and outputs <= 32 * blocks):
-        return 64, 64, 128, 4, 4
-    return (128, 64, 128, 8, 3) if count <= 128 else None
-
-
-@cache
-def _hopper_blocks(device: torch.device) -> int:
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count if properties.major == 9 else 0
+FEW_TOKENS = 2  # So many are multiplied without the tensor cores.
+REGISTER_WEIGHTS = 2**15  # So many fit a block's registers, and one output's must.
+COPY_ALIGNMENT = 8  # values. The copy engine takes lines of whole 16 bytes.
 
 
 class CublasLinear(Linear):
+    """cuBLAS's product, with a Triton kernel for each step around it."""
+
     name = "cuBLAS"
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -130,10 +31,10 @@ class CublasLinear(Linear):
         return torch.addmm(self.bias, x, self.weight.T, out=out)
 
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
-        return self(fused.rms_norm(x, *norm), out)
+        return self(rms_norm(x, norm.weight, norm.eps), out)
 
     def gated(self, x: Tensor, norm: Norm) -> Tensor:
-        return fused.silu_mul(self.normed(x, norm))
+        return silu_mul(self.normed(x, norm))
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         residual.addmm_(x, self.weight.T)
@@ -141,47 +42,128 @@ class CublasLinear(Linear):
             residual += self.bias
 
 
+class _GatedTile(NamedTuple):
+    """How `gated_product` is launched. The values were measured."""
+
+    tokens: int
+    outputs: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+SMALL_TILE = _GatedTile(tokens=64, outputs=64, inputs=128, warps=4, stages=4)
+MEDIUM_TILE = _GatedTile(tokens=128, outputs=64, inputs=128, warps=8, stages=3)
+LARGE_TILE = _GatedTile(tokens=128, outputs=128, inputs=64, warps=8, stages=4)
+LARGE_TILE_FROM = 2048  # tokens
+
+
 class FusedLinear(CublasLinear):
+    """Takes a fused kernel for the shapes where one is faster, and cuBLAS for the rest."""
+
     name = "cuBLAS and fused Triton"
 
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
-        return self._product(x, norm, out) if self._suits(x) else super().normed(x, norm, out)
+        if _suits_vector_product(x):
+            return self._vector_product(x, norm, out)
+        return super().normed(x, norm, out)
 
     def gated(self, x: Tensor, norm: Norm) -> Tensor:
-        if self._suits(x):
-            return self._product(x, norm, gated=True)
-        (count, inputs), outputs, blocks = x.shape, len(self.weight) // 2, _hopper_blocks(x.device)
-        # The copy engine takes rows of whole 16 bytes, and these tiles need an H100's shared memory.
-        tile = blocks and self.bias is None and inputs % 8 == outputs % 8 == 0 and _gated_tile(count, outputs, blocks)
-        if not tile:
+        if _suits_vector_product(x):
+            return self._vector_product(x, norm, gated=True)
+        tile = self._gated_tile(x)
+        if tile is None:
             return super().gated(x, norm)
-        x, out, describe = fused.rms_norm(x, *norm), x.new_empty(count, outputs), TensorDescriptor.from_tensor
-        rows, columns, depth, warps, stages = tile
-        weight = describe(self.weight.view(2, outputs, inputs), [2, columns, depth])
-        tensors = (describe(x, [rows, depth]), weight, describe(out, [rows, columns]))
-        launch = {"num_warps": warps, "num_stages": stages, **early_launch(x.device)}
-        _gated_product[(blocks,)](*tensors, count, outputs, inputs, rows, columns, depth, **launch)
-        return out
+        return self._gated_product(x, norm, tile)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
-        if self._suits(x):
-            self._product(x, out=residual, add=True)
+        if _suits_vector_product(x):
+            self._vector_product(x, out=residual, add=True)
         else:
             super().add_to(residual, x)
 
-    def _suits(self, x: Tensor) -> bool:
-        return x.shape[0] <= FEW_TOKENS and x.shape[1] <= MOST_INPUTS
-
-    def _product(
-        self, x: Tensor, norm: Norm | None = None, out: Tensor | None = None, gated: bool = False, add: bool = False
+    def _vector_product(
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        out: Tensor | None = None,
+        gated: bool = False,
+        add: bool = False,
     ) -> Tensor:
-        (count, inputs), outputs = x.shape, len(self.weight) >> gated
-        out = x.new_empty(count, outputs) if out is None else out
-        gains, eps = norm or (None, 0.0)
-        block = triton.next_power_of_2(inputs)
-        rows, warps = max(min(4, MOST_INPUTS // block) >> gated, 1), min(max(block // 1024, 1), 16)
-        shape = (outputs, inputs, count, rows, block, gated, add)
-        _product[(triton.cdiv(outputs, rows),)](
-            x, self.weight, self.bias, gains, out, eps, *shape, num_warps=warps, **early_launch(x.device)
+        tokens, inputs = x.shape
+        halves = 2 if gated else 1
+        outputs = len(self.weight) // halves
+        if out is None:
+            out = x.new_empty(tokens, outputs)
+        padded_inputs = triton.next_power_of_2(inputs)
+        lines = min(4, REGISTER_WEIGHTS // padded_inputs)  # of the matrix, for one block
+        block_outputs = max(lines // halves, 1)
+        vector_product[(ceil_div(outputs, block_outputs),)](
+            x,
+            self.weight,
+            self.bias,
+            None if norm is None else norm.weight,
+            out,
+            0.0 if norm is None else norm.eps,
+            OUTPUTS=outputs,
+            INPUTS=inputs,
+            TOKENS=tokens,
+            BLOCK_OUTPUTS=block_outputs,
+            PADDED_INPUTS=padded_inputs,
+            GATED=gated,
+            ADD=add,
+            num_warps=min(max(padded_inputs // 1024, 1), 16),
+            **early_launch(x.device),
         )
         return out
+
+    def _gated_tile(self, x: Tensor) -> _GatedTile | None:
+        """The tile for `gated_product`, or None where that cannot run or would be slower."""
+        tokens, inputs = x.shape
+        outputs = len(self.weight) // 2
+        blocks = _hopper_blocks(x.device)
+        if not blocks or self.bias is not None:
+            return None
+        if inputs % COPY_ALIGNMENT or outputs % COPY_ALIGNMENT:
+            return None
+        if tokens <= SMALL_TILE.tokens:
+            return SMALL_TILE
+        if tokens <= MEDIUM_TILE.tokens:
+            two_small_tiles_fit = 2 * outputs <= SMALL_TILE.outputs * blocks
+            return SMALL_TILE if two_small_tiles_fit else MEDIUM_TILE
+        # In between, cuBLAS's finer choice of tiles wins.
+        return LARGE_TILE if tokens >= LARGE_TILE_FROM else None
+
+    def _gated_product(self, x: Tensor, norm: Norm, tile: _GatedTile) -> Tensor:
+        tokens, inputs = x.shape
+        outputs = len(self.weight) // 2
+        normed = rms_norm(x, norm.weight, norm.eps)
+        halves = self.weight.view(2, outputs, inputs)
+        out = x.new_empty(tokens, outputs)
+        gated_product[(_hopper_blocks(x.device),)](
+            TensorDescriptor.from_tensor(normed, [tile.tokens, tile.inputs]),
+            TensorDescriptor.from_tensor(halves, [2, tile.outputs, tile.inputs]),
+            TensorDescriptor.from_tensor(out, [tile.tokens, tile.outputs]),
+            tokens,
+            OUTPUTS=outputs,
+            INPUTS=inputs,
+            TILE_TOKENS=tile.tokens,
+            TILE_OUTPUTS=tile.outputs,
+            TILE_INPUTS=tile.inputs,
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+            **early_launch(x.device),
+        )
+        return out
+
+
+def _suits_vector_product(x: Tensor) -> bool:
+    tokens, inputs = x.shape
+    return tokens <= FEW_TOKENS and inputs <= REGISTER_WEIGHTS
+
+
+@cache
+def _hopper_blocks(device: torch.device) -> int:
+    """A block for each multiprocessor on Hopper. Elsewhere 0: the tiles need its shared memory."""
+    properties = torch.cuda.get_device_properties(device)
+    return properties.multi_processor_count if properties.major == HOPPER else 0
