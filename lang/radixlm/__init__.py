@@ -4,15 +4,12 @@ from .backends.base import flush_cache, set_default_backend
 from .backends.native import Engine, Runtime, RuntimeEndpoint
 from .backends.openai import OpenAI
 from .errors import BackendError, Cancelled, CompileError
-from .primitives import (
+from .primitives import gen, gen_int, gen_string, select, separate_reasoning
+from .program import Program, function
+from .roles import (
     assistant,
     assistant_begin,
     assistant_end,
-    gen,
-    gen_int,
-    gen_string,
-    select,
-    separate_reasoning,
     system,
     system_begin,
     system_end,
@@ -20,7 +17,6 @@ from .primitives import (
     user_begin,
     user_end,
 )
-from .program import Program, function
 from .scoring import (
     greedy_token_selection,
     token_length_normalized,

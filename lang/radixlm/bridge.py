@@ -1,89 +1,139 @@
-"""The one file of the language that touches the runtime. Each function imports it, so `import radixlm` does not."""
+"""The one file of the language that touches the runtime.
+
+Each function imports the runtime for itself, so that `import radixlm` does not.
+"""
 
 import asyncio
 import os
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
+
+import aiohttp
 
 from .errors import BackendError
 from .ir import Json
 from .transcript import Message, Template
 
+OnEvent = Callable[[Json], None]  # takes a whole reply, or each event of a streamed one
+
+
+def read_events(content: aiohttp.StreamReader) -> AsyncGenerator[Any, None]:
+    """The parsed data of each server-sent event in a response."""
+    from radixlm_srt.common import event_stream
+
+    return event_stream.read_events(content)
+
 
 def from_type(kind: Any) -> tuple[str, Any, Callable[[str], Any]]:
-    from radixlm_srt.grammar.python_types import from_type
+    """For a Python type: the option that enforces it, that option's value, and a parser."""
+    from radixlm_srt.grammar import python_types
 
-    return from_type(kind)
+    return python_types.from_type(kind)
 
 
-def split_thought(prompt: str, begun_reply: str, text: str) -> tuple[str, str, str]:
-    """The thought; its closing tag, if the prompt opened it; and the answer."""
+class SplitReply(NamedTuple):
+    thought: str
+    closing: str  # the thought's closing tag, if the prompt opened it
+    answer: str
+
+
+def split_thought(prompt: str, begun_reply: str, text: str) -> SplitReply:
+    """Split a call's text into thought and answer.
+
+    ``begun_reply`` is the end of the prompt that belongs to the same message as ``text``.
+    """
     from radixlm_srt.text.reasoning import CLOSE, ReasoningSplitter, starts_thinking
 
-    thinking = starts_thinking(prompt, begun_reply)
-    thought, answer = ReasoningSplitter(thinking, continued=bool(begun_reply)).push(text, final=True)
-    _, tag, rest = text.partition(CLOSE)
-    return thought, tag + rest.removesuffix(answer) if thinking else "", answer
+    opened_by_prompt = starts_thinking(prompt, begun_reply)
+    splitter = ReasoningSplitter(opened_by_prompt, continued=bool(begun_reply))
+    thought, answer = splitter.push(text, final=True)
+    closing = ""
+    if opened_by_prompt:
+        _, tag, after_tag = text.partition(CLOSE)
+        closing = tag + after_tag.removesuffix(answer)
+    return SplitReply(thought, closing, answer)
 
 
-def chat_template(source: str, tokens: Mapping[str, str]) -> Callable[[Json | None], Template]:
-    """Give the result the template's variables."""
-    from radixlm_srt import RequestError
-    from radixlm_srt.text.chat_template import ChatTemplate
+class ModelTemplate:
+    """A model's chat template, compiled once for the runs that give it different variables."""
 
-    compiled = ChatTemplate(source, tokens)
+    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+        from radixlm_srt import RequestError
+        from radixlm_srt.text.chat_template import ChatTemplate
 
-    def with_variables(variables: Json | None) -> Template:
-        def render(messages: Sequence[Message], continue_final_message: bool, add_generation_prompt: bool) -> str:
+        self._compiled = ChatTemplate(source, tokens)
+        self._refusal = RequestError
+        self._plain = self._bind(variables=None)
+
+    def with_variables(self, variables: Json | None) -> Template:
+        return self._bind(variables) if variables else self._plain
+
+    def _bind(self, variables: Json | None) -> Template:
+        def render(
+            messages: Sequence[Message],
+            *,
+            continue_final_message: bool = False,
+            add_generation_prompt: bool = False,
+        ) -> str:
             try:
-                return compiled.render(messages, continue_final_message, add_generation_prompt, variables)
-            except RequestError as error:
+                return self._compiled.render(
+                    messages, continue_final_message, add_generation_prompt, variables
+                )
+            except self._refusal as error:
                 raise BackendError(str(error)) from error
 
         return Template(render)
 
-    plain = with_variables(None)
-    return lambda variables: with_variables(variables) if variables else plain
-
 
 class LocalServer:
-    """The server's handlers of the language's calls, without HTTP."""
+    """Answers the language's calls in this process, with the server's handlers and no HTTP."""
 
     def __init__(self, model: Any, options: Json) -> None:
-        import radixlm_srt
-        from radixlm_srt.api import program, service
+        from radixlm_srt import Engine, EngineError, GenerationError, RequestError
+        from radixlm_srt.api import program
+        from radixlm_srt.api.service import Service
 
-        self._owned = isinstance(model, str | os.PathLike)
-        if not self._owned and (options or not isinstance(model, radixlm_srt.Engine)):
-            raise TypeError("Engine takes a model's name or folder and options, or else a radixlm_srt.Engine alone")
-        self._engine = radixlm_srt.Engine(model, **options) if self._owned else model
-        self._service, self._routes = service.Service(self._engine._frontend, None), program
-        self._errors = radixlm_srt.EngineError, radixlm_srt.GenerationError, radixlm_srt.RequestError
+        self._owns_engine = isinstance(model, str | os.PathLike)
+        if self._owns_engine:
+            self._engine = Engine(model, **options)
+        elif isinstance(model, Engine) and not options:
+            self._engine = model
+        else:
+            raise TypeError(
+                "Engine takes a model's name or folder and options, "
+                "or else a radixlm_srt.Engine alone"
+            )
+        self._service = Service(self._engine._frontend, model_name=None)
+        self._handlers = program
+        self._errors = (EngineError, GenerationError, RequestError)
 
-    async def post(self, name: str, fields: Json, on_event: Callable[[Json], None]) -> None:
+    async def post(self, name: str, fields: Json, on_event: OnEvent) -> None:
+        """Do what the server's route ``name`` does."""
         try:
             if name == "flush_cache":
                 await asyncio.to_thread(self._engine.flush_cache)
-            elif name in self._routes.ANSWERS:
-                on_event(self._routes.ANSWERS[name](self._service, fields))
+            elif name in self._handlers.ANSWERS:
+                answer = self._handlers.ANSWERS[name]
+                on_event(answer(self._service, fields))
             else:
                 await self._generate(name, fields, on_event)
         except self._errors as error:
             raise BackendError(str(error)) from error
 
-    async def _generate(self, name: str, fields: Json, on_event: Callable[[Json], None]) -> None:
-        make_call = self._routes.CALLS[name]
-        if self._routes.is_quick(fields):
-            call = make_call(self._service, fields)
+    async def _generate(self, name: str, fields: Json, on_event: OnEvent) -> None:
+        """Run a call that needs the model. Cancelling this aborts its jobs."""
+        prepare = self._handlers.CALLS[name]
+        if self._handlers.is_quick(fields):
+            prepared = prepare(self._service, fields)
         else:
-            call = await asyncio.to_thread(make_call, self._service, fields)
-        mailbox = self._service.frontend.core.submit(call.choices)
+            prepared = await asyncio.to_thread(prepare, self._service, fields)
+        mailbox = self._service.frontend.core.submit(prepared.choices)
         try:
-            while outputs := await mailbox.get_async(whole=not call.stream):
-                on_event(call.writer.whole(outputs))  # type: ignore[arg-type]
+            while outputs := await mailbox.get_async(whole=not prepared.stream):
+                on_event(cast(Json, prepared.writer.whole(outputs)))
         finally:
             mailbox.abort()
 
     def close(self) -> None:
-        if self._owned:
+        if self._owns_engine:
             self._engine.close()

@@ -1,6 +1,11 @@
-"""One run of a program. Each call is a task on the backend's event loop, which starts when those before it end."""
+"""One run of a program.
+
+Each call is a task on the backend's event loop, which sends its request when the calls before it
+have ended. The body, in a thread or on a loop, only adds calls and waits for them.
+"""
 
 import asyncio
+import itertools
 import secrets
 import threading
 import time
@@ -8,136 +13,173 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from itertools import count
 from typing import Any, TypeVar
 
-from .backends.base import ROUTING
 from .backends.loop import CLOSED
 from .errors import BackendError, Cancelled
-from .ir import Call, Item, Json, Role
+from .ir import Call, Item, Json, Result, Role
 from .options import Options
-from .requests import derive_seed, make_prompt, request
+from .primitives import ROUTING
+from .requests import derive_seed, make_input, request
 from .transcript import Template
-from .waiting import Signal, Steps, Work, awaiting, blocking
+from .waiting import Signal, Waits, Work, awaiting, blocking
 
 T = TypeVar("T")
 
+# The run whose body is executing, if any.
 enclosing_run: ContextVar["Run | None"] = ContextVar("enclosing_run", default=None)
 
 
 class Run:
-    def __init__(self, name: str, options: Options, index: int = 0) -> None:
-        self.name, self.options, self._index = name, options, index
+    """What a program's state and all its forks share: the calls, the body's outcome, the lease."""
+
+    def __init__(self, name: str, options: Options, batch_index: int = 0) -> None:
+        self.name = name
+        self.options = options
         self.began = time.perf_counter()
-        self.calls: list[Call] = []
+        self._batch_index = batch_index
+        self._id = secrets.token_hex(16)
+        self._lease = ""  # The id, once a request has carried it as a lease.
+        self._loop = options.backend._loop
+        self._lock = threading.RLock()
+
+        # Its work
         self.body: Work[Any] = Work()
-        self.ended = Signal()  # the body and every call
-        self.news = Signal()  # when streaming: the next time that a state grows
+        self.calls: list[Call] = []
+        self.template: Work[Template] | None = None
+        self._unfinished = 1  # how many of those three kinds have not ended; at first, the body
+        self.ended = Signal()  # set when none is left
+        self.news = Signal()  # when streaming: set the next time that a state grows
+
+        # Stopping it
         self.failure: BaseException | None = None  # why it was stopped
         self.interrupt: BaseException | None = None  # Ctrl-C or the like, for `run` alone to raise
-        self._nested: set[Run] = set()
-        self._nestings = count()
-        self._loop, self._lock = options.backend._loop, threading.RLock()
-        self._open, self._id, self._lease = 1, secrets.token_hex(16), ""
-        self.template: Work[Template] | None = None
         self._tasks: set[asyncio.Future[Any]] = set()
         self._timer: asyncio.TimerHandle | None = None
 
+        # The programs that its body runs
+        self._nested: set[Run] = set()
+        self._nested_numbers = itertools.count()
+
     @property
-    def choices(self) -> int:
+    def default_n(self) -> int:
+        """How many texts a gen writes, unless it has an ``n`` of its own."""
         return int(self.options.sampling.get("n", 1))
 
-    def begin(self) -> None:
+    # The body
+
+    def begin_body(self) -> None:
+        """Start the run's clock, and its timeout."""
         self.began = time.perf_counter()
-        if timeout := self.options.timeout:
-            error = TimeoutError(f"The program {self.name} took more than {timeout} s")
-            self._loop.soon(lambda: setattr(self, "_timer", self._loop.loop.call_later(timeout, self.cancel, error)))
+        if self.options.timeout:
+            self._loop.soon(self._start_timer, self.options.timeout)
 
-    def inherited_options(self) -> Json:
-        """The options of the next program that this one runs, unless that is given its own."""
-        options = self.options
-        seed = None if options.seed is None else derive_seed(options.seed, self._index, next(self._nestings))
-        routing = {name: options.sampling.get(name) for name in ROUTING}
-        return routing | {
-            "backend": options.backend,
-            "seed": seed,
-            "chat_template_kwargs": options.chat_template_kwargs,
-        }
-
-    def adopt(self, nested: "Run") -> None:
-        """A program that this one runs is stopped with it."""
-        if self.failure:
-            raise self.failure
-        self._nested.add(nested)
-        nested.ended.then(lambda: self._nested.discard(nested))
+    def _start_timer(self, seconds: float) -> None:
+        error = TimeoutError(f"The program {self.name} took more than {seconds} s")
+        self._timer = self._loop.loop.call_later(seconds, self.cancel, error)
 
     def check_live(self) -> None:
+        """Raise unless the body may still append."""
         if self.failure:
             raise self.failure
         if self.body.done.is_set:
             raise RuntimeError("The program has ended, so its state can only be read")
 
+    def announce(self) -> None:
+        """Wake whoever streams the run: a state has grown, or the body has ended."""
+        if self.options.stream:
+            with self._lock:
+                news = self.news
+                self.news = Signal()
+            news.set()
+
+    def end_body(self, result: Any = None, error: BaseException | None = None) -> None:
+        if error:
+            self.cancel(error)
+        self.body.result = result
+        self.body.error = self.failure
+        self.body.done.set()
+        self.announce()
+        self._finish_one()
+
+    # Calls
+
     def add(self, call: Call) -> None:
+        """Start a call. Its request goes out when the calls before it have ended."""
         if self.options.stream:
             call.news = Signal()
         self._start(call, partial(self._execute, call))
         self.calls.append(call)
 
     def need_template(self) -> None:
-        """Fetched as soon as there is a role: the text may be read after the backend has closed."""
+        """Start to fetch the chat template, once.
+
+        That is done as soon as there is a role: the text may be read after the backend has closed.
+        """
         with self._lock:
             if self.template is None:
-                self._start(
-                    work := Work[Template](), partial(self.options.backend._template, self.options.chat_template_kwargs)
-                )
-                self.template = work
+                template = Work[Template]()
+                variables = self.options.chat_template_kwargs
+                self._start(template, partial(self.options.backend._template, variables))
+                self.template = template
 
-    def ready(self, items: Sequence[Item]) -> Steps[Template | None]:
+    def _start(self, work: Work[T], make_coroutine: Callable[[], Coroutine[Any, Any, T]]) -> None:
+        """Run a coroutine on the backend's loop, and end ``work`` with its outcome."""
+
+        def launch() -> None:
+            task = asyncio.create_task(make_coroutine())
+            self.watch(task)
+            task.add_done_callback(settle)
+
+        def settle(task: asyncio.Task[T]) -> None:
+            if task.cancelled():
+                work.error = self.failure or BackendError(CLOSED)
+            else:
+                work.error = task.exception()
+            if work.error is None:
+                work.result = task.result()
+            work.done.set()
+            if work.news is not work.done:
+                work.news.set()
+            self._finish_one()
+
+        with self._lock:
+            self._loop.soon(launch)
+            self._unfinished += 1
+
+    async def _execute(self, call: Call) -> Result:
+        template = await awaiting(self.ready(call.before))
+        # Take a lease only while the body runs: nothing else can keep the next request waiting.
+        if not self.body.done.is_set:
+            self._lease = self._id
+        source = make_input(call, template, program=self._id, lease=self._lease)
+        on_text = partial(_add_streamed_text, call) if self.options.stream else None
+        call.began = time.perf_counter()
+        try:
+            return await request(call, source, self.options, self._batch_index, on_text)
+        finally:
+            call.ended = time.perf_counter()
+
+    # Waiting
+
+    def ready(self, items: Sequence[Item]) -> Waits[Template | None]:
         """Wait for the calls among the items. Gives the chat template if they need one."""
         has_roles = False
         for item in items:
             if isinstance(item, Call):
                 yield from item.outcome()
-            has_roles = has_roles or isinstance(item, Role)
-        return (yield from self.template.outcome()) if has_roles and self.template else None
+            elif isinstance(item, Role):
+                has_roles = True
+        if has_roles and self.template:
+            return (yield from self.template.outcome())
+        return None
 
-    def announce(self) -> None:
-        if self.options.stream:
-            with self._lock:
-                old, self.news = self.news, Signal()
-            old.set()
-
-    def end_body(self, result: Any, error: BaseException | None) -> None:
-        if error:
-            self.cancel(error)
-        self.body.result, self.body.error = result, self.failure
-        self.body.done.set()
-        self.announce()
-        self._close_one()
-
-    def cancel(self, cause: BaseException) -> None:
-        if not isinstance(cause, Exception):  # Raised from a later read, Ctrl-C would be mistaken for a new one.
-            self.interrupt, cause = cause, Cancelled(f"The program {self.name} was stopped by {type(cause).__name__}")
-        with self._lock:
-            if self.failure or not self._open:
-                return
-            self.failure = cause
-        for run in list(self._nested):
-            run.cancel(cause)
-        with suppress(BackendError):  # A closed backend has cancelled them.
-            self._loop.soon(lambda: [task.get_loop().call_soon_threadsafe(task.cancel) for task in list(self._tasks)])
-
-    def watch(self, task: asyncio.Future[Any]) -> None:
-        """Let `cancel` reach a task, on any loop."""
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
-        if self.failure:
-            task.cancel()
-
-    def read(self, steps: Steps[T]) -> T:
-        return blocking(steps, self.wait)
+    def read(self, waits: Waits[T]) -> T:
+        """Block this thread until the value is known."""
+        return blocking(waits, self.wait)
 
     def wait(self, needed: Signal) -> None:
+        """Block this thread until the signal is set. Ctrl-C meanwhile stops the run."""
         if not needed.is_set:
             self._loop.refuse_to_block("In an async program, use run_async().")
         try:
@@ -146,61 +188,83 @@ class Run:
             self.cancel(interrupt)
             raise
 
-    def _start(self, work: Work[T], make: Callable[[], Coroutine[Any, Any, T]]) -> None:
-        def launch() -> None:
-            self.watch(task := asyncio.create_task(make()))
-            task.add_done_callback(settle)
+    # Nested programs
 
-        def settle(task: asyncio.Task[T]) -> None:
-            work.error = (self.failure or BackendError(CLOSED)) if task.cancelled() else task.exception()
-            if work.error is None:
-                work.result = task.result()
-            work.done.set()
-            if work.news is not work.done:
-                work.news.set()
-            self._close_one()
+    def inherited_options(self) -> Json:
+        """The options of the next program that this one runs, unless that is given its own."""
+        options = self.options
+        inherited = {name: options.sampling.get(name) for name in ROUTING}
+        inherited["backend"] = options.backend
+        inherited["chat_template_kwargs"] = options.chat_template_kwargs
+        if options.seed is not None:
+            number = next(self._nested_numbers)
+            inherited["seed"] = derive_seed(options.seed, self._batch_index, number)
+        return inherited
 
+    def adopt(self, nested: "Run") -> None:
+        """Have a program that this one runs be stopped with it."""
+        if self.failure:
+            raise self.failure
+        self._nested.add(nested)
+        nested.ended.then(lambda: self._nested.discard(nested))
+
+    # Stopping and ending
+
+    def watch(self, task: asyncio.Future[Any]) -> None:
+        """Let `cancel` reach a task, on any loop."""
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        if self.failure:
+            task.cancel()
+
+    def cancel(self, cause: BaseException) -> None:
+        """Stop the run's tasks and nested programs. Reads of what is not ready raise ``cause``."""
+        if not isinstance(cause, Exception):
+            # Raised from a later read, Ctrl-C would be mistaken for a new one.
+            self.interrupt = cause
+            cause = Cancelled(f"The program {self.name} was stopped by {type(cause).__name__}")
         with self._lock:
-            self._loop.soon(launch)
-            self._open += 1
-
-    async def _execute(self, call: Call) -> Any:
-        template = await awaiting(self.ready(call.before))
-        # Only a body that is still running can keep the next request waiting.
-        if not self.body.done.is_set:
-            self._lease = self._id
-        prompt, call.began = make_prompt(call, template, self._id, self._lease), time.perf_counter()
-        try:
-            on_text = partial(_stream, call) if self.options.stream else None
-            return await request(call, prompt, self.options, self._index, on_text)
-        finally:
-            call.ended = time.perf_counter()
-
-    def _close_one(self) -> None:
-        with self._lock:
-            self._open -= 1
-            if self._open:
+            if self.failure or not self._unfinished:
                 return
+            self.failure = cause
+        for nested in list(self._nested):
+            nested.cancel(cause)
+        with suppress(BackendError):  # A closed backend has cancelled them.
+            self._loop.soon(self._cancel_tasks)
+
+    def _cancel_tasks(self) -> None:
+        for task in list(self._tasks):
+            task.get_loop().call_soon_threadsafe(task.cancel)
+
+    def _finish_one(self) -> None:
+        """Count one piece of work as ended. The last one ends the run."""
+        with self._lock:
+            self._unfinished -= 1
+            if self._unfinished:
+                return
+        # Drop the checkpoints: a batch keeps its states, and each of these is as long as a prompt.
         for call in self.calls:
             if not call.error:
-                call.result.checkpoint = None  # A batch keeps its states, and these are each as long as a prompt.
-        if threading.current_thread() is self._loop.thread:
-            self._tidy()
+                call.result.checkpoint = None
+        if self._loop.is_current():
+            self._end_timer_and_lease()
         elif self._lease or self.options.timeout:
             with suppress(BackendError):
-                self._loop.soon(self._tidy)
+                self._loop.soon(self._end_timer_and_lease)
         self.ended.set()
 
-    def _tidy(self) -> None:
+    def _end_timer_and_lease(self) -> None:
         if self._timer:
             self._timer.cancel()
         if self._lease:
             self.options.backend._release(self._lease)
 
 
-def _stream(call: Call, text: str, meta: Json) -> None:
+def _add_streamed_text(call: Call, text: str, meta: Json) -> None:
+    """Keep what a call has just written, and wake its readers."""
     call.meta = meta
     if text:
         call.chunks.append(text)
-        old, call.news = call.news, Signal()
-        old.set()
+        news = call.news
+        call.news = Signal()
+        news.set()

@@ -1,104 +1,152 @@
-"""A traced program as a graph: its requests, and the stretches of text that several of them share."""
+"""A traced program as a graph: its requests, and the stretches of text that several share."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import takewhile
 from os.path import commonprefix
 
-from .ir import Argument, Call, Gen, Item, Role
+from .ir import Argument, Call, Gen, Item, Role, calls_in
 
-SHOWN = 60  # characters of one constant
+SHOWN_CHARACTERS = 60  # of one constant
 
 
 @dataclass
 class Branch:
-    """A place in the tree of all the requests' texts."""
+    """A place in the tree of all the requests' items."""
 
     children: dict[Item, "Branch"] = field(default_factory=dict)
-    name: str | None = None
+    name: str | None = None  # of the node that ends here
 
 
 @dataclass
 class Node:
+    """A request, named r1, r2 and so on, or a shared text, named t1, t2 and so on."""
+
     name: str
     parent: str | None  # whose text it continues
     items: list[Item]  # what it appends, with neighbouring constants merged
-    call: Call | None
+    call: Call | None  # None for a shared text
 
 
 class Graph:
-    def __init__(self, name: str, parameters: Sequence[str], calls: Sequence[Call]) -> None:
-        self._title, self.nodes = f"{name}({', '.join(parameters)})", list[Node]()
-        self._names = {call: f"r{i}" for i, call in enumerate(calls, 1)}
-        root = Branch()
-        for call in calls:
-            branch = root
-            for item in (*call.before, call):
-                branch = branch.children.setdefault(item, Branch())
-        for call in calls:
-            self._add(root, call)
-        constants = (takewhile(lambda item: isinstance(item, str | Role), call.before) for call in calls)
-        self.prefix = commonprefix(["".join(i for i in items if isinstance(i, str)) for items in constants])
+    """The nodes of a program, each after its parent, and two ways to show them."""
 
-    def _add(self, branch: Branch, call: Call) -> None:
-        parent, items = None, list[Item]()
+    def __init__(self, name: str, parameters: Sequence[str], calls: Sequence[Call]) -> None:
+        self.nodes: list[Node] = []
+        self.prefix = commonprefix([_constant_beginning(call) for call in calls])
+        self._title = f"{name}({', '.join(parameters)})"
+        self._names = {call: f"r{number}" for number, call in enumerate(calls, start=1)}
+        self._shared_texts = 0
+        root = _tree_of(calls)
+        for call in calls:
+            self._add_request(root, call)
+
+    def _add_request(self, root: Branch, call: Call) -> None:
+        """Add a call's node, after one for each place where another request's text leaves its."""
+        branch = root
+        parent = None
+        items: list[Item] = []  # since the parent
         for item in call.before:
             branch = branch.children[item]
             items.append(item)
             if branch.name is None and len(branch.children) > 1:
-                branch.name = f"t{sum(node.call is None for node in self.nodes) + 1}"
-                self.nodes.append(Node(branch.name, parent, _merged(items), None))
+                self._shared_texts += 1
+                branch.name = f"t{self._shared_texts}"
+                self.nodes.append(Node(branch.name, parent, _merge_constants(items), call=None))
             if branch.name:
-                parent, items = branch.name, []
-        branch.children[call].name = self._names[call]
-        self.nodes.append(Node(self._names[call], parent, _merged(items), call))
+                parent = branch.name
+                items = []
+        name = self._names[call]
+        branch.children[call].name = name
+        self.nodes.append(Node(name, parent, _merge_constants(items), call))
 
     def listing(self) -> str:
-        lines = [f"{self._title}: {len(self._names)} requests, sharing a prefix of {len(self.prefix)} characters"]
-        lines += [
-            f"  {node.name} = {' + '.join(filter(None, [node.parent, *self._terms(node)]))}" for node in self.nodes
+        """The graph as text, with a line for each node."""
+        lines = [
+            f"{self._title}: {len(self._names)} requests, "
+            f"sharing a prefix of {len(self.prefix)} characters"
         ]
+        for node in self.nodes:
+            terms = self._terms(node)
+            if node.parent:
+                terms.insert(0, node.parent)
+            lines.append(f"  {node.name} = {' + '.join(terms)}")
         return "\n".join(lines)
 
     def mermaid(self) -> str:
+        """The graph as a flowchart. A dotted arrow comes from a request whose text is quoted."""
         lines = ["flowchart TD"]
         for node in self.nodes:
-            # Mermaid reads quotes, brackets and markup in a label, so all but plain characters are written as codes.
-            text = f"{node.name}: {' + '.join(self._terms(node))}"
-            label = "".join(char if char.isalnum() or char in " ,.=+" else f"#{ord(char)};" for char in text)
-            lines.append(f'  {node.name}["{label}"]' if node.call else f'  {node.name}(["{label}"])')
+            label = _mermaid_escape(f"{node.name}: {' + '.join(self._terms(node))}")
+            shape = f'["{label}"]' if node.call else f'(["{label}"])'
+            lines.append(f"  {node.name}{shape}")
             if node.parent:
                 lines.append(f"  {node.parent} --> {node.name}")
-            used = dict.fromkeys(self._names[item] for item in node.items if isinstance(item, Call))
-            lines += [f"  {name} -.-> {node.name}" for name in used]
+            for quoted in dict.fromkeys(calls_in(node.items)):
+                lines.append(f"  {self._names[quoted]} -.-> {node.name}")
         return "\n".join(lines)
 
     def _terms(self, node: Node) -> list[str]:
-        return [self._term(item) for item in node.items] + ([describe(node.call)] if node.call else [])
+        terms = [self._term(item) for item in node.items]
+        if node.call:
+            terms.append(describe(node.call))
+        return terms
 
     def _term(self, item: Item) -> str:
         match item:
             case Call():
-                return f"{{{self._names[item]}}}"
+                return "{" + self._names[item] + "}"
             case Argument(name):
-                return f"{{{name}}}"
+                return "{" + name + "}"
             case Role(name, begins):
-                return f"<{'' if begins else '/'}{name}>"
-        return json.dumps(
-            item if len(item) <= SHOWN else f"{item[: SHOWN // 2]}…{item[-SHOWN // 2 :]}", ensure_ascii=False
-        )
+                return f"<{name}>" if begins else f"</{name}>"
+        return json.dumps(_shorten(item), ensure_ascii=False)
 
 
 def describe(call: Call) -> str:
-    return f"{'gen' if isinstance(call.op, Gen) else 'select'}({call.op.name or ''})"
+    """A call's kind and variable, as in ``gen(city)``."""
+    kind = "gen" if isinstance(call.op, Gen) else "select"
+    return f"{kind}({call.op.name or ''})"
 
 
-def _merged(items: list[Item]) -> list[Item]:
+def _tree_of(calls: Sequence[Call]) -> Branch:
+    root = Branch()
+    for call in calls:
+        branch = root
+        for item in (*call.before, call):
+            branch = branch.children.setdefault(item, Branch())
+    return root
+
+
+def _constant_beginning(call: Call) -> str:
+    """The text before a call, up to the first argument or call in it. Roles are left out."""
+    texts = []
+    for item in call.before:
+        if isinstance(item, str):
+            texts.append(item)
+        elif not isinstance(item, Role):
+            break
+    return "".join(texts)
+
+
+def _merge_constants(items: list[Item]) -> list[Item]:
     merged: list[Item] = []
     for item in items:
-        if merged and isinstance(item, str) and isinstance(last := merged[-1], str):
-            merged[-1] = last + item
+        previous = merged[-1] if merged else None
+        if isinstance(item, str) and isinstance(previous, str):
+            merged[-1] = previous + item
         else:
             merged.append(item)
     return merged
+
+
+def _shorten(text: str) -> str:
+    if len(text) <= SHOWN_CHARACTERS:
+        return text
+    half = SHOWN_CHARACTERS // 2
+    return f"{text[:half]}…{text[-half:]}"
+
+
+def _mermaid_escape(text: str) -> str:
+    """Write all but plain characters as codes: Mermaid reads quotes, brackets and markup."""
+    return "".join(char if char.isalnum() or char in " ,.=+" else f"#{ord(char)};" for char in text)

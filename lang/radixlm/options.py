@@ -1,28 +1,25 @@
-"""The keywords of `run` that are not the body's."""
+"""The options of a run: those keywords of `Program.run` that are not the body's."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
-from .backends.base import ROUTING, Backend, choose_backend
+from .backends.base import Backend, choose_backend
 from .ir import Json
-from .primitives import checked
+from .primitives import SAMPLING_OPTIONS, checked_options, without_none
 
-# Defaults for every gen(), by the name that it has there.
-SAMPLING = {"max_new_tokens": "max_tokens"} | {
-    name: name
-    for name in (
-        *("max_tokens", "min_tokens", "n", "stop", "stop_token_ids", "stop_regex", "ignore_eos", "heal"),
-        *("temperature", "top_p", "top_k", "min_p", "frequency_penalty", "presence_penalty", "repetition_penalty"),
-        *("return_logprob", "logprob_start_len", "top_logprobs_num", "return_text_in_logprobs"),
-        *ROUTING,
-    )
-}
+DEFAULT_MAX_TOKENS = 128
+
+# The keywords that give a default to every gen, each with the name that it has there.
+GEN_DEFAULTS = {name: name for name, option in SAMPLING_OPTIONS.items() if option.run_default}
+GEN_DEFAULTS["max_new_tokens"] = "max_tokens"
 SETTINGS = ("backend", "stream", "seed", "timeout", "chat_template_kwargs")
-NAMES = frozenset({*SAMPLING, *SETTINGS, "use_thread"})  # SGLang's use_thread changes nothing here.
+IGNORED = ("use_thread",)  # SGLang's, which changes nothing here
+OPTION_NAMES = frozenset({*GEN_DEFAULTS, *SETTINGS, *IGNORED})
 
 
 @dataclass(frozen=True)
 class Options:
+    """A run's settings, and in ``sampling`` the defaults of its gens."""
+
     backend: Backend
     stream: bool = False
     seed: int | None = None
@@ -31,14 +28,29 @@ class Options:
     sampling: Json = field(default_factory=dict)
 
 
-def read_options(given: dict[str, Any]) -> Options:
-    if unknown := given.keys() - NAMES:
-        raise TypeError(f"There is no option {unknown.pop()!r}. The options are {', '.join(sorted(NAMES))}.")
-    given = {name: value for name, value in given.items() if value is not None}
-    if type(given.get("seed", 0)) is not int:
-        raise TypeError(f"seed must be an integer, not {given['seed']!r}")
-    if not (isinstance(timeout := given.get("timeout", 1), int | float) and timeout > 0):
+def read_options(keywords: Json) -> Options:
+    """Check a run's keywords, and sort them into settings and sampling defaults."""
+    if unknown := keywords.keys() - OPTION_NAMES:
+        known = ", ".join(sorted(OPTION_NAMES))
+        raise TypeError(f"There is no option {unknown.pop()!r}. The options are {known}.")
+    given = without_none(keywords)
+    _check_seed(given.get("seed"))
+    _check_timeout(given.get("timeout"))
+
+    settings = {name: given[name] for name in SETTINGS if name in given}
+    settings["backend"] = choose_backend(given.get("backend"))
+    sampling = {"max_tokens": DEFAULT_MAX_TOKENS}
+    for name, value in given.items():
+        if name in GEN_DEFAULTS:
+            sampling[GEN_DEFAULTS[name]] = value
+    return Options(**settings, sampling=checked_options(sampling))
+
+
+def _check_seed(seed: object) -> None:
+    if seed is not None and type(seed) is not int:
+        raise TypeError(f"seed must be an integer, not {seed!r}")
+
+
+def _check_timeout(timeout: object) -> None:
+    if timeout is not None and not (isinstance(timeout, int | float) and timeout > 0):
         raise ValueError(f"timeout must be a positive number of seconds, not {timeout!r}")
-    given["backend"] = choose_backend(given.get("backend"))
-    sampling = {"max_tokens": 128} | {SAMPLING[name]: value for name, value in given.items() if name in SAMPLING}
-    return Options(**{name: given[name] for name in SETTINGS if name in given}, sampling=checked(sampling))

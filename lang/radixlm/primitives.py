@@ -1,25 +1,71 @@
-"""The functions that make expressions. docs/language.md describes their arguments."""
+"""`gen` and `select`, which leave text to the model, and the table of their sampling options.
+
+docs/language.md describes their arguments.
+"""
 
 import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
-from . import bridge
-from .ir import Concatenation, Expression, Gen, Json, Role, Select, parts
+from .dtypes import read_dtype
+from .ir import Concatenation, Expression, Gen, Json, Select, terms_of
 from .scoring import Method, greedy_token_selection, total_probability
 
-CONSTRAINTS = ("dtype", "regex", "json_schema", "grammar")
-# Amid prose a model does not end a number with EOS, so it may begin what follows, which is then cut off.
-AFTER_NUMBER = r"([.,]?[ \n](?s:.*))?"
-NUMBER_STOPS = [mark + space for mark in ("", ".", ",") for space in " \n"]
-SCALARS: dict[str, tuple[Json, Callable[[str], Any]]] = {
-    "int": ({"regex": "-?[0-9]+" + AFTER_NUMBER, "own_stop": NUMBER_STOPS}, int),
-    "float": ({"regex": r"-?[0-9]+(\.[0-9]+)?" + AFTER_NUMBER, "own_stop": NUMBER_STOPS}, float),
-    "bool": ({"choices": ["True", "False"]}, "True".__eq__),
-    "str": ({"json_schema": {"type": "string"}}, json.loads),
+MAX_N = 1024
+EXCLUSIVE = ("dtype", "regex", "json_schema", "grammar", "choices")  # A gen takes one at most.
+
+
+class Option(NamedTuple):
+    """Who takes a sampling option, and how each backend sends it."""
+
+    run_default: bool = True  # `run` takes it too, as the default of every gen.
+    routing: bool = False  # Only `run` takes it, and every request carries it, a select too.
+    native_name: str | None = None  # the runtime's name for it, where that differs
+    native_outer: bool = False  # The runtime takes it beside "sampling_params", not within.
+    openai: bool = False  # OpenAI's API takes it under the same name.
+    # Where that API lacks it: a value that changes nothing, and so is let pass.
+    # SGLang's programs often spell out these defaults.
+    neutral: Any = None
+
+
+# A new option needs a line here and a parameter of `gen`. The other modules read this table.
+SAMPLING_OPTIONS = {
+    "cache_salt": Option(routing=True, native_outer=True, neutral=""),
+    "priority": Option(routing=True, native_outer=True, neutral=0),
+    # How much is written
+    "n": Option(),
+    "max_tokens": Option(native_name="max_new_tokens", openai=True),
+    "min_tokens": Option(native_name="min_new_tokens", neutral=0),
+    "stop": Option(openai=True),
+    "stop_token_ids": Option(neutral=[]),
+    "stop_regex": Option(),
+    "ignore_eos": Option(),
+    # How a token is drawn
+    "temperature": Option(openai=True),
+    "top_p": Option(openai=True),
+    "top_k": Option(neutral=-1),
+    "min_p": Option(neutral=0),
+    "frequency_penalty": Option(openai=True),
+    "presence_penalty": Option(openai=True),
+    "repetition_penalty": Option(neutral=1),
+    "logit_bias": Option(run_default=False, openai=True),
+    "seed": Option(run_default=False, native_name="sampling_seed", openai=True),
+    "heal": Option(native_outer=True),
+    # Constraints
+    "regex": Option(run_default=False),
+    "json_schema": Option(run_default=False),
+    "grammar": Option(run_default=False, native_name="ebnf"),
+    "choices": Option(run_default=False),
+    "close_within_budget": Option(run_default=False),
+    # Logprobs
+    "return_logprob": Option(native_outer=True),
+    "logprob_start_len": Option(native_outer=True, neutral=-1),
+    "top_logprobs_num": Option(native_outer=True, neutral=0),
+    "return_text_in_logprobs": Option(native_outer=True),
 }
+ROUTING = tuple(name for name, option in SAMPLING_OPTIONS.items() if option.routing)
 
 
 def gen(
@@ -55,60 +101,51 @@ def gen(
     heal: bool | None = None,
 ) -> Expression:
     """Let the model continue the text, and keep what it writes as the variable ``name``."""
-    options = {key: value for key, value in locals().items() if value is not None and key != "name"}
+    given = without_none(locals())
     _check_name(name)
-    if len(given := [key for key in (*CONSTRAINTS, "choices") if key in options]) > 1:
-        raise TypeError(f"gen() cannot take both {given[0]} and {given[1]}")
+    exclusive = [key for key in EXCLUSIVE if key in given]
+    if len(exclusive) > 1:
+        raise TypeError(f"gen() cannot take both {exclusive[0]} and {exclusive[1]}")
+
     if choices is not None:
-        if n not in (None, 1) or logit_bias:
-            raise TypeError(f"gen() cannot take both choices and {'logit_bias' if logit_bias else 'n'}")
-        return replace(select(name, choices, temperature or 0.0, choices_method or total_probability), seed=seed)
-    options.pop("choices_method", None)
-    parse: Callable[[str], Any] | None = json.loads if json_schema is not None else None
-    if dtype is not None:
-        constraint, parse = _from_dtype(options.pop("dtype"))
+        if logit_bias:
+            raise TypeError("gen() cannot take both choices and logit_bias")
+        if n not in (None, 1):
+            raise TypeError("gen() cannot take both choices and n")
+        selection = select(name, choices, temperature or 0.0, choices_method or total_probability)
+        return replace(selection, seed=seed)
+
+    options = {key: value for key, value in given.items() if key in SAMPLING_OPTIONS}
+    parse: Callable[[str], Any] | None = None
+    if json_schema is not None:
+        parse = json.loads
+    elif dtype is not None:
+        constraint, parse = read_dtype(dtype)
         options |= constraint
-    return Gen(name, checked(options), parse)
+    return Gen(name, checked_options(options), parse)
 
 
-def checked(options: Json) -> Json:
-    """Of the sampling options, those that the language itself acts on. The backend checks the rest."""
-    if type(n := options.get("n", 1)) is not int or not 1 <= n <= 1024:
-        raise ValueError(f"n must be an integer from 1 to 1024, not {n!r}")
-    # Lists are copied: a request is sent later, and the body may change them meanwhile.
-    options = {key: value.copy() if isinstance(value, list | dict) else value for key, value in options.items()}
-    for key in ("stop", "stop_regex"):
-        if isinstance(options.get(key), str | re.Pattern):
-            options[key] = [options[key]]
-    if "stop_regex" in options:
-        options["stop_regex"] = [re.compile(pattern) for pattern in options["stop_regex"]]
-    return options
+def gen_int(
+    name: str | None = None, max_tokens: int | None = None, *arguments: Any, **options: Any
+) -> Expression:
+    """`gen` with ``dtype=int``."""
+    return _gen_typed(int, name, max_tokens, arguments, options)
 
 
-def _from_dtype(dtype: Any) -> tuple[Json, Callable[[str], Any]]:
-    scalar = dtype.__name__ if dtype in (int, float, bool, str) else dtype
-    if not isinstance(scalar, str):
-        field, value, parse = bridge.from_type(dtype)
-        return {field: value}, parse
-    if scalar not in SCALARS:
-        raise TypeError(f"dtype must be a type, or one of {', '.join(map(repr, SCALARS))}, not {dtype!r}")
-    return SCALARS[scalar]
+def gen_string(
+    name: str | None = None, max_tokens: int | None = None, *arguments: Any, **options: Any
+) -> Expression:
+    """`gen` with ``dtype=str``, which writes a JSON string."""
+    return _gen_typed(str, name, max_tokens, arguments, options)
 
 
-def gen_int(name: str | None = None, max_tokens: int | None = None, *arguments: Any, **options: Any) -> Expression:
-    return _typed(int, name, max_tokens, arguments, options)
-
-
-def gen_string(name: str | None = None, max_tokens: int | None = None, *arguments: Any, **options: Any) -> Expression:
-    return _typed(str, name, max_tokens, arguments, options)
-
-
-def _typed(
+def _gen_typed(
     dtype: type, name: str | None, max_tokens: int | None, arguments: Sequence[Any], options: Json
 ) -> Expression:
-    """In SGLang, the positional arguments of these two are gen's without min_tokens."""
+    """Call `gen` with a dtype. As in SGLang, ``arguments`` are gen's from after min_tokens."""
     options["dtype"] = dtype
-    return gen(name, max_tokens, options.pop("min_tokens", None), *arguments, **options)
+    min_tokens = options.pop("min_tokens", None)
+    return gen(name, max_tokens, min_tokens, *arguments, **options)
 
 
 def select(
@@ -121,59 +158,54 @@ def select(
     _check_name(name)
     listed = () if choices is None or isinstance(choices, str) else tuple(choices)
     if not listed or not all(isinstance(choice, str) and choice for choice in listed):
-        raise ValueError(f"choices must be a list of strings, none of them empty, not {choices!r:.200}")
+        raise ValueError(
+            f"choices must be a list of strings, none of them empty, not {choices!r:.200}"
+        )
     if not isinstance(choices_method, Method):
         raise TypeError(f"choices_method must be one of radixlm's four, not {choices_method!r}")
-    if not temperature >= 0 or (temperature and choices_method is greedy_token_selection):
-        raise ValueError(f"select() cannot take the temperature {temperature!r} with {choices_method!r}")
+    can_draw = choices_method is not greedy_token_selection  # whose scores are not numbers
+    if not (temperature >= 0 and (can_draw or temperature == 0)):
+        raise ValueError(
+            f"select() cannot take the temperature {temperature!r} with {choices_method!r}"
+        )
     return Select(name, listed, temperature, choices_method)
 
 
 def separate_reasoning(expr: Expression, model_type: str | None = None) -> Expression:
-    """Each gen's thought goes to the variable ``NAME_reasoning_content``, and is left out of the text."""
-    return Concatenation(tuple(replace(p, separates=True) if isinstance(p, Gen) else p for p in parts(expr)))
+    """Move each gen's thought out of the text, to the variable ``NAME_reasoning_content``."""
+    terms = [
+        replace(term, separates_thought=True) if isinstance(term, Gen) else term
+        for term in terms_of(expr)
+    ]
+    return Concatenation(tuple(terms))
+
+
+def without_none(arguments: Json) -> Json:
+    """The arguments that were given: None stands for one that was not."""
+    return {key: value for key, value in arguments.items() if value is not None}
+
+
+def checked_options(options: Json) -> Json:
+    """Check the sampling options that the language itself acts on, and give a copy of them all.
+
+    The backend checks the rest. In the copy, ``stop`` and ``stop_regex`` are always sequences.
+    """
+    n = options.get("n", 1)
+    if type(n) is not int or not 1 <= n <= MAX_N:
+        raise ValueError(f"n must be an integer from 1 to {MAX_N}, not {n!r}")
+    # Lists are copied too: a request is sent later, and the body may change them meanwhile.
+    copied: Json = {
+        key: value.copy() if isinstance(value, list | dict) else value
+        for key, value in options.items()
+    }
+    for key in ("stop", "stop_regex"):
+        if isinstance(copied.get(key), str | re.Pattern):
+            copied[key] = [copied[key]]
+    if "stop_regex" in copied:
+        copied["stop_regex"] = [re.compile(pattern) for pattern in copied["stop_regex"]]
+    return copied
 
 
 def _check_name(name: object) -> None:
     if not isinstance(name, str | None):
         raise TypeError(f"The first argument is the variable's name, not {name!r:.100}")
-
-
-def message(role: str, expr: str | Expression | None) -> Expression:
-    return Concatenation((Role(role, True), *(() if expr is None else parts(expr)), Role(role, False)))
-
-
-def system(expr: str | Expression | None = None) -> Expression:
-    return message("system", expr)
-
-
-def user(expr: str | Expression | None = None) -> Expression:
-    return message("user", expr)
-
-
-def assistant(expr: str | Expression | None = None) -> Expression:
-    return message("assistant", expr)
-
-
-def system_begin() -> Expression:
-    return Role("system", True)
-
-
-def system_end() -> Expression:
-    return Role("system", False)
-
-
-def user_begin() -> Expression:
-    return Role("user", True)
-
-
-def user_end() -> Expression:
-    return Role("user", False)
-
-
-def assistant_begin() -> Expression:
-    return Role("assistant", True)
-
-
-def assistant_end() -> Expression:
-    return Role("assistant", False)

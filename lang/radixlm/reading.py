@@ -1,75 +1,74 @@
-"""What each kind of variable gives when it is read."""
+"""What each kind of variable gives when it is read: its text, its value or its meta info."""
 
-from collections.abc import Callable, Generator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
+from .dtypes import OWN_STOP
 from .executor import Run
-from .ir import Call, Gen, Json, Plain, Scope, Thought, Variable
+from .ir import Call, Gen, Plain, Result, Scope, Thought, Variable
 from .transcript import text_after
-from .waiting import Signal, Steps
+from .waiting import Waits
+
+QUOTED_CHARACTERS = 80  # of the end of a text that was cut short
+
+Reader = Callable[[Run, Variable], Waits[Any]]
 
 
-class Piece(NamedTuple):
-    text: str
-    meta: Json
-
-
-def text_of(run: Run, variable: Variable) -> Steps[Any]:
+def text_of(run: Run, variable: Variable) -> Waits[Any]:
+    """A variable's text. One that the body set itself is given as it is."""
     match variable:
         case Call():
-            return (yield from variable.outcome()).text
+            result = yield from variable.outcome()
+            return result.text
         case Thought(call):
-            return (yield from call.outcome()).thought
+            result = yield from call.outcome()
+            return result.thought
         case Scope(items, start):
-            return text_after(items, start, (yield from run.ready(items)))
+            template = yield from run.ready(items)
+            return text_after(items, start, template)
         case Plain(value):
             return value
-    return (yield from _each(text_of, run, variable))
+    return (yield from _read_each(text_of, run, variable))
 
 
-def value_of(run: Run, variable: Variable) -> Steps[Any]:
+def value_of(run: Run, variable: Variable) -> Waits[Any]:
+    """A variable's text, parsed if its gen had a ``dtype`` or a ``json_schema``."""
     if isinstance(variable, list):
-        return (yield from _each(value_of, run, variable))
+        return (yield from _read_each(value_of, run, variable))
     text = yield from text_of(run, variable)
-    if not (isinstance(variable, Call) and isinstance(op := variable.op, Gen) and op.parse):
-        return text
-    # Parsing alone would not tell: "12" may be the beginning of 123.
-    finish = variable.result.meta["finish_reason"]
+    if isinstance(variable, Call) and isinstance(variable.op, Gen) and variable.op.parse:
+        _check_complete(variable.op, variable.result)
+        return variable.op.parse(text)
+    return text
+
+
+def _check_complete(op: Gen, result: Result) -> None:
+    """Raise if the text was cut short. Parsing alone would not tell: "12" may begin 123."""
+    finish_reason = result.meta["finish_reason"]
+    matched = finish_reason.get("matched")
     # A number has no end of its own, so any stop string ends it rightly.
-    if isinstance(stop := finish.get("matched"), str) and "own_stop" not in op.options:
-        raise ValueError(f"{op.name!r} was cut short at {text[-80:]!r}, by the stop string {stop!r}.")
-    if finish["type"] != "stop" and not op.options.get("close_within_budget"):
-        raise ValueError(f"{op.name!r} was cut short at {text[-80:]!r}. Raise max_tokens, or set close_within_budget.")
-    return op.parse(text)
-
-
-def meta_of(run: Run, variable: Variable) -> Steps[Any]:
-    if isinstance(variable, list):
-        return (yield from _each(meta_of, run, variable))
-    return (yield from variable.outcome()).meta if isinstance(variable, Call) else None
-
-
-def _each(view: Callable[[Run, Variable], Steps[Any]], run: Run, variables: list[Variable]) -> Steps[list[Any]]:
-    values = []
-    for variable in variables:
-        values.append((yield from view(run, variable)))  # A comprehension cannot yield.
-    return values
-
-
-def pieces_of(run: Run, variable: Variable) -> Generator[Piece | Signal, None, None]:
-    if not isinstance(variable, Call):
-        if not isinstance(text := (yield from text_of(run, variable)), str):
-            raise TypeError(f"Only a variable that holds one text can be iterated, not a {type(text).__name__}")
-        yield Piece(text, {})
+    if isinstance(matched, str) and OWN_STOP not in op.options:
+        ending = f", by the stop string {matched!r}."
+    elif finish_reason["type"] != "stop" and not op.options.get("close_within_budget"):
+        ending = ". Raise max_tokens, or set close_within_budget."
+    else:
         return
-    sent, done = 0, False
-    while not done:
-        news, done = variable.news, variable.done.is_set  # Before looking, so that nothing is missed.
-        if chunks := variable.chunks[sent:]:
-            sent += len(chunks)
-            yield Piece("".join(chunks), variable.meta)
-        elif not done:
-            yield news
+    raise ValueError(f"{op.name!r} was cut short at {result.text[-QUOTED_CHARACTERS:]!r}{ending}")
+
+
+def meta_of(run: Run, variable: Variable) -> Waits[Any]:
+    """The meta info of a variable's call, or None if no one call made it."""
+    if isinstance(variable, list):
+        return (yield from _read_each(meta_of, run, variable))
+    if not isinstance(variable, Call):
+        return None
     result = yield from variable.outcome()
-    if result.text and not sent:
-        yield Piece(result.text, result.meta)
+    return result.meta
+
+
+def _read_each(reader: Reader, run: Run, variables: list[Variable]) -> Waits[list[Any]]:
+    values = []
+    for variable in variables:  # A comprehension cannot yield.
+        value = yield from reader(run, variable)
+        values.append(value)
+    return values

@@ -1,97 +1,111 @@
 """Turns one call, whose dependencies have ended, into a request to the backend."""
 
 import hashlib
-from collections.abc import Sequence
-from re import Match, Pattern
 
 from . import bridge
-from .backends.base import OnText, Prompt
-from .errors import BackendError
+from .backends.base import Backend, CallInput, OnText
+from .dtypes import OWN_STOP
 from .ir import Call, Checkpoint, Gen, Json, Result, Select
 from .options import Options
 from .scoring import decide
+from .stop_regex import generate_until_match
 from .transcript import Template, Transcript
 
-
-class _Matched(Exception):
-    """A stop_regex has matched. Raised through the backend, this ends the request."""
+SEED_BYTES = 7
 
 
-def make_prompt(call: Call, template: Template | None, program: str, lease: str) -> Prompt:
+def make_input(call: Call, template: Template | None, program: str, lease: str) -> CallInput:
+    """Render the text before a call, and find how much of it has known token ids."""
     transcript = Transcript.of(call.before)
     text = transcript.text(template)
-    if template and transcript.opens_reply and isinstance(call.op, Select) and not call.op.choices[0].startswith(" "):
+    # A gen writes the space that opens a reply for itself. A select's choices may lack it.
+    lacks_space = isinstance(call.op, Select) and not call.op.choices[0].startswith(" ")
+    if lacks_space and template and transcript.opens_reply:
         text += template.reply_gap
-    # Usually the last call's, unless the template has since rewritten what that covered.
-    earlier = (item for item in reversed(call.before) if isinstance(item, Call) and item.is_made_in(call.lane))
-    known = (item.result.checkpoint for item in earlier)
-    checkpoint = next((each for each in known if each and text.startswith(each.text)), Checkpoint())
-    return Prompt(transcript, text, checkpoint, program, lease)
+    return CallInput(transcript, text, _latest_checkpoint(call, text), program, lease)
 
 
-async def request(call: Call, prompt: Prompt, options: Options, index: int, on_text: OnText | None) -> Result:
-    """``index`` is the program's place in its batch."""
-    seed = None if options.seed is None else derive_seed(options.seed, index, call.lane, call.number)
+def _latest_checkpoint(call: Call, text: str) -> Checkpoint:
+    """The last checkpoint before the call that is a beginning of ``text``.
+
+    Usually that is the previous call's, unless the template has since rewritten what it covered.
+    """
+    for item in reversed(call.before):
+        if isinstance(item, Call) and item.is_made_in(call.path):
+            checkpoint = item.result.checkpoint
+            if checkpoint is not None and text.startswith(checkpoint.text):
+                return checkpoint
+    return Checkpoint()
+
+
+async def request(
+    call: Call, source: CallInput, options: Options, batch_index: int, on_text: OnText | None
+) -> Result:
+    """Have the backend answer a call. ``batch_index`` is the program's place in its batch."""
+    seed = None
+    if options.seed is not None:
+        seed = derive_seed(options.seed, batch_index, call.path, call.number)
     if isinstance(call.op, Select):
-        return await _select(call.op, prompt, options, seed if call.op.seed is None else call.op.seed)
+        return await _select(call.op, source, options, seed)
+
     sampling = options.sampling | call.op.options
-    if (seed := sampling.get("seed", seed)) is not None:
+    seed = sampling.get("seed", seed)
+    if seed is not None:
         sampling["seed"] = derive_seed(seed, call.choice) if call.choice else seed
-    last = next((item for item in reversed(call.before) if item != ""), None)
-    if isinstance(last, Call) and isinstance(last.op, Select) and not prompt.text.endswith(" "):
+    if _follows_select(call) and not source.text.endswith(" "):
         sampling.setdefault("heal", False)  # A choice is a whole word: "y" must not become "yes".
-    return await _generate(call.op, prompt, options, sampling, on_text)
+    return await _generate(call.op, source, options.backend, sampling, on_text)
 
 
 def derive_seed(*place: object) -> int:
-    """From where a call stands in the program, never from when it runs."""
-    return int.from_bytes(hashlib.blake2b(repr(place).encode(), digest_size=7).digest())
+    """Make a seed from where a call stands in the program, never from when it runs."""
+    digest = hashlib.blake2b(repr(place).encode(), digest_size=SEED_BYTES).digest()
+    return int.from_bytes(digest)
 
 
-async def _select(op: Select, prompt: Prompt, options: Options, seed: int | None) -> Result:
-    result = await options.backend._score(prompt, op.choices, op.method.unconditional, options.sampling)
-    result.text = op.choices[decide(op.method, op.temperature, seed, result.meta)]
+def _follows_select(call: Call) -> bool:
+    """Whether a select comes just before the call, with no text between them."""
+    for item in reversed(call.before):
+        if item != "":
+            return isinstance(item, Call) and isinstance(item.op, Select)
+    return False
+
+
+async def _select(op: Select, source: CallInput, options: Options, seed: int | None) -> Result:
+    if op.seed is not None:
+        seed = op.seed
+    backend = options.backend
+    result = await backend._score(source, op.choices, op.method.unconditional, options.sampling)
+    winner = decide(op.method, op.temperature, seed, result.meta)
+    result.text = op.choices[winner]
     return result
 
 
-async def _generate(op: Gen, prompt: Prompt, options: Options, sampling: Json, on_text: OnText | None) -> Result:
-    sampling.pop("n", None)
-    if own_stop := sampling.pop("own_stop", None):
+async def _generate(
+    op: Gen, source: CallInput, backend: Backend, sampling: Json, on_text: OnText | None
+) -> Result:
+    """Act on the options that are the language's own, and leave the rest to the backend."""
+    sampling.pop("n", None)  # Each of the n is a call of its own.
+    if own_stop := sampling.pop(OWN_STOP, None):
         sampling["stop"] = [*sampling.get("stop", ()), *own_stop]
+    patterns = sampling.pop("stop_regex", None)
+
     # What may yet be cut from the text is not streamed.
-    if patterns := sampling.pop("stop_regex", None):
-        result = await _until_match(patterns, prompt, options, sampling)
+    if patterns:
+        result = await generate_until_match(backend, source, sampling, patterns)
+    elif op.separates_thought:
+        result = await backend._generate(source, sampling, on_text=None)
     else:
-        result = await options.backend._generate(prompt, sampling, None if op.separates else on_text)
-    if op.separates:
-        begun = prompt.transcript.unfinished
-        thought, result.closing, result.text = bridge.split_thought(prompt.text, begun, result.text)
-        result.thought, result.forced = result.meta.get("reasoning_content", thought), ()
+        result = await backend._generate(source, sampling, on_text)
+    if op.separates_thought:
+        _separate_thought(source, result)
     return result
 
 
-async def _until_match(patterns: Sequence[Pattern[str]], prompt: Prompt, options: Options, sampling: Json) -> Result:
-    """Matched here, where a slow pattern costs no other client of the server anything."""
-    if sampling.get("return_logprob"):
-        raise BackendError("stop_regex and return_logprob cannot be used together")
-    so_far = Result("", {})
-
-    def cut(end: int, final: bool) -> bool:
-        """A match that touches the end may not hold once more text comes, as with \\b."""
-        found = [m for pattern in patterns if (m := pattern.search(so_far.text, 0, end)) and (final or m.end() < end)]
-        if match := min(found, key=Match.start, default=None):
-            so_far.text = so_far.text[: match.start()]
-            so_far.meta = so_far.meta | {"finish_reason": {"type": "stop", "matched": match[0]}}
-        return match is not None
-
-    def watch(text: str, meta: Json) -> None:
-        seen, so_far.text, so_far.meta = len(so_far.text), so_far.text + text, meta
-        # A character at a time, so that the result does not depend on how the text arrived.
-        if any(cut(end + 1, final=False) for end in range(seen, len(so_far.text))):
-            raise _Matched
-
-    try:
-        result = await options.backend._generate(prompt, sampling, watch)
-    except _Matched:
-        return so_far
-    return so_far if cut(len(so_far.text), final=True) else result
+def _separate_thought(source: CallInput, result: Result) -> None:
+    """Leave only the answer in the result's text."""
+    reply = bridge.split_thought(source.text, source.transcript.unfinished, result.text)
+    result.text = reply.answer
+    result.closing = reply.closing
+    result.thought = result.meta.get("reasoning_content", reply.thought)  # if a server split it
+    result.forced = ()  # They were ranges of the whole text.

@@ -4,26 +4,28 @@ import asyncio
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, cast
 
+from .body import Body
 from .errors import CompileError
-from .executor import enclosing_run
-from .holes import Hole, Holes, Part, users_line
+from .executor import Run, enclosing_run
+from .holes import Hole, Holes, TextItem, users_line
 from .ir import Argument, Call, Gen, Item, Json, Plain, Scope, Select, Variable
 from .state import State
-from .waiting import Pending, Steps
+from .waiting import Pending, Waits
 
 
 class Text(NamedTuple):
     """In a traced return value or plain variable: a string with holes."""
 
-    parts: list[Part]
+    items: list[TextItem]
 
 
 class Trace(NamedTuple):
+    """What a body did: its calls, and its state and result at the end."""
+
     calls: list[Call]  # each after those that it depends on
     items: list[Item]
     variables: dict[str, Variable]
@@ -31,9 +33,9 @@ class Trace(NamedTuple):
 
 
 class Tracer(Holes):
-    """Takes a `Run`'s place, and starts nothing."""
+    """Takes a `Run`'s place. It records the calls, starts nothing, and refuses all else."""
 
-    choices = 1
+    default_n = 1
 
     def __init__(self) -> None:
         super().__init__()
@@ -42,117 +44,160 @@ class Tracer(Holes):
     def add(self, call: Call) -> None:
         self.calls.append(call)
 
-    def check_live(self) -> None: ...
+    def check_live(self) -> None:
+        pass
 
-    announce = need_template = check_live
+    def announce(self) -> None:
+        pass
+
+    def need_template(self) -> None:
+        pass
 
     def __getattr__(self, name: str) -> NoReturn:
         self.refuse("This needs a run in progress.")
 
     def capture(self, value: Any) -> Any:
+        """Copy a value, with a `Text` for each string in it or in its lists, tuples and dicts."""
         if type(value) in (Hole, str):
             return Text(self.expand(value))
         if type(value) is dict:
-            return {self._whole(key): self.capture(each) for key, each in value.items()}
-        return type(value)(map(self.capture, value)) if type(value) in (list, tuple) else self._whole(value)
+            return {self._keep_whole(key): self.capture(each) for key, each in value.items()}
+        if type(value) in (list, tuple):
+            return type(value)(map(self.capture, value))
+        return self._keep_whole(value)
 
-    def _whole(self, value: Any) -> Any:
-        """Any other object is kept as it is, so it must hold no stand-in. The repr of a hole refuses by itself."""
-        if self.key in repr((value, getattr(value, "__dict__", None))):
-            self.refuse(f"A {type(value).__name__} holds a value that is not known until the program runs.")
+    def capture_variable(self, variable: Variable) -> Variable:
+        """Capture the values that the body set itself. Other variables are made of items."""
+        if isinstance(variable, list):
+            return [self.capture_variable(each) for each in variable]
+        if isinstance(variable, Plain):
+            return Plain(self.capture(variable.value))
+        return variable
+
+    def _keep_whole(self, value: Any) -> Any:
+        """Check that an object which is kept as it is holds no stand-in.
+
+        A mark shows in its repr, and the repr of a hole refuses by itself.
+        """
+        attributes = getattr(value, "__dict__", None)
+        if self.key in repr((value, attributes)):
+            self.refuse(
+                f"A {type(value).__name__} holds a value that is not known until the program runs."
+            )
         return value
 
 
 class TracedState(State):
-    _run: Any
+    """A state whose variables read as holes. Any other read of a result is refused."""
 
-    def _append(self, part: Any) -> None:
-        if isinstance(part, Gen | Select) and self._run.key in repr(part):
-            self._run.refuse("The arguments of this call hold a value that is not known until the program runs.")
-        if isinstance(part, str):
-            self._items += self._run.expand(part)
-        elif isinstance(part, Call | Argument):  # from a fork that is being joined
-            self._items.append(part)
+    _run: Any  # a Tracer
+
+    def _append(self, term: Any) -> None:
+        if isinstance(term, Gen | Select) and self._run.key in repr(term):
+            self._run.refuse(
+                "The arguments of this call hold a value that is not known until the program runs."
+            )
+        if isinstance(term, str):  # or a hole
+            self._items += self._run.expand(term)
         else:
-            super()._append(part)
+            super()._append(term)
 
     def __getitem__(self, name: str) -> Any:
         if name not in self._variables:
-            raise KeyError(f"{name!r} is not set. The variables are {list(self._variables)}.")
-        return self._known(self._holes(self._variables[name], object()))
+            raise self._not_set(name)
+        return self._at_once(self._stand_in(self._variables[name], read=object()))
 
-    def _holes(self, variable: Variable, read: object) -> Any:
+    def _stand_in(self, variable: Variable, read: object) -> Any:
+        """What a variable reads as. The holes in a list share one ``read``: using any uses it."""
         if isinstance(variable, list):
-            return [self._holes(each, read) for each in variable]
+            return [self._stand_in(each, read) for each in variable]
         if isinstance(variable, Plain):
             return variable.value
-        own = variable.items[variable.start :] if isinstance(variable, Scope) else (variable,)
-        if any(not isinstance(item, str | Call | Argument) for item in own):
+        items = variable.items[variable.start :] if isinstance(variable, Scope) else (variable,)
+        if not all(isinstance(item, TextItem) for item in items):
             self._run.refuse("A thought, or a scope with roles, can be read only after the run.")
-        self._run.unused[read] = self._run.here()
-        return Hole(self._run, own, (read,))  # type: ignore[arg-type]
-
-    def _join(self, calls: list[Call]) -> Any:
-        return self._known(None)
+        self._run.unused[read] = self._run.current_line()
+        return Hole(self._run, cast(tuple[TextItem, ...], items), reads=(read,))
 
     def sync(self) -> Any:
-        return self._known(None)
+        return self._at_once(None)
 
-    def _known(self, value: Any) -> Any:
-        def steps() -> Steps[Any]:
+    def _wait_for(self, calls: list[Call]) -> Any:
+        return self._at_once(None)
+
+    def _at_once(self, value: Any) -> Any:
+        """Give a value as a read does: in an async body, to be awaited."""
+
+        def waits() -> Waits[Any]:
             yield from ()
             return value
 
-        return Pending(steps()) if self._awaits else value
+        return Pending(waits()) if self._awaits else value
 
-    def _read(self, steps: object) -> NoReturn:
-        self._run.refuse("This reads a result that is not known until the program runs.")
-        raise AssertionError
+    def _read(self, waits: object) -> NoReturn:
+        self._refuse_read()
 
-    _pieces = _read  # type: ignore[assignment]
+    def _pieces(self, name: str | None) -> NoReturn:
+        self._refuse_read()
+
+    def _refuse_read(self) -> NoReturn:
+        tracer: Tracer = self._run
+        tracer.refuse("This reads a result that is not known until the program runs.")
 
 
-def trace(body: Callable[..., Any], signature: inspect.Signature, fixed: Json) -> Trace:
-    tracer, is_async = Tracer(), inspect.iscoroutinefunction(body)
-    state, arguments = TracedState(tracer, is_async), signature.bind_partial()  # type: ignore[arg-type]
-    for name in signature.parameters:
-        arguments.arguments[name] = fixed[name] if name in fixed else Hole(tracer, (Argument(name),), ())
-
-    def call() -> Any:
-        enclosing_run.set(tracer)  # type: ignore[arg-type]
-        profiler = sys.getprofile()
-        sys.setprofile(tracer.watch)
-        try:
-            result = body(state, *arguments.args, **arguments.kwargs)
-            return asyncio.run(result) if is_async else result
-        finally:
-            sys.setprofile(profiler if callable(profiler) else None)
+def trace(body: Body, fixed: Json) -> Trace:
+    """Run the body with a hole for each argument that is not fixed."""
+    tracer = Tracer()
+    state = TracedState(cast(Run, tracer), awaits=body.is_async)
+    arguments = body.signature.bind_partial()
+    for name in body.signature.parameters:
+        if name in fixed:
+            arguments.arguments[name] = fixed[name]
+        else:
+            arguments.arguments[name] = Hole(tracer, (Argument(name),))
 
     try:
-        if is_async:  # The caller's thread may be running a loop, as a notebook's is.
-            with ThreadPoolExecutor(1) as thread:
-                returned = thread.submit(Context().run, call).result()
-        else:
-            returned = Context().run(call)
+        returned = _call_in_new_context(body, state, arguments)
     except CompileError:
         raise
     except Exception as error:
-        # Code that wants a real string, such as json.loads or str.join, raises without asking the hole.
+        # Code that wants a real string, as json.loads and str.join do, raises without asking.
         if "Hole" in str(error) or tracer.unused:
             frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-            tracer.refuse(f"This failed on a stand-in for a value ({error!r:.200}).", users_line(frames))
+            problem = f"This failed on a stand-in for a value ({error!r:.200})."
+            tracer.refuse(problem, users_line(frames))
         raise
-    if tracer.refusal:
+    if tracer.refusal:  # The body caught it.
         raise tracer.refusal
-    tracer.default_line = f"The result of {getattr(body, '__name__', 'the program')}"
-    variables = {name: _capture_plain(tracer, variable) for name, variable in state._variables.items()}
+
+    tracer.result_label = f"The result of {getattr(body.function, '__name__', 'the program')}"
+    variables = {name: tracer.capture_variable(each) for name, each in state._variables.items()}
     returned = tracer.capture(returned)
-    for line in tracer.unused.values():
-        tracer.refuse("This value goes neither into the text nor into the result, so it is used some other way.", line)
+    if line := tracer.first_unused_line():
+        tracer.refuse(
+            "This value goes neither into the text nor into the result, "
+            "so it is used some other way.",
+            line,
+        )
     return Trace(tracer.calls, state._items, variables, returned)
 
 
-def _capture_plain(tracer: Tracer, variable: Variable) -> Variable:
-    if isinstance(variable, list):
-        return [_capture_plain(tracer, each) for each in variable]
-    return Plain(tracer.capture(variable.value)) if isinstance(variable, Plain) else variable
+def _call_in_new_context(body: Body, state: TracedState, arguments: inspect.BoundArguments) -> Any:
+    """Call the body to its end, while the tracer watches the calls that it makes."""
+    tracer = state._run
+
+    def call() -> Any:
+        enclosing_run.set(tracer)  # So that running a program from the body is refused.
+        profiler = sys.getprofile()
+        sys.setprofile(tracer.watch)
+        try:
+            result = body.function(state, *arguments.args, **arguments.kwargs)
+            return asyncio.run(result) if body.is_async else result
+        finally:
+            sys.setprofile(profiler if callable(profiler) else None)
+
+    if not body.is_async:
+        return Context().run(call)
+    # In a thread, since the caller's own may be running a loop, as a notebook's is.
+    with ThreadPoolExecutor(max_workers=1) as thread:
+        return thread.submit(Context().run, call).result()

@@ -1,4 +1,8 @@
-"""Waiting, written once for threads and event loops: a generator yields each signal that it needs."""
+"""Waiting, written once for threads and event loops.
+
+Whatever may have to wait is a generator that yields each `Signal` that it needs, and returns its
+value. `blocking` drives such a generator in a thread, and `awaiting` drives it on a loop.
+"""
 
 import asyncio
 import threading
@@ -24,27 +28,33 @@ class Signal:
 
     def set(self) -> None:
         self.is_set = True
+        # Popping is atomic, so each callback runs once even if two threads get here.
         with suppress(IndexError):
             while self._callbacks:
-                self._callbacks.popleft()()  # Popping is atomic, so each runs once even if two threads get here.
+                callback = self._callbacks.popleft()
+                callback()
 
     def then(self, callback: Callable[[], object]) -> None:
+        """Call ``callback`` when the signal is set, or at once if it has been."""
         self._callbacks.append(callback)
         if self.is_set:
             self.set()
 
     def wait(self) -> None:
-        if not self.is_set:
-            (lock := threading.Lock()).acquire()
-            self.then(lock.release)
-            lock.acquire()
+        if self.is_set:
+            return
+        gate = threading.Lock()
+        gate.acquire()
+        self.then(gate.release)
+        gate.acquire()  # Blocks until the callback releases it.
 
     async def wait_async(self) -> None:
-        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        loop = asyncio.get_running_loop()
+        loop_thread = threading.get_ident()
         future = loop.create_future()
 
         def wake() -> None:
-            if threading.get_ident() != thread:
+            if threading.get_ident() != loop_thread:
                 with suppress(RuntimeError):  # The loop has closed.
                     loop.call_soon_threadsafe(wake)
             elif not future.done():
@@ -54,20 +64,22 @@ class Signal:
         await future
 
 
-Steps = Generator[Signal, None, T]
+Waits = Generator[Signal, None, T]
 
 
 class Work(Generic[T]):
-    """Ends once, in a result or an error."""
+    """Something that ends once, in a result or an error."""
 
     result: T
 
     def __init__(self) -> None:
         self.error: BaseException | None = None
         self.done = Signal()
-        self.news = self.done  # Streamed work has a new one for each part.
+        # Set at the next change. Streamed work has a new one for each piece of its text.
+        self.news = self.done
 
-    def outcome(self) -> Steps[T]:
+    def outcome(self) -> Waits[T]:
+        """Wait for the end, then give the result or raise the error."""
         if not self.done.is_set:
             yield self.done
         if self.error:
@@ -75,36 +87,47 @@ class Work(Generic[T]):
         return self.result
 
 
-def blocking(steps: Steps[T], wait: Callable[[Signal], None]) -> T:
+def blocking(waits: Waits[T], wait: Callable[[Signal], None]) -> T:
+    """Get the generator's value in this thread, calling ``wait`` on each signal."""
     try:
         while True:
-            wait(next(steps))
+            wait(next(waits))
     except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
+        value: T = end.value
+        return value
 
 
-async def awaiting(steps: Steps[T]) -> T:
+async def awaiting(waits: Waits[T]) -> T:
+    """Get the generator's value on the running loop."""
     try:
         while True:
-            await next(steps).wait_async()
+            await next(waits).wait_async()
     except StopIteration as end:
-        return end.value  # type: ignore[no-any-return]
+        value: T = end.value
+        return value
 
 
 class Pending(Generic[T]):
-    """What a read gives in an async body. Used without ``await``, it raises rather than pass for the value."""
+    """What a read gives in an async body.
 
-    def __init__(self, steps: Steps[T]) -> None:
-        self._steps: Steps[T] | None = steps
+    Used without ``await``, it raises rather than pass for the value.
+    """
+
+    def __init__(self, waits: Waits[T]) -> None:
+        self._waits: Waits[T] | None = waits
 
     def __await__(self) -> Generator[Any, None, T]:
-        steps, self._steps = self._steps, None
-        if steps is None:
-            raise RuntimeError("This read has been awaited already. Keep its value, or read it again.")
-        return awaiting(steps).__await__()
+        waits = self._waits
+        if waits is None:
+            raise RuntimeError(
+                "This read has been awaited already. Keep its value, or read it again."
+            )
+        self._waits = None
+        return awaiting(waits).__await__()
 
     def _refuse(self, *arguments: object) -> NoReturn:
         raise TypeError('In an async program, a read must be awaited: write `await s["name"]`')
 
-    __str__ = __format__ = __bool__ = __eq__ = __iter__ = __contains__ = __add__ = __radd__ = _refuse
+    __str__ = __format__ = __add__ = __radd__ = _refuse
+    __bool__ = __eq__ = __iter__ = __contains__ = _refuse
     __hash__ = object.__hash__

@@ -1,4 +1,4 @@
-"""What the executor asks of a backend."""
+"""What a run asks of a backend, and which backend it gets by default."""
 
 import asyncio
 import weakref
@@ -11,45 +11,57 @@ from ..ir import Checkpoint, Json, Result
 from ..transcript import Template, Transcript
 from .loop import LoopThread
 
-ROUTING = ("cache_salt", "priority")  # the options that every request of a run carries, a select too
-
-OnText = Callable[[str, Json], None]  # new text, and the counts so far
+OnText = Callable[[str, Json], None]  # takes new text, and the counts so far
 
 
-class Prompt(NamedTuple):
+class CallInput(NamedTuple):
+    """What a call continues, and the run that it belongs to."""
+
     transcript: Transcript
     text: str
     checkpoint: Checkpoint  # the longest beginning of the text whose ids are known
     program: str  # the same for all the calls of a run
-    lease: str
+    lease: str  # under which the runtime keeps the text cached; empty for none
 
 
 class Backend(ABC):
-    """Use it in a ``with`` block or call `close`. Otherwise it ends when nothing refers to it."""
+    """A model that programs run on.
+
+    Use it in a ``with`` block or call `close`. Otherwise it ends when nothing refers to it.
+    """
 
     def __init__(self) -> None:
         self._loop = LoopThread()
         self._stop = weakref.finalize(self, self._loop.close)
 
     @abstractmethod
-    async def _template(self, variables: Json | None) -> Template: ...
+    async def _template(self, variables: Json | None) -> Template:
+        """The model's chat template, with these variables."""
 
     @abstractmethod
-    async def _generate(self, prompt: Prompt, options: Json, on_text: OnText | None) -> Result: ...
+    async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
+        """Continue the text. With ``on_text``, stream to it as well."""
 
     @abstractmethod
-    async def _score(self, prompt: Prompt, choices: tuple[str, ...], unconditional: bool, options: Json) -> Result:
-        """The result has no text. Its meta has ``input_token_logprobs``, and the unconditional ones if asked."""
+    async def _score(
+        self, source: CallInput, choices: tuple[str, ...], unconditional: bool, options: Json
+    ) -> Result:
+        """Find the logprobs of each choice's tokens after the text.
+
+        The result has no text. Its meta has ``input_token_logprobs``, and if ``unconditional``
+        also ``unconditional_token_logprobs``.
+        """
 
     @abstractmethod
-    def _release(self, lease: str) -> None: ...
+    def _release(self, lease: str) -> None:
+        """End a lease. This is called on the backend's loop."""
 
     @abstractmethod
     def flush_cache(self) -> None:
         """Make the runtime forget every prefix that no running request uses."""
 
     def close(self) -> None:
-        """Programs that are still running end with a `BackendError`."""
+        """Stop the backend. Programs that are still running end with a `BackendError`."""
         self._stop()
 
     def shutdown(self) -> None:
@@ -62,28 +74,36 @@ class Backend(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _call(self, work: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    def _run_on_loop(self, make_coroutine: Callable[[], Coroutine[Any, Any, object]]) -> None:
+        """Run a coroutine on the backend's loop, and block until it ends."""
         self._loop.refuse_to_block("Call it through asyncio.to_thread().")
-        self._loop.soon(lambda: None)  # Raises if it is closed.
-        asyncio.run_coroutine_threadsafe(work(), self._loop.loop).result()
+        self._loop.soon(lambda: None)  # Raises if the loop is closed.
+        asyncio.run_coroutine_threadsafe(make_coroutine(), self._loop.loop).result()
 
 
 _default: Backend | None = None
 
 
 def set_default_backend(backend: Backend | None) -> None:
+    """Set the backend of the runs that are given none."""
     global _default
     _default = None if backend is None else choose_backend(backend)
 
 
 def choose_backend(given: object) -> Backend:
+    """The given backend, or else the default one."""
     backend = _default if given is None else given
     if backend is None:
-        raise BackendError("There is no backend. Pass backend=..., or call radixlm.set_default_backend().")
+        raise BackendError(
+            "There is no backend. Pass backend=..., or call radixlm.set_default_backend()."
+        )
     if not isinstance(backend, Backend):
-        raise TypeError(f"backend must be a radixlm.Engine, RuntimeEndpoint or OpenAI, not {backend!r:.100}")
+        raise TypeError(
+            f"backend must be a radixlm.Engine, RuntimeEndpoint or OpenAI, not {backend!r:.100}"
+        )
     return backend
 
 
 def flush_cache(backend: Backend | None = None) -> None:
+    """Empty the cache of this backend, or of the default one."""
     choose_backend(backend).flush_cache()

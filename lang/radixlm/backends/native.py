@@ -3,141 +3,141 @@
 import asyncio
 import math
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable, Coroutine
 from functools import partial
 from typing import Any
 
 from .. import bridge
+from ..bridge import OnEvent
 from ..errors import BackendError
 from ..ir import Checkpoint, Json, Result
+from ..primitives import ROUTING, SAMPLING_OPTIONS
 from ..transcript import Template
-from .base import ROUTING, Backend, OnText, Prompt
+from .base import Backend, CallInput, OnText
 from .http import HttpClient
-from .loop import LoopThread
+from .leases import Leases
 
-Post = Callable[[str, Json, Callable[[Json], None]], Awaitable[None]]
+# Sends one call to the runtime. It takes the call's name, its fields, and who gets the reply.
+Post = Callable[[str, Json, OnEvent], Coroutine[Any, Any, None]]
 
-SAMPLING_NAMES = {
-    "max_tokens": "max_new_tokens",
-    "min_tokens": "min_new_tokens",
-    "seed": "sampling_seed",
-    "grammar": "ebnf",
+NATIVE_NAMES = {
+    name: option.native_name for name, option in SAMPLING_OPTIONS.items() if option.native_name
 }
-OUTER_FIELDS = (
-    *ROUTING,
-    "heal",
-    "return_logprob",
-    "logprob_start_len",
-    "top_logprobs_num",
-    "return_text_in_logprobs",
-)
-TEMPLATE_SECONDS = 2  # less than a server takes to restart with another model
-RELEASE_SECONDS = 0.05  # for which ended leases are gathered into one request
+OUTER_FIELDS = tuple(name for name, option in SAMPLING_OPTIONS.items() if option.native_outer)
+# For which a fetched template is trusted: less than a server takes to restart with another model.
+TEMPLATE_SECONDS = 2
 
 
 class NativeBackend(Backend):
+    """Makes the calls of radixlm_srt/api/program.py. A subclass says how, by calling `_attach`."""
+
     def _attach(self, post: Post, post_release: Post) -> None:
-        self._post, self._releases = post, Releases(post_release, self._loop)
-        self._fetching, self._fetched_at = asyncio.Lock(), -math.inf
+        self._post = post
+        self._leases = Leases(partial(_send_release, post_release), self._loop)
+        self._template_lock = asyncio.Lock()
+        self._template_fetched_at = -math.inf
         self._template_file: Json | None = None
 
-    async def _ask(self, name: str, fields: Json) -> Json:
-        replies: list[Json] = []
-        await self._post(name, fields, replies.append)
-        return replies[0]
-
     async def _template(self, variables: Json | None) -> Template:
-        async with self._fetching:
-            if time.monotonic() > self._fetched_at + TEMPLATE_SECONDS:
-                if (file := await self._ask("template", {})) != self._template_file:
-                    self._compiled, self._template_file = bridge.chat_template(file["source"], file["tokens"]), file
-                self._fetched_at = time.monotonic()
-        return self._compiled(variables)
+        async with self._template_lock:
+            if time.monotonic() > self._template_fetched_at + TEMPLATE_SECONDS:
+                await self._fetch_template()
+        return self._model_template.with_variables(variables)
 
-    async def _generate(self, prompt: Prompt, options: Json, on_text: OnText | None) -> Result:
-        sampling = {SAMPLING_NAMES.get(key, key): value for key, value in options.items() if key not in OUTER_FIELDS}
-        fields = self._fields(prompt, options, OUTER_FIELDS) | {"sampling_params": sampling, "stream": bool(on_text)}
+    async def _fetch_template(self) -> None:
+        file = await self._ask("template", {})
+        if file != self._template_file:
+            self._model_template = bridge.ModelTemplate(file["source"], file["tokens"])
+            self._template_file = file
+        self._template_fetched_at = time.monotonic()
+
+    async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
+        fields = self._common_fields(source, options, OUTER_FIELDS)
+        fields["sampling_params"] = {
+            NATIVE_NAMES.get(name, name): value
+            for name, value in options.items()
+            if name not in OUTER_FIELDS
+        }
+        fields["stream"] = on_text is not None
         texts: list[str] = []
-        last: Json = {}
+        latest: Json = {}
 
         def on_event(event: Json) -> None:
-            last.update(event)
+            latest.update(event)
             texts.append(event["text"])
             if on_text:
                 on_text(event["text"], event["meta_info"])
 
         await self._post("gen", fields, on_event)
-        if "ids" not in last:
+        if "ids" not in latest:  # Only the last event has them.
             raise BackendError("The server's reply ended before its text did")
-        return _result(prompt, "".join(texts), last)
+        return _result(source, "".join(texts), latest)
 
-    async def _score(self, prompt: Prompt, choices: tuple[str, ...], unconditional: bool, options: Json) -> Result:
-        fields = self._fields(prompt, options, ROUTING) | {"choices": choices, "unconditional": unconditional}
-        return _result(prompt, "", await self._ask("select", fields))
+    async def _score(
+        self, source: CallInput, choices: tuple[str, ...], unconditional: bool, options: Json
+    ) -> Result:
+        fields = self._common_fields(source, options, ROUTING)
+        fields["choices"] = choices
+        fields["unconditional"] = unconditional
+        reply = await self._ask("select", fields)
+        return _result(source, text="", reply=reply)
 
     def _release(self, lease: str) -> None:
-        self._releases.add(lease)
+        self._leases.release(lease)
 
     def flush_cache(self) -> None:
-        self._call(lambda: self._post("flush_cache", {}, lambda reply: None))  # type: ignore[arg-type,return-value]
+        self._run_on_loop(partial(self._post, "flush_cache", {}, _ignore_reply))
 
-    def _fields(self, prompt: Prompt, options: Json, names: tuple[str, ...]) -> Json:
-        if prompt.lease:
-            self._releases.live.add(prompt.lease)
-        return {name: options[name] for name in names if name in options} | {
-            "ids": prompt.checkpoint.ids,
-            "text": prompt.text[len(prompt.checkpoint.text) :],
-            "chat": bool(prompt.transcript.messages),
-            "program": prompt.program,
-            "lease": prompt.lease,
-        }
+    def _common_fields(self, source: CallInput, options: Json, passed_on: tuple[str, ...]) -> Json:
+        """The fields that gen and select share, with the options that ``passed_on`` names."""
+        if source.lease:
+            self._leases.hold(source.lease)
+        fields = {name: options[name] for name in passed_on if name in options}
+        fields["ids"] = source.checkpoint.ids
+        fields["text"] = source.text[len(source.checkpoint.text) :]
+        fields["chat"] = bool(source.transcript.messages)
+        fields["program"] = source.program
+        fields["lease"] = source.lease
+        return fields
+
+    async def _ask(self, name: str, fields: Json) -> Json:
+        """Make a call whose reply is not streamed."""
+        replies: list[Json] = []
+        await self._post(name, fields, replies.append)
+        return replies[0]
 
 
-def _result(prompt: Prompt, text: str, reply: Json) -> Result:
-    whole = prompt.text + text
-    checkpoint = Checkpoint(whole[: len(whole) - reply["unsettled"]], reply["ids"])
-    return Result(text, reply["meta_info"], checkpoint, reply["computed"], reply.get("forced", ()))
+def _result(source: CallInput, text: str, reply: Json) -> Result:
+    """Read a call's last reply, whose ids cover all but ``unsettled`` characters of the text."""
+    whole = source.text + text
+    settled = whole[: len(whole) - reply["unsettled"]]
+    return Result(
+        text=text,
+        meta=reply["meta_info"],
+        checkpoint=Checkpoint(settled, reply["ids"]),
+        computed=reply["computed"],
+        forced=reply.get("forced", ()),
+    )
 
 
-class Releases:
-    """Tells the runtime which programs have ended. If that fails, their leases expire."""
+async def _send_release(post: Post, leases: list[str]) -> None:
+    await post("release", {"leases": leases}, _ignore_reply)
 
-    def __init__(self, post: Post, loop: LoopThread) -> None:
-        self._post, self._leases = post, list[str]()
-        self._sender: asyncio.Task[None] | None = None
-        self.live: set[str] = set()
-        loop.cleanups.append(self._end_all)
 
-    async def _end_all(self) -> None:
-        self._leases += self.live
-        await self._send()
-
-    def add(self, lease: str) -> None:
-        self.live.discard(lease)
-        self._leases.append(lease)
-        if self._sender is None or self._sender.done():
-            self._sender = asyncio.create_task(self._keep_sending())
-
-    async def _keep_sending(self) -> None:
-        while self._leases:
-            await asyncio.sleep(RELEASE_SECONDS)
-            await self._send()
-
-    async def _send(self) -> None:
-        if leases := self._leases[:]:
-            with suppress(BackendError, TimeoutError):
-                await asyncio.wait_for(self._post("release", {"leases": leases}, lambda reply: None), 2)
-            del self._leases[: len(leases)]
+def _ignore_reply(reply: Json) -> None:
+    pass
 
 
 class Engine(NativeBackend):
-    """A model on this machine. It takes the options of `radixlm_srt.Engine`, or one that is open, to share."""
+    """A model on this machine.
+
+    It takes a model and the options of `radixlm_srt.Engine`, or one that is open, to share.
+    """
 
     def __init__(self, model: Any = None, *, model_path: Any = None, **options: Any) -> None:
         self._server = bridge.LocalServer(model_path if model is None else model, options)
         super().__init__()
-        self._attach(self._server.post, self._server.post)
+        self._attach(post=self._server.post, post_release=self._server.post)
 
     def close(self) -> None:
         super().close()
@@ -151,14 +151,27 @@ class RuntimeEndpoint(NativeBackend):
     """A running `radixlm serve`. ``timeout`` is the longest that it may be silent on a request."""
 
     def __init__(
-        self, base_url: str, api_key: str | None = None, verify: str | None = None, *, timeout: float | None = 600
+        self,
+        base_url: str,
+        api_key: str | None = None,
+        verify: str | None = None,
+        *,
+        timeout: float | None = 600,
     ) -> None:
         super().__init__()
+
+        def new_pool() -> Post:
+            client = HttpClient(
+                base_url, self._loop, api_key=api_key, timeout=timeout, verify=verify
+            )
+            return partial(_post_by_http, client)
+
         # Releases have their own pool, so that they never queue behind long requests.
-        clients = [HttpClient(base_url, api_key, verify, timeout, self._loop) for _ in range(2)]
-        self._attach(*(partial(_post, client) for client in clients))
+        self._attach(post=new_pool(), post_release=new_pool())
 
 
-def _post(client: HttpClient, name: str, fields: Json, on_event: Callable[[Json], None]) -> Awaitable[None]:
+def _post_by_http(
+    client: HttpClient, name: str, fields: Json, on_event: OnEvent
+) -> Coroutine[Any, Any, None]:
     path = "/flush_cache" if name == "flush_cache" else f"/_program/{name}"
     return client.post(client.url.removesuffix("/v1") + path, fields, on_event)

@@ -1,24 +1,30 @@
-"""Any OpenAI-compatible API. What that cannot promise is refused, since a server may ignore an unknown field."""
+"""A backend for any OpenAI-compatible API.
+
+What that API cannot promise is refused, since a server may ignore a field that it does not know.
+"""
 
 import json
 import os
 from collections.abc import Sequence
 from os.path import commonprefix
+from typing import Any
 
 from ..errors import BackendError
 from ..ir import Json, Result
-from ..transcript import Message, Template
-from .base import ROUTING, Backend, OnText, Prompt
+from ..primitives import ROUTING, SAMPLING_OPTIONS
+from ..transcript import Message, Template, Transcript
+from .base import Backend, CallInput, OnText
 from .http import HttpClient
 
-STANDARD = ("max_tokens", "stop", "temperature", "top_p", "frequency_penalty", "presence_penalty", "logit_bias", "seed")
-# SGLang's programs often spell out these defaults.
-NEUTRAL = {"top_k": -1, "logprob_start_len": -1, "repetition_penalty": 1, "stop_token_ids": [], "cache_salt": ""}
-NEUTRAL |= dict.fromkeys(("min_p", "min_tokens", "priority", "top_logprobs_num"), 0)
+DEFAULT_URL = "https://api.openai.com/v1"
+COUNTS = ("prompt_tokens", "completion_tokens", "cached_tokens")
 
 
 class OpenAI(Backend):
-    """A text with roles goes to the chat API, and one without to the completions API."""
+    """A model behind an OpenAI-compatible API.
+
+    A text with roles goes to the chat API, and one without to the completions API.
+    """
 
     def __init__(
         self,
@@ -30,65 +36,65 @@ class OpenAI(Backend):
         timeout: float | None = 600,
     ) -> None:
         super().__init__()
-        url = base_url or os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com/v1"
-        self._client = HttpClient(url, api_key or os.environ.get("OPENAI_API_KEY"), None, timeout, self._loop)
-        self._common = {"model": model_name, **(extra_body or {})}
+        base_url = base_url or os.environ.get("OPENAI_BASE_URL") or DEFAULT_URL
+        api_key = api_key or os.environ.get("OPENAI_API_KEY")
+        self._client = HttpClient(base_url, self._loop, api_key=api_key, timeout=timeout)
+        self._common_fields = {"model": model_name, **(extra_body or {})}
 
     async def _template(self, variables: Json | None) -> Template:
         if variables:
-            raise _cannot("set chat_template_kwargs for a run. Put it in extra_body, if the server takes it")
-        return Template(_plain_template)
+            raise _cannot(
+                "set chat_template_kwargs for a run. Put it in extra_body, if the server takes it"
+            )
+        return Template(_render_plainly)
 
-    async def _generate(self, prompt: Prompt, options: Json, on_text: OnText | None) -> Result:
-        path, fields = _request(prompt, options)
+    async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
+        fields = _sampling_fields(options)
+        if source.transcript.messages:
+            url = f"{self._client.url}/chat/completions"
+            fields["max_completion_tokens"] = fields.pop("max_tokens")
+            fields["messages"] = _messages_to_answer(source.transcript)
+        else:
+            url = f"{self._client.url}/completions"
+            fields["prompt"] = source.text
         if on_text:
-            fields |= {"stream": True, "stream_options": {"include_usage": True}}
-        texts: list[str] = []
-        meta: Json = {"finish_reason": None}
+            fields["stream"] = True
+            fields["stream_options"] = {"include_usage": True}
 
-        def on_event(event: Json) -> None:
-            meta.update(_counts(event))
-            for choice in event.get("choices") or ():
-                message = choice.get("message") or choice.get("delta") or {}
-                if message.get("refusal"):
-                    raise BackendError(f"The model refused: {message['refusal']}")
-                texts.append(choice.get("text") or message.get("content") or "")
-                if thought := message.get("reasoning_content") or message.get("reasoning"):
-                    meta["reasoning_content"] = meta.get("reasoning_content", "") + thought
-                if choice.get("finish_reason"):
-                    meta["finish_reason"] = {"type": choice["finish_reason"]}
-                if on_text:
-                    on_text(texts[-1], dict(meta))
-
-        await self._client.post(self._client.url + path, self._common | fields, on_event)
-        if not meta["finish_reason"]:
+        reply = _Reply(on_text)
+        await self._client.post(url, self._common_fields | fields, reply.add)
+        text = "".join(reply.texts)
+        finish_reason = reply.meta["finish_reason"]
+        if not finish_reason:
             raise BackendError(f"The reply from {self._client.url} ended without a finish_reason")
-        if "response_format" in fields and meta["finish_reason"]["type"] == "stop":
-            _check_document("".join(texts), fields["response_format"]["json_schema"]["schema"])
-        return Result("".join(texts), meta)
+        if "response_format" in fields and finish_reason["type"] == "stop":
+            _check_document(text, fields["response_format"]["json_schema"]["schema"])
+        return Result(text, reply.meta)
 
-    async def _score(self, prompt: Prompt, choices: tuple[str, ...], unconditional: bool, options: Json) -> Result:
-        _refuse_unsupported({key: options[key] for key in ROUTING if key in options})
-        if prompt.transcript.messages or unconditional or not prompt.text:
-            raise _cannot("select in a conversation, with no text before it, or by unconditional likelihood")
-        fields = {"prompt": [prompt.text + choice for choice in choices], "max_tokens": 0, "echo": True, "logprobs": 1}
+    async def _score(
+        self, source: CallInput, choices: tuple[str, ...], unconditional: bool, options: Json
+    ) -> Result:
+        for name in ROUTING:
+            if name in options:
+                _refuse_unless_neutral(name, options[name])
+        if source.transcript.messages or unconditional or not source.text:
+            raise _cannot(
+                "select in a conversation, with no text before it, or by unconditional likelihood"
+            )
+        fields = {
+            "prompt": [source.text + choice for choice in choices],
+            "max_tokens": 0,
+            "echo": True,
+            "logprobs": 1,
+        }
         replies: list[Json] = []
-        await self._client.post(f"{self._client.url}/completions", self._common | fields, replies.append)
+        url = f"{self._client.url}/completions"
+        await self._client.post(url, self._common_fields | fields, replies.append)
         try:
-            scores = [choice["logprobs"] for choice in sorted(replies[0]["choices"], key=lambda each: each["index"])]
-            # The text is not tokenised alone, so the tokens that lie within it stand for it.
-            within = min(sum(at <= len(prompt.text) for at in each["text_offset"][1:]) for each in scores)
-            start = min(within, len(commonprefix([each["tokens"] for each in scores])))
-            entries = [
-                [
-                    [float(logprob), None, token]
-                    for logprob, token in zip(*(each[key][start:] for key in ("token_logprobs", "tokens")), strict=True)
-                ]
-                for each, _ in zip(scores, choices, strict=True)
-            ]
+            meta = _read_scores(replies[0], len(source.text), len(choices))
         except (LookupError, TypeError, ValueError) as error:
             raise _cannot("select here: the server gave no logprobs for the prompt") from error
-        return Result("", {"input_token_logprobs": entries, "prompt_tokens": start})
+        return Result(text="", meta=meta)
 
     def _release(self, lease: str) -> None:
         pass  # It holds none.
@@ -97,43 +103,101 @@ class OpenAI(Backend):
         raise _cannot("flush a cache")
 
 
-def _request(prompt: Prompt, options: Json) -> tuple[str, Json]:
-    fields = {key: value for key, value in options.items() if key in STANDARD and value != []}
-    _refuse_unsupported({key: value for key, value in options.items() if key not in (*STANDARD, "json_schema")})
-    if (schema := options.get("json_schema")) is not None:
-        described = {
-            "name": "value",
-            "strict": True,
-            "schema": json.loads(schema) if isinstance(schema, str) else schema,
-        }
-        fields["response_format"] = {"type": "json_schema", "json_schema": described}
-    messages, loose, _ = prompt.transcript
-    if not messages:
-        return "/completions", fields | {"prompt": prompt.text}
-    if "".join(loose.values()).strip() or not prompt.transcript.opens_reply:
-        raise _cannot(
-            "continue a message. In a conversation, all text must be in roles, and gen() must begin assistant()"
-        )
-    fields["max_completion_tokens"] = fields.pop("max_tokens")
-    return "/chat/completions", fields | {"messages": messages[:-1]}
+class _Reply:
+    """Gathers the text and the meta info of either API's reply, whole or streamed."""
+
+    def __init__(self, on_text: OnText | None) -> None:
+        self.texts: list[str] = []
+        self.meta: Json = {"finish_reason": None}
+        self._on_text = on_text
+
+    def add(self, event: Json) -> None:
+        meta = self.meta
+        if usage := event.get("usage"):
+            meta.update(_counts(usage))
+        for choice in event.get("choices") or ():
+            message = choice.get("message") or choice.get("delta") or {}
+            if message.get("refusal"):
+                raise BackendError(f"The model refused: {message['refusal']}")
+            text = choice.get("text") or message.get("content") or ""
+            self.texts.append(text)
+            thought = message.get("reasoning_content") or message.get("reasoning")
+            if thought:
+                meta["reasoning_content"] = meta.get("reasoning_content", "") + thought
+            if choice.get("finish_reason"):
+                meta["finish_reason"] = {"type": choice["finish_reason"]}
+            if self._on_text:
+                self._on_text(text, dict(meta))
 
 
-def _refuse_unsupported(options: Json) -> None:
-    for key, value in options.items():
-        if value is not False and value != NEUTRAL.get(key):
-            raise _cannot(
-                f"do {key}" + " (nor dtype int, float, bool or words, which need it)" * (key in ("regex", "choices"))
-            )
-
-
-def _cannot(what: str) -> BackendError:
-    return BackendError(f"OpenAI's API cannot {what}. A radixlm.Engine or RuntimeEndpoint can.")
-
-
-def _counts(event: Json) -> Json:
-    usage = event.get("usage") or {}
+def _counts(usage: Json) -> Json:
     counts = usage | (usage.get("prompt_tokens_details") or {})
-    return {key: counts[key] for key in ("prompt_tokens", "completion_tokens", "cached_tokens") if key in counts}
+    return {name: counts[name] for name in COUNTS if name in counts}
+
+
+def _sampling_fields(options: Json) -> Json:
+    """The request's fields for a gen's options. An option that the API lacks is refused."""
+    fields = {}
+    for name, value in options.items():
+        if SAMPLING_OPTIONS[name].openai:
+            if value != []:
+                fields[name] = value
+        elif name != "json_schema":
+            _refuse_unless_neutral(name, value)
+
+    schema = options.get("json_schema")
+    if schema is not None:
+        if isinstance(schema, str):
+            schema = json.loads(schema)
+        fields["response_format"] = {
+            "type": "json_schema",
+            "json_schema": {"name": "value", "strict": True, "schema": schema},
+        }
+    return fields
+
+
+def _refuse_unless_neutral(name: str, value: Any) -> None:
+    """Raise for an option that the API lacks, unless this value of it changes nothing."""
+    if value is False or value == SAMPLING_OPTIONS[name].neutral:
+        return
+    if name in ("regex", "choices"):
+        raise _cannot(f"do {name} (nor dtype int, float, bool or words, which need it)")
+    raise _cannot(f"do {name}")
+
+
+def _messages_to_answer(transcript: Transcript) -> list[Message]:
+    """The messages before the reply. The chat API can only write a whole one."""
+    loose_text = "".join(transcript.loose.values())
+    if loose_text.strip() or not transcript.opens_reply:
+        raise _cannot(
+            "continue a message. In a conversation, all text must be in roles, "
+            "and gen() must begin assistant()"
+        )
+    return transcript.ended_messages
+
+
+def _read_scores(reply: Json, text_length: int, choice_count: int) -> Json:
+    """A select's meta info, from a reply that echoes the text with each choice after it."""
+    in_order = sorted(reply["choices"], key=lambda choice: choice["index"])
+    echoes = [choice["logprobs"] for choice in in_order]
+    if len(echoes) != choice_count:
+        raise ValueError(f"{len(echoes)} prompts were scored, not {choice_count}")
+
+    # The text is not tokenised alone, so the tokens that lie within it stand for it.
+    within_text = min(_tokens_within(echo, text_length) for echo in echoes)
+    shared = len(commonprefix([echo["tokens"] for echo in echoes]))
+    start = min(within_text, shared)
+    entries = []
+    for echo in echoes:
+        scored = zip(echo["token_logprobs"][start:], echo["tokens"][start:], strict=True)
+        entries.append([[float(logprob), None, token] for logprob, token in scored])
+    return {"input_token_logprobs": entries, "prompt_tokens": start}
+
+
+def _tokens_within(echo: Json, characters: int) -> int:
+    """How many of an echoed prompt's tokens end within its first ``characters``."""
+    token_ends = echo["text_offset"][1:]
+    return len([end for end in token_ends if end <= characters])
 
 
 def _check_document(text: str, schema: Json) -> None:
@@ -142,10 +206,25 @@ def _check_document(text: str, schema: Json) -> None:
     try:
         jsonschema.validate(json.loads(text), schema)
     except (ValueError, jsonschema.ValidationError) as error:
-        raise BackendError(f"The server did not hold its reply to the schema: {text!r:.200}") from error
+        raise BackendError(
+            f"The server did not hold its reply to the schema: {text!r:.200}"
+        ) from error
 
 
-def _plain_template(messages: Sequence[Message], continue_final_message: bool, add_generation_prompt: bool) -> str:
-    """Only for `State.text`: the API is sent the messages."""
+def _render_plainly(
+    messages: Sequence[Message],
+    *,
+    continue_final_message: bool = False,
+    add_generation_prompt: bool = False,
+) -> str:
+    """Write each message as ``role: content``, for `State.text`. The API is sent the messages."""
     text = "".join(f"{message['role']}: {message['content']}\n" for message in messages)
-    return text[:-1] if continue_final_message else text + "assistant: " * add_generation_prompt
+    if continue_final_message:
+        return text.removesuffix("\n")
+    if add_generation_prompt:
+        return text + "assistant: "
+    return text
+
+
+def _cannot(what: str) -> BackendError:
+    return BackendError(f"OpenAI's API cannot {what}. A radixlm.Engine or RuntimeEndpoint can.")

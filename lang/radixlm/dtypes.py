@@ -1,0 +1,40 @@
+"""What `gen`'s ``dtype`` stands for: a constraint on the text, and a way to parse it."""
+
+import json
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from . import bridge
+from .ir import Json
+
+# Amid prose a model does not end a number with EOS. So the constraint lets it begin what follows,
+# and a stop string cuts that off.
+AFTER_NUMBER = r"([.,]?[ \n](?s:.*))?"
+NUMBER_STOPS = [" ", "\n", ". ", ".\n", ", ", ",\n"]
+OWN_STOP = "own_stop"  # the option that holds those stop strings, apart from the caller's
+
+
+class Dtype(NamedTuple):
+    options: Json  # to add to the gen's
+    parse: Callable[[str], Any]
+
+
+SCALARS = {
+    "int": Dtype({"regex": "-?[0-9]+" + AFTER_NUMBER, OWN_STOP: NUMBER_STOPS}, int),
+    "float": Dtype({"regex": r"-?[0-9]+(\.[0-9]+)?" + AFTER_NUMBER, OWN_STOP: NUMBER_STOPS}, float),
+    "bool": Dtype({"choices": ["True", "False"]}, lambda text: text == "True"),
+    "str": Dtype({"json_schema": {"type": "string"}}, json.loads),
+}
+
+
+def read_dtype(dtype: Any) -> Dtype:
+    """Look up a scalar type, or its name. The runtime turns any other type into a constraint."""
+    if dtype in (int, float, bool, str):
+        return SCALARS[dtype.__name__]
+    if not isinstance(dtype, str):
+        option, constraint, parse = bridge.from_type(dtype)
+        return Dtype({option: constraint}, parse)
+    if dtype not in SCALARS:
+        names = ", ".join(map(repr, SCALARS))
+        raise TypeError(f"dtype must be a type, or one of {names}, not {dtype!r}")
+    return SCALARS[dtype]
