@@ -8,7 +8,11 @@ import radixlm as rl
 from serving import KEY, serving
 from tiny import REAL_MODEL
 
-EXAMPLES = "The capital of Spain is Madrid.\nThe capital of Egypt is Cairo.\nThe capital of Russia is Moscow.\n"
+EXAMPLES = (
+    "The capital of Spain is Madrid.\n"
+    "The capital of Egypt is Cairo.\n"
+    "The capital of Russia is Moscow.\n"
+)
 
 
 @rl.function
@@ -23,14 +27,18 @@ def capitals(s, countries):
 def check(server):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
     request = {"model": "m", "messages": messages, "temperature": 0, "max_tokens": 12}
+    backend = rl.RuntimeEndpoint(server.url, KEY)
     with ThreadPoolExecutor() as threads:
-        state = threads.submit(capitals.run, ["France", "Japan", "Italy"], backend=rl.RuntimeEndpoint(server.url, KEY))
+        program = threads.submit(capitals.run, ["France", "Japan", "Italy"], backend=backend)
         chunks = server.client.chat.completions.create(**request, stream=True)
-        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks).startswith(
-            "The capital of France is Paris"
-        )
-    assert state.result()["city"] == [" Paris", " Tokyo", " Rome"]
-    assert sum(info["cached_tokens"] > 20 for info in state.result().get_meta_info("city")) >= 2
+        streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+        assert streamed.startswith("The capital of France is Paris")
+
+    state = program.result()
+    assert state["city"] == [" Paris", " Tokyo", " Rome"]
+    cache_hits = [meta for meta in state.get_meta_info("city") if meta["cached_tokens"] > 20]
+    assert len(cache_hits) >= 2
+
     reply = server.client.chat.completions.create(**request)
     assert reply.choices[0].message.content.startswith("The capital of France is Paris")
     assert reply.usage.prompt_tokens_details.cached_tokens == reply.usage.prompt_tokens - 1

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
-from test_language import Pet, run
+from short_programs import Pet, run
 
 import radixlm as rl
 from radixlm.backends.base import Backend
@@ -24,13 +24,21 @@ def api(real_server):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_openai_chats_and_completes(api, stream):
-    turns = (rl.user("What is the capital of France?"), rl.assistant(rl.gen("city", 7)), rl.user("A pet, in JSON."))
-    state = run(api, *turns, rl.assistant(rl.gen("pet", dtype=Pet)), temperature=0, top_k=-1, stream=stream)
+    turns = (
+        rl.user("What is the capital of France?"),
+        rl.assistant(rl.gen("city", 7)),
+        rl.user("A pet, in JSON."),
+        rl.assistant(rl.gen("pet", dtype=Pet)),
+    )
+    state = run(api, *turns, temperature=0, top_k=-1, stream=stream)
     assert "".join(state.text_iter("city")) == "The capital of France is Paris."
-    assert isinstance(state.value("pet"), Pet) and state.get_meta_info("pet")["cached_tokens"] > 30
-    assert "".join(state.text_iter()) == state.text() and len(state.messages()) == 4
-    state = run(api, "The capital of France is" + rl.gen("x", stop_regex=r"[^\w ]"), temperature=0, stream=stream)
-    assert state["x"] == " Paris"
+    assert isinstance(state.value("pet"), Pet)
+    assert state.get_meta_info("pet")["cached_tokens"] > 30
+    assert "".join(state.text_iter()) == state.text()
+    assert len(state.messages()) == 4
+
+    completion = "The capital of France is" + rl.gen("x", stop_regex=r"[^\w ]")
+    assert run(api, completion, temperature=0, stream=stream)["x"] == " Paris"
 
 
 @pytest.mark.parametrize(
@@ -46,16 +54,22 @@ def test_openai_chats_and_completes(api, stream):
     ids=range(6),
 )
 def test_what_openai_cannot_do_is_an_error(api, expression, cause):
-    assert isinstance(error := run(api, expression).error(), rl.BackendError) and cause in str(error)
+    error = run(api, expression).error()
+    assert isinstance(error, rl.BackendError)
+    assert cause in str(error)
 
 
 def test_a_wrong_key(tiny_server):
-    with rl.RuntimeEndpoint(tiny_server.url, "wrong") as backend, pytest.raises(rl.BackendError, match=r"401.*API key"):
+    with (
+        rl.RuntimeEndpoint(tiny_server.url, "wrong") as backend,
+        pytest.raises(rl.BackendError, match=r"401.*API key"),
+    ):
         run(backend, rl.user("a")).text()
 
 
 @contextmanager
 def mock_server(answer):
+    """Serve ``answer(handler)`` to all but releases. Gives the URL, and each request's port."""
     ports = []
 
     class Handler(BaseHTTPRequestHandler):
@@ -64,80 +78,99 @@ def mock_server(answer):
         def do_POST(self):
             self.rfile.read(int(self.headers["Content-Length"]))
             if self.path.endswith("release"):
-                return self.reply(200, b"{}")
-            ports.append(self.client_address[1])
-            answer(self, len(ports))
+                self.reply(200, b"{}")
+                return
+            _host, port = self.client_address
+            ports.append(port)
+            answer(self)
 
-        def reply(self, status, body, kind="application/json", missing=0):
+        def reply(self, status, body, kind="application/json", missing_bytes=0):
             self.send_response(status)
             self.send_header("Content-Type", kind)
-            self.send_header("Content-Length", str(len(body) + missing))
+            self.send_header("Content-Length", str(len(body) + missing_bytes))
             self.end_headers()
             self.wfile.write(body)
-            self.close_connection = bool(missing)
+            self.close_connection = missing_bytes > 0
+
+        def stream(self, body, missing_bytes=0):
+            self.reply(200, body, "text/event-stream", missing_bytes)
 
         def log_message(self, *arguments):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        threading.Thread(target=server.serve_forever, kwargs={"poll_interval": 0.01}).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}", ports
         finally:
             server.shutdown()
 
 
-PART = b'data: {"text": "a", "meta_info": {}, "choices": [{"text": "a"}]}\n\n'
+ERROR = b'{"error": {"message": "on fire"}}'
+ERROR_EVENT = b"data: " + ERROR + b"\n\n"
+# Either backend can read this one.
+TEXT_EVENT = b'data: {"text": "a", "meta_info": {}, "choices": [{"text": "a"}]}\n\n'
+# How the server answers, and what the error must say.
 FAULTS = {
-    "500": (lambda h, _: h.reply(500, b'{"error": {"message": "on fire"}}'), "500: on fire"),
-    "dropped": (lambda h, _: h.reply(200, PART, "text/event-stream", missing=99), "failed"),
-    "ended early": (lambda h, _: h.reply(200, PART, "text/event-stream"), "ended"),
-    "error event": (
-        lambda h, _: h.reply(200, PART + b'data: {"error": {"message": "on fire"}}\n\n', "text/event-stream"),
-        "on fire",
-    ),
-    "not JSON": (lambda h, _: h.reply(200, b"<html>"), "failed"),
-    "silent": (lambda h, _: h.rfile.read(1), "in time"),
+    "500": (lambda handler: handler.reply(500, ERROR), "500: on fire"),
+    "dropped": (lambda handler: handler.stream(TEXT_EVENT, missing_bytes=99), "failed"),
+    "ended early": (lambda handler: handler.stream(TEXT_EVENT), "ended"),
+    "error event": (lambda handler: handler.stream(TEXT_EVENT + ERROR_EVENT), "on fire"),
+    "not JSON": (lambda handler: handler.reply(200, b"<html>"), "failed"),
+    "silent": (lambda handler: handler.rfile.read(1), "in time"),
 }
+
+
+def connect(kind, url, **options):
+    if kind == "runtime":
+        return rl.RuntimeEndpoint(url, api_key="none", **options)
+    return rl.OpenAI("m", base_url=url, api_key="none", **options)
 
 
 @pytest.mark.parametrize("fault", FAULTS)
 @pytest.mark.parametrize("kind", ["runtime", "openai"])
 def test_a_failing_server_ends_every_variable_and_leaves_no_thread(fault, kind):
     answer, cause = FAULTS[fault]
-    seen, before = [], set(threading.enumerate())
+    errors = []
 
     @rl.function
     def program(s):
         s += "the" + rl.gen("x") + rl.gen("queued")
         forks = s.fork(2)
         forks += rl.gen("y")
-        for read in (lambda: s["x"], lambda: s["queued"], forks.join, lambda: list(s.text_iter("x"))):
+        for read in (
+            lambda: s["x"],
+            lambda: s["queued"],
+            forks.join,
+            lambda: list(s.text_iter("x")),
+        ):
             with pytest.raises(rl.BackendError, match=cause) as caught:
                 read()
-            seen.append(caught.value)
+            errors.append(caught.value)
 
-    with mock_server(answer) as (url, ports):
-        options = {"api_key": "none", "timeout": 0.5 if fault == "silent" else 60}
-        with (
-            rl.RuntimeEndpoint(url, **options)
-            if kind == "runtime"
-            else rl.OpenAI("m", base_url=url, **options) as backend
-        ):
-            state = program.run(backend=backend, stream=True)
-            assert {state.error()} == set(seen) and len(seen) == 4 and len(ports) == 1
-    eventually(lambda: set(threading.enumerate()) <= before)
+    threads_before = set(threading.enumerate())
+    timeout = 0.5 if fault == "silent" else 60
+    with mock_server(answer) as (url, ports), connect(kind, url, timeout=timeout) as backend:
+        state = program.run(backend=backend, stream=True)
+        assert {state.error()} == set(errors)
+        assert len(errors) == 4
+        assert len(ports) == 1
+    eventually(lambda: set(threading.enumerate()) <= threads_before)
 
 
 def test_connections_are_reused_a_429_is_tried_again_and_an_ignored_schema_is_noticed():
-    def answer(handler, count):
-        reply = {"choices": [{"text": "prose", "finish_reason": "stop"}]}
-        handler.reply(429 if count == 2 else 200, json.dumps(reply).encode())
+    statuses = iter([200, 429])
 
-    with mock_server(answer) as (url, ports), rl.OpenAI("m", base_url=url, api_key="none") as backend:
-        assert [run(backend, "a" + rl.gen("x"))["x"] for _ in range(3)] == ["prose"] * 3
+    def answer(handler):
+        reply = {"choices": [{"text": "prose", "finish_reason": "stop"}]}
+        handler.reply(next(statuses, 200), json.dumps(reply).encode())
+
+    with mock_server(answer) as (url, ports), connect("openai", url) as backend:
+        for _ in range(3):
+            assert run(backend, "a" + rl.gen("x"))["x"] == "prose"
         assert "did not hold its reply" in str(run(backend, "a" + rl.gen(dtype=Pet)).error())
-    assert (len(ports), len(set(ports))) == (5, 1)
+    assert len(ports) == 5
+    assert len(set(ports)) == 1
 
 
 class Echo(Backend):
@@ -147,12 +180,13 @@ class Echo(Backend):
 
     def __init__(self, together=1):
         super().__init__()
-        self.barrier, self.most_threads = asyncio.Barrier(together), 0
+        self.barrier = asyncio.Barrier(together)
+        self.most_threads = 0
 
-    async def _generate(self, prompt, options, on_text):
+    async def _generate(self, source, options, on_text):
         self.most_threads = max(self.most_threads, threading.active_count())
         await self.barrier.wait()
-        return Result(prompt.text, {})
+        return Result(source.text, meta={})
 
     def _release(self, lease):
         pass
@@ -171,8 +205,9 @@ def test_a_thousand_forks_go_out_together_without_threads():
     assert backend.most_threads <= threads
 
 
-@pytest.mark.parametrize("kind", ["plain", "async"])
-def test_ten_thousand_programs_use_few_threads_and_each_runs_once(kind):
+@pytest.mark.parametrize(("kind", "new_threads"), [("plain", 256), ("async", 0)])
+def test_ten_thousand_programs_use_few_threads_and_each_runs_once(kind, new_threads):
+    numbers = range(10_000)
     ran = []
 
     def plain(s, i):
@@ -183,8 +218,10 @@ def test_ten_thousand_programs_use_few_threads_and_each_runs_once(kind):
     async def awaited(s, i):
         return await plain(s, i)
 
+    program = rl.function(plain if kind == "plain" else awaited)
     with Echo() as backend:
         threads = threading.active_count()
-        states = rl.function(plain if kind == "plain" else awaited).run_batch(zip(range(10_000)), backend=backend)
-    assert [state.ret_value for state in states] == list(map(str, range(10_000)))
-    assert Counter(ran) == Counter(range(10_000)) and backend.most_threads <= threads + 256 * (kind == "plain")
+        states = program.run_batch(zip(numbers), backend=backend)
+    assert [state.ret_value for state in states] == list(map(str, numbers))
+    assert Counter(ran) == Counter(numbers)
+    assert backend.most_threads <= threads + new_threads

@@ -38,23 +38,30 @@ def test_the_graph_merges_constants_and_shares_the_trunk():
         '  r3 = t1 + "- " + {r1} + "\\n- " + {r2} + "\\nSo: " + select(good)',
     ]
     edges = re.findall(r"(\w+) (-->|-\.->) (\w+)", compiled.mermaid())
-    assert {(a, b) for a, _, b in edges} == {("t1", "r1"), ("t1", "r2"), ("t1", "r3"), ("r1", "r3"), ("r2", "r3")}
+    continued = {("t1", "r1"), ("t1", "r2"), ("t1", "r3")}
+    quoted = {("r1", "r3"), ("r2", "r3")}
+    assert {(source, target) for source, _arrow, target in edges} == continued | quoted
     assert tips.compile(topic="tea", count=3).prefix == "Here are 3 tips on tea: "
 
 
 @rl.function
 async def chat(s, question, system="Be brief."):
     s += rl.system(system) + rl.user(question) + rl.assistant(rl.gen("tip", n=2, regex=WORDS))
-    s += rl.user(f"Why {(await s['tip'])[1]}?") + rl.assistant(rl.gen("verdict", dtype=bool))
+    _, second_tip = await s["tip"]
+    s += rl.user(f"Why {second_tip}?") + rl.assistant(rl.gen("verdict", dtype=bool))
 
 
 @pytest.mark.parametrize("program", [tips, chat], ids=["forks", "async chat"])
 def test_a_compiled_program_gives_what_the_plain_one_does(backend, program):
     def results(each):
-        states = [each.run("tea", backend=backend, seed=1), *each.run_batch([["a"], ["b"]], backend=backend, seed=2)]
-        states.append(streamed := each.run("c", backend=backend, seed=3, stream=True))
+        single = each.run("tea", backend=backend, seed=1)
+        batch = each.run_batch([["a"], ["b"]], backend=backend, seed=2)
+        streamed = each.run("c", backend=backend, seed=3, stream=True)
         assert "".join(streamed.text_iter("verdict")) == streamed["verdict"]
-        return [(s.text(), s["tip"], s.value("verdict"), s.messages(), s.ret_value) for s in states]
+        return [
+            (state.text(), state["tip"], state.value("verdict"), state.messages(), state.ret_value)
+            for state in (single, *batch, streamed)
+        ]
 
     assert results(program.compile()) == results(program)
 
@@ -122,5 +129,6 @@ def test_a_use_of_a_generated_value_is_refused_by_line_and_still_runs(backend, u
     with pytest.raises(rl.CompileError, match=r"test_compile\.py, line \d+") as caught:
         program.compile()
     line = int(re.search(r"line (\d+)", str(caught.value))[1])
-    assert line == use.__code__.co_firstlineno + 2 * (use is swallow)
+    lines_into_function = 2 if use is swallow else 0
+    assert line == use.__code__.co_firstlineno + lines_into_function
     assert program.run(backend=backend).error() is None
