@@ -22,10 +22,12 @@ def agent(s, question):
             s += rl.gen_int("answer", temperature=0)
             return s.value("answer")
         s += rl.select("item", list(STOCK))
-        s += f"\nResult: {STOCK[s['item']]}\n"  # However slow a tool is, the text so far stays cached.
+        count = STOCK[s["item"]]  # However slow a tool is, the text so far stays cached.
+        s += f"\nResult: {count}\n"
 
 
-with rl.Engine(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+with rl.Engine(model) as engine:
     state = agent.run("How many chairs are in stock?", backend=engine)
     print(state.text().removeprefix(EXAMPLE))
     print("It returned", state.ret_value)

@@ -13,10 +13,11 @@ def chat(s, questions):
         s += rl.assistant(rl.gen(f"answer{i}", max_tokens=32, temperature=0))
 
 
-with rl.Engine(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
-    state = chat.run(["What is the capital of France?", "And of Japan?"], backend=engine, stream=True)
+model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+with rl.Engine(model) as engine:
+    questions = ["What is the capital of France?", "And of Japan?"]
+    state = chat.run(questions, backend=engine, stream=True)
     for text in state.text_iter():
         print(text, end="", flush=True)
-    print(
-        "{cached_tokens} of the last turn's {prompt_tokens} tokens were cached".format(**state.get_meta_info("answer1"))
-    )
+    meta = state.get_meta_info("answer1")
+    print(f"{meta['cached_tokens']} of the last turn's {meta['prompt_tokens']} tokens were cached")

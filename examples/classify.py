@@ -20,7 +20,10 @@ def classify(s, review):
     s += f"Review: {review}\nSentiment: " + rl.select("label", LABELS)
 
 
-with rl.Engine(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+with rl.Engine(model) as engine:
     reviews = ["Wonderful, I loved it.", "Terrible and boring."]
-    for review, state in zip(reviews, classify.run_batch(zip(reviews), backend=engine), strict=True):
-        print(f"{review} {state['label']} ({max(state.get_meta_info('label')['probabilities']):.0%})")
+    states = classify.run_batch([{"review": review} for review in reviews], backend=engine)
+    for review, state in zip(reviews, states, strict=True):
+        probability = max(state.get_meta_info("label")["probabilities"])
+        print(f"{review} {state['label']} ({probability:.0%})")

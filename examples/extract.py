@@ -21,5 +21,7 @@ def extract(s, message):
     return s.value("order")
 
 
-with rl.Engine(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
-    print(repr(extract.run("My name is Ada. Please send me 3 kettles.", backend=engine).ret_value))
+model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+with rl.Engine(model) as engine:
+    state = extract.run("My name is Ada. Please send me 3 kettles.", backend=engine)
+    print(repr(state.ret_value))

@@ -1,4 +1,7 @@
-"""At each step, think of several ways on and follow the likeliest: python examples/tree_of_thought.py [MODEL]"""
+"""At each step, think of several ways on and follow the likeliest.
+
+python examples/tree_of_thought.py [MODEL]
+"""
 
 import sys
 
@@ -11,19 +14,24 @@ async def plan(s, goal, steps, width):
     best = s
     for step in range(1, steps + 1):
         forks = best.fork(width)
-        forks += f"{step}. " + rl.gen("step", max_tokens=20, stop=[".", "\n"], temperature=0.7) + ".\n"
+        sentence = rl.gen("step", max_tokens=20, stop=[".", "\n"], temperature=0.7)
+        forks += f"{step}. " + sentence + ".\n"
         ratings = [await rate(fork) for fork in forks]  # The forks are all writing meanwhile.
         best = forks[ratings.index(max(ratings))]
         print(f"Step {step} ({max(ratings):.0%}): {await best['step']}")
 
 
 async def rate(state):
+    """The probability that the model calls its last step useful, asked in a fork."""
     (aside,) = state.fork()
-    aside += (
-        rl.assistant_end() + rl.user("Was your last step useful?") + rl.assistant(rl.select("useful", ["Yes", "No"]))
-    )
-    return (await aside.get_meta_info("useful"))["probabilities"][0]
+    aside += rl.assistant_end()
+    aside += rl.user("Was your last step useful?")
+    aside += rl.assistant(rl.select("useful", ["Yes", "No"]))
+    meta = await aside.get_meta_info("useful")
+    yes, _no = meta["probabilities"]
+    return yes
 
 
-with rl.Engine(sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct") as engine:
+model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
+with rl.Engine(model) as engine:
     plan.run("make tea", steps=2, width=3, backend=engine, seed=0)
