@@ -8,6 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import namedtuple
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,16 +18,20 @@ from local_server import local_server
 
 COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": "the", "max_tokens": 8000, "ignore_eos": True, "stream": True}
-# Each is code for the core to run in a step, and words that the error must hold.
+
+# Code for the core to run in a step, and words that the error must then hold.
+Fault = namedtuple("Fault", ["code", "words"])
 FAULTS = {
-    "killed": ("os.kill(os.getpid(), signal.SIGKILL)", "killed"),
-    "stopped": ("os.kill(os.getpid(), signal.SIGSTOP)", "stalled"),
+    "killed": Fault("os.kill(os.getpid(), signal.SIGKILL)", "killed"),
+    "stopped": Fault("os.kill(os.getpid(), signal.SIGSTOP)", "stalled"),
 }
 GPU_FAULTS = {
-    "out of memory": ("torch.empty(2**40, device='cuda')", "out of memory"),
-    "CUDA error": ("self.slots[self.slots[0, :1] + 2**20]", "CUDA"),
-    "hung GPU": ("torch.cuda._sleep(2 * 10**10)", "The GPU has stalled"),  # about 10 s of cycles
+    "out of memory": Fault("torch.empty(2**40, device='cuda')", "out of memory"),
+    "CUDA error": Fault("self.slots[self.slots[0, :1] + 2**20]", "CUDA"),
+    # These cycles take about 10 s.
+    "hung GPU": Fault("torch.cuda._sleep(2 * 10**10)", "The GPU has stalled"),
 }
+# A sitecustomize module. Before each step, the core runs the file "fault" if there is one.
 HOOK = """
 import os, pathlib, signal, sys
 if "radixlm_srt.worker" in sys.orig_argv:
@@ -46,33 +51,43 @@ if "radixlm_srt.worker" in sys.orig_argv:
 
 @contextmanager
 def open_stream(http):
+    """Start a long stream, and give the rest of its lines once the first has come."""
     with http.stream("POST", COMPLETIONS, json=ENDLESS) as response:
-        next(lines := response.raise_for_status().iter_lines())
+        lines = response.raise_for_status().iter_lines()
+        next(lines)
         yield lines
 
 
-def break_core(http, folder, code, words):
+def break_core(http, folder, fault):
+    """Cause a fault, and report how soon the stream fails and the server serves again."""
     with open_stream(http) as lines:
-        (folder / "next").write_text(code)
+        # By a rename, so that the core cannot read half of it.
+        (folder / "next").write_text(fault.code)
         (folder / "next").rename(folder / "fault")
         start = time.monotonic()
-        error = [line for line in lines if line][-2]
-    failed, health = time.monotonic() - start, http.get("/health")
-    assert words in error and health.status_code == 503 and words in health.text, (error, health.text)
+        *_, error, _done = [line for line in lines if line]
+    failed = time.monotonic() - start
+    health = http.get("/health")
+    assert fault.words in error, error
+    assert health.status_code == 503 and fault.words in health.text, health.text
+
     while http.get("/health").status_code != 200:
         time.sleep(0.1)
     http.post(COMPLETIONS, json={"prompt": "the"}).raise_for_status()
-    return f"an error after {failed:.1f} s, serving after {time.monotonic() - start:.0f} s. {error[:160]}"
+    serving = time.monotonic() - start
+    return f"an error after {failed:.1f} s, serving after {serving:.0f} s. {error[:160]}"
 
 
 def gpu_memory():
-    return subprocess.check_output(["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader"], text=True)
+    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader"]
+    return subprocess.check_output(query, text=True).strip()
 
 
-def kill_server(http, server):
-    (core,) = server.children()
+def kill_server(http, process):
+    """Kill the server's process, and report how soon its core ends."""
+    (core,) = process.children()
     with open_stream(http):
-        server.kill()
+        process.kill()
         start = time.monotonic()
     with suppress(psutil.NoSuchProcess):
         while core.status() != psutil.STATUS_ZOMBIE or core.num_threads() > 1:
@@ -84,13 +99,17 @@ def main(folder):
     (folder / "sitecustomize.py").write_text(HOOK)
     os.environ["PYTHONPATH"] = os.pathsep.join([str(folder), *sys.path])
     flags = ["--kv-tokens", 8192, "--max-restarts", len(FAULTS | GPU_FAULTS)]
-    with local_server(*sys.argv[1:], *flags) as (url, server, _), httpx.Client(base_url=url, timeout=60) as http:
+    with (
+        local_server(*sys.argv[1:], *flags) as server,
+        httpx.Client(base_url=server.url, timeout=60) as http,
+    ):
         on_gpu = http.get("/server_info").json()["device"].startswith("cuda")
-        for name, fault in (FAULTS | GPU_FAULTS if on_gpu else FAULTS).items():
-            print(f"{name}: {break_core(http, folder, *fault)}", flush=True)
-        print(f"server killed: {kill_server(http, server)}")
+        faults = (FAULTS | GPU_FAULTS) if on_gpu else FAULTS
+        for name, fault in faults.items():
+            print(f"{name}: {break_core(http, folder, fault)}", flush=True)
+        print(f"server killed: {kill_server(http, server.process)}")
     if on_gpu:
-        print("GPU memory in use:", gpu_memory().strip())
+        print("GPU memory in use:", gpu_memory())
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""A model in each quantised format, written by that format's own library, for bench/perplexity.py.
+"""Writes a model in each quantised format, with that format's own library, for bench/perplexity.py.
 
-python bench/quantize.py MODEL TEXT FOLDER [FORMAT ...]    (tests/quantized/make.py says how to install the libraries)
+python bench/quantize.py MODEL TEXT FOLDER [FORMAT ...]
+
+tests/quantized/make.py says how to install the libraries.
 """
 
 import argparse
@@ -16,7 +18,8 @@ from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
 
 GROUP = 64  # The usual 128 does not divide every small model's width.
-SAMPLES, LENGTH = 16, 256
+SAMPLES = 16  # to calibrate on
+LENGTH = 256  # of each, in tokens
 
 
 def load(source):
@@ -26,35 +29,44 @@ def load(source):
 def gptq(source, samples, out):
     from gptqmodel import BACKEND, GPTQModel, QuantizeConfig
 
-    config = QuantizeConfig(bits=4, group_size=GROUP, sym=True, desc_act=False, device="cpu", offload_to_disk=False)
+    config = QuantizeConfig(
+        bits=4, group_size=GROUP, sym=True, desc_act=False, device="cpu", offload_to_disk=False
+    )
     model = GPTQModel.load(source, config, dtype=torch.bfloat16)
-    model.quantize([{"input_ids": ids, "attention_mask": [1] * LENGTH} for ids in samples], backend=BACKEND.GPTQ_TORCH)
+    inputs = [{"input_ids": ids, "attention_mask": [1] * LENGTH} for ids in samples]
+    model.quantize(inputs, backend=BACKEND.GPTQ_TORCH)
     model.save(out)
 
 
 def copy_tensors(module, state, prefix, metadata):
-    state.update({name: tensor.clone() for name, tensor in state.items() if name.startswith(prefix)})
+    """A hook that makes a module's state dict hold copies of its tensors."""
+    for name, tensor in state.items():
+        if name.startswith(prefix):
+            state[name] = tensor.clone()
 
 
 def awq(source, samples, out):
     from awq import AutoAWQForCausalLM
 
     model = AutoAWQForCausalLM.from_pretrained(source, torch_dtype=torch.bfloat16)
-    # Its search changes weights in place and restores them from `.cpu()`, which on a CPU is no copy.
+    # Its search changes weights in place, and restores them from `.cpu()`. On a CPU that is no
+    # copy, so the hook makes one.
     for module in model.model.model.layers.modules():
         module.register_state_dict_post_hook(copy_tensors)
     settings = {"w_bit": 4, "q_group_size": GROUP, "zero_point": True, "version": "GEMM"}
-    model.quantize(transformers.AutoTokenizer.from_pretrained(source), settings, samples, max_calib_seq_len=LENGTH)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(source)
+    model.quantize(tokenizer, settings, samples, max_calib_seq_len=LENGTH)
     model.save_quantized(out)
 
 
 def compressed(source, samples, out, preset):
-    """Rounds to nearest, without the samples."""
+    """Write one of compressed-tensors' presets. It rounds to nearest, without the samples."""
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
-    model, scheme = load(source), preset_name_to_scheme(preset, ["Linear"])
+    model = load(source)
+    scheme = preset_name_to_scheme(preset, ["Linear"])
     if scheme.weights.group_size:
         scheme.weights.group_size = GROUP
     recipe = QuantizationModifier(config_groups={"group_0": scheme}, ignore=["lm_head"])
@@ -63,10 +75,11 @@ def compressed(source, samples, out, preset):
 
 
 def fp8(source, samples, out):
-    """transformers' own rounding and config. Its whole pipeline needs a GPU."""
+    """Write FP8 with transformers' own rounding and config. Its whole pipeline needs a GPU."""
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
 
-    model, settings = load(source), transformers.FineGrainedFP8Config(weight_block_size=(GROUP, GROUP))
+    model = load(source)
+    settings = transformers.FineGrainedFP8Config(weight_block_size=(GROUP, GROUP))
     model.save_pretrained(out)
     tensors = load_file(f"{out}/model.safetensors")
     matrices = {name: tensor for name, tensor in tensors.items() if name.endswith("proj.weight")}
@@ -85,18 +98,33 @@ FORMATS = {
     "awq": awq,
 }
 
-if __name__ == "__main__":
+
+def calibration_samples(tokenizer, text):
+    ids = tokenizer.encode(text)[: SAMPLES * LENGTH]
+    return torch.tensor(ids).view(SAMPLES, LENGTH).tolist()
+
+
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a Hugging Face name")
-    parser.add_argument("text", type=Path, help=f"a file of at least {SAMPLES * LENGTH} tokens, to calibrate on")
+    parser.add_argument(
+        "text", type=Path, help=f"a file of at least {SAMPLES * LENGTH} tokens, to calibrate on"
+    )
     parser.add_argument("folder", type=Path, help="gets a folder for each format")
-    parser.add_argument("formats", nargs="*", default=FORMATS, help=f"of {', '.join(FORMATS)}; default: all")
+    parser.add_argument(
+        "formats", nargs="*", default=FORMATS, help=f"of {', '.join(FORMATS)}; default: all"
+    )
     given = parser.parse_args()
     source = snapshot_download(given.model, allow_patterns=["*.json", "model.safetensors"])
     tokenizer = transformers.AutoTokenizer.from_pretrained(source)
-    samples = torch.tensor(tokenizer.encode(given.text.read_text())[: SAMPLES * LENGTH]).view(SAMPLES, LENGTH).tolist()
+    samples = calibration_samples(tokenizer, given.text.read_text())
     for name in given.formats:
         out = str(given.folder.resolve() / name)
-        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):  # The libraries leave logs there.
+        # The libraries leave logs in the working directory.
+        with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
             FORMATS[name](source, samples, out)
         tokenizer.save_pretrained(out)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,7 @@
 """Replays the routing policy over simulated replicas: python bench/routing.py [REPLICAS ...]
 
-The policy and each replica's radix tree are the real ones. No model runs, and a request lasts a random time.
+The policy and each replica's radix tree are the real ones. No model runs, and a request lasts a
+random time, which is counted in the arrivals of other requests.
 """
 
 import heapq
@@ -8,85 +9,157 @@ import random
 import sys
 import time
 from array import array
-from collections import Counter
+from collections import Counter, namedtuple
 from itertools import accumulate
 
 import numpy as np
 
 from radixlm_srt.replicas.policy import Policy
-from radixlm_srt.replicas.prompts import read_prompt
+from radixlm_srt.replicas.routing_key import read_routing_key
 from radixlm_srt.scheduler.radix_tree import RadixTree
 
-# For each replica.
-POOL_TOKENS, REQUESTS, OPEN_REQUESTS, DOCUMENTS, CHATS = 200_000, 400, 32, 24, 32
+# Each of these is for one replica.
+POOL_TOKENS = 200_000
+REQUESTS = 400
+OPEN_REQUESTS = 32
+DOCUMENTS = 24
+CHATS = 32
+
+LONGEST_CHAT = 16  # messages, after which it starts afresh
+NO_SALT = ""
+HEADING = "replicas  cache hits  round-robin  one pool  most requests  most open  microseconds"
+
+# A prompt's tokens, and the body that the front would be sent for it.
+Request = namedtuple("Request", ["tokens", "fields"])
+# These sort by when they end.
+OpenRequest = namedtuple("OpenRequest", ["ends_at", "number", "key", "replica"])
 
 
 def workload(replicas, rng):
-    """Half questions on documents, some far more popular than others; 40% chat turns; 10% that share nothing."""
+    """Yield requests: half questions on documents, 40% turns of chats, 10% that share nothing.
+
+    Some documents are far more popular than others.
+    """
     numbers = np.random.default_rng(rng.getrandbits(32))
 
     def text(least, most):
-        return array("i", numbers.integers(50_000, size=rng.randint(least, most), dtype=np.int32).tobytes())
+        tokens = numbers.integers(50_000, size=rng.randint(least, most), dtype=np.int32)
+        return array("i", tokens.tobytes())
 
     systems = [text(200, 1000) for _ in range(4)]
     documents = [rng.choice(systems) + text(1000, 6000) for _ in range(DOCUMENTS * replicas)]
     popularity = list(accumulate(rank**-0.8 for rank in range(1, len(documents) + 1)))
     chats = [[] for _ in range(CHATS * replicas)]
     for _ in range(REQUESTS * replicas):
-        if (kind := rng.random()) < 0.5:
-            yield {"prompt": rng.choices(documents, cum_weights=popularity)[0] + text(20, 100)}
+        kind = rng.random()
+        if kind < 0.5:
+            (document,) = rng.choices(documents, cum_weights=popularity)
+            yield completion_request(document + text(20, 100))
         elif kind < 0.9:
             turns = rng.choice(chats)
-            turns[:] = [*turns, text(100, 300)] if 0 < len(turns) < 16 else [rng.choice(systems)]
+            if 0 < len(turns) < LONGEST_CHAT:
+                turns.append(text(100, 300))  # the last reply
+            else:
+                turns[:] = [rng.choice(systems)]
             turns.append(text(20, 200))
-            yield {"prompt": sum(turns, array("i")), "turns": turns}
+            yield chat_request(turns)
         else:
-            yield {"prompt": text(200, 2000)}
+            yield completion_request(text(200, 2000))
 
 
-def as_sent(request):
-    if "turns" not in request:
-        return {"prompt": request["prompt"].tolist()}
-    # Four characters to a token.
-    contents = [(np.frombuffer(turn, np.uint8) % 26 + 97).tobytes().decode() for turn in request["turns"]]
-    return {"messages": [{"role": "user", "content": content} for content in contents]}
+def completion_request(tokens):
+    return Request(tokens, {"prompt": tokens.tolist()})
+
+
+def chat_request(turns):
+    messages = []
+    for turn in turns:
+        letters = np.frombuffer(turn, np.uint8) % 26 + ord("a")  # four to a token
+        messages.append({"role": "user", "content": letters.tobytes().decode()})
+    return Request(sum(turns, array("i")), {"messages": messages})
 
 
 class Pool:
+    """One replica's cache, which counts its hits."""
+
     def __init__(self, size):
-        self._tree, self._size, self.cached, self.total = RadixTree(), size, 0, 0
+        self._tree = RadixTree()
+        self._size = size
+        self.cached = 0
+        self.total = 0
 
     def run(self, tokens):
-        node, known = self._tree.descend(self._tree.root, tokens, "")
-        if rest := tokens[len(known) :]:
-            node = self._tree.append(node, rest, rest[:], "")
+        node, known = self._tree.descend(self._tree.root, tokens, NO_SALT)
+        rest = tokens[len(known) :]
+        if rest:
+            slots = rest[:]  # Any numbers will do.
+            node = self._tree.append(node, rest, slots, NO_SALT)
         self._tree.unlock(node)
         self._tree.evict(max(self._tree.evictable - self._size, 0))
-        self.cached, self.total = self.cached + len(known), self.total + len(tokens)
+        self.cached += len(known)
+        self.total += len(tokens)
+
+
+def hit_rate(pools):
+    return sum(pool.cached for pool in pools) / sum(pool.total for pool in pools)
+
+
+class Router:
+    """The policy, with the requests that it has open, and measures of how evenly it spread them."""
+
+    def __init__(self, replicas, rng):
+        self._replicas = replicas
+        self._rng = rng
+        self._policy = Policy()
+        self._policy.set_replicas(range(replicas))
+        self._open = []  # a heap
+        self.seconds = 0.0  # of processor time, in the policy
+        self.counts = Counter()  # of requests, by replica
+        self.peaks = []  # samples of the highest load, over the mean
+
+    def route(self, number, fields):
+        """Return the index of a request's replica."""
+        while self._open and self._open[0].ends_at <= number:
+            ended = heapq.heappop(self._open)
+            self._policy.finish(ended.key, ended.replica)
+
+        start = time.process_time()
+        key = read_routing_key(fields)
+        replica = self._policy.route(key)
+        self.seconds += time.process_time() - start
+
+        lifetime = self._rng.expovariate(1) * OPEN_REQUESTS * self._replicas
+        heapq.heappush(self._open, OpenRequest(number + lifetime, number, key, replica))
+        self.counts[replica.name] += 1
+        is_steady = number > 3 * OPEN_REQUESTS * self._replicas
+        if is_steady and number % self._replicas == 0:
+            highest = max(each.load for each in self._policy.replicas.values())
+            self.peaks.append(highest * self._replicas / len(self._open))
+        return replica.name
 
 
 def replay(replicas):
-    rng, policy, ending, seconds, peaks = random.Random(0), Policy(), [], 0.0, []
-    policy.set_replicas(range(replicas))
-    routed, in_turn = ([Pool(POOL_TOKENS) for _ in range(replicas)] for _ in range(2))
-    one, counts = Pool(POOL_TOKENS * replicas), Counter()
-    for i, request in enumerate(workload(replicas, rng)):
-        while ending and ending[0][0] <= i:
-            policy.finish(*heapq.heappop(ending)[2:])
-        fields, start = as_sent(request), time.process_time()
-        replica = policy.route(prompt := read_prompt(fields))
-        seconds += time.process_time() - start
-        heapq.heappush(ending, (i + rng.expovariate(1) * OPEN_REQUESTS * replicas, i, prompt, replica))
-        counts[replica.name] += 1
-        if i % replicas == 0 and i > 3 * OPEN_REQUESTS * replicas:
-            peaks.append(max(each.load for each in policy.replicas.values()) * replicas / len(ending))
-        for pool in (routed[replica.name], in_turn[i % replicas], one):
-            pool.run(request["prompt"])
-    hits = [sum(p.cached for p in pools) / sum(p.total for p in pools) for pools in (routed, in_turn, [one])]
-    return *hits, max(counts.values()) / REQUESTS, sum(peaks) / len(peaks), 1e6 * seconds / counts.total()
+    """Send one workload by the policy, in turn and to one large pool. Returns the table's line."""
+    rng = random.Random(0)
+    router = Router(replicas, rng)
+    routed = [Pool(POOL_TOKENS) for _ in range(replicas)]
+    in_turn = [Pool(POOL_TOKENS) for _ in range(replicas)]
+    one_pool = Pool(POOL_TOKENS * replicas)
+    for number, request in enumerate(workload(replicas, rng)):
+        routed[router.route(number, request.fields)].run(request.tokens)
+        in_turn[number % replicas].run(request.tokens)
+        one_pool.run(request.tokens)
+
+    most_requests = max(router.counts.values()) / REQUESTS
+    most_open = sum(router.peaks) / len(router.peaks)
+    microseconds = 1e6 * router.seconds / router.counts.total()
+    return (
+        f"{replicas:8}{hit_rate(routed):12.1%}{hit_rate(in_turn):13.1%}{hit_rate([one_pool]):10.1%}"
+        f"{most_requests:15.2f}{most_open:11.2f}{microseconds:14.0f}"
+    )
 
 
 if __name__ == "__main__":
-    print("replicas  cache hits  round-robin  one pool  most requests  most open  microseconds")
+    print(HEADING)
     for count in map(int, sys.argv[1:] or (8, 32, 64, 128, 256)):
-        print("{:8}{:12.1%}{:13.1%}{:10.1%}{:15.2f}{:11.2f}{:14.0f}".format(count, *replay(count)), flush=True)
+        print(replay(count), flush=True)

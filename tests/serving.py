@@ -17,9 +17,11 @@ import psutil
 
 COMMAND = [sys.executable, "-m", "radixlm_srt"]
 KEY = "test-key"
+START_SECONDS = 350
 
 
 def eventually(condition, seconds=60):
+    """Wait until a function returns something true, and return that."""
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -28,7 +30,7 @@ def eventually(condition, seconds=60):
 
 
 def all_ended(processes):
-    """An orphan stays a zombie where nothing reaps it."""
+    """Whether the processes have all ended. A zombie has: nothing may be there to reap it."""
 
     def ended(process):
         try:
@@ -40,24 +42,30 @@ def all_ended(processes):
 
 
 class Server:
+    """A server's process and log, with a plain client and OpenAI's. It waits for the start."""
+
     def __init__(self, process, log_path):
-        self.process, self.log = process, log_path.read_text
-
-        def address():
-            assert process.poll() is None, self.log()
-            return re.search(r"Serving on (\S+)\n", self.log())
-
-        self.url = eventually(address, 350)[1]
+        self.process = process
+        self.log = log_path.read_text
+        self.url = eventually(self._announced_url, START_SECONDS)
         self.port = int(self.url.rpartition(":")[2])
-        self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {KEY}"}, timeout=120)
+        headers = {"Authorization": f"Bearer {KEY}"}
+        self.http = httpx.Client(base_url=self.url, headers=headers, timeout=120)
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0)
 
+    def _announced_url(self):
+        assert self.process.poll() is None, self.log()
+        found = re.search(r"Serving on (\S+)\n", self.log())
+        return found[1] if found else None
+
     def post(self, path, **body):
+        """The JSON reply to a request that must succeed."""
         response = self.http.post(path, json=body)
         assert response.status_code == 200, response.text
         return response.json()
 
     def events(self, path, **body):
+        """The events of a streamed reply, which must end with [DONE]."""
         response = self.http.post(path, json=body | {"stream": True})
         assert response.headers["content-type"].startswith("text/event-stream"), response.text
         *events, done, rest = response.text.split("\n\n")
@@ -69,19 +77,28 @@ class Server:
 
 
 def send(server, body, length=None):
-    """Posts a completion, and returns the open socket."""
-    data, connection = json.dumps(body), socket.create_connection(("127.0.0.1", server.port))
-    head = f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {KEY}"
-    connection.sendall(f"{head}\r\nContent-Length: {length or len(data)}\r\n\r\n{data}".encode())
+    """Post a completion, and return the open socket. ``length`` is a false Content-Length."""
+    data = json.dumps(body)
+    lines = [
+        "POST /v1/completions HTTP/1.1",
+        "Host: x",
+        f"Authorization: Bearer {KEY}",
+        f"Content-Length: {length or len(data)}",
+        "",
+        data,
+    ]
+    connection = socket.create_connection(("127.0.0.1", server.port))
+    connection.sendall("\r\n".join(lines).encode())
     return connection
 
 
 @contextmanager
 def serving(model, *flags, device="cpu"):
-    """The model is served as "m"."""
+    """Serve a model under the name "m", and kill the server afterwards."""
+    command = [*COMMAND, "serve", str(model), "--port", "0", "--device", device]
+    command += ["--api-key", KEY, "--served-model-name", "m", *map(str, flags)]
     with tempfile.NamedTemporaryFile() as log:
-        flags = ["--port", "0", "--device", device, "--api-key", KEY, "--served-model-name", "m", *map(str, flags)]
-        process = subprocess.Popen([*COMMAND, "serve", str(model), *flags], stderr=log)
+        process = subprocess.Popen(command, stderr=log)
         try:
             server = Server(process, Path(log.name))
             with server.http, server.client:

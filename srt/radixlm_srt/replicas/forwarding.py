@@ -1,35 +1,54 @@
-"""What passes between the front and a replica."""
+"""What passes between the front, the router and a replica."""
 
 from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from .prompts import Prompt
+from .routing_key import RoutingKey
+
+Headers = tuple[tuple[bytes, bytes], ...]
 
 
 class Forwarded(NamedTuple):
+    """An HTTP request, as a replica is sent it."""
+
     method: str
     path: str
     body: bytes = b""
 
 
-class Part(NamedTuple):
-    """Of a reply. The first has its status and headers, and a stream's first waits for its first token."""
+class ReplyChunk(NamedTuple):
+    """Some bytes of an HTTP reply.
+
+    Only a reply's first chunk has its status and headers. A stream's first waits for a token.
+    """
 
     body: bytes
-    more: bool
+    more: bool  # whether another follows
     status: int = 0
-    headers: tuple[tuple[bytes, bytes], ...] = ()
+    headers: Headers = ()
+
+
+class Answer(NamedTuple):
+    """One replica's whole reply to a request that all of them were sent."""
+
+    replica: str
+    reply: ReplyChunk
 
 
 class Ticket:
-    """One try at a request, shared by the front and the router. A replica is sent nothing of it."""
+    """One try at a request, shared by the relay and the router.
 
-    def __init__(self, prompt: Prompt, avoid: set[Hashable]) -> None:
-        self.prompt, self.avoid = prompt, avoid
-        self.replica: Hashable = None
-        self.asked = 0
-        self.ended: Future[None] = Future()
+    It reaches the router as the first argument of the call to a replica.
+    """
+
+    def __init__(self, key: RoutingKey, avoid: set[Hashable]) -> None:
+        self.key = key
+        self.avoid = avoid  # the replicas to pass over
+        self.replica: Hashable = None  # the router's choice, once it has made one
+        self.asked = 0  # how many times Ray has asked the router about it
+        self.ended: Future[None] = Future()  # set by the relay
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle as an empty tuple, so that the replica is sent nothing of it."""
         return tuple, ()

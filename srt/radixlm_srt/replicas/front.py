@@ -1,9 +1,12 @@
-"""The one URL before the replicas. It checks the key, routes what generates, and gathers what concerns them all."""
+"""The one URL before the replicas.
+
+It checks the API key, and relays most requests to one replica. Those that concern every replica go
+to all of them, and their replies are merged.
+"""
 
 import asyncio
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 import orjson
@@ -14,119 +17,119 @@ from prometheus_client.parser import text_string_to_metric_families
 from prometheus_client.registry import Collector
 
 from ..api.body import parse_json
-from ..api.errors import ApiError, queue_full
+from ..api.errors import queue_full
 from ..common.errors import EngineError, RequestError
 from ..server.app import GENERATING
 from ..server.config import ServerConfig
 from ..server.guards import add_guards, route_path
 from ..server.http import json_response, read_body
 from ..server.metrics import response_counter
-from .forwarding import Forwarded, Part
-from .prompts import Prompt, read_prompt
-from .relay import RAY_ERRORS, Relay, Traffic
+from .broadcast import ask_all
+from .forwarding import Forwarded
+from .relay import Relay, Traffic
+from .routing_key import RoutingKey, read_routing_key
 
 INLINE_BYTES = 2**17  # A larger body is read in a thread, to keep streams moving.
-QUICK = ("/health", "/metrics", "/server_info", "/get_server_info", "/_program/release")
-ASKING_SECONDS = 3  # for those
-WORKING_SECONDS = 600  # for the others, which wait for a step or write a trace
-HEALTHY_SECONDS = 1  # after a replica was last heard to serve. Under load, /health thus never queues.
+# For this long after a replica was last heard to serve, /health asks none. So under load it never
+# queues.
+HEALTHY_SECONDS = 1
 
 
 class Front:
+    """Serves the ordinary server's routes, as ``app``, from a Ray handle to the replicas."""
+
     def __init__(self, handle: Any, config: ServerConfig) -> None:
-        self._handle, self._traffic, self._max_queue = handle, Traffic(handle), config.max_queue
+        self._handle = handle
+        self._traffic = Traffic(handle)
+        self._max_queue = config.max_queue
         self._registry = CollectorRegistry()
-        self.app = FastAPI(openapi_url=None)  # The replicas have it.
+        self.app = FastAPI(openapi_url=None)  # The replicas serve that page.
+        self._add_routes()
+        add_guards(self.app, config, response_counter(self._registry))
+
+    @property
+    def open_jobs(self) -> int:
+        """How many requests are being relayed."""
+        return len(self._traffic.relays)
+
+    def close(self, cause: str) -> None:
+        """End every open request with an error."""
+        for relay in self._traffic.relays:
+            relay.fail(EngineError(cause))
+
+    def _add_routes(self) -> None:
         add = self.app.router.add_route
         add("/health", self._health, ["GET"])
         add("/metrics", self._metrics, ["GET"])
         add("/flush_cache", self._flush_cache, ["GET", "POST"])
         add("/_program/release", self._tell_all, ["POST"])
-        for path in ("/server_info", "/get_server_info"):
-            add(path, self._server_info, ["GET"])
-        for path in ("/start_profile", "/stop_profile"):
-            add(path, self._tell_all, ["GET", "POST"])
+        add("/server_info", self._server_info, ["GET"])
+        add("/get_server_info", self._server_info, ["GET"])
+        add("/start_profile", self._tell_all, ["GET", "POST"])
+        add("/stop_profile", self._tell_all, ["GET", "POST"])
         add("/{path:path}", self._relay, ["GET", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"])
-        add_guards(self.app, config, response_counter(self._registry))
-
-    @property
-    def open_jobs(self) -> int:
-        return len(self._traffic.relays)
-
-    def close(self, cause: str) -> None:
-        for relay in self._traffic.relays:
-            relay.fail(EngineError(cause))
 
     async def _relay(self, request: Request) -> Response:
+        """Pass a request to one replica."""
         self._check_room()
-        forwarded, prompt = await _forwarded(request), Prompt()
-        if forwarded.path in GENERATING:
-            small = len(forwarded.body) <= INLINE_BYTES
-            prompt = _prompt(forwarded.body) if small else await asyncio.to_thread(_prompt, forwarded.body)
-        self._check_room()
-        return Relay(self._traffic, forwarded, prompt)
+        forwarded = await _read_request(request)
+        key = await _routing_key(forwarded)
+        self._check_room()  # Others may have come in meanwhile.
+        return Relay(self._traffic, forwarded, key)
 
     def _check_room(self) -> None:
         if self._traffic.waiting >= self._max_queue:
             raise queue_full()
 
     async def _health(self, request: Request) -> Response:
+        """Answer 200 while any replica serves."""
         if time.monotonic() > self._traffic.served_at + HEALTHY_SECONDS:
             await self._ask_all(request, one_will_do=True)
         return json_response({"status": "ok"})
 
-    async def _ask_all(self, request: Request, one_will_do: bool = False) -> dict[str, bytes]:
-        """By replica. One that has failed or is silent is left out, since Ray is replacing it."""
-        forwarded = (await _forwarded(request))._replace(method=request.method.replace("HEAD", "GET"))
-        parts: dict[str, Part] = {}
-        answers: list[asyncio.Task[tuple[str, Part]]] = []
-        with suppress(*RAY_ERRORS, TimeoutError):
-            async with asyncio.timeout(ASKING_SECONDS if forwarded.path in QUICK else WORKING_SECONDS):
-                # Ray's public call gives either every answer or none.
-                asked = await self._handle.broadcast("answer", forwarded)._fetch_replica_results_async()
-                answers = [asyncio.create_task(each.get_async()) for each in asked]
-                for answer in asyncio.as_completed(answers):
-                    with suppress(*RAY_ERRORS):
-                        name, parts[name] = await answer
-                        if one_will_do and parts[name].status == 200:
-                            break
-        for task in answers:
-            task.cancel()
-        if refusal := next((part for part in parts.values() if part.status not in (200, 503)), None):
-            fault = orjson.loads(refusal.body)["error"]
-            raise ApiError(refusal.status, fault["message"], fault["param"], fault["code"])
-        if bodies := {name: part.body for name, part in parts.items() if part.status == 200}:
-            return bodies
-        raise EngineError("No replica is serving")
-
-    async def _replies(self, request: Request) -> dict[str, Any]:
-        return {name: orjson.loads(body) for name, body in (await self._ask_all(request)).items()}
-
     async def _tell_all(self, request: Request) -> Response:
-        replies = await self._replies(request)
-        return json_response(next(iter(replies.values())) | {"replicas": replies})
+        """Give the first replica's reply, with each one's under ``replicas``."""
+        replies = await self._json_from_all(request)
+        first = next(iter(replies.values()))
+        return json_response(first | {"replicas": replies})
 
     async def _flush_cache(self, request: Request) -> Response:
-        replies = await self._replies(request)
-        return json_response({"flushed_tokens": sum(reply["flushed_tokens"] for reply in replies.values())})
+        replies = await self._json_from_all(request)
+        flushed = sum(reply["flushed_tokens"] for reply in replies.values())
+        return json_response({"flushed_tokens": flushed})
 
     async def _server_info(self, request: Request) -> Response:
-        infos = await self._replies(request)
-        first, each = next(iter(infos.values())), {name: info["stats"] for name, info in infos.items()}
-        totals = {name: sum(stats[name] for stats in each.values()) for name in first["stats"]}
-        return json_response(first | {"stats": totals, "replicas": each})
+        """Give the first replica's reply, with the sum of all their stats, and each one's."""
+        infos = await self._json_from_all(request)
+        first = next(iter(infos.values()))
+        stats_by_replica = {name: info["stats"] for name, info in infos.items()}
+        totals = {}
+        for name in first["stats"]:
+            totals[name] = sum(stats[name] for stats in stats_by_replica.values())
+        return json_response(first | {"stats": totals, "replicas": stats_by_replica})
 
     async def _metrics(self, request: Request) -> Response:
         try:
             pages = await self._ask_all(request)
         except EngineError:  # The front's own are still worth having.
             pages = {}
-        text = await asyncio.to_thread(generate_latest, _Labelled(pages))
-        return Response(generate_latest(self._registry) + text, media_type=CONTENT_TYPE_LATEST)
+        of_replicas = await asyncio.to_thread(generate_latest, _ReplicaMetrics(pages))
+        of_front = generate_latest(self._registry)
+        return Response(of_front + of_replicas, media_type=CONTENT_TYPE_LATEST)
+
+    async def _ask_all(self, request: Request, *, one_will_do: bool = False) -> dict[str, bytes]:
+        forwarded = await _read_request(request)
+        if forwarded.method == "HEAD":  # A replica takes HEAD on /health alone.
+            forwarded = forwarded._replace(method="GET")
+        return await ask_all(self._handle, forwarded, one_will_do=one_will_do)
+
+    async def _json_from_all(self, request: Request) -> dict[str, Any]:
+        bodies = await self._ask_all(request)
+        return {name: orjson.loads(body) for name, body in bodies.items()}
 
 
-class _Labelled(Collector):
-    """The replicas' metrics, each with its replica's name. Responses are counted at the front instead."""
+class _ReplicaMetrics(Collector):
+    """Merges the replicas' pages of metrics, and labels each sample with its replica's name."""
 
     def __init__(self, pages: dict[str, bytes]) -> None:
         self._pages = pages
@@ -135,18 +138,30 @@ class _Labelled(Collector):
         merged: dict[str, Metric] = {}
         for replica, page in self._pages.items():
             for family in text_string_to_metric_families(page.decode()):
-                samples = [sample._replace(labels=sample.labels | {"replica": replica}) for sample in family.samples]
-                whole = merged.setdefault(family.name, Metric(family.name, family.documentation, family.type))
-                whole.samples += samples
-        return (family for name, family in merged.items() if not name.startswith("radixlm_responses"))
+                if family.name.startswith("radixlm_responses"):  # The front counts these itself.
+                    continue
+                if family.name not in merged:
+                    merged[family.name] = Metric(family.name, family.documentation, family.type)
+                for sample in family.samples:
+                    labels = sample.labels | {"replica": replica}
+                    merged[family.name].samples.append(sample._replace(labels=labels))
+        return iter(merged.values())
 
 
-async def _forwarded(request: Request) -> Forwarded:
+async def _read_request(request: Request) -> Forwarded:
     return Forwarded(request.method, route_path(request.scope), await read_body(request))
 
 
-def _prompt(body: bytes) -> Prompt:
+async def _routing_key(request: Forwarded) -> RoutingKey:
+    if request.path not in GENERATING:
+        return RoutingKey()
+    if len(request.body) <= INLINE_BYTES:
+        return _parse_routing_key(request.body)
+    return await asyncio.to_thread(_parse_routing_key, request.body)
+
+
+def _parse_routing_key(body: bytes) -> RoutingKey:
     try:
-        return read_prompt(parse_json(body))
-    except RequestError:  # The replica will say what is wrong, or that the method is.
-        return Prompt()
+        return read_routing_key(parse_json(body))
+    except RequestError:  # The replica will say what is wrong with the body, or with the method.
+        return RoutingKey()

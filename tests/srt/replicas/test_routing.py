@@ -6,12 +6,13 @@ from collections import Counter
 import pytest
 
 from radixlm_srt.replicas import policy as rules
-from radixlm_srt.replicas.prompts import read_prompt
+from radixlm_srt.replicas.routing_key import read_routing_key
 
 
 @pytest.fixture
 def policy():
-    (policy := rules.Policy()).set_replicas("abcd")
+    policy = rules.Policy()
+    policy.set_replicas("abcd")
     return policy
 
 
@@ -20,13 +21,15 @@ def text(seed, length):
 
 
 def send(policy, finish=True, avoid=(), **fields):
-    replica = policy.route(prompt := read_prompt(fields), avoid)
+    """Route a request, and return its replica's name. Without ``finish`` it stays open."""
+    key = read_routing_key(fields)
+    replica = policy.route(key, avoid)
     if finish:
-        policy.finish(prompt, replica)
+        policy.finish(key, replica)
     return replica.name
 
 
-def test_documents_under_one_system_prompt_fill_all_pools_and_their_questions_follow_them(policy):
+def test_documents_under_one_system_prompt_fill_all_pools_and_their_questions_follow(policy):
     documents = [text("system", 1000) + text(i, 4000) for i in range(40)]
     homes = [send(policy, prompt=document + "Why?") for document in documents]
     assert set(Counter(homes).values()) <= {9, 10, 11}
@@ -40,7 +43,8 @@ def test_a_conversation_stays_where_it_is_however_little_of_the_prompt_it_is(pol
     for replica in policy.replicas.values():
         replica.load = 0
     turns = [{"content": "Hello", "role": "assistant"}, {"role": "user", "content": "Who am I?"}]
-    assert len(set(homes)) > 2 and [send(policy, messages=chat + turns) for chat in chats] == homes
+    assert len(set(homes)) > 2
+    assert [send(policy, messages=chat + turns) for chat in chats] == homes
 
 
 def test_a_hot_prefix_spreads_only_under_load(policy):
@@ -68,7 +72,7 @@ def test_a_hot_prefix_spreads_only_under_load(policy):
     ],
 )
 def test_a_request_weighs_as_much_as_its_choices(fields, rows):
-    assert read_prompt(fields).rows == rows
+    assert read_routing_key(fields).rows == rows
 
 
 def test_one_request_of_many_choices_overloads_a_replica(policy):
@@ -93,7 +97,8 @@ def test_a_new_replica_gets_its_share_and_no_more(policy):
     for i in range(400):
         send(policy, prompt=text(i, 500))
     policy.set_replicas("abce")
-    assert Counter(send(policy, prompt=text(-i, 502) + "!", cache_salt="s") for i in range(40))["e"] == 10
+    homes = [send(policy, prompt=text(-i, 502) + "!", cache_salt="s") for i in range(40)]
+    assert homes.count("e") == 10
 
 
 def test_memory_is_bounded(policy, monkeypatch):
@@ -106,7 +111,8 @@ def test_memory_is_bounded(policy, monkeypatch):
 
 def test_any_json_can_be_routed(policy):
     rng = random.Random(0)
-    names = ["messages", "tools", "prompt", "input_ids", "ids", "text", "cache_salt", "program", "n", "sampling_params"]
+    names = ["messages", "tools", "prompt", "input_ids", "ids", "text"]
+    names += ["cache_salt", "program", "n", "sampling_params"]
 
     def value(depth):
         if depth and rng.random() < 0.6:
@@ -122,4 +128,5 @@ def test_any_json_can_be_routed(policy):
 def test_a_busy_spell_does_not_keep_later_text_from_a_replica(policy):
     for i in range(200):
         send(policy, text=text(i, 500), program="p")
-    assert min(Counter(send(policy, prompt=text(i + 200, 500)) for i in range(40)).values()) > 7
+    shares = Counter(send(policy, prompt=text(i + 200, 500)) for i in range(40))
+    assert min(shares.values()) > 7
