@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from radixlm_srt.replicas import ray_internals
+from radixlm_srt.replicas import loopback, ray_internals
 
 pytest.importorskip("ray.serve")
 
@@ -25,6 +25,13 @@ def test_no_other_module_imports_a_private_one():
     sources = (ROOT / "srt/radixlm_srt/replicas").glob("*.py")
     users = [path.name for path in sources if "._private" in path.read_text()]
     assert users == ["ray_internals.py"]
+
+
+def test_ray_reads_the_variables_that_are_set_for_it():
+    from ray._common.usage.usage_constants import USAGE_STATS_ENABLED_ENV_VAR
+    from ray._private.ray_constants import ENABLE_RAY_CLUSTERS_ENV_VAR
+
+    assert set(loopback.ENVIRONMENT) == {USAGE_STATS_ENABLED_ENV_VAR, ENABLE_RAY_CLUSTERS_ENV_VAR}
 
 
 def test_the_dashboards_process_is_started_by_the_function_that_is_replaced():

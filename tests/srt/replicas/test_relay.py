@@ -29,7 +29,7 @@ class Replies:
         await asyncio.sleep(0)
         chunk = next(self.chunks, None)
         if chunk is None:
-            await asyncio.Future()
+            await asyncio.Future()  # for ever
         return chunk
 
 

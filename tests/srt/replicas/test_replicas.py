@@ -73,7 +73,10 @@ def cluster():
     """A Ray for commands to join. It ends when its standard input closes."""
     command = [sys.executable, "-c", CLUSTER]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as head:
-        yield Cluster(address=head.stdout.readline().decode().strip(), pid=head.pid)
+        address = head.stdout.readline().decode().strip()
+        # Given an empty address, `serve run` would start a Ray with none of our precautions.
+        assert address.startswith("127.0.0.1:")
+        yield Cluster(address, head.pid)
 
 
 def replica_stats(http):
