@@ -1,6 +1,9 @@
-"""The host's time and memory for a token, at a usual size and at ten times that: python bench/growth.py MODEL
+"""Measures the host's time and memory for a token, at a usual size and at ten times that.
 
-Requests go through the routes' code, the scheduler, each step's plan and the writers. No model runs.
+    python bench/growth.py MODEL
+
+Requests go through the routes' code, the scheduler, each step's inputs and the writers. No model
+runs.
 """
 
 import random
@@ -8,6 +11,7 @@ import sys
 import time
 import tracemalloc
 from array import array
+from typing import NamedTuple
 
 import orjson
 
@@ -23,18 +27,49 @@ from radixlm_srt.scheduler.loop import StepLoop
 from radixlm_srt.scheduler.step import StepResult
 from radixlm_srt.worker.inputs import step_inputs
 
-WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "lazy", "dog,", "and", "then", "other", "sleeps"]
+SENTENCE = "the quick brown fox jumps over lazy dog, and then other sleeps"
+WORDS = SENTENCE.split()
+ROOMY_POOL = 2**22  # slots, so that nothing is evicted
+NODE_TOKENS = 40
+REPEATS = 3  # The fastest counts.
+
+
+class Load(NamedTuple):
+    requests: int = 32
+    prompt: int = 50  # words
+    output: int = 50  # tokens
+    rows: int = 32
+    nodes: int = 0  # in the tree at the start. They fill the pool, so every request evicts.
+
+
+class Sweep(NamedTuple):
+    title: str
+    usual: Load
+    grown: str  # the field of the load that grows tenfold
+    counted: str = "output_tokens"  # the field of the scheduler's stats to divide by
+
+
+SWEEPS = (
+    Sweep("prompt words", Load(prompt=2000, output=1), grown="prompt", counted="prompt_tokens"),
+    Sweep("output tokens", Load(output=500, requests=8), grown="output"),
+    Sweep("queued requests", Load(requests=1000, output=4, prompt=10, rows=3), grown="requests"),
+    Sweep("tree nodes", Load(nodes=10_000, requests=256), grown="nodes"),
+)
 
 
 class NoModel:
+    """A runner that lays out each step's inputs, and draws at random from ``tokens``."""
+
     def __init__(self, tokens):
-        self._tokens, self._rng = tokens, random.Random(0)
+        self._tokens = tokens
+        self._rng = random.Random(0)
 
     def forward(self, step):
         step_inputs(step)
 
     def sample(self, step, forward, masks):
-        return StepResult({span.job.id: self._rng.choice(self._tokens) for span in step.spans if span.samples}, {}, {})
+        drawn = {span.job.id: self._rng.choice(self._tokens) for span in step.spans if span.samples}
+        return StepResult(drawn, logprobs={}, scores={})
 
     def is_idle(self):
         return False
@@ -43,63 +78,98 @@ class NoModel:
         return sampled
 
 
-def prepare(service, requests=32, prompt=50, output=50, rows=32, nodes=0):
-    """Returns the work, which returns the scheduler's counts. ``prompt`` is in words."""
-    rng, frontend, size = random.Random(0), service.frontend, max(40 * nodes, 2**22 * (not nodes))
-    runner = NoModel(frontend.tokenizer.encode([" ".join(WORDS)], False)[0])
-    frontend.limits = Limits(size, 2**17, rows, 8192, frontend.model.vocab)
-    core = StepLoop(runner, frontend.limits, frontend.config, Compiler("unused"))
-    cache = core.scheduler.cache
-    for _ in range(nodes):  # They fill the pool, so every request evicts.
-        node, known = cache.tree.descend(cache.tree.root, tokens := array("i", rng.choices(range(99), k=40)), "")
-        slots, cache.free[len(known) - 40 :] = cache.free[len(known) - 40 :], array("i")
-        cache.tree.unlock(cache.tree.append(node, tokens[len(known) :], slots, ""))
-    salt, sampling = str(random.random()), {"ignore_eos": True, "stop": ["never said"]}
-    texts = [f"{i} " + " ".join(rng.choices(WORDS, k=prompt)) for i in range(requests)]
+def make_loop(frontend, load):
+    """A loop without a model. The frontend is given the same limits."""
+    (tokens,) = frontend.tokenizer.encode([SENTENCE], False)
+    frontend.limits = Limits(
+        kv_tokens=NODE_TOKENS * load.nodes if load.nodes else ROOMY_POOL,
+        context_length=2**17,
+        max_running=load.rows,
+        step_tokens=8192,
+        vocab=frontend.model.vocab,
+    )
+    return StepLoop(NoModel(tokens), frontend.limits, frontend.config, Compiler("unused"))
 
-    def work():
-        boxes = {}
+
+def cache_random_text(cache, rng):
+    """Leave one more evictable leaf in the tree."""
+    tree = cache.tree
+    tokens = array("i", rng.choices(range(99), k=NODE_TOKENS))
+    node, cached_slots = tree.descend(tree.root, tokens, salt="")
+    new_tokens = tokens[len(cached_slots) :]
+    slots = cache.free[-len(new_tokens) :]
+    del cache.free[-len(new_tokens) :]
+    tree.unlock(tree.append(node, new_tokens, slots, salt=""))
+
+
+def make_call(service, text, max_tokens, salt, chat):
+    """A streamed call, through the chat route's code or the programs'."""
+    sampling = {"ignore_eos": True, "stop": ["never said"]}
+    common = {"stream": True, "cache_salt": salt}
+    if chat:
+        messages = [{"role": "user", "content": text}]
+        fields = {"messages": messages, "max_tokens": max_tokens, **sampling}
+        return chat_call(service, fields | common)
+    fields = {"text": text, "sampling_params": sampling | {"max_new_tokens": max_tokens}}
+    return gen_call(service, fields | common)
+
+
+def prepare(service, load):
+    """Set up a load, and return the function that serves it and gives the scheduler's stats."""
+    rng = random.Random(0)
+    loop = make_loop(service.frontend, load)
+    for _ in range(load.nodes):
+        cache_random_text(loop.scheduler.cache, rng)
+    salt = str(random.random())
+    texts = [f"{i} " + " ".join(rng.choices(WORDS, k=load.prompt)) for i in range(load.requests)]
+
+    def serve():
+        open_calls = {}  # by job id
         for i, text in enumerate(texts):
-            if i % 2:
-                fields = {"messages": [{"role": "user", "content": text}], "max_tokens": output, **sampling}
-            else:
-                fields = {"text": text, "sampling_params": sampling | {"max_new_tokens": output}}
-            call = (chat_call if i % 2 else gen_call)(service, fields | {"stream": True, "cache_salt": salt})
-            boxes[call.choices[0].job.id] = call, Mailbox(call.choices, None)
-            core.add(call.choices[0].job)
-        while core.busy:
-            for update in core.step():
-                call, mailbox = boxes.pop(update.id) if update.finish else boxes[update.id]
+            call = make_call(service, text, load.output, salt, chat=i % 2 == 1)
+            job = call.choices[0].job
+            open_calls[job.id] = (call, Mailbox(call.choices, None))
+            loop.add(job)
+        while loop.busy:
+            for update in loop.step():
+                call, mailbox = open_calls[update.id]
+                if update.finish:
+                    del open_calls[update.id]
                 mailbox.put(call.choices[0], update)
                 orjson.dumps([call.writer.events(part) for part in mailbox.get(whole=False)])
-        return core.scheduler.stats()
+        return loop.scheduler.stats()
 
-    return work
+    return serve
 
 
-def measure(service, counted, **shape):
+def measure(service, load, counted):
+    """The microseconds and the peak bytes for each counted token."""
     seconds = []
-    for _ in range(3):
-        work, start = prepare(service, **shape), time.process_time()
-        tokens = getattr(work(), counted)
+    for _ in range(REPEATS):
+        serve = prepare(service, load)
+        start = time.process_time()
+        tokens = getattr(serve(), counted)
         seconds.append(time.process_time() - start)
-    work = prepare(service, **shape)
+
+    serve = prepare(service, load)
     tracemalloc.start()
-    work()
-    peak = tracemalloc.get_traced_memory()[1]
+    serve()
+    _, peak_bytes = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    return 1e6 * min(seconds) / tokens, peak / tokens
+    return 1e6 * min(seconds) / tokens, peak_bytes / tokens
+
+
+def main(model):
+    config = EngineConfig(model=model, device="cpu", kv_tokens=256, quiet=True)
+    service = Service(Frontend(config), None)
+    print(f"{'':16}{'size':>8}{'microseconds':>14}{'bytes':>8}")
+    for sweep in SWEEPS:
+        usual_size = getattr(sweep.usual, sweep.grown)
+        for size in (usual_size, 10 * usual_size):
+            load = sweep.usual._replace(**{sweep.grown: size})
+            micros, peak_bytes = measure(service, load, sweep.counted)
+            print(f"{sweep.title:16}{size:8}{micros:14.2f}{peak_bytes:8.0f}", flush=True)
 
 
 if __name__ == "__main__":
-    service = Service(Frontend(EngineConfig(model=sys.argv[1], device="cpu", kv_tokens=256, quiet=True)), None)
-    print(f"{'':16}{'size':>8}{'microseconds':>14}{'bytes':>8}")
-    for title, counted, name, usual, rest in (
-        ("prompt words", "prompt_tokens", "prompt", 2000, {"output": 1}),
-        ("output tokens", "output_tokens", "output", 500, {"requests": 8}),
-        ("queued requests", "output_tokens", "requests", 1000, {"output": 4, "prompt": 10, "rows": 3}),
-        ("tree nodes", "output_tokens", "nodes", 10_000, {"requests": 256}),
-    ):
-        for size in (usual, 10 * usual):
-            micros, peak = measure(service, counted, **rest | {name: size})
-            print(f"{title:16}{size:8}{micros:14.2f}{peak:8.0f}", flush=True)
+    main(sys.argv[1])

@@ -83,4 +83,4 @@ def keen(monkeypatch):
     """Speculation that guesses at every step, from a match of one token."""
     for name in ("FIRST_MATCH", "SHORTEST_MATCH", "LONGEST_MATCH"):
         monkeypatch.setattr(f"radixlm_srt.scheduler.speculation.{name}", 1)
-    monkeypatch.setattr("radixlm_srt.scheduler.scheduler.SEARCH_EVERY", 1)
+    monkeypatch.setattr("radixlm_srt.scheduler.drafts.SEARCH_EVERY", 1)

@@ -1,10 +1,12 @@
 """Drives a `StepLoop` in the test's own process, and checks its accounts after every step."""
 
 from array import array
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from radixlm_srt.common.messages import Job
+
+MOST_STEPS = 20_000  # of one run
 
 
 def job(job_id, prompt, max_tokens, **options):
@@ -13,6 +15,8 @@ def job(job_id, prompt, max_tokens, **options):
 
 @dataclass
 class Result:
+    """The sum of one job's updates."""
+
     tokens: list = field(default_factory=list)
     logprobs: list = field(default_factory=list)
     prompt_logprobs: list = field(default_factory=list)
@@ -20,21 +24,36 @@ class Result:
     forced: int = 0
     finish: str | None = None
 
+    def add(self, update):
+        assert self.finish is None, "an update came after the terminal one"
+        if update.token is not None:
+            self.tokens.append(update.token)
+        if update.logprob is not None:
+            self.logprobs.append(update.logprob)
+        if update.prompt_logprobs:
+            self.prompt_logprobs += update.prompt_logprobs
+        if update.forced:
+            self.forced += 1
+        self.cached = update.cached_tokens
+        self.finish = update.finish
+
 
 class Driver:
-    """After every step, checks that each slot has one owner. Each freed slot is handed to ``poison``."""
+    """Steps the loop and gathers its results. Each freed slot is handed to ``poison``."""
 
     def __init__(self, core, poison):
-        self.core, self.scheduler = core, core.scheduler
+        self.core = core
+        self.scheduler = core.scheduler
         self.results = defaultdict(Result)
-        give_back = self.scheduler.cache.give_back
+        cache = self.scheduler.cache
+        give_back = cache.give_back
 
-        def poisoned(slots):
+        def poison_and_give_back(slots):
             poison(list(slots))
             give_back(slots)
 
-        self.scheduler.cache.give_back = poisoned
-        poison(list(self.scheduler.cache.free))
+        cache.give_back = poison_and_give_back
+        poison(list(cache.free))
 
     def add(self, *jobs):
         for each in jobs:
@@ -42,70 +61,105 @@ class Driver:
 
     def step(self):
         for update in self.core.step():
-            result = self.results[update.id]
-            assert result.finish is None, "an update came after the terminal one"
-            result.tokens += [update.token] * (update.token is not None)
-            result.logprobs += [update.logprob] * (update.logprob is not None)
-            result.prompt_logprobs += update.prompt_logprobs or []
-            result.forced += update.forced
-            result.cached, result.finish = update.cached_tokens, update.finish
-        check_accounts(self.scheduler)
+            self.results[update.id].add(update)
+        check_requests(self.scheduler)
+        check_slots(self.scheduler)
+        check_locks(self.scheduler)
         check_groups(self.scheduler)
 
     def run(self, *jobs):
+        """Add the jobs, step until every request has ended, and return these jobs' results."""
         for each in jobs:
             self.results.pop(each.id, None)
         self.add(*jobs)
         self.step()
-        for _ in range(20_000):
+        for _ in range(MOST_STEPS):
             if not self.core.busy:
-                assert self.scheduler.cache.available + self.scheduler.leases.tokens == self.scheduler.cache.size
+                cache = self.scheduler.cache
+                assert cache.available + self.scheduler.leases.tokens == cache.size
                 return [self.results[each.id] for each in jobs]
             self.step()
         raise AssertionError("the scheduler is stuck")
 
 
-def check_accounts(scheduler):
-    cache = scheduler.cache
-    holders = [*scheduler.running, *scheduler.leaving]
-    assert len(holders) + len(scheduler.waiting) == len(scheduler.requests)
-    assert sorted([r.row for r in holders] + scheduler.free_rows) == list(range(scheduler.limits.max_running))
-    slots, locks = list(cache.free), defaultdict(int)
-    for request in holders:
-        slots += request.duplicates + request.slots[request.shared :]
-        node, path = request.node, array("i")
-        while node.parent:
-            locks[node] += 1
-            node, path = node.parent, node.tokens + path
-        assert path == request.tokens[: request.shared]
-    leases, leased = defaultdict(int), 0
-    for node in (node for lease in scheduler.leases.deadlines for end in lease.nodes for node in end.path()):
-        leases[node] += 1
-    nodes, evictable = list(cache.tree.root.children.values()), 0
+def row_holders(scheduler):
+    return [*scheduler.roster.running, *scheduler.roster.leaving]
+
+
+def all_nodes(tree):
+    """Every node but the root."""
+    nodes = list(tree.root.children.values())
     for node in nodes:
-        assert len(node.tokens) == len(node.slots) > 0
-        assert (node.locks, node.leases) == (locks[node] + leases[node], leases[node])
-        leased += len(node.slots) if node.leases else 0
-        slots += node.slots
-        evictable += 0 if node.locks else len(node.slots)
         nodes += node.children.values()
-    assert evictable == cache.tree.evictable
-    assert leased == scheduler.leases.tokens <= cache.size / 2
+    return nodes
+
+
+def check_requests(scheduler):
+    """Each request is in one place, each row has one owner, and a request's path spells it."""
+    roster = scheduler.roster
+    holders = row_holders(scheduler)
+    assert len(holders) + len(roster.waiting) == len(scheduler.requests)
+    rows = [request.row.index for request in holders] + roster.free_rows
+    assert sorted(rows) == list(range(scheduler.limits.max_running))
+    for request in holders:
+        spelled = array("i")
+        for node in request.kv.node.path():
+            spelled = node.tokens + spelled
+        assert spelled == request.tokens.known[: request.kv.shared]
+
+
+def check_slots(scheduler):
+    """Each slot has one owner: the free list, a request or a node."""
+    cache = scheduler.cache
+    slots = list(cache.free)
+    for request in row_holders(scheduler):
+        kv = request.kv
+        slots += kv.duplicates + kv.slots[kv.shared :]
+    for node in all_nodes(cache.tree):
+        assert len(node.tokens) == len(node.slots) > 0
+        slots += node.slots
     assert sorted(slots) == list(range(1, cache.size + 1))
 
 
+def check_locks(scheduler):
+    """The nodes' locks, and the totals that follow from them, are those of a fresh count."""
+    request_locks = Counter()
+    for request in row_holders(scheduler):
+        request_locks.update(request.kv.node.path())
+    lease_locks = Counter()
+    for lease in scheduler.leases.deadlines:
+        for end in lease.nodes:
+            lease_locks.update(end.path())
+
+    cache = scheduler.cache
+    nodes = all_nodes(cache.tree)
+    for node in nodes:
+        assert node.leases == lease_locks[node]
+        assert node.locks == request_locks[node] + lease_locks[node]
+    evictable = sum(len(node.slots) for node in nodes if not node.locks)
+    assert evictable == cache.tree.evictable
+    leased = sum(len(node.slots) for node in nodes if node.leases)
+    assert leased == scheduler.leases.tokens <= cache.size / 2
+
+
 def check_groups(scheduler):
-    """The groups, which are kept up to date row by row, are those that a fresh look at the tree gives."""
-    readers, wanted = defaultdict(set), defaultdict(int)
-    for request in scheduler.running:
-        for node in request.node.path():
-            readers[node].add(request.row)
+    """The groups, which are kept up to date row by row, are those of a fresh look at the tree."""
+    readers = defaultdict(set)
+    for request in scheduler.roster.running:
+        for node in request.kv.node.path():
+            readers[node].add(request.row.index)
+
+    shared_lengths = defaultdict(int)  # by set of rows
     for node, rows in readers.items():
-        assert node.readers == rows and node.end == sum(len(each.tokens) for each in node.path())
+        assert node.readers == rows
+        assert node.end == sum(len(each.tokens) for each in node.path())
         if len(rows) > 1:
-            wanted[frozenset(rows)] = max(wanted[frozenset(rows)], node.end)
+            key = frozenset(rows)
+            shared_lengths[key] = max(shared_lengths[key], node.end)
+
     groups = scheduler.sharing.groups()
-    assert len(groups) == len(wanted) and {frozenset(group.rows): group.end for group in groups} == wanted
-    for i, group in enumerate(groups):
-        holders = [at for at, other in enumerate(groups) if set(other.rows) > set(group.rows)]
-        assert group.parent == max(holders, default=-1) < i
+    assert len(groups) == len(shared_lengths)
+    assert {frozenset(group.rows): group.end for group in groups} == shared_lengths
+    for index, group in enumerate(groups):
+        larger = [at for at, other in enumerate(groups) if set(other.rows) > set(group.rows)]
+        assert group.parent == max(larger, default=-1) < index

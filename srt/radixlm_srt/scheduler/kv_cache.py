@@ -1,4 +1,4 @@
-"""Who owns each KV slot: the free list, the tree, or one request."""
+"""Tracks who owns each KV slot: the free list, the tree, or one request."""
 
 from array import array
 
@@ -11,72 +11,96 @@ PADDING_SLOT = 0  # written by the filler rows of a CUDA graph, and never handed
 
 
 class KVCache:
+    """Moves the slots 1 to ``size`` between their owners. Without ``share`` the tree gets none."""
+
     def __init__(self, size: int, share: bool) -> None:
         self.size = size
         self.tree = RadixTree()
+        # Slots are taken from the end, so the lowest go first.
         self.free = array("i", np.arange(size, PADDING_SLOT, -1, dtype=np.int32).tobytes())
         self._share = share
 
     @property
     def available(self) -> int:
+        """The slots that are free, or that eviction would free."""
         return len(self.free) + self.tree.evictable
 
     def match_length(self, request: Request) -> int:
-        # Not only the reusable part: a choice that scores its prompt must not fall behind those that could share it.
-        return self.tree.match_length(request.tokens, request.job.cache_salt)
+        """How many of a request's tokens the tree has, which ranks it among the waiting.
+
+        Not only the reusable ones count: a job that scores its prompt must not fall behind those
+        that could share it.
+        """
+        return self.tree.match_length(request.tokens.known, request.job.cache_salt)
 
     def attach(self, request: Request) -> None:
         """Start a request from its longest cached prefix."""
-        request.node, request.slots = self.tree.descend(self.tree.root, request.reusable(), request.job.cache_salt)
-        request.shared = len(request.slots)
+        kv = request.kv
+        salt = request.job.cache_salt
+        kv.node, kv.slots = self.tree.descend(self.tree.root, request.reusable(), salt)
+        kv.shared = len(kv.slots)
 
     def make_free(self, count: int) -> None:
+        """Evict until ``count`` slots are free. So many must be available."""
         if count > len(self.free):
             self.give_back(self.tree.evict(count - len(self.free)))
 
     def grow(self, request: Request, count: int) -> "array[int]":
-        """Give a request ``count`` more slots, which must be available."""
-        self.make_free(count)
+        """Give a request ``count`` more slots, which must be available, and return them."""
+        if count > len(self.free):  # This spares most spans a call.
+            self.make_free(count)
         slots = self.free[-count:]
         del self.free[-count:]
-        request.slots += slots
+        request.kv.slots += slots
         return slots
 
     def publish(self, request: Request) -> Node:
-        """Hand the tree the slots of a request's known tokens, whose KV writes are queued by now. Returns its node.
+        """Hand the tree the slots of a request's known tokens, and return the request's node.
 
-        Where the tree has some of them already, the row still reads its own copies, so those stay until `release`.
+        Their KV writes must be queued by the time that anyone reads them. Where the tree has some
+        of the tokens already, the row still reads its own copies, so those stay until `release`.
         """
-        assert request.node is not None
-        start, salt = request.shared, request.job.cache_salt
-        end = min(len(request.slots), len(request.tokens), request.valid_kv_end)
-        if not self._share or request.bypasses_cache or start == end:
-            return request.node
-        request.node, known = self.tree.descend(request.node, request.tokens[start:end], salt)
-        request.duplicates += request.slots[start : start + len(known)]
-        start += len(known)
-        if start < end:
-            request.node = self.tree.append(request.node, request.tokens[start:end], request.slots[start:end], salt)
-        request.shared = end
-        return request.node
+        kv = request.kv
+        tokens = request.tokens.known
+        salt = request.job.cache_salt
+        start = kv.shared
+        end = min(len(kv.slots), len(tokens), kv.valid_end)
+        if not self._share or kv.bypasses_cache or start == end:
+            return kv.node
+
+        kv.node, cached_slots = self.tree.descend(kv.node, tokens[start:end], salt)
+        first_new = start + len(cached_slots)
+        kv.duplicates += kv.slots[start:first_new]
+        if first_new < end:
+            new_slots = kv.slots[first_new:end]
+            kv.node = self.tree.append(kv.node, tokens[first_new:end], new_slots, salt)
+        kv.shared = end
+        return kv.node
 
     def isolate(self, request: Request) -> None:
-        """A NaN spreads backwards within a span, so nothing on this request's path can be trusted."""
-        assert request.node is not None
-        self.tree.hide(request.node)
-        request.bypasses_cache = True
+        """Hide a request's path from all others, and keep the request out of the cache.
+
+        A NaN spreads backwards within a span, so nothing on that path can be trusted.
+        """
+        self.tree.hide(request.kv.node)
+        request.kv.bypasses_cache = True
 
     def release(self, request: Request) -> None:
-        assert request.node is not None
-        self.tree.unlock(request.node)
-        self.give_back(request.duplicates + request.slots[request.shared :])
-        request.node, request.shared, request.slots, request.duplicates = None, 0, array("i"), array("i")
+        """Unlock a request's path, and free the slots that are its own."""
+        kv = request.kv
+        self.tree.unlock(kv.node)
+        self.give_back(kv.duplicates + kv.slots[kv.shared :])
+        kv.node = self.tree.root
+        kv.shared = 0
+        kv.slots = array("i")
+        kv.duplicates = array("i")
 
     def flush(self) -> int:
-        """Forget every prefix that no running request holds, and return how many tokens that was."""
+        """Forget every prefix that nobody has locked, and return how many tokens that was."""
         count = self.tree.evictable
         self.give_back(self.tree.evict(count))
         return count
 
     def give_back(self, slots: "array[int]") -> None:
+        """Return slots to the free list. Every slot that is freed passes through here."""
         self.free += slots

@@ -1,4 +1,4 @@
-"""Which KV slots hold which token prefixes."""
+"""Records which KV slots hold which token prefixes."""
 
 from array import array
 from collections import OrderedDict
@@ -7,13 +7,16 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+# A child's first token. Under the root it comes with the salt, so that salts share nothing.
 Key = int | tuple[str, int]
 
 
 @dataclass(eq=False, slots=True)
 class Node:
+    """A run of tokens that follows its parent's, with a slot for each."""
+
     parent: "Node | None"
-    key: Key
+    key: Key  # among its parent's children
     tokens: "array[int]"
     slots: "array[int]"
     end: int  # the tokens from the root to this node's last
@@ -23,7 +26,7 @@ class Node:
     readers: set[int] = field(default_factory=set)  # the running rows among the holders
 
     def path(self) -> Iterator["Node"]:
-        """Upwards from this node, without the root."""
+        """The nodes from this one upwards, without the root."""
         node = self
         while node.parent is not None:
             yield node
@@ -31,21 +34,32 @@ class Node:
 
 
 class RadixTree:
-    """A holder locks one node, and with it the path to the root. What is unlocked can be evicted."""
+    """The cached prefixes, with their common beginnings stored once.
+
+    A holder locks one node, and with it the path to the root. What is unlocked can be evicted.
+    """
 
     def __init__(self) -> None:
-        self.root = Node(None, 0, array("i"), array("i"), 0)
-        self.evictable = 0
-        # Least recently used first. A parent is never unlocked before its children, so the first is a leaf.
+        self.root = Node(parent=None, key=0, tokens=array("i"), slots=array("i"), end=0)
+        self.evictable = 0  # the slots of the unlocked nodes
+        # Least recently used first. A parent is never unlocked before its children, so the first
+        # is a leaf.
         self._unlocked: OrderedDict[Node, None] = OrderedDict()
 
     def match_length(self, tokens: "array[int]", salt: str) -> int:
-        return sum(length for _, length in self._walk(self.root, tokens, salt))
+        """The length of the longest prefix of ``tokens`` that the tree has."""
+        matched = 0
+        for _, length in self._walk(self.root, tokens, salt):
+            matched += length
+        return matched
 
     def descend(self, node: Node, tokens: "array[int]", salt: str) -> "tuple[Node, array[int]]":
-        """Move a lock from ``node`` down as far as ``tokens`` match. Returns its new place and the slots passed."""
+        """Move a lock from ``node`` down as far as ``tokens`` match.
+
+        Returns its new place and the slots passed.
+        """
         slots = array("i")
-        for child, length in list(self._walk(node, tokens, salt)):
+        for child, length in self._walk(node, tokens, salt):
             node = child if length == len(child.tokens) else self._split(child, length)
             if node.locks == 0:
                 self._unlocked.pop(node, None)
@@ -57,10 +71,12 @@ class RadixTree:
     def append(self, node: Node, tokens: "array[int]", slots: "array[int]", salt: str) -> Node:
         """Take over ``slots`` as a new leaf of ``node``, and move a lock from there to it."""
         key = self._key(node, tokens[0], salt)
-        node.children[key] = Node(node, key, tokens, slots, node.end + len(tokens), locks=1)
-        return node.children[key]
+        leaf = Node(node, key, tokens, slots, end=node.end + len(tokens), locks=1)
+        node.children[key] = leaf
+        return leaf
 
     def unlock(self, node: Node) -> None:
+        """Take one lock off the path to ``node``."""
         for each in node.path():
             each.locks -= 1
             if each.locks == 0:
@@ -71,52 +87,83 @@ class RadixTree:
         """Give up ``count`` evictable slots, from the ends of the least recently used leaves."""
         slots = array("i")
         while len(slots) < count:
-            slots += self._trim(next(iter(self._unlocked)), count - len(slots))
+            leaf = next(iter(self._unlocked))
+            slots += self._trim(leaf, count - len(slots))
         return slots
 
     def hide(self, node: Node) -> None:
-        """Let nothing match the path to ``node`` again. Its holders keep it, and then it is evicted in its turn."""
-        while node.parent not in (None, self.root):
-            node = node.parent
-        if node is not self.root:
-            self.root.children[id(node)] = self.root.children.pop(node.key)
-            node.key = id(node)
+        """Let nothing match the path to ``node`` again.
+
+        Its holders keep it, and then it is evicted in its turn.
+        """
+        if node is self.root:
+            return
+        *_, top = node.path()
+        del self.root.children[top.key]
+        top.key = id(top)  # It has no salt, so no search under the root asks for it.
+        self.root.children[top.key] = top
 
     def _key(self, parent: Node, token: int, salt: str) -> Key:
         return (salt, token) if parent is self.root else token
 
-    def _walk(self, node: Node, tokens: "array[int]", salt: str) -> Iterator[tuple[Node, int]]:
+    def _walk(self, node: Node, tokens: "array[int]", salt: str) -> list[tuple[Node, int]]:
+        """The nodes below ``node`` that ``tokens`` follow, each with the length of its match.
+
+        Only the last can match less than its whole length.
+        """
+        matches = []
         at = 0
-        while at < len(tokens) and (child := node.children.get(self._key(node, tokens[at], salt))):
+        while at < len(tokens):
+            child = node.children.get(self._key(node, tokens[at], salt))
+            if child is None:
+                break
             length = _common_length(child.tokens, tokens[at : at + len(child.tokens)])
-            yield child, length
+            matches.append((child, length))
             if length < len(child.tokens):
-                return
-            node, at = child, at + length
+                break
+            node = child
+            at += length
+        return matches
 
     def _split(self, node: Node, length: int) -> Node:
-        """The lower part stays ``node``, so that its holders and its place in the eviction order stay right."""
-        assert node.parent is not None
-        upper = Node(node.parent, node.key, node.tokens[:length], node.slots[:length], node.parent.end + length)
-        upper.locks, upper.leases, upper.readers = node.locks, node.leases, set(node.readers)
-        node.parent.children[node.key] = upper
-        del node.tokens[:length], node.slots[:length]
-        node.parent, node.key = upper, node.tokens[0]
+        """Move a node's first ``length`` tokens to a new parent, and return that.
+
+        The rest stays ``node``, so that its holders and its place in the eviction order stay right.
+        """
+        parent = node.parent
+        assert parent is not None
+        upper = Node(
+            parent, node.key, node.tokens[:length], node.slots[:length], parent.end + length
+        )
+        upper.locks = node.locks
+        upper.leases = node.leases
+        upper.readers = set(node.readers)
+        parent.children[upper.key] = upper
+
+        del node.tokens[:length]
+        del node.slots[:length]
+        node.parent = upper
+        node.key = node.tokens[0]
         upper.children[node.key] = node
         return upper
 
     def _trim(self, leaf: Node, count: int) -> "array[int]":
+        """Cut up to ``count`` slots off a leaf's end, and remove the leaf if that empties it."""
         assert leaf.parent is not None
         slots = leaf.slots[-count:]
-        del leaf.tokens[-count:], leaf.slots[-count:]
+        del leaf.tokens[-count:]
+        del leaf.slots[-count:]
         leaf.end -= len(slots)
         self.evictable -= len(slots)
         if not leaf.slots:
-            del leaf.parent.children[leaf.key], self._unlocked[leaf]
+            del leaf.parent.children[leaf.key]
+            del self._unlocked[leaf]
         return slots
 
 
-def _common_length(whole: "array[int]", part: "array[int]") -> int:
-    if whole.tobytes().startswith(part):
-        return len(part)
-    return int((np.frombuffer(whole, np.int32, len(part)) != np.frombuffer(part, np.int32)).argmax())
+def _common_length(ours: "array[int]", theirs: "array[int]") -> int:
+    """The length of the common beginning. ``theirs`` must not be the longer."""
+    if ours.tobytes().startswith(theirs):
+        return len(theirs)
+    differs = np.frombuffer(ours, np.int32, len(theirs)) != np.frombuffer(theirs, np.int32)
+    return int(differs.argmax())

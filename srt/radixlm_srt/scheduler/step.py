@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 from ..common.messages import Job
 from ..common.outputs import Logprob
 
+NO_PARENT = -1  # of a group that no other holds
+NOT_FINITE_TOKEN = -1  # what is drawn from logits that are not finite
+
 
 class ForcedRun(NamedTuple):
     """Tokens that the host chose, which are written to a row from ``start`` on before a step."""
@@ -18,35 +21,44 @@ class ForcedRun(NamedTuple):
 
 
 class Span(NamedTuple):
-    """Compute positions ``start:end`` of a row."""
+    """The positions ``start:end`` of one row, which a step computes."""
 
     job: Job
     row: int
     start: int
     end: int
     slots: "array[int]"  # where their KV goes
-    samples: bool  # draw the token of position `end`
+    samples: bool  # whether to draw the token of position `end`
     scored: range | None  # positions whose logits score the known token after them
     forced: ForcedRun | None = None
-    drafted: int = 0  # The last so many of those are guesses, and the position of each is drawn too.
+    # The last so many forced tokens are guesses, and the position of each is drawn too.
+    drafted: int = 0
 
 
 class NewRow(NamedTuple):
+    """What a row is set up with when its request is admitted."""
+
     row: int
-    tokens: "array[int]"
-    cached_slots: "array[int]"
+    tokens: "array[int]"  # all that are known
+    cached_slots: "array[int]"  # of the prefix that needs no computing
 
 
 class Group(NamedTuple):
-    """Rows that have the same first ``end`` tokens. Each has their KV, or writes it in this step."""
+    """Rows with the same first ``end`` tokens. Each has their KV, or writes it in this step."""
 
     end: int
-    parent: int  # the index of the smallest group that holds this one and comes before it, or -1
+    parent: (
+        int  # the index of the smallest group that holds this one, or NO_PARENT. It comes first.
+    )
     rows: tuple[int, ...]  # Some may have no span in the step.
 
 
 class Step(NamedTuple):
-    """A span may read slots that another span of the same step writes: a layer stores KV before it attends."""
+    """One forward pass.
+
+    A span may read slots that another span of the same step writes: a layer stores KV before it
+    attends.
+    """
 
     new_rows: tuple[NewRow, ...]
     spans: tuple[Span, ...]  # the shortest first
@@ -54,19 +66,23 @@ class Step(NamedTuple):
 
 
 class Masks(NamedTuple):
-    """Job ``job_ids[i]`` may draw token t only if bit ``t % 32`` of ``bits[i, t // 32]`` is set."""
+    """The tokens that a step's constrained jobs may draw.
+
+    Job ``job_ids[i]`` may draw token t only if bit ``t % 32`` of ``bits[i, t // 32]`` is set.
+    """
 
     job_ids: list[int]
     bits: NDArray[np.int32]
 
 
 class StepResult(NamedTuple):
-    """Each by job id."""
+    """What a step drew and scored, each by job id."""
 
-    tokens: dict[int, int]  # -1 where the logits were not finite
+    tokens: dict[int, int]  # NOT_FINITE_TOKEN where the logits were not finite
     logprobs: dict[int, Logprob]
     scores: dict[int, list[Logprob]]  # of the positions in `Span.scored`
-    after_drafts: dict[int, list[tuple[int, Logprob | None]]] = {}  # The fields above have the draw before them.
+    # The token and logprob drawn after each guess. The fields above have the draw before them.
+    after_drafts: dict[int, list[tuple[int, Logprob | None]]] = {}
 
 
 Forward = TypeVar("Forward")
@@ -74,13 +90,16 @@ Sampled = TypeVar("Sampled")
 
 
 class Runner(Protocol[Forward, Sampled]):
-    """The device. `forward` and `sample` only queue work, in order; `wait` is the one call that blocks."""
+    """The device, as the loop sees it. Work is queued in order, and only `wait` blocks."""
 
-    def forward(self, step: Step) -> Forward: ...
+    def forward(self, step: Step) -> Forward:
+        """Queue a step's forward pass."""
 
-    def sample(self, step: Step, forward: Forward, masks: Masks | None) -> Sampled: ...
+    def sample(self, step: Step, forward: Forward, masks: Masks | None) -> Sampled:
+        """Queue the draws from that pass's logits."""
 
     def is_idle(self) -> bool:
         """Whether the device has run out of queued work."""
 
-    def wait(self, sampled: Sampled) -> StepResult: ...
+    def wait(self, sampled: Sampled) -> StepResult:
+        """Block until those draws have reached the host."""

@@ -1,0 +1,72 @@
+"""Lets waiting requests into a step, while there are rows, slots and budget for them."""
+
+from .kv_cache import KVCache
+from .leases import Leases
+from .request import Request
+from .roster import Roster
+from .step_builder import StepBuilder
+
+HEADROOM = 8  # decode steps that the running requests keep room for when another is admitted
+
+
+class Admission:
+    """Decides whether the next waiting request fits. `WaitingQueue` decides which is next.
+
+    A request needs room for its prompt, not for max_tokens: if the pool runs out later, someone
+    is preempted.
+    """
+
+    def __init__(self, roster: Roster, cache: KVCache, leases: Leases) -> None:
+        self._roster = roster
+        self._cache = cache
+        self._leases = leases
+        # Totals since the start.
+        self.prompt_tokens = 0
+        self.cached_tokens = 0
+
+    def admit_waiting(self, step: StepBuilder) -> None:
+        """Spend what is left of the step's budget on waiting requests.
+
+        Budget is left only once every earlier prompt is planned, and so in the tree. That is why
+        requests that arrive together compute their common prefix once.
+        """
+        roster = self._roster
+        if roster.blocked or not (step.budget and roster.free_rows and roster.waiting):
+            return
+        for request in roster.waiting.candidates():
+            self._cache.attach(request)
+            if not self._find_room(request):
+                self._cache.release(request)
+                roster.blocked = True
+                return
+            roster.start(request)
+            if request.report.cached_tokens is None:  # A preempted request is not counted again.
+                self._count_prompt(request)
+            step.add_admitted(request)
+            if not step.budget or not roster.free_rows:
+                return
+
+    def _find_room(self, request: Request) -> bool:
+        """Whether the rest of an attached request's prompt fits, breaking leases if it must.
+
+        It waits for running requests sooner than break a lease, unless even their slots would
+        not do.
+        """
+        needed = request.gap() + HEADROOM * len(self._roster.running)
+        while needed > self._cache.available:
+            if not self._leases.deadlines or self._fits_beside_leases(request):
+                return False
+            self._leases.drop_oldest()
+        return True
+
+    def _fits_beside_leases(self, request: Request) -> bool:
+        """Whether the request would fit if only the leases held slots."""
+        unleased_prefix = sum(len(node.slots) for node in request.kv.node.path() if not node.leases)
+        return unleased_prefix + request.gap() <= self._cache.size - self._leases.tokens
+
+    def _count_prompt(self, request: Request) -> None:
+        prompt_length = request.tokens.prompt_length
+        cached_tokens = min(len(request.kv.slots), prompt_length)
+        request.report.cached_tokens = cached_tokens
+        self.prompt_tokens += prompt_length
+        self.cached_tokens += cached_tokens

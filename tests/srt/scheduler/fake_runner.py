@@ -1,0 +1,149 @@
+"""A fake model for the scheduler's tests. Its next token is a hash of the KV slots that it reads."""
+
+from driver import Driver
+from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.common.messages import Limits
+from radixlm_srt.common.outputs import Logprob
+from radixlm_srt.grammar.compiler import Compiler
+from radixlm_srt.scheduler.loop import StepLoop
+from radixlm_srt.scheduler.step import NOT_FINITE_TOKEN, StepResult
+
+VOCAB = 5  # Small, so that prompts and outputs often coincide.
+BAD_TOKEN = 99  # Its logits are not finite.
+MOSTLY_LOOPS = 2  # a seed with which drafts are right for a while
+ONLY_LOOPS = 3  # a seed with which they are always right
+
+
+def next_token(context, seed):
+    drawn = hash((*context, seed))
+    loops = seed == ONLY_LOOPS or (seed == MOSTLY_LOOPS and drawn % 7 != 0)
+    return len(context) % 3 if loops else drawn % VOCAB
+
+
+def prefix_hashes(tokens, salt):
+    """What the slots of these tokens should hold."""
+    return [hash((salt, *tokens[: i + 1])) for i in range(len(tokens))]
+
+
+def prompt_of(job):
+    return list(memoryview(job.prompt).cast("i"))
+
+
+def expected(job):
+    """The job's output, worked out without a scheduler."""
+    tokens = prompt_of(job)
+    for _ in range(job.max_tokens):
+        tokens.append(next_token(prefix_hashes(tokens, job.cache_salt), job.seed))
+        if tokens[-1] in job.stop_ids:
+            break
+    return tokens[job.prompt_length :]
+
+
+class FakeRunner:
+    """Stores in each slot a hash of its whole prefix.
+
+    As on a GPU, work is only queued until someone waits for it.
+    """
+
+    def __init__(self):
+        self.steps = []
+        self._queue = []
+        self._kv = {}  # by slot
+        # By row.
+        self._tokens = {}
+        self._slots = {}
+        self._last_drafted = {}
+
+    @property
+    def computed(self):
+        return sum(span.end - span.start for step in self.steps for span in step.spans)
+
+    def poison(self, slots):
+        for slot in slots:
+            self._kv.pop(slot, None)
+
+    def forward(self, step):
+        self.steps.append(step)
+        self._queue.append(lambda: self._write(step))
+
+    def sample(self, step, forward, masks):
+        result = StepResult({}, {}, {}, {})
+        self._queue.append(lambda: self._read(step, result))
+        return result, self._queue[-1]
+
+    def is_idle(self):
+        return not self._queue
+
+    def wait(self, sampled):
+        result, last_work = sampled
+        while last_work in self._queue:
+            work = self._queue.pop(0)
+            work()
+        return result
+
+    def _write(self, step):
+        for new in step.new_rows:
+            self._tokens[new.row] = list(new.tokens)
+            self._slots[new.row] = list(new.cached_slots)
+        for span in step.spans:
+            self._write_span(span)
+
+    def _write_span(self, span):
+        tokens = self._tokens[span.row]
+        slots = self._slots[span.row]
+        # A span goes on from the last one's end, less the guesses that were wrong.
+        assert 0 <= len(slots) - span.start <= self._last_drafted.get(span.row, 0)
+        self._last_drafted[span.row] = span.drafted
+        slots[span.start :] = span.slots
+        if span.forced:
+            tokens[span.forced.start :] = span.forced.tokens
+        for position, slot in enumerate(span.slots, span.start):
+            assert slot not in self._kv, "a live slot was overwritten"
+            self._kv[slot] = hash((span.job.cache_salt, *tokens[:position], tokens[position]))
+
+    def _read(self, step, result):
+        self._check_groups(step)
+        for span in step.spans:
+            tokens = self._tokens[span.row]
+            context = self._context(span.row)
+            if span.scored:
+                scores = [Logprob(tokens[at + 1], context[at], []) for at in span.scored]
+                result.scores[span.job.id] = scores
+            if span.samples:
+                first, *after_draft = self._draw(span, context)
+                result.tokens[span.job.id] = first
+                result.after_drafts[span.job.id] = [(token, None) for token in after_draft]
+
+    def _check_groups(self, step):
+        """The rows of a group that are in the step read the same KV, as far as the group goes."""
+        rows_in_step = {span.row for span in step.spans}
+        for group in step.groups:
+            rows = rows_in_step.intersection(group.rows)
+            prefixes = {tuple(self._context(row)[: group.end]) for row in rows}
+            assert len(prefixes) <= 1
+            assert all(len(prefix) == group.end for prefix in prefixes)
+
+    def _context(self, row):
+        return [self._kv[slot] for slot in self._slots[row]]
+
+    def _draw(self, span, context):
+        """The draw at each drafted position and at the span's end. Each is written to the row."""
+        tokens = self._tokens[span.row]
+        draws = []
+        for end in range(span.end - span.drafted, span.end + 1):
+            token = next_token(context[:end], span.job.seed)
+            tokens[end : end + 1] = [token]
+            draws.append(NOT_FINITE_TOKEN if BAD_TOKEN in tokens[:end] else token)
+        return draws
+
+
+def fake(kv_tokens=256, rows=8, step_tokens=64, **options):
+    """A driver over a `FakeRunner`. The options are the engine's."""
+    runner = FakeRunner()
+    limits = Limits(
+        kv_tokens, context_length=kv_tokens, max_running=rows, step_tokens=step_tokens, vocab=64
+    )
+    loop = StepLoop(runner, limits, EngineConfig(model="", **options), Compiler("none"))
+    driver = Driver(loop, runner.poison)
+    driver.runner = runner
+    return driver
