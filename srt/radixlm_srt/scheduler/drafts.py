@@ -10,9 +10,8 @@ from .step import Step
 from .step_builder import StepBuilder
 
 MOST_REQUESTS = 16  # A larger batch keeps the device busy without drafts.
-SEARCH_EVERY = (
-    8  # steps, while nothing is drafted. A small model's step would feel a search in each.
-)
+# The steps between searches, while nothing is drafted. A small model would feel one in each step.
+SEARCH_EVERY = 8
 
 
 class DraftPolicy:

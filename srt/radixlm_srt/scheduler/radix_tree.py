@@ -132,9 +132,9 @@ class RadixTree:
         """
         parent = node.parent
         assert parent is not None
-        upper = Node(
-            parent, node.key, node.tokens[:length], node.slots[:length], parent.end + length
-        )
+        tokens = node.tokens[:length]
+        slots = node.slots[:length]
+        upper = Node(parent, node.key, tokens, slots, end=parent.end + length)
         upper.locks = node.locks
         upper.leases = node.leases
         upper.readers = set(node.readers)

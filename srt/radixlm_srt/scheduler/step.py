@@ -47,9 +47,8 @@ class Group(NamedTuple):
     """Rows with the same first ``end`` tokens. Each has their KV, or writes it in this step."""
 
     end: int
-    parent: (
-        int  # the index of the smallest group that holds this one, or NO_PARENT. It comes first.
-    )
+    # The index of the smallest group that holds this one, or NO_PARENT. A parent comes first.
+    parent: int
     rows: tuple[int, ...]  # Some may have no span in the step.
 
 

@@ -16,9 +16,8 @@ class StepBuilder:
 
     def __init__(self, budget: int, cache: KVCache, sharing: Sharing) -> None:
         self.budget = budget  # the tokens that the step may still compute
-        self.starved = (
-            False  # a running request got less than the budget allowed, for lack of slots
-        )
+        # Whether a running request got less than the budget allowed, for lack of slots.
+        self.starved = False
         self._whole_budget = budget
         self._cache = cache
         self._sharing = sharing

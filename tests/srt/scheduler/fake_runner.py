@@ -1,4 +1,4 @@
-"""A fake model for the scheduler's tests. Its next token is a hash of the KV slots that it reads."""
+"""A fake model for the scheduler's tests, whose next token is a hash of the slots it reads."""
 
 from driver import Driver
 from radixlm_srt.common.config import EngineConfig

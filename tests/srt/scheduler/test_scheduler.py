@@ -184,9 +184,8 @@ def test_a_request_completes_or_is_refused_and_blocks_nobody():
     driver = fake(256)
     for count in range(240, 261):
         big, small = driver.run(job(0, [3] * 10, count), job(1, [4], 2))
-        assert (big.finish, len(big.tokens)) == (
-            ("length", count) if count <= 246 else ("error", 0)
-        )
+        wanted = ("length", count) if count <= 246 else ("error", 0)
+        assert (big.finish, len(big.tokens)) == wanted
         assert len(small.tokens) == 2
 
 
