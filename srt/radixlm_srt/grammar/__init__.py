@@ -1,1 +1,5 @@
-"""Constrained generation on llguidance. Host data only: both processes use it."""
+"""Constrained generation on llguidance. Host data only, since both processes use it.
+
+The frontend writes a request's grammar and checks that it compiles: start at constraints.py.
+The core compiles it again and follows it token by token: start at state.py.
+"""

@@ -1,4 +1,4 @@
-"""The caller's side: from a request's fields to a grammar that is known to compile."""
+"""The frontend's side: turns a request's fields into a grammar that is known to compile."""
 
 import hashlib
 import json
@@ -13,70 +13,126 @@ from ..text.chat_template import ChatTemplate
 from ..text.reasoning import CLOSE, ReasoningSplitter, starts_thinking
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import Tools
-from .compiler import COMPILE_SECONDS, MAX_GRAMMAR_BYTES, Compiler, GrammarError
-from .parts import make_part
+from .compiler import COMPILE_SECONDS, MAX_GRAMMAR_BYTES, Compiled, Compiler, GrammarError
 from .python_types import Parser, from_type
 from .reply import Thought, reply_grammar
+from .subgrammars import Subgrammar, make_subgrammar
+
+QUEUE_POLL_SECONDS = 0.05
 
 
 class Constraint(NamedTuple):
-    key: str
-    grammar: str
-    parse: Parser | None
-    shortest: int | None  # tokens, under close_within_budget
+    """The grammar of a request's whole reply, and how to read a value from that reply."""
+
+    key: str  # a hash of the grammar
+    grammar: str  # in llguidance's JSON
+    parse: Parser | None  # None if only tool calls are constrained
+    shortest: int | None  # the tokens that the shortest reply takes, under close_within_budget
 
 
 class Constraints:
+    """Builds the constraints of one model's requests."""
+
     def __init__(self, compiler: Compiler, tokenizer: Tokenizer, template: ChatTemplate) -> None:
-        self._compiler, self._tokenizer = compiler, tokenizer
+        self._compiler = compiler
+        self._tokenizer = tokenizer
         self.thinks = CLOSE in template.source or tokenizer.backend.token_to_id(CLOSE) is not None
         self._reply_opening = template.reply_opening().strip() if self.thinks else ""
 
     def thought(self, prompt: Sequence[int]) -> Thought:
-        """A model may begin a thought only where its template has just opened a reply."""
-        text = self._tokenizer.decode(prompt).rstrip() if self.thinks else ""
-        _, found, reply = text.rpartition(self._reply_opening) if self._reply_opening else ("", "", "")
-        if starts_thinking(text, reply if found else ""):
+        """Whether a thought is open at the end of the prompt, or may begin there.
+
+        A model may begin a thought only where its template has just opened a reply.
+        """
+        if not self.thinks:
+            return "none"
+        text = self._tokenizer.decode(prompt).rstrip()
+        opening = self._reply_opening
+        begun_reply = ""
+        if opening and opening in text:
+            _, _, begun_reply = text.rpartition(opening)
+
+        if starts_thinking(text, begun_reply):
             return "begun"
-        opened = self._reply_opening and text.endswith(self._reply_opening) and not text.endswith(CLOSE)
-        return "optional" if opened else "none"
+        if opening and text.endswith(opening) and not text.endswith(CLOSE):
+            return "optional"
+        return "none"
 
-    def build(self, params: SamplingParams, tools: Tools | None, thought: Thought, lead: str = "") -> Constraint:
-        """``lead`` is text that must come first: the end of a prompt that is being healed."""
-        named = params._constraint or "tools"
-        for name in ("min_tokens", "ignore_eos"):
-            if getattr(params, name):
-                raise RequestError(
-                    f"{name} cannot be used with {named}: the grammar decides where the output ends", name
-                )
-        parse: Parser | None = None
+    def build(
+        self, params: SamplingParams, tools: Tools | None, thought: Thought, lead: str = ""
+    ) -> Constraint:
+        """Write a request's grammar and wait until it has compiled, or raise RequestError.
+
+        ``lead`` is text that must come first: the end of a prompt that is being healed.
+        """
+        field = params._constraint or "tools"  # the one that errors name
+        _refuse_length_controls(params, field)
+
         body = None
+        parse = None
         if params._constraint:
-            field, value, parse = named, getattr(params, named), json.loads if named == "json_schema" else str
-            if field == "output_type":
-                field, value, parse = from_type(value)
-            own_spaces = getattr(params.output_type, "whitespace_pattern", None)  # outlines' JsonSchema has one
-            body = make_part(field, value, own_spaces if isinstance(own_spaces, str) else params.whitespace_pattern)
+            body, parse = _read_constraint(params, field)
             if thought != "none":
-                parse = partial(_after_thought, parse, thought == "begun")
-        grammar = reply_grammar(lead, body, tools, thought, params.whitespace_pattern, self._tokenizer)
-        if len(grammar) > MAX_GRAMMAR_BYTES:
-            raise RequestError(f"{named} is over the limit of {MAX_GRAMMAR_BYTES // 2**20} MiB", named)
-        future = self._compiler.compile(grammar, params.close_within_budget)
-        while not future.running() and not future.done():  # Time in the queue is not this grammar's fault.
-            wait([future], 0.05)
-        try:
-            shortest = future.result(COMPILE_SECONDS).shortest
-        except GrammarError as error:
-            raise RequestError(f"{named} cannot be enforced: {error}", named) from None
-        except TimeoutError:
-            raise RequestError(f"{named} did not compile within {COMPILE_SECONDS} s. Simplify it.", named) from None
+                parse = partial(_parse_after_thought, parse, thought)
+        grammar = reply_grammar(
+            lead, body, tools, thought, params.whitespace_pattern, self._tokenizer
+        )
+
+        shortest = self._compile(grammar, params.close_within_budget, field).shortest
         if params.close_within_budget and shortest is None:
-            message = f"close_within_budget cannot be promised: no way to finish this {named} was found"
-            raise RequestError(message, "close_within_budget")
-        key = hashlib.sha256(grammar.encode()).hexdigest()
-        return Constraint(key, grammar, parse, None if shortest is None else len(shortest))
+            raise RequestError(
+                f"close_within_budget cannot be promised: no way to finish this {field} was found",
+                "close_within_budget",
+            )
+        return Constraint(
+            key=hashlib.sha256(grammar.encode()).hexdigest(),
+            grammar=grammar,
+            parse=parse,
+            shortest=None if shortest is None else len(shortest),
+        )
+
+    def _compile(self, grammar: str, closable: bool, field: str) -> Compiled:
+        """Compile within the limits on size and time, or refuse the request by its field."""
+        if len(grammar) > MAX_GRAMMAR_BYTES:
+            mebibytes = MAX_GRAMMAR_BYTES // 2**20
+            raise RequestError(f"{field} is over the limit of {mebibytes} MiB", field)
+
+        future = self._compiler.compile(grammar, closable)
+        # The clock starts when the work does: time in the queue is not this grammar's fault.
+        while not future.running() and not future.done():
+            wait([future], timeout=QUEUE_POLL_SECONDS)
+        try:
+            return future.result(timeout=COMPILE_SECONDS)
+        except GrammarError as error:
+            raise RequestError(f"{field} cannot be enforced: {error}", field) from None
+        except TimeoutError:
+            message = f"{field} did not compile within {COMPILE_SECONDS} s. Simplify it."
+            raise RequestError(message, field) from None
 
 
-def _after_thought(parse: Parser, begun: bool, text: str) -> Any:
-    return parse(ReasoningSplitter(begun).push(text, final=True)[1])
+def _refuse_length_controls(params: SamplingParams, field: str) -> None:
+    for name in ("min_tokens", "ignore_eos"):
+        if getattr(params, name):
+            raise RequestError(
+                f"{name} cannot be used with {field}: the grammar decides where the output ends",
+                name,
+            )
+
+
+def _read_constraint(params: SamplingParams, field: str) -> tuple[Subgrammar, Parser]:
+    """The grammar that a field asks for, and the parser for text that matches it."""
+    value = getattr(params, field)
+    parse: Parser = json.loads if field == "json_schema" else str
+    if field == "output_type":
+        field, value, parse = from_type(value)
+
+    # A JsonSchema from outlines may bring a pattern of its own.
+    whitespace_pattern = getattr(params.output_type, "whitespace_pattern", None)
+    if not isinstance(whitespace_pattern, str):
+        whitespace_pattern = params.whitespace_pattern
+    return make_subgrammar(field, value, whitespace_pattern), parse
+
+
+def _parse_after_thought(parse: Parser, thought: Thought, text: str) -> Any:
+    _, content = ReasoningSplitter(thinking=thought == "begun").push(text, final=True)
+    return parse(content)

@@ -1,8 +1,9 @@
 """Finds a short way to finish a grammar from where a matcher stands.
 
-The matcher is a black box over single bytes, so this serves schemas, regexes, Lark grammars and tool
-calls alike. A first walk closes whatever can be closed. Then each of its choices is tried another way,
-for as long as the effort allows, and every shorter result is kept.
+The matcher is a black box over letters (single bytes and control tokens), so one search serves
+schemas, regexes, Lark grammars and tool calls. A first walk closes whatever can be closed. Then
+each of its choices is tried another way, for as long as the effort allows, and every shorter
+result is kept.
 """
 
 import random
@@ -15,108 +16,187 @@ from llguidance import LLMatcher
 
 from .vocabulary import BYTES
 
+Move = Sequence[int]  # letters that are written together: a single one, or a whole hint
+
+QUOTE = b'"'
 CLOSERS = b'"}])'
-# What opens something new comes last, since it is what can go on for ever.
-PLAIN = b"a0n,: " + (string.ascii_lowercase + string.digits + string.ascii_uppercase).encode()
-PLAIN += b".-_@/!#$%&'*+;<=>?^`|~\n\t([{"
-RANKS = {letter: rank for rank, letter in enumerate(dict.fromkeys(CLOSERS + PLAIN))}
-FILLERS = b"a0A@.:/-_ \n"
-WIDE = 80  # more options than this are free text
-RANDOM_WALKS = 8
+# The plain letters, best first. What opens something new is last, since it can go on for ever.
+PREFERENCE = (
+    CLOSERS
+    + b"a0n,: "
+    + (string.ascii_lowercase + string.digits + string.ascii_uppercase).encode()
+    + b".-_@/!#$%&'*+;<=>?^`|~\n\t"
+    + b"([{"
+)
+RANKS = {letter: rank for rank, letter in enumerate(dict.fromkeys(PREFERENCE))}
+FILLERS = b"a0A@.:/-_ \n"  # the letters worth trying in free text
+FREE_TEXT_OPTIONS = 80  # Where there are more options than this, the grammar is in free text.
+RANDOM_WALKS = 8  # tried if the first walk fails
 ALTERNATIVES = 12  # tried at one choice
-
-
-@lru_cache(1024)
-def _options(mask: bytes, eos: int) -> tuple[int, ...]:
-    """Best first. Escapes, and bytes that are not plain ASCII, count only where there is nothing else."""
-    allowed = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
-    controls = [letter for letter in allowed if letter >= BYTES and letter != eos]
-    plain = sorted((letter for letter in allowed if letter in RANKS), key=RANKS.__getitem__)
-    return tuple(controls + plain or [letter for letter in reversed(allowed) if letter != eos])
+CACHED_MASKS = 1024
 
 
 def completes(matcher: LLMatcher, tokens: list[int]) -> bool:
+    """Whether the tokens would finish the grammar. The matcher stays where it is."""
     trial = matcher.deep_copy()
     return trial.try_consume_tokens(tokens) == len(tokens) and trial.is_accepting()
 
 
-class EndingSearch:
-    def __init__(self, matcher: LLMatcher, eos: int, hints: Sequence[bytes], effort: int) -> None:
-        """``effort`` counts the masks that may be computed, so a search's result never depends on the clock."""
-        self._start, self._eos, self._hints, self._effort = matcher, eos, hints, effort
+class Trail:
+    """The masks that a walk has met since it last closed something. One met twice is a loop."""
 
-    def any(self, longest: int) -> list[int] | None:
-        for seed in range(RANDOM_WALKS + 1):
-            found = self._walk(self._start.deep_copy(), longest, random.Random(seed) if seed else None)
-            if found is not None:
-                return found
+    def __init__(self) -> None:
+        self.seen: set[bytes] = set()
+        self.stale: set[bytes] = set()  # those of them from which no move leads anywhere new
+
+    def clear(self) -> None:
+        self.seen.clear()
+        self.stale.clear()
+
+
+class EndingSearch:
+    """A search from one position, with one allowance of effort for `find` and `shorten`."""
+
+    def __init__(self, matcher: LLMatcher, eos: int, hints: Sequence[bytes], effort: int) -> None:
+        """``effort`` counts the masks that may be computed, so no result depends on the clock."""
+        self._start = matcher
+        self._eos = eos
+        self._hints = hints
+        self._effort = effort
+
+    def find(self, longest: int) -> list[int] | None:
+        """Any ending of at most ``longest`` letters, or None if none was found."""
+        for attempt in range(RANDOM_WALKS + 1):
+            rng = random.Random(attempt) if attempt else None
+            ending = self._walk(self._start.deep_copy(), longest, rng)
+            if ending is not None:
+                return ending
         return None
 
     def shorten(self, ending: list[int]) -> list[int]:
-        matcher, at = self._start.deep_copy(), 0
+        """Go along an ending, and at each letter look for a shorter way to finish from there."""
+        matcher = self._start.deep_copy()
+        at = 0
         while at < len(ending) and self._effort > 0:
-            for move in self._alternatives(matcher, ending[at]):
-                other = matcher.deep_copy()
-                other.consume_tokens(list(move))
-                if (rest := self._walk(other, len(ending) - at - len(move) - 1, None)) is not None:
+            for move in self._alternatives(matcher, taken=ending[at]):
+                trial = matcher.deep_copy()
+                trial.consume_tokens(list(move))
+                length_to_beat = len(ending) - at - len(move)
+                rest = self._walk(trial, longest=length_to_beat - 1, rng=None)
+                if rest is not None:
                     ending = [*ending[:at], *move, *rest]
             matcher.consume_token(ending[at])
             at += 1
         return ending
 
-    def _alternatives(self, matcher: LLMatcher, taken: int) -> list[Sequence[int]]:
+    def _alternatives(self, matcher: LLMatcher, taken: int) -> list[Move]:
+        """The moves worth trying in place of the letter ``taken``."""
         options = _options(self._mask(matcher), self._eos)
-        moves: list[Sequence[int]] = list(zip(options))
-        if len(moves) > ALTERNATIVES:  # Of letters that lead to the same choices, the first stands for all.
-            kinds: dict[bytes, Sequence[int]] = {}
-            for move, after in self._peek(matcher, moves):
-                kinds.setdefault(after, move)
-            moves = list(kinds.values())
-        hints = [hint for hint in self._hints if len(options) > 1 and hint[0] in options]
-        return [move for move in moves if move[0] != taken][:ALTERNATIVES] + [h for h, _ in self._peek(matcher, hints)]
+        moves = _as_moves(options)
+        if len(moves) > ALTERNATIVES:
+            moves = self._one_of_each_kind(matcher, moves)
+        alternatives = [move for move in moves if move[0] != taken][:ALTERNATIVES]
+        if len(options) > 1:
+            hints = [hint for hint in self._hints if hint[0] in options]
+            alternatives += [hint for hint, _ in self._peek(matcher, hints)]
+        return alternatives
 
-    def _walk(self, matcher: LLMatcher, longest: int, rng: random.Random | None) -> list[int] | None:
+    def _one_of_each_kind(self, matcher: LLMatcher, moves: list[Move]) -> list[Move]:
+        """Of the moves that lead to the same mask, keep the first to stand for all."""
+        first_to: dict[bytes, Move] = {}
+        for move, next_mask in self._peek(matcher, moves):
+            first_to.setdefault(next_mask, move)
+        return list(first_to.values())
+
+    def _walk(
+        self, matcher: LLMatcher, longest: int, rng: random.Random | None
+    ) -> list[int] | None:
+        """Move the matcher on until it accepts, never going back. Returns the letters written."""
         letters: list[int] = []
-        seen: set[bytes] = set()  # masks met since the last closer
-        stale: set[bytes] = set()  # those of them from which no letter leads anywhere new
+        trail = Trail()
         while len(letters) <= longest and self._effort > 0 and not matcher.is_error():
             if matcher.is_accepting():
                 return letters
-            if forced := matcher.compute_ff_tokens():
-                matcher.consume_tokens(forced)
-                letters += forced
-                if not set(CLOSERS).isdisjoint(forced):
-                    seen, stale = set(), set()
-                continue
-            if not (options := _options(mask := self._mask(matcher), self._eos)):
+            move = matcher.compute_ff_tokens()  # what the grammar forces, if anything
+            if not move:
+                move = list(self._choose(matcher, trail, rng))
+            elif not set(CLOSERS).isdisjoint(move):
+                trail.clear()
+            if not move:
                 return None
-            if len(options) > WIDE and options[0] < BYTES:
-                # In free text a bracket closes nothing, and a quote only if it leads somewhere else.
-                closes = any(after != mask for _, after in self._peek(matcher, [b'"']))
-                options = tuple(letter for letter in (b'"' if closes else FILLERS) if letter in options) or options
-            move: Sequence[int] = options[:1]
-            if move[0] >= BYTES or move[0] in CLOSERS:
-                seen, stale = set(), set()
-            elif rng and (mask not in seen or mask in stale):
-                seen.add(mask)
-                move = [rng.choice(options)]
-            elif mask in seen and mask not in stale:  # A loop, as in [a-z]+@: look for the way out.
-                moves = [*zip(options), *self._hints]
-                way_out = next((move for move, after in self._peek(matcher, moves) if after not in seen), None)
-                move, stale = (move, stale | {mask}) if way_out is None else (way_out, stale)
-            else:
-                seen.add(mask)
-            matcher.consume_tokens(list(move))
+            matcher.consume_tokens(move)
             letters += move
         return None
 
-    def _peek(self, matcher: LLMatcher, moves: Iterable[Sequence[int]]) -> Iterator[tuple[Sequence[int], bytes]]:
-        """The mask after each move that is allowed."""
+    def _choose(self, matcher: LLMatcher, trail: Trail, rng: random.Random | None) -> Move:
+        """The next move where the grammar leaves a choice. It is empty at a dead end."""
+        mask = self._mask(matcher)
+        options = _options(mask, self._eos)
+        if not options:
+            return ()
+        if len(options) > FREE_TEXT_OPTIONS and options[0] < BYTES:
+            options = self._free_text_options(matcher, mask, options)
+        best = options[0]
+
+        if best >= BYTES or best in CLOSERS:  # A control token counts as closing something too.
+            trail.clear()
+            return (best,)
+        if mask in trail.seen and mask not in trail.stale:
+            way_out = self._way_out_of_loop(matcher, options, trail)
+            if way_out is not None:
+                return way_out
+            trail.stale.add(mask)
+            return (best,)
+        trail.seen.add(mask)
+        return (best if rng is None else rng.choice(options),)
+
+    def _free_text_options(
+        self, matcher: LLMatcher, mask: bytes, options: tuple[int, ...]
+    ) -> tuple[int, ...]:
+        """Narrow the options in free text to the quote that ends it, or else to a few fillers.
+
+        A bracket closes nothing there, and a quote only if it leads somewhere else.
+        """
+        quote_closes = any(next_mask != mask for _, next_mask in self._peek(matcher, [QUOTE]))
+        wanted = QUOTE if quote_closes else FILLERS
+        narrowed = tuple(letter for letter in wanted if letter in options)
+        return narrowed or options
+
+    def _way_out_of_loop(
+        self, matcher: LLMatcher, options: tuple[int, ...], trail: Trail
+    ) -> Move | None:
+        """The first move that leads to a new mask, as the @ does in ``[a-z]+@``."""
+        for move, next_mask in self._peek(matcher, [*_as_moves(options), *self._hints]):
+            if next_mask not in trail.seen:
+                return move
+        return None
+
+    def _peek(self, matcher: LLMatcher, moves: Iterable[Move]) -> Iterator[tuple[Move, bytes]]:
+        """Each move that is allowed, with the mask after it. Effort is spent only as it is read."""
         for move in moves:
-            other = matcher.deep_copy()
-            if other.try_consume_tokens(list(move)) == len(move):
-                yield move, self._mask(other)
+            trial = matcher.deep_copy()
+            if trial.try_consume_tokens(list(move)) == len(move):
+                yield move, self._mask(trial)
 
     def _mask(self, matcher: LLMatcher) -> bytes:
         self._effort -= 1
         return matcher.compute_bitmask()
+
+
+@lru_cache(CACHED_MASKS)
+def _options(mask: bytes, eos: int) -> tuple[int, ...]:
+    """The letters worth trying among those that a mask allows, best first.
+
+    Escapes, and bytes that are not plain ASCII, count only where there is nothing else.
+    """
+    bits = np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")
+    allowed = [letter for letter in np.flatnonzero(bits).tolist() if letter != eos]
+    controls = [letter for letter in allowed if letter >= BYTES]
+    plain = sorted((letter for letter in allowed if letter in RANKS), key=RANKS.__getitem__)
+    if controls or plain:
+        return (*controls, *plain)
+    return tuple(reversed(allowed))
+
+
+def _as_moves(letters: Iterable[int]) -> list[Move]:
+    return [(letter,) for letter in letters]

@@ -4,50 +4,75 @@ import enum
 import json
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, Literal, NamedTuple, get_args, get_origin
 
 from ..common.errors import RequestError
 
 Parser = Callable[[str], Any]
 
 
-def from_type(kind: Any) -> tuple[str, Any, Parser]:
-    """The name of the SamplingParams field that says the same, its value, and the parser."""
-    if type(kind).__module__.startswith("outlines."):
-        return _from_term(kind)
-    members = list(kind) if isinstance(kind, enum.EnumType) else get_args(kind) if get_origin(kind) is Literal else []
-    words = {member.value if isinstance(member, enum.Enum) else member: member for member in members}
-    if words and all(isinstance(word, str) for word in words):
-        return "choices", list(words), partial(_choose, words)
+class TypeConstraint(NamedTuple):
+    """A type, said as one of SamplingParams' other constraints."""
 
+    field: str  # json_schema, regex, choices or grammar
+    value: Any
+    parse: Parser  # from the finished text to a value of the type
+
+
+def from_type(kind: Any) -> TypeConstraint:
+    """The constraint for a term of outlines, a set of words, or any type that Pydantic knows."""
+    if type(kind).__module__.startswith("outlines."):
+        return _from_outlines(kind)
+    members = _members_by_value(kind)
+    if members and all(isinstance(value, str) for value in members):
+        return TypeConstraint("choices", list(members), partial(_choose, members))
+    return _from_pydantic(kind)
+
+
+def _members_by_value(kind: Any) -> dict[Any, Any]:
+    """The members of an Enum or a Literal. Other types have none."""
+    if isinstance(kind, enum.EnumType):
+        members: list[Any] = list(kind)
+    elif get_origin(kind) is Literal:
+        members = list(get_args(kind))
+    else:
+        return {}
+    return {member.value if isinstance(member, enum.Enum) else member: member for member in members}
+
+
+def _choose(members: dict[str, Any], text: str) -> Any:
+    if text not in members:
+        raise ValueError(f"{text!r} is not one of the choices")
+    return members[text]
+
+
+def _from_pydantic(kind: Any) -> TypeConstraint:
     from pydantic import TypeAdapter
 
     try:
         adapter = TypeAdapter(kind)
         schema = adapter.json_schema()
     except Exception as error:  # Pydantic raises several unrelated kinds.
-        raise RequestError(f"output_type {kind!r:.100} has no JSON schema: {error}", "output_type") from error
-    # Pydantic would drop other keys, so the model should not spend tokens on them.
-    for each in (schema, *schema.get("$defs", {}).values()):
-        if "properties" in each:
-            each.setdefault("additionalProperties", False)
-    return "json_schema", schema, adapter.validate_json
+        raise RequestError(
+            f"output_type {kind!r:.100} has no JSON schema: {error}", "output_type"
+        ) from error
+
+    # Forbid other keys. Pydantic would drop them, so the model should not spend tokens on them.
+    definitions = schema.get("$defs", {})
+    for subschema in (schema, *definitions.values()):
+        if "properties" in subschema:
+            subschema.setdefault("additionalProperties", False)
+    return TypeConstraint("json_schema", schema, adapter.validate_json)
 
 
-def _choose(words: dict[str, Any], text: str) -> Any:
-    if text not in words:
-        raise ValueError(f"{text!r} is not one of the choices")
-    return words[text]
-
-
-def _from_term(term: Any) -> tuple[str, Any, Parser]:
+def _from_outlines(term: Any) -> TypeConstraint:
     from outlines.types import dsl
 
     if isinstance(term, dsl.JsonSchema):
-        return "json_schema", term.schema, json.loads
+        return TypeConstraint("json_schema", term.schema, parse=json.loads)
     if isinstance(term, dsl.CFG):
-        return "grammar", term.definition, str
+        return TypeConstraint("grammar", term.definition, parse=str)
     try:
-        return "regex", dsl.to_regex(term), str
+        return TypeConstraint("regex", dsl.to_regex(term), parse=str)
     except TypeError as error:
         raise RequestError(f"output_type cannot be made a regex: {error}", "output_type") from error

@@ -1,4 +1,8 @@
-"""A model's tokens, as llguidance must see them."""
+"""A model's tokens, as llguidance must see them.
+
+Control tokens are renamed: llguidance would otherwise turn forced text that spells one into the
+token itself.
+"""
 
 import json
 from collections.abc import Iterable
@@ -8,78 +12,126 @@ from llguidance import LLTokenizer
 
 from ..text.tokenizer import Tokenizer, byte_level_alphabet
 
-BYTES = 256
+TokenizerFile = dict[str, Any]  # the contents of a tokenizer.json
+
+BYTES = 256  # Letters below this are bytes, and the rest are control tokens.
 
 
 def token_name(token_id: int) -> str:
-    """How a Lark grammar refers to a control token. No text can be expected to hold this by chance."""
+    """How a Lark grammar refers to a control token. No text is likely to hold this by chance."""
     return f"<|radixlm-control-token-7f3a9c-{token_id}|>"
 
 
 class Vocabulary:
-    """``tokens`` are the model's. ``letters`` are the 256 bytes and then the control tokens, for cheap searches.
+    """Two tokenizers for llguidance, and the translation between them.
 
-    Control tokens are renamed: llguidance would otherwise turn forced text that spells one into the token.
+    ``tokens`` has the model's own tokens. ``letters`` has only the 256 bytes and then the control
+    tokens, so its masks are cheap enough for the search for an ending.
     """
 
     def __init__(self, tokenizer: Tokenizer, size: int, eos_ids: Iterable[int]) -> None:
-        self.eos_ids, self._token_bytes = sorted(eos_ids), tokenizer.token_bytes
+        self.eos_ids = sorted(eos_ids)
         if not self.eos_ids:
             raise ValueError("the model has no end-of-sequence token")
+        self._token_bytes = tokenizer.token_bytes
         self._controls = sorted(tokenizer.control_ids | set(self.eos_ids))
         self._letter_of = {token: BYTES + i for i, token in enumerate(self._controls)}
-        model_file = _renamed(json.loads(tokenizer.backend.to_str()), self._controls)
-        self.tokens = LLTokenizer(json.dumps(model_file), n_vocab=size, eos_token=self.eos_ids)
-        self.letters = LLTokenizer(json.dumps(self._letter_file()), eos_token=self._letter_of[self.eos_ids[0]])
+
+        token_file = json.dumps(_token_file(tokenizer, set(self._controls)))
+        self.tokens = LLTokenizer(token_file, n_vocab=size, eos_token=self.eos_ids)
+        letter_file = json.dumps(_letter_file(self._letter_of))
+        self.letters = LLTokenizer(letter_file, eos_token=self._letter_of[self.eos_ids[0]])
         self.eos_letter = self.letters.eos_token
 
-    def _letter_file(self) -> dict[str, Any]:
-        vocab = {char: data[0] for char, data in byte_level_alphabet().items()}
-        vocab |= {token_name(token): letter for token, letter in self._letter_of.items()}
-        byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False, "use_regex": False}
-        return {
-            "added_tokens": [_control(letter, token_name(token)) for token, letter in self._letter_of.items()],
-            "pre_tokenizer": byte_level,
-            "decoder": byte_level,
-            "model": {"type": "BPE", "vocab": vocab, "merges": []},
-        }
-
     def spell(self, token: int) -> list[int]:
-        return [self._letter_of[token]] if token in self._letter_of else list(self._token_bytes(token))
+        """The letters of a token."""
+        if token in self._letter_of:
+            return [self._letter_of[token]]
+        return list(self._token_bytes(token))
+
+    def spell_all(self, tokens: Iterable[int]) -> list[int]:
+        return [letter for token in tokens for letter in self.spell(token)]
 
     def tokenize(self, letters: list[int]) -> list[int] | None:
-        """None if the model has no tokens for these letters: some lack a token for certain bytes."""
-        tokens, start = [], 0
-        for at in [i for i, letter in enumerate(letters) if letter >= BYTES] + [len(letters)]:
-            tokens += self.tokens.tokenize_bytes(bytes(letters[start:at]))
-            tokens += [self._controls[letter - BYTES] for letter in letters[at : at + 1]]
-            start = at + 1
-        return tokens if [letter for token in tokens for letter in self.spell(token)] == letters else None
+        """The model's tokens for these letters, or None: some models lack certain bytes."""
+        tokens: list[int] = []
+        text = bytearray()  # the bytes since the last control token
+        for letter in letters:
+            if letter < BYTES:
+                text.append(letter)
+                continue
+            tokens += self.tokens.tokenize_bytes(bytes(text))
+            tokens.append(self._controls[letter - BYTES])
+            text.clear()
+        tokens += self.tokens.tokenize_bytes(bytes(text))
+        return tokens if self.spell_all(tokens) == letters else None
 
 
 def load_vocabulary(tokenizer: Tokenizer, size: int, eos_ids: Iterable[int]) -> Vocabulary | str:
-    """Or else why there is none. A model that cannot be constrained can still be served."""
+    """The vocabulary, or else why there is none: such a model can still be served unconstrained."""
     try:
         return Vocabulary(tokenizer, size, eos_ids)
     except ValueError as error:
         return f"This model's tokenizer cannot be used for constrained generation: {error}"
 
 
-def _control(token_id: int, name: str) -> dict[str, Any]:
-    flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
-    return {"id": token_id, "content": name, "special": True, **flags}
-
-
-def _renamed(file: dict[str, Any], controls: list[int]) -> dict[str, Any]:
-    names, model = {token: token_name(token) for token in controls}, file["model"]
+def _token_file(tokenizer: Tokenizer, controls: set[int]) -> TokenizerFile:
+    """The model's own tokenizer, with its control tokens renamed and without a post-processor."""
+    file: TokenizerFile = json.loads(tokenizer.backend.to_str())
     added = {token["id"]: token for token in file["added_tokens"]}
     # An EOS id may be an ordinary token, which merges are built on: that keeps its name.
-    names = {token: name for token, name in names.items() if token in added}
-    file["added_tokens"] = [_control(i, names[i]) if i in names else token for i, token in added.items()]
-    if isinstance(model["vocab"], dict):
-        if (unknown := model["vocab"].get(model.get("unk_token"))) in names:
-            model["unk_token"] = names[unknown]
-        model["vocab"] = {names.get(i, piece): i for piece, i in model["vocab"].items()}
-    else:
-        model["vocab"] = [[names.get(i, piece), score] for i, (piece, score) in enumerate(model["vocab"])]
-    return file | {"post_processor": None}
+    new_names = {token: token_name(token) for token in controls if token in added}
+    for token, name in new_names.items():
+        added[token] = _control_entry(token, name)
+    file["added_tokens"] = list(added.values())
+    _rename_pieces(file["model"], new_names)
+    file["post_processor"] = None
+    return file
+
+
+def _rename_pieces(model: dict[str, Any], new_names: dict[int, str]) -> None:
+    """Rename tokens in the vocabulary of a tokenizer's model, which may list the added ones too."""
+    vocab = model["vocab"]
+    if isinstance(vocab, dict):  # BPE: the id of each piece
+        unknown_id = vocab.get(model.get("unk_token"))
+        if unknown_id in new_names:
+            model["unk_token"] = new_names[unknown_id]
+        model["vocab"] = {new_names.get(i, piece): i for piece, i in vocab.items()}
+    else:  # Unigram: each piece with its score, in order of id
+        model["vocab"] = [
+            [new_names.get(i, piece), score] for i, (piece, score) in enumerate(vocab)
+        ]
+
+
+def _letter_file(letter_of: dict[int, int]) -> TokenizerFile:
+    """A byte-level tokenizer with no merges, and with a letter for each control token."""
+    vocab = {char: ord(byte) for char, byte in byte_level_alphabet().items()}
+    added_tokens = []
+    for token, letter in letter_of.items():
+        vocab[token_name(token)] = letter
+        added_tokens.append(_control_entry(letter, token_name(token)))
+    byte_level = {
+        "type": "ByteLevel",
+        "add_prefix_space": False,
+        "trim_offsets": False,
+        "use_regex": False,
+    }
+    return {
+        "added_tokens": added_tokens,
+        "pre_tokenizer": byte_level,
+        "decoder": byte_level,
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+
+
+def _control_entry(token_id: int, name: str) -> dict[str, Any]:
+    """An entry of a tokenizer's added_tokens."""
+    return {
+        "id": token_id,
+        "content": name,
+        "special": True,
+        "single_word": False,
+        "lstrip": False,
+        "rstrip": False,
+        "normalized": False,
+    }

@@ -1,1 +1,4 @@
-"""Text to token ids and back. Uses tokenizers and Jinja directly: transformers would import torch."""
+"""Text to token ids and back, and the formats of a reply: thoughts and tool calls.
+
+Uses tokenizers and Jinja directly, since transformers would import torch.
+"""

@@ -15,28 +15,23 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from ..common.errors import RequestError, StartupError
 from ..common.params import check_text
 from .tokenizer import Tokenizer
-from .tool_prompts import as_plain_text
+from .tool_prompts import Turn, as_plain_text
 
 Message = Mapping[str, Any]
+
 ROLES = ("system", "developer", "user", "assistant", "tool")
+RESERVED_VARIABLES = ("messages", "add_generation_prompt")
+GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
 class ChatTemplate:
+    """A compiled template. With an empty source, it refuses every conversation."""
+
     def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
-        self.source, self._tokens = source, tokens
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = _tojson
-        environment.globals |= {"raise_exception": _raise, "strftime_now": lambda form: datetime.now().strftime(form)}
-        # These tags only mark the text to train on.
-        source = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})", r"\1with\2", self.source)
-        try:
-            self._template = environment.from_string(source)
-        except jinja2.TemplateSyntaxError as error:
-            raise StartupError(
-                f"The chat template has an error on line {error.lineno}: {error}. Give another as `chat_template`."
-            ) from error
+        """``tokens`` are the variables bos_token, eos_token and the like."""
+        self.source = source
+        self._tokens = tokens
+        self._template = _compile(source)
 
     def render(
         self,
@@ -46,104 +41,183 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> str:
+        """Check a conversation and write it as a prompt, or raise RequestError."""
         if not self.source:
             raise RequestError(
-                "This model has no chat template. Send a plain prompt, or give one with --chat-template.", "messages"
+                "This model has no chat template. "
+                "Send a plain prompt, or give one with --chat-template.",
+                "messages",
             )
         if not isinstance(messages, list | tuple) or not messages:
             raise RequestError("messages must be a list of at least one message", "messages")
-        if not isinstance(variables, Mapping | None):
-            raise RequestError("chat_template_kwargs must be a mapping", "chat_template_kwargs")
-        if taken := {"messages", "add_generation_prompt"} & set(variables or ()):
-            raise RequestError(f"chat_template_kwargs cannot set {taken.pop()}", "chat_template_kwargs")
+        _check_variables(variables)
+
         turns = [self._normalise(message, f"messages[{i}]") for i, message in enumerate(messages)]
-        if not re.search(r"\btools\b", self.source) and (tools or "tool_calls" not in self.source):
+        if self._needs_plain_text(has_tools=bool(tools)):
             turns = as_plain_text(turns, tools)
-        mark = uuid.uuid4().hex
+        context = {"tools": tools or None, "documents": None, **self._tokens, **(variables or {})}
         if continue_final_message:
-            turns[-1]["content"] += mark
-        context = {"tools": tools or None, "documents": None, **self._tokens, **(variables or {}), "messages": turns}
-        try:
-            text = self._template.render(
-                context, add_generation_prompt=add_generation_prompt and not continue_final_message
-            )
-        except Exception as error:  # A template is a program: on odd input it may raise anything.
-            raise RequestError(f"The model's chat template refused the messages: {error}", "messages") from error
-        if continue_final_message:
-            text, found, _ = text.partition(mark)
-            if not found:
-                raise RequestError("The chat template leaves out the final message", "continue_final_message")
+            text = self._render_unfinished(turns, context)
+        else:
+            text = self._run(turns, context, add_generation_prompt)
         return check_text(text, "messages")
 
     def reply_opening(self) -> str:
-        """What the template writes to begin a reply."""
-        with suppress(RequestError):
-            question = [{"role": "user", "content": "?"}]
-            return self.render(question)[len(self.render(question, add_generation_prompt=False)) :]
-        return ""
+        """What the template writes to begin a reply. Empty if it refuses a plain question."""
+        question = [{"role": "user", "content": "?"}]
+        try:
+            opened = self.render(question)
+            unopened = self.render(question, add_generation_prompt=False)
+        except RequestError:
+            return ""
+        return opened[len(unopened) :]
 
-    def _normalise(self, message: object, where: str) -> dict[str, Any]:
-        """Null is absent, and content is one string: a template would print anything else as Python does."""
+    def _needs_plain_text(self, has_tools: bool) -> bool:
+        """Whether the template would leave out the tools offered, or the calls made earlier."""
+        if re.search(r"\btools\b", self.source):
+            return False
+        return has_tools or "tool_calls" not in self.source
+
+    def _render_unfinished(self, turns: list[Turn], context: Mapping[str, Any]) -> str:
+        """Render only as far as the end of the final message's content, which a mark shows."""
+        mark = uuid.uuid4().hex
+        turns[-1]["content"] += mark
+        text, found, _ = self._run(turns, context, add_generation_prompt=False).partition(mark)
+        if not found:
+            raise RequestError(
+                "The chat template leaves out the final message", "continue_final_message"
+            )
+        return text
+
+    def _run(
+        self, turns: list[Turn], context: Mapping[str, Any], add_generation_prompt: bool
+    ) -> str:
+        try:
+            return self._template.render(
+                context, messages=turns, add_generation_prompt=add_generation_prompt
+            )
+        except Exception as error:  # A template is a program: on odd input it may raise anything.
+            raise RequestError(
+                f"The model's chat template refused the messages: {error}", "messages"
+            ) from error
+
+    def _normalise(self, message: object, where: str) -> Turn:
+        """Check a message, and copy it without its nulls and with its content as one string.
+
+        A template would print any other content as Python does.
+        """
         if not isinstance(message, Mapping):
             raise RequestError(f"{where} must be an object with a role and content", where)
         turn = {name: value for name, value in message.items() if value is not None}
+
         if turn.get("role") not in ROLES:
             raise RequestError(f"{where}.role must be one of {', '.join(ROLES)}", f"{where}.role")
         if turn["role"] == "developer" and "developer" not in self.source:
             turn["role"] = "system"
+
         if "content" not in turn and turn["role"] != "assistant":
             raise RequestError(f"{where} has no content", f"{where}.content")
         turn["content"] = content_text(turn.get("content", ""), f"{where}.content")
+
         if calls := turn.pop("tool_calls", None):
-            turn["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
+            turn["tool_calls"] = _normalise_calls(calls, f"{where}.tool_calls")
         return turn
 
 
 def content_text(content: object, where: str) -> str:
+    """A message's content as one string, from either a string or a list of text parts."""
     if not isinstance(content, list):
         return check_text(content, where)
     for part in content:
         if not isinstance(part, Mapping) or part.get("type") not in ("text", "refusal"):
             raise RequestError(f"{where} may hold only parts of type text", where)
+    # A part's text is in the field that its type names.
     return "\n".join(check_text(part.get(part["type"]), where) for part in content)
 
 
-def _tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
-    """OpenAI sends arguments as JSON text, and templates expect the object."""
+def _check_variables(variables: object) -> None:
+    field = "chat_template_kwargs"
+    if variables is None:
+        return
+    if not isinstance(variables, Mapping):
+        raise RequestError(f"{field} must be a mapping", field)
+    for name in RESERVED_VARIABLES:
+        if name in variables:
+            raise RequestError(f"{field} cannot set {name}", field)
+
+
+def _normalise_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    """Copy calls with their arguments parsed: OpenAI sends JSON text, templates want objects."""
     try:
-        results = [{**call, "function": dict(call["function"])} for call in calls]
-        for function in (call["function"] for call in results):
-            function["arguments"] = function.get("arguments") or {}
-            with suppress(TypeError, ValueError, RecursionError):  # A call that was cut short stays text.
-                function["arguments"] = json.loads(function["arguments"])
+        return [{**call, "function": _with_parsed_arguments(call["function"])} for call in calls]
     except (TypeError, KeyError, ValueError) as error:
         raise RequestError(f"{where} must list function calls ({error})", where) from error
-    return results
+
+
+def _with_parsed_arguments(function: Any) -> dict[str, Any]:
+    copy = dict(function)
+    copy["arguments"] = copy.get("arguments") or {}
+    with suppress(TypeError, ValueError, RecursionError):  # A call that was cut short stays text.
+        copy["arguments"] = json.loads(copy["arguments"])
+    return copy
 
 
 def load_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> ChatTemplate:
+    """The model's template, or else ``override``, which is Jinja text or the path of a file."""
     return ChatTemplate(_find_source(folder, tokenizer, override), tokenizer.named)
 
 
 def _find_source(folder: Path, tokenizer: Tokenizer, override: str | None) -> str:
-    if override is not None and ("{{" in override or "{%" in override):
-        return override
-    path = folder / "chat_template.jinja" if override is None else Path(override).expanduser()
-    if override is not None or path.is_file():
-        try:
-            return path.read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise StartupError(f"The chat template must be Jinja text or a UTF-8 file of it ({error})") from error
+    if override is not None:
+        is_jinja = "{{" in override or "{%" in override
+        return override if is_jinja else _read_source(Path(override).expanduser())
+
+    path = folder / "chat_template.jinja"
+    if path.is_file():
+        return _read_source(path)
+
     source = tokenizer.settings.get("chat_template") or ""
-    if isinstance(source, list):
+    if isinstance(source, list):  # Several templates, each with a name.
         source = next((entry["template"] for entry in source if entry["name"] == "default"), "")
     return str(source)
 
 
+def _read_source(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise StartupError(
+            f"The chat template must be Jinja text or a UTF-8 file of it ({error})"
+        ) from error
+
+
+def _compile(source: str) -> jinja2.Template:
+    """Compile in a sandbox, with the settings and functions that transformers gives templates."""
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = _strftime_now
+    # {% generation %} only marks the text to train on. An empty {% with %} renders the same.
+    source = GENERATION_TAG.sub(r"\1with\2", source)
+    try:
+        return environment.from_string(source)
+    except jinja2.TemplateSyntaxError as error:
+        raise StartupError(
+            f"The chat template has an error on line {error.lineno}: {error}. "
+            "Give another as `chat_template`."
+        ) from error
+
+
 def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which is not what models were trained on."""
+    """Write JSON as models saw it in training. Jinja's own filter escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _raise(message: str) -> NoReturn:
+def _raise_exception(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
+
+
+def _strftime_now(form: str) -> str:
+    return datetime.now().strftime(form)

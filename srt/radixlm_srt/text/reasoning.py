@@ -1,53 +1,77 @@
-"""Parts a thinking model's reply into reasoning and content, however the text is divided on arrival."""
+"""Separates a thinking model's reply into reasoning and content as its text arrives."""
 
-from .pipeline import TagScanner
+from typing import Literal
+
+from .scanners import TagScanner
 from .tokenizer import THINKING_TAGS
 
 OPEN, CLOSE = THINKING_TAGS
 
 
 def starts_thinking(prompt: str, begun_reply: str) -> bool:
-    """Whether the template, or the reply so far, has opened a thought already. The prompt ends with that reply.
+    """Whether the model's next token is inside a thought that is open already.
 
-    A tag that neither begins a line nor ends the prompt is only a mention of it.
+    ``begun_reply`` is the reply so far, with which ``prompt`` ends. Either it or the template may
+    have opened the thought. A tag that neither begins a line nor ends the prompt is only a mention.
     """
-    _, closed, rest = begun_reply.rpartition(CLOSE)
-    if prompt.rstrip().endswith(OPEN) or any(line.lstrip().startswith(OPEN) for line in rest.split("\n")):
+    if prompt.rstrip().endswith(OPEN):
         return True
-    return not closed and prompt.removesuffix(begun_reply).rstrip().endswith(OPEN)
+    _, closed, since_closed = begun_reply.rpartition(CLOSE)
+    if any(line.lstrip().startswith(OPEN) for line in since_closed.split("\n")):
+        return True
+    if closed:
+        return False
+    before_reply = prompt.removesuffix(begun_reply)
+    return before_reply.rstrip().endswith(OPEN)
 
 
 class ReasoningSplitter:
-    """Only a thought at the very start counts. Newlines next to the tags belong to neither part."""
+    """Splits one reply, with the same result however its text is divided.
+
+    Only a thought at the very start counts. Newlines next to its tags are dropped.
+    """
 
     def __init__(self, thinking: bool, continued: bool = False) -> None:
+        """``thinking``: the prompt has opened a thought. ``continued``: and written some of it."""
+        self._state: Literal["undecided", "thinking", "answering"]
         self._state = "thinking" if thinking else "undecided"
-        self._after_tag = thinking and not continued
-        self._thought = TagScanner(CLOSE, "\n")
+        self._after_tag = thinking and not continued  # nothing but newlines has followed a tag
+        self._close_scanner = TagScanner(CLOSE, blanks="\n")
         self._indent: list[str] = []  # whitespace that is content unless a thought follows it
-        self._held = ""
+        self._held = ""  # what may be the start of the opening tag
 
     def push(self, text: str, final: bool) -> tuple[str, str]:
-        """The reasoning and the content that are now certain."""
-        text, self._held, reasoning = self._held + text, "", ""
+        """Read more text. Returns the reasoning and the content that became certain."""
         if self._state == "undecided":
-            start = text.lstrip()
-            if start.startswith(OPEN):
-                self._state, self._after_tag, text = "thinking", True, start.removeprefix(OPEN)
-            elif OPEN.startswith(start) and not final:
-                self._indent.append(text.removesuffix(start))
-                self._held = start
-                return "", ""
-            else:
-                self._state, text = "answering", "".join(self._indent) + text
+            text = self._decide(text, final)
+
+        reasoning = ""
         if self._state == "thinking":
-            reasoning, rest = self._thought.push(self._trim(text), final)
-            if rest is None:
+            reasoning, after_close = self._close_scanner.push(self._trim(text), final)
+            if after_close is None:
                 return reasoning, ""
-            self._state, self._after_tag, text = "answering", True, rest
+            self._state = "answering"
+            self._after_tag = True
+            text = after_close
         return reasoning, self._trim(text)
 
+    def _decide(self, text: str, final: bool) -> str:
+        """Find out whether the reply begins with a thought. Returns the text to go on with."""
+        text = self._held + text
+        unindented = text.lstrip()
+        if unindented.startswith(OPEN):
+            self._state = "thinking"
+            self._after_tag = True
+            return unindented.removeprefix(OPEN)
+        if OPEN.startswith(unindented) and not final:  # Too early to tell.
+            self._indent.append(text.removesuffix(unindented))
+            self._held = unindented
+            return ""
+        self._state = "answering"
+        return "".join(self._indent) + text
+
     def _trim(self, text: str) -> str:
+        """Drop the newlines that follow a tag."""
         if self._after_tag:
             text = text.lstrip("\n")
             self._after_tag = not text

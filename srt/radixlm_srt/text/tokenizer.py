@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -12,109 +12,190 @@ import tokenizers
 from ..checkpoint.hub import read_json
 from ..common.errors import StartupError
 
-SENTENCEPIECE_STEPS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 THINKING_TAGS = ("<think>", "</think>")
+# These must reach the text even where a model calls them special: a reply is split at them.
 PARSED_TAGS = (*THINKING_TAGS, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
-CONTROL = re.compile(r"<(?!0x..>).*>|\[/?[A-Z_]+\]")
+CONTROL_TOKEN = re.compile(r"<(?!0x..>).*>|\[/?[A-Z_]+\]")  # such as <|im_end|> and [/INST]
+BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # how SentencePiece writes a single byte
+SENTENCEPIECE_DECODERS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class Tokenizer:
+    """A byte-level or SentencePiece tokenizer, read from a model's folder.
+
+    Attributes:
+        backend: The tokenizers library's own object.
+        settings: The contents of tokenizer_config.json and special_tokens_map.json.
+        named: The text of bos_token, eos_token and the like.
+        special_ids: The tokens that `skip_special_tokens` leaves out.
+        control_ids: The tokens that are never part of constrained text, special or not.
+        drops_first_space: Whether encoding puts a space before a text's first word, which decoding
+            takes away again. SentencePiece does.
+        token_bytes: Gives the bytes that a token stands for.
+    """
+
     def __init__(self, folder: Path) -> None:
         path = folder / "tokenizer.json"
-        if not path.is_file():
-            raise StartupError(
-                f"{folder} has no tokenizer.json. Name a model that has one with the `tokenizer` option, or write "
-                "one with transformers' AutoTokenizer.from_pretrained(...).save_pretrained(...)."
-            )
-        try:
-            self.backend = tokenizers.Tokenizer.from_file(str(path))
-        except Exception as error:  # The library raises nothing narrower.
-            raise StartupError(f"{path} cannot be read ({error}). Download it again.") from error
-        # A file saved during training may carry these, and would cut or pad prompts without a word.
-        self.backend.no_truncation()
-        self.backend.no_padding()
-        self.settings = read_json(folder / "special_tokens_map.json") | read_json(folder / "tokenizer_config.json")
-        self.named = {  # bos_token, eos_token and the like
-            name: value["content"] if isinstance(value, dict) else value
-            for name, value in self.settings.items()
-            if name.endswith("_token") and isinstance(value, str | dict)
-        }
+        self.backend = _load_backend(path)
+        self.settings = read_json(folder / "special_tokens_map.json")
+        self.settings |= read_json(folder / "tokenizer_config.json")
+        self.named = _named_tokens(self.settings)
         self._add_listed_tokens()
+
         added = self.backend.get_added_tokens_decoder()
-        # The tags of thoughts and tool calls must reach the text, where the reply is parted at them.
-        self.special_ids = frozenset(i for i, t in added.items() if t.special and t.content not in PARSED_TAGS)
-        # Never part of constrained text, whether or not the model calls them special.
-        self.control_ids = frozenset(i for i, t in added.items() if t.special or CONTROL.fullmatch(t.content))
-        self._added = {i: token.content for i, token in added.items()}
-        self._read_decoder(path)
+        self._added_text: dict[int, str] = {i: token.content for i, token in added.items()}
+        self.special_ids = frozenset(
+            i for i, token in added.items() if token.special and token.content not in PARSED_TAGS
+        )
+        self.control_ids = frozenset(i for i, token in added.items() if _is_control(token))
+
+        decoders = _read_decoders(self.backend)
+        self._byte_of = _alphabet(decoders, path)
+        self.drops_first_space = _drops_first_space(decoders)
         self.token_bytes = cache(self._token_bytes)
-
-    def _add_listed_tokens(self) -> None:
-        """Some models list added tokens only in tokenizer_config.json."""
-        known = self.backend.get_added_tokens_decoder()
-        for token_id, token in sorted((int(i), t) for i, t in self.settings.get("added_tokens_decoder", {}).items()):
-            if token_id not in known:
-                flags = {name: token[name] for name in ADDED_TOKEN_FLAGS if name in token}
-                self.backend.add_tokens([tokenizers.AddedToken(token["content"], **flags)])
-                if self.backend.token_to_id(token["content"]) != token_id:
-                    raise StartupError(
-                        f"tokenizer.json and tokenizer_config.json disagree on the id of {token['content']!r}. "
-                        "Download them again."
-                    )
-
-    def _read_decoder(self, path: Path) -> None:
-        decoder: dict[str, Any] = json.loads(self.backend.decoder.__getstate__()) if self.backend.decoder else {}
-        steps = {step.get("type"): step for step in decoder.get("decoders", [decoder])}
-        self._byte_of = byte_level_alphabet() if set(steps) == {"ByteLevel"} else None
-        if self._byte_of is None and not set(steps) <= SENTENCEPIECE_STEPS:
-            raise StartupError(
-                f"{path} decodes with {list(steps)}. Only byte-level and SentencePiece tokenizers are supported."
-            )
-        adds_space = steps.get("Metaspace", {"prepend_scheme": "never"}).get("prepend_scheme") != "never"
-        # SentencePiece puts a space before a text's first word, which decoding takes away again.
-        self.drops_first_space = adds_space or "Strip" in steps
 
     @cached_property
     def longest_token(self) -> int:
+        """The length, in characters, of the longest piece in the vocabulary."""
         return max(map(len, self.backend.get_vocab()))
 
     def named_id(self, name: str) -> int | None:
+        """The id of bos_token, eos_token or the like, if the model has one."""
         return self.backend.token_to_id(self.named[name]) if name in self.named else None
 
-    def encode(self, texts: Sequence[str], add_special_tokens: bool = True, together: bool = False) -> list[list[int]]:
-        """``together`` uses a thread pool, where a long batch makes the next wait. So it is for short texts."""
-        results = []
-        for batch in [list(texts)] if together and texts else ([text] for text in texts):
-            # The batch call, unlike encode(), releases the GIL.
-            for encoding in self.backend.encode_batch_fast(batch, add_special_tokens=add_special_tokens):
-                ids = encoding.ids
-                # The text began with BOS, as a rendered chat does, and the tokenizer added another.
-                doubled = add_special_tokens and len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
-                results.append(ids[1:] if doubled else ids)
-        return results
-
     def skipped_ids(self, skip_special_tokens: bool) -> frozenset[int]:
+        """The tokens to leave out of decoded text."""
         return self.special_ids if skip_special_tokens else frozenset()
+
+    def encode(
+        self, texts: Sequence[str], add_special_tokens: bool = True, together: bool = False
+    ) -> list[list[int]]:
+        """The ids of each text.
+
+        ``together`` encodes them in the library's thread pool. It is for short texts only, since
+        a long batch there makes the next one wait.
+        """
+        batches = [list(texts)] if together and texts else [[text] for text in texts]
+        results = []
+        for batch in batches:
+            # The batch call, unlike encode(), releases the GIL.
+            encodings = self.backend.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
+            for encoding in encodings:
+                results.append(_with_one_bos(encoding) if add_special_tokens else encoding.ids)
+        return results
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         skipped = self.skipped_ids(skip_special_tokens)
-        text = b"".join(self.token_bytes(i) for i in ids if i not in skipped).decode(errors="replace")
+        data = b"".join(self.token_bytes(token) for token in ids if token not in skipped)
+        text = data.decode(errors="replace")
         return text.removeprefix(" ") if self.drops_first_space else text
 
     def _token_bytes(self, token_id: int) -> bytes:
-        """Empty for the ids that pad a model's vocabulary past its tokenizer's."""
-        if self._byte_of is not None and token_id in self._added:
-            return self._added[token_id].encode()
+        """The bytes of a token: none for an id that pads the model's vocabulary past ours."""
         piece: str = self.backend.id_to_token(token_id) or ""
-        if self._byte_of is not None:
-            return b"".join(self._byte_of.get(char) or char.encode() for char in piece)
-        if re.fullmatch(r"<0x[0-9A-Fa-f]{2}>", piece):
-            return bytes.fromhex(piece[3:5])
-        return piece.replace("▁", " ").encode()
+        if self._byte_of is None:
+            return _sentencepiece_bytes(piece)
+        if token_id in self._added_text:  # These are not written in the byte-level alphabet.
+            return self._added_text[token_id].encode()
+        return b"".join(self._byte_of.get(char) or char.encode() for char in piece)
+
+    def _add_listed_tokens(self) -> None:
+        """Add the tokens that some models list only in tokenizer_config.json."""
+        known = self.backend.get_added_tokens_decoder()
+        listed = self.settings.get("added_tokens_decoder", {})
+        for key in sorted(listed, key=int):  # Each gets the next free id.
+            token_id = int(key)
+            if token_id in known:
+                continue
+            entry = listed[key]
+            content = entry["content"]
+            flags = {name: entry[name] for name in ADDED_TOKEN_FLAGS if name in entry}
+            self.backend.add_tokens([tokenizers.AddedToken(content, **flags)])
+            if self.backend.token_to_id(content) != token_id:
+                raise StartupError(
+                    f"tokenizer.json and tokenizer_config.json disagree on the id of {content!r}. "
+                    "Download them again."
+                )
 
 
 def byte_level_alphabet() -> dict[str, bytes]:
-    """Printable Latin-1 bytes stand for themselves, and the rest are numbered from U+0100."""
-    hidden = [byte for byte in range(256) if not chr(byte).isprintable() or byte == ord(" ")]
-    return {chr(256 + hidden.index(byte) if byte in hidden else byte): bytes([byte]) for byte in range(256)}
+    """The byte that each character of a byte-level tokenizer's pieces stands for.
+
+    Printable Latin-1 bytes stand for themselves, and the rest are numbered from U+0100.
+    """
+    alphabet = {}
+    next_stand_in = 0x100
+    for byte in range(256):
+        char = chr(byte)
+        if char == " " or not char.isprintable():
+            char = chr(next_stand_in)
+            next_stand_in += 1
+        alphabet[char] = bytes([byte])
+    return alphabet
+
+
+def _sentencepiece_bytes(piece: str) -> bytes:
+    if byte := BYTE_TOKEN.fullmatch(piece):
+        return bytes.fromhex(byte[1])
+    return piece.replace("▁", " ").encode()
+
+
+def _with_one_bos(encoding: tokenizers.Encoding) -> list[int]:
+    """The ids, less the BOS that was added to a text that had one, as a rendered chat does."""
+    ids: list[int] = encoding.ids
+    doubled = len(ids) > 1 and ids[0] == ids[1] and encoding.special_tokens_mask[0]
+    return ids[1:] if doubled else ids
+
+
+def _load_backend(path: Path) -> tokenizers.Tokenizer:
+    if not path.is_file():
+        raise StartupError(
+            f"{path.parent} has no tokenizer.json. Name a model that has one with the `tokenizer` "
+            "option, or write one with transformers' "
+            "AutoTokenizer.from_pretrained(...).save_pretrained(...)."
+        )
+    try:
+        backend = tokenizers.Tokenizer.from_file(str(path))
+    except Exception as error:  # The library raises nothing narrower.
+        raise StartupError(f"{path} cannot be read ({error}). Download it again.") from error
+    # A file saved during training may carry these, and would cut or pad prompts without a word.
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
+    named = {}
+    for name, value in settings.items():
+        if name.endswith("_token") and isinstance(value, str | dict):
+            named[name] = value["content"] if isinstance(value, dict) else value
+    return named
+
+
+def _is_control(token: tokenizers.AddedToken) -> bool:
+    return bool(token.special or CONTROL_TOKEN.fullmatch(token.content))
+
+
+def _read_decoders(backend: tokenizers.Tokenizer) -> dict[str, Any]:
+    """The settings of the tokenizer's decoder, or of each in a sequence of them, by type."""
+    outer = json.loads(backend.decoder.__getstate__()) if backend.decoder else {}
+    return {decoder.get("type"): decoder for decoder in outer.get("decoders", [outer])}
+
+
+def _alphabet(decoders: Mapping[str, Any], path: Path) -> dict[str, bytes] | None:
+    """The alphabet of a byte-level tokenizer, or None for SentencePiece. Others are refused."""
+    if set(decoders) == {"ByteLevel"}:
+        return byte_level_alphabet()
+    if set(decoders) <= SENTENCEPIECE_DECODERS:
+        return None
+    raise StartupError(
+        f"{path} decodes with {list(decoders)}. "
+        "Only byte-level and SentencePiece tokenizers are supported."
+    )
+
+
+def _drops_first_space(decoders: Mapping[str, Any]) -> bool:
+    if "Strip" in decoders:
+        return True
+    return "Metaspace" in decoders and decoders["Metaspace"].get("prepend_scheme") != "never"

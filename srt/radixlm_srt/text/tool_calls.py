@@ -1,133 +1,234 @@
-"""How models write tool calls, and a parser for them that does not care how the text is divided.
+"""How models write tool calls, and a streaming parser for them.
 
-The grammar dictates every character around a call's name and arguments, so the parser need not guess.
+The grammar dictates every character around a call's name and arguments, so the parser need not
+guess. Its result does not depend on how the text is divided on arrival.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from .pipeline import TagScanner
+from .scanners import TagScanner
 
 LLAMA_TAG = "<|python_tag|>"  # Llama 3 may put it before a call.
 
 
 class ToolFormat(NamedTuple):
-    """start, before_name, NAME, after_name, ARGUMENTS, then for each further call between, NAME..., then end."""
+    """The fixed text that a family of models writes around its calls. Two calls read:
+
+    start before_name NAME after_name ARGUMENTS between NAME after_name ARGUMENTS end
+    """
 
     start: str
     before_name: str
     after_name: str
     between: str
     end: str
-    only_at_start: bool = False  # of the reply; else after any text
+    only_at_start: bool = False  # True if calls must begin the reply, and cannot follow text
 
 
 HERMES = ToolFormat(
-    "<tool_call>", '\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
+    start="<tool_call>",
+    before_name='\n{"name": "',
+    after_name='", "arguments": ',
+    between='}\n</tool_call>\n<tool_call>\n{"name": "',
+    end="}\n</tool_call>",
 )
-LLAMA = ToolFormat('{"name": "', "", '", "parameters": ', '}; {"name": "', "}", only_at_start=True)
-MISTRAL = ToolFormat("[TOOL_CALLS]", '[{"name": "', '", "arguments": ', '}, {"name": "', "}]")
+LLAMA = ToolFormat(
+    start='{"name": "',
+    before_name="",
+    after_name='", "parameters": ',
+    between='}; {"name": "',
+    end="}",
+    only_at_start=True,
+)
+MISTRAL = ToolFormat(
+    start="[TOOL_CALLS]",
+    before_name='[{"name": "',
+    after_name='", "arguments": ',
+    between='}, {"name": "',
+    end="}]",
+)
 MISTRAL_SPACED = MISTRAL._replace(before_name=' [{"name": "')
-MISTRAL_TAGGED = ToolFormat("[TOOL_CALLS]", "", "[ARGS]", "[TOOL_CALLS]", "")
+MISTRAL_TAGGED = ToolFormat(
+    start="[TOOL_CALLS]",
+    before_name="",
+    after_name="[ARGS]",
+    between="[TOOL_CALLS]",
+    end="",
+)
 
 
 def tool_format(template: str) -> ToolFormat:
+    """Recognise a model's format from the source of its chat template. Hermes is the default."""
     if "[TOOL_CALLS]" in template:
-        return MISTRAL_TAGGED if "[ARGS]" in template else MISTRAL_SPACED if "[TOOL_CALLS] [" in template else MISTRAL
-    return LLAMA if "ipython" in template and "<tool_call>" not in template else HERMES
+        if "[ARGS]" in template:
+            return MISTRAL_TAGGED
+        if "[TOOL_CALLS] [" in template:
+            return MISTRAL_SPACED
+        return MISTRAL
+    if "ipython" in template and "<tool_call>" not in template:
+        return LLAMA
+    return HERMES
 
 
 class Tools(NamedTuple):
+    """The calls that one request lets the model make."""
+
     format: ToolFormat
-    schemas: dict[str, Any]  # of the arguments, by the name of each tool that may be called
-    required: bool
-    parallel: bool
+    schemas: dict[str, Any]  # the JSON Schema of each tool's arguments, by the tool's name
+    required: bool  # the reply must be a call
+    parallel: bool  # the reply may hold several calls
 
 
 class CallPart(NamedTuple):
-    call: int
-    name: str | None  # on a call's first part
+    """A streamed piece of one call: first its name, then its arguments bit by bit."""
+
+    call: int  # which of the reply's calls, from 0
+    name: str | None  # only on a call's first part
     arguments: str
 
 
+ParserState = Literal[
+    "searching",  # in content, where a call may begin anywhere
+    "undecided",  # at the start of the reply, which is the only place where a call may begin
+    "prose",  # in content, where no call can begin any more
+    "before_name",  # in the fixed text that leads to a call's name, or follows the last call
+    "name",
+    "arguments",
+]
+
+
 class ToolCallParser:
+    """Separates a reply into content and tool calls as its text arrives.
+
+    A model may write without end in any state, so no push copies or searches the earlier text.
+    """
+
     def __init__(self, form: ToolFormat, after_text: bool) -> None:
-        """With ``after_text``, a call may follow other text."""
-        self.form, self._after_text = form, after_text and not form.only_at_start
-        self._state, self._held = "text", ""
-        self._prose = TagScanner(form.start, None)
-        self._searched: list[str] = []  # what lies before the held text, and has no marker in it
-        self._opening: list[str] = []  # the first call's text until it has a name
-        self.calls = 0
-        self._depth, self._in_string, self._escaped = 0, False, False
+        """With ``after_text``, a call may follow other text, if the format allows that."""
+        self.form = form
+        self.calls = 0  # how many have been named
+        anywhere = after_text and not form.only_at_start
+        self._state: ParserState = "searching" if anywhere else "undecided"
+        self._held = ""  # text that has arrived and is still to be read
+        self._searched: list[str] = []  # text before that, in which the next marker does not begin
+        self._unnamed_call: list[str] = []  # the first call's text, until it has a name
+        self._start_scanner = TagScanner(form.start, blanks=None)
+        self._object_scanner = JsonObjectScanner()
 
     @property
     def has_whole_calls(self) -> bool:
-        return self.calls > 0 and self._state == "lead"
+        """Whether there is a call, and the last one's arguments are complete."""
+        return self.calls > 0 and self._state == "before_name"
 
     def push(self, text: str, final: bool) -> tuple[str, list[CallPart]]:
-        """The content and the parts of calls that are now certain."""
-        form, content, parts = self.form, "", list[CallPart]()
+        """Read more text. Returns the content, and the parts of calls, that became certain."""
         self._held += text
-        if self._state in ("text", "prose"):
-            content = self._content(final)
+        content = ""
+        if self._state == "searching":
+            content = self._search_for_start(final)
+        elif self._state == "undecided":
+            content = self._decide_at_start(final)
+        elif self._state == "prose":
+            content = self._take_held()
         elif not self.calls:
-            self._opening.append(text)
-        while True:
-            if self._state == "lead" and self._skip(form.between if self.calls else form.before_name) is not None:
-                self._state = "name"
-            elif self._state == "name" and (name := self._skip(form.after_name)) is not None:
-                parts.append(CallPart(self.calls, name, ""))
-                self._state, self.calls = "arguments", self.calls + 1
-            elif self._state == "arguments" and self._held:
-                parts.append(CallPart(self.calls - 1, None, self._arguments()))
-            elif final and not self.calls:  # What never came to name a tool is no call.
-                return content + "".join(self._opening), parts
-            else:
-                return content, parts
+            self._unnamed_call.append(text)
 
-    def _skip(self, marker: str) -> str | None:
-        """Drop the held text up to the end of ``marker``, and return what came before it."""
-        if (at := self._held.find(marker)) < 0:
+        parts = self._read_calls()
+        if final and not self.calls:  # What never came to name a tool is content after all.
+            content += "".join(self._unnamed_call)
+        return content, parts
+
+    def _search_for_start(self, final: bool) -> str:
+        """Take the content before the first call, less the whitespace next to that call."""
+        content, after_start = self._start_scanner.push(self._take_held(), final)
+        if after_start is not None:
+            self._state = "before_name"
+            self._held = after_start
+            self._unnamed_call = [*self._start_scanner.padding, self.form.start, after_start]
+        return content
+
+    def _decide_at_start(self, final: bool) -> str:
+        """Find out whether the reply begins with a call. If it does not, take it as content."""
+        openings = (self.form.start, LLAMA_TAG + self.form.start)
+        if self._held.startswith(openings):
+            self._state = "before_name"
+            self._unnamed_call = [self._held]
+            self._read_until(self.form.start)
+            return ""
+        if any(opening.startswith(self._held) for opening in openings):  # Too early to tell.
+            return self._take_held() if final else ""
+        self._state = "prose"
+        return self._take_held()
+
+    def _read_calls(self) -> list[CallPart]:
+        """Go through names and arguments for as long as the held text lasts."""
+        parts: list[CallPart] = []
+        while True:
+            if self._state == "before_name":
+                marker = self.form.between if self.calls else self.form.before_name
+                if self._read_until(marker) is None:
+                    return parts
+                self._state = "name"
+            elif self._state == "name":
+                name = self._read_until(self.form.after_name)
+                if name is None:
+                    return parts
+                parts.append(CallPart(self.calls, name=name, arguments=""))
+                self.calls += 1
+                self._state = "arguments"
+            elif self._state == "arguments" and self._held:
+                parts.append(CallPart(self.calls - 1, name=None, arguments=self._read_arguments()))
+            else:
+                return parts
+
+    def _read_until(self, marker: str) -> str | None:
+        """Read past ``marker`` and return the text before it, or None if it has not arrived."""
+        at = self._held.find(marker)
+        if at < 0:
+            # Only the end stays held, since the marker may have begun there.
             self._searched.append(self._held[: -len(marker)])
             self._held = self._held[-len(marker) :]
             return None
         before = "".join(self._searched) + self._held[:at]
-        self._searched, self._held = [], self._held[at + len(marker) :]
+        self._searched = []
+        self._held = self._held[at + len(marker) :]
         return before
 
-    def _content(self, final: bool) -> str:
-        start, text = self.form.start, self._held
-        if self._after_text:
-            certain, rest = self._prose.push(text, final)
-            self._held = rest or ""
-            if rest is not None:
-                self._state, self._opening = "lead", [*self._prose.padding, start, rest]
-            return certain
-        certain = text
-        if self._state == "text":
-            if text.startswith((start, LLAMA_TAG + start)):
-                self._skip(start)
-                self._state, self._opening = "lead", [text]
-                return ""
-            if start.startswith(text) or (LLAMA_TAG + start).startswith(text):
-                certain = ""
-            else:
-                self._state = "prose"
-        certain = text if final else certain
-        self._held = text[len(certain) :]
-        return certain
+    def _read_arguments(self) -> str:
+        """Take the held text as far as the end of the arguments' JSON object."""
+        text = self._take_held()
+        end = self._object_scanner.find_end(text)
+        if end is None:
+            return text
+        self._state = "before_name"
+        self._held = text[end:]
+        return text[:end]
 
-    def _arguments(self) -> str:
-        """Take held text as far as the end of the JSON object."""
-        text, self._held = self._held, ""
+    def _take_held(self) -> str:
+        text = self._held
+        self._held = ""
+        return text
+
+
+class JsonObjectScanner:
+    """Finds where a JSON object ends, by counting the braces outside its strings."""
+
+    def __init__(self) -> None:
+        self._depth = 0
+        self._in_string = False
+        self._escaped = False  # the character before was a backslash that escapes this one
+
+    def find_end(self, text: str) -> int | None:
+        """Read more of the object. Returns the index after its last brace, if that is in here."""
         for at, char in enumerate(text):
-            if self._in_string:
-                self._in_string, self._escaped = self._escaped or char != '"', char == "\\" and not self._escaped
+            if self._escaped:
+                self._escaped = False
             elif char == '"':
-                self._in_string = True
+                self._in_string = not self._in_string
+            elif self._in_string:
+                self._escaped = char == "\\"
             elif char in "{}":
                 self._depth += 1 if char == "{" else -1
-                if not self._depth:
-                    self._state, self._held = "lead", text[at + 1 :]
-                    return text[: at + 1]
-        return text
+                if self._depth == 0:
+                    return at + 1
+        return None
