@@ -1,14 +1,16 @@
 """Tokenizers, chat templates, and the text that is held back from a stream."""
 
 import random
+from itertools import pairwise
 
 import pytest
 import tokenizers
 
 from radixlm_srt import RequestError, SamplingParams, StartupError
 from radixlm_srt.text.chat_template import load_template
-from radixlm_srt.text.pipeline import StopScanner, TextPipeline
+from radixlm_srt.text.pipeline import TextPipeline
 from radixlm_srt.text.reasoning import ReasoningSplitter
+from radixlm_srt.text.scanners import StopScanner
 from radixlm_srt.text.tokenizer import Tokenizer
 from tiny import BOS, byte_level_tokenizer, edit_json, sentencepiece_tokenizer, write_tokenizer
 
@@ -22,7 +24,7 @@ def tokenizer(request, tmp_path):
 
 def random_pieces(rng, text):
     cuts = sorted(rng.choices(range(len(text) + 1), k=rng.randint(0, len(text))))
-    return [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+    return [text[start:end] for start, end in pairwise([0, *cuts, len(text)])]
 
 
 def test_prompt_and_text_are_the_decoding_of_all_the_ids(tokenizer):
@@ -30,13 +32,17 @@ def test_prompt_and_text_are_the_decoding_of_all_the_ids(tokenizer):
     assert tokenizer.decode(ids, skip_special_tokens=True) == tokenizer.backend.decode(ids) == TEXT
     for cut in range(1, len(ids)):
         pipeline = TextPipeline(tokenizer, ids[:cut], SamplingParams())
-        text = "".join(pipeline.push(token, True) for token in ids[cut:]) + pipeline.flush()
-        assert tokenizer.decode(ids[:cut], True).rstrip("�") + text == TEXT
+        text = "".join(pipeline.push(token, may_stop=True) for token in ids[cut:])
+        text += pipeline.flush()
+        prompt = tokenizer.decode(ids[:cut], skip_special_tokens=True)
+        assert prompt.rstrip("�") + text == TEXT
 
 
 def test_bos_is_added_once(tokenizer):
     plain, written = tokenizer.encode(["the fox", "<s>the fox"])
-    assert (plain[0], plain.count(BOS), written.count(BOS)) == (BOS, 1, 1)
+    assert plain[0] == BOS
+    assert plain.count(BOS) == 1
+    assert written.count(BOS) == 1
 
 
 def test_ids_past_the_tokenizer_have_no_text(tokenizer):
@@ -48,7 +54,8 @@ def test_saved_truncation_is_ignored_and_listed_tokens_are_added(tmp_path):
     backend.enable_truncation(4)
     size = backend.get_vocab_size()
     write_tokenizer(tmp_path, backend)
-    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder={size: {"content": "<new>", "special": True}})
+    listed = {size: {"content": "<new>", "special": True}}
+    edit_json(tmp_path / "tokenizer_config.json", added_tokens_decoder=listed)
     tokenizer = Tokenizer(tmp_path)
     assert tokenizer.encode(["<new>" * 9]) == [[BOS] + [size] * 9]
     assert size in tokenizer.special_ids
@@ -61,25 +68,39 @@ def test_an_unknown_decoder_is_refused(tmp_path):
         Tokenizer(write_tokenizer(tmp_path, backend))
 
 
+def cut_at_first_stop(text, stops, include_stop):
+    """The text as far as the stop that ends first, and that stop: the longest, if several do."""
+    for end in range(len(text) + 1):
+        head = text[:end]
+        if head.endswith(tuple(stops)):
+            stop = max(filter(head.endswith, stops), key=len)
+            kept = head if include_stop else head.removesuffix(stop)
+            return kept, stop
+    return text, None
+
+
 def test_stop_strings_do_not_depend_on_how_the_text_is_divided():
     rng = random.Random(0)
     for _ in range(3000):
         text = "".join(rng.choices("abc", k=14))
         stops = ["".join(rng.choices("abc", k=rng.randint(2, 5))) for _ in range(rng.randint(1, 3))]
-        include = rng.random() < 0.5
-        scanner, sent = StopScanner(stops, include), ""
+        include_stop = rng.random() < 0.5
+        scanner = StopScanner(stops, include_stop)
+        sent = ""
         for piece in random_pieces(rng, text):
-            sent += "" if scanner.matched else scanner.push(piece)
-        end = next((i for i in range(len(text) + 1) if text[:i].endswith(tuple(stops))), None)
-        matched = end and max((stop for stop in stops if text[:end].endswith(stop)), key=len)
-        assert scanner.matched == matched
-        assert sent + scanner.held == (text[: end - len(matched) * (not include)] if matched else text)
+            if not scanner.matched:
+                sent += scanner.push(piece)
+        wanted, stop = cut_at_first_stop(text, stops, include_stop)
+        assert scanner.matched == stop
+        assert sent + scanner.held == wanted
 
 
 def split(pieces, thinking):
     splitter = ReasoningSplitter(thinking)
-    parts = [splitter.push(piece, final=False) for piece in pieces] + [splitter.push("", final=True)]
-    return tuple(map("".join, zip(*parts, strict=True)))
+    results = [splitter.push(piece, final=False) for piece in pieces]
+    results.append(splitter.push("", final=True))
+    reasoning, content = zip(*results, strict=True)
+    return "".join(reasoning), "".join(content)
 
 
 @pytest.mark.parametrize(
@@ -98,8 +119,9 @@ def test_reasoning_is_parted_from_content(text, thinking, wanted):
 
 def test_reasoning_does_not_depend_on_how_the_text_is_divided():
     rng = random.Random(0)
+    atoms = ["<think>", "</think>", "\n", " ", "a", "<", "</", "think>"]
     for _ in range(3000):
-        text = "".join(rng.choices(["<think>", "</think>", "\n", " ", "a", "<", "</", "think>"], k=7))
+        text = "".join(rng.choices(atoms, k=7))
         thinking = rng.random() < 0.5
         assert split(random_pieces(rng, text), thinking) == split([text], thinking)
 
@@ -111,8 +133,8 @@ def template(folder, source, override=None):
 
 def test_a_template_gets_plain_messages_and_transformers_helpers(tmp_path):
     source = (
-        "{% for m in messages %}{%- generation -%}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}{{ x }}"
-        "{# tool_calls #}"
+        "{% for m in messages %}{%- generation -%}{{ m | tojson }}{% endgeneration %}"
+        "{% break %}{% endfor %}{{ x }}{# tool_calls #}"
     )
     call = {"function": {"name": "f", "arguments": '{"z": "<é>", "a": 1}'}}
     message = {"role": "assistant", "content": None, "name": None, "tool_calls": [call]}
