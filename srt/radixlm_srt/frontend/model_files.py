@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..checkpoint.config import FAMILY_DEFAULTS, ModelConfig, read_model_config
 from ..checkpoint.defaults import ModelDefaults, read_defaults
 from ..checkpoint.hub import SMALL_FILES, find_folder, find_weights
 from ..common.config import EngineConfig
-from ..common.errors import StartupError
+from ..models.read import check_options, read_spec
+from ..models.specs.model import ModelSpec
 from ..text.chat_template import ChatTemplate, load_template
 from ..text.tokenizer import Tokenizer
 
@@ -19,7 +19,7 @@ class ModelFiles:
     folder: Path
     tokenizer_folder: Path
     weights: list[Path]  # empty for random weights
-    model: ModelConfig
+    model: ModelSpec
     tokenizer: Tokenizer
     template: ChatTemplate
     defaults: ModelDefaults
@@ -34,8 +34,8 @@ def read_model_files(config: EngineConfig) -> ModelFiles:
     if config.trust_remote_code:
         small_files.append("*.py")
     folder = find_folder(config.model, config.quiet, small_files)
-    model = read_model_config(folder, config.trust_remote_code)
-    _check_options(config, model)
+    model = read_spec(folder, config.trust_remote_code)
+    check_options(model, config)
 
     tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
     tokenizer = Tokenizer(tokenizer_folder)
@@ -52,13 +52,3 @@ def read_model_files(config: EngineConfig) -> ModelFiles:
         template=template,
         defaults=defaults,
     )
-
-
-def _check_options(config: EngineConfig, model: ModelConfig) -> None:
-    """Refuse the options that this model cannot run with."""
-    if config.quantize and (model.quantization or not model.llama):
-        families = ", ".join(FAMILY_DEFAULTS)
-        cause = "is quantised already" if model.quantization else f"is a {model.family}"
-        raise StartupError(f"quantize takes only 16-bit {families} models, and this one {cause}.")
-    model.shard(config.tp)  # Raises if it does not divide among so many ranks.
-    model.context_length(config.context_length)  # Raises if that is more than it allows.

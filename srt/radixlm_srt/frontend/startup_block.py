@@ -1,13 +1,13 @@
 """The start-up block: the lines in which an engine that is ready says what it chose."""
 
-from ..checkpoint.config import ModelConfig
 from ..common.config import EngineConfig
 from ..common.messages import Ready
+from ..models.specs.model import ModelSpec
 
 GIB = 2**30
 
 
-def startup_block(config: EngineConfig, model: ModelConfig, ready: Ready, seconds: float) -> str:
+def startup_block(config: EngineConfig, model: ModelSpec, ready: Ready, seconds: float) -> str:
     kv_values_on_a_rank = model.shard(config.tp).kv_values
     wanted_context = model.context_length(config.context_length)
     topics = {

@@ -40,6 +40,8 @@ def check_options(spec: ModelSpec, config: EngineConfig) -> None:
         raise StartupError(
             f"tp takes only {OWN_FAMILIES} models, and this one is a {spec.family}."
         )
+    spec.shard(config.tp)  # Raises if it does not divide among so many ranks.
+    spec.context_length(config.context_length)  # Raises if that is more than it allows.
 
 
 def ask_transformers(folder: Path, trust_remote_code: bool) -> ModelSpec:

@@ -10,8 +10,8 @@ from array import array
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from ...checkpoint.config import ModelConfig
 from ...frontend.frontend import Frontend
+from ...models.specs.model import ModelSpec
 from ...scheduler.radix_tree import RadixTree
 from .workloads import Request
 
@@ -38,7 +38,7 @@ class Sizes(NamedTuple):
 class Floor:
     """Gives the floor of each call in turn, with all that the earlier calls cached."""
 
-    def __init__(self, model: ModelConfig, sizes: Sizes, flops: float, bytes_per_s: float) -> None:
+    def __init__(self, model: ModelSpec, sizes: Sizes, flops: float, bytes_per_s: float) -> None:
         self._flops_per_s = flops
         self._bytes_per_s = bytes_per_s
         self._cache = RadixTree()
@@ -46,7 +46,7 @@ class Floor:
         # Each weight that a token meets costs a multiplication and an addition.
         self._flops_per_token = 2 * model.layer_parameters
         # A query and a key cost two such products, and n tokens make n**2 / 2 pairs.
-        self._flops_per_squared_length = 2 * model.layers * model.heads * model.head_size
+        self._flops_per_squared_length = 2 * model.query_values
         layer_bytes = model.layer_parameters * sizes.layer_weight
         head_bytes = model.vocab * model.hidden * sizes.head_weight
         self._weight_bytes = layer_bytes + head_bytes

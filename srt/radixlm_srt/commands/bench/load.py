@@ -10,6 +10,7 @@ from typing import Any
 import aiohttp
 import orjson
 
+from ...common.event_stream import read_events
 from . import workloads
 from .load_report import Measurement, report
 from .workloads import Request, Workload
@@ -136,24 +137,13 @@ async def _stream(
         if response.status != 200:
             text = await response.text()
             raise ValueError(f"HTTP {response.status}: {text[:ERROR_CHARACTERS]}")
-        unread = b""
-        async for data in response.content.iter_any():
-            now = time.perf_counter()
-            events, unread = _split_events(unread + data)
-            for event in events:
-                _record_event(orjson.loads(event), now, measurement)
+        async for event in read_events(response.content):
+            _record_event(event, time.perf_counter(), measurement)
     if measurement.output_tokens != request.max_tokens or not measurement.arrivals:
         raise ValueError(
             "usage reports fewer tokens than max_tokens: "
             "the server must take ignore_eos and include_usage"
         )
-
-
-def _split_events(data: bytes) -> tuple[list[bytes], bytes]:
-    """Split server-sent events into each one's JSON text, and a last line that is not whole yet."""
-    *lines, rest = data.split(b"\n")
-    payloads = [line.removeprefix(b"data:") for line in lines if line.startswith(b"data:")]
-    return [payload for payload in payloads if payload.strip() != b"[DONE]"], rest
 
 
 def _record_event(event: dict[str, Any], now: float, measurement: Measurement) -> None:
