@@ -6,45 +6,51 @@ from unittest import mock
 import torch
 
 from driver import Driver
-from radixlm_srt.checkpoint.config import read_model_config
 from radixlm_srt.checkpoint.defaults import read_defaults
 from radixlm_srt.checkpoint.hub import find_folder, find_weights
 from radixlm_srt.common.config import EngineConfig
-from radixlm_srt.models.describe import describe
+from radixlm_srt.models.bridge.describe import describe
+from radixlm_srt.models.read import read_spec
 from radixlm_srt.worker.start import Start
 from radixlm_srt.worker.startup import start_core
 
+DEFAULTS = {"device": "cpu", "kv_tokens": 1024, "quiet": True}
 
-def read_shape(folder, trust):
-    """Without a second interpreter, which would take seconds to import transformers."""
-    with mock.patch("radixlm_srt.checkpoint.config.ask_transformers", lambda folder, trust: describe(str(folder), trust)):
-        return read_model_config(folder, trust)
+
+def read_spec_here(folder, trust_remote_code=False):
+    """`read_spec` with no second interpreter, which would take seconds to import transformers."""
+
+    def ask_here(folder, trust_remote_code):
+        return describe(str(folder), trust_remote_code)
+
+    with mock.patch("radixlm_srt.models.read.ask_transformers", ask_here):
+        return read_spec(folder, trust_remote_code)
 
 
 def load(model, **options):
     """A driver over a real model, with NaN in every free slot."""
-    config = EngineConfig(model=str(model), **{"device": "cpu", "kv_tokens": 1024, "quiet": True} | options)
+    config = EngineConfig(model=str(model), **DEFAULTS | options)
     if config.device == "cuda":
-        gc.collect()  # An earlier test's graphs must not be destroyed in the middle of this one's capture.
+        gc.collect()  # An earlier test's graphs must not be destroyed during this one's capture.
     folder = find_folder(config.model, quiet=True)
-    shape, weights = (
-        read_shape(folder, config.trust_remote_code),
-        list(map(str, find_weights(config.model, folder, quiet=True))),
-    )
-    eos_ids = read_defaults(folder, shape.vocab, None).eos_ids
-    core, runner, ready = start_core(Start(config, shape, str(folder), weights, str(folder), eos_ids))
+    spec = read_spec_here(folder, config.trust_remote_code)
+    weights = [str(path) for path in find_weights(config.model, folder, quiet=True)]
+    eos_ids = read_defaults(folder, spec.vocab, None).eos_ids
+    core = start_core(Start(config, spec, str(folder), weights, str(folder), eos_ids))
 
     def poison(slots):
-        runner.kv.view(torch.uint8)[:, :, slots] = 255  # a NaN in every dtype
+        core.runner.kv.view(torch.uint8)[:, :, slots] = 255  # a NaN in every dtype
 
-    driver = Driver(core, poison)
-    driver.runner, driver.ready = runner, ready
+    driver = Driver(core.loop, poison)
+    driver.runner = core.runner
+    driver.ready = core.ready
     return driver
 
 
 def record_logits(driver):
     """Returns a list that gains each forward pass's logits."""
-    seen, forward = [], driver.runner.forward
+    seen = []
+    forward = driver.runner.forward
 
     def recording(step):
         result = forward(step)

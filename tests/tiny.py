@@ -42,18 +42,39 @@ def byte_level_tokenizer():
 
 def sentencepiece_tokenizer():
     """Llama 2's layout: a space mark before each word, and byte tokens for the rest."""
-    pieces = [*SPECIAL, *(f"<0x{byte:02X}>" for byte in range(256)), *"▁theofx", "▁t", "he", "▁the", "▁f", "ox", "▁fox"]
+    pieces = [
+        *SPECIAL,
+        *(f"<0x{byte:02X}>" for byte in range(256)),
+        *"▁theofx",
+        "▁t",
+        "he",
+        "▁the",
+        "▁f",
+        "ox",
+        "▁fox",
+    ]
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "f"), ("o", "x"), ("▁f", "ox")]
-    tokenizer = Tokenizer(models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True))
+    tokenizer = Tokenizer(
+        models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
+    )
     tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1, 0)]
+    tokenizer.normalizer = normalizers.Sequence(
+        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    )
+    steps = [
+        decoders.Replace("▁", " "),
+        decoders.ByteFallback(),
+        decoders.Fuse(),
+        decoders.Strip(" ", 1, 0),
+    ]
     tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer
 
 
 def write_tokenizer(folder, tokenizer, template=TEMPLATE):
-    tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.post_processor = processors.TemplateProcessing(
+        single="<s> $A", special_tokens=[("<s>", BOS)]
+    )
     tokenizer.save(str(folder / "tokenizer.json"))
     settings = {"bos_token": "<s>", "eos_token": "</s>", "chat_template": template}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
@@ -74,12 +95,15 @@ def make_model(folder, family="llama", shard_size="1GB", **settings):
         "eos_token_id": EOS,
     }
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(family, **shape | settings))
+    model = transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(family, **shape | settings)
+    )
     # transformers starts biases at 0, norms at 1 and attention nearly flat, all of which would hide mistakes.
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             parameter.normal_(
-                1 if "norm" in name else 0, 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[1] ** -0.5
+                1 if "norm" in name else 0,
+                0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[1] ** -0.5,
             )
     model.save_pretrained(folder, max_shard_size=shard_size)
     return write_tokenizer(folder, byte_level_tokenizer())
@@ -101,7 +125,11 @@ def reference_logits(model, ids):
 
 def reference_logprobs(model, ids):
     """Of ids[1:]."""
-    return reference_logits(model, ids)[:-1].log_softmax(1).gather(1, torch.tensor(ids[1:])[:, None])[:, 0]
+    return (
+        reference_logits(model, ids)[:-1]
+        .log_softmax(1)
+        .gather(1, torch.tensor(ids[1:])[:, None])[:, 0]
+    )
 
 
 def random_ids(rng, count):
@@ -117,7 +145,8 @@ def make_scripted_model(folder, script, template=TEMPLATE):
     make_model(folder)
     edit_json(folder / "generation_config.json", eos_token_id=[EOS, END_OF_TURN])
     tensors = {
-        name: torch.ones_like(t) * ("norm" in name) for name, t in load_file(folder / "model.safetensors").items()
+        name: torch.ones_like(t) * ("norm" in name)
+        for name, t in load_file(folder / "model.safetensors").items()
     }
     embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
     embedding[:, 0] = 1

@@ -32,7 +32,12 @@ sys.path.insert(0, str(HERE.parent))
 
 from tiny import make_model  # noqa: E402
 
-SHAPE = {"hidden_size": 64, "intermediate_size": 160, "num_hidden_layers": 1, "tie_word_embeddings": True}
+SHAPE = {
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 1,
+    "tie_word_embeddings": True,
+}
 
 
 def random_ids(*shape):
@@ -59,9 +64,14 @@ def read(folder):
 def take_modules(tensors, marker):
     """Remove and yield the quantised tensors of each module that has one named ``marker``. Biases stay."""
     for module in [name.removesuffix(marker) for name in tensors if name.endswith(marker)]:
-        names = [name for name in tensors if name.startswith(f"{module}.") and not name.endswith(".bias")]
+        names = [
+            name for name in tensors if name.startswith(f"{module}.") and not name.endswith(".bias")
+        ]
         parts = {name.removeprefix(f"{module}."): tensors.pop(name) for name in names}
-        yield module, {name: part.float() if "scale" in name else part for name, part in parts.items()}
+        yield (
+            module,
+            {name: part.float() if "scale" in name else part for name, part in parts.items()},
+        )
 
 
 def gptq(source, out, family, **options):
@@ -71,9 +81,13 @@ def gptq(source, out, family, **options):
     from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
 
     source_model(source, family, torch.float16, zero_points=not options["sym"])
-    config = QuantizeConfig(device="cpu", offload_to_disk=False, **{"bits": 4, "desc_act": False} | options)
+    config = QuantizeConfig(
+        device="cpu", offload_to_disk=False, **{"bits": 4, "desc_act": False} | options
+    )
     model = GPTQModel.load(str(source), config, dtype=torch.float16)
-    samples = [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in random_ids(16, 64).tolist()]
+    samples = [
+        {"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in random_ids(16, 64).tolist()
+    ]
     model.quantize(samples, backend=BACKEND.GPTQ_TORCH)
     model.save(str(out))
 
@@ -103,8 +117,12 @@ def awq(source, out):
     options = SimpleNamespace(w_bit=4, group_size=32, zero_point=True)
     for name, linear in list(model.model.named_modules()):
         if isinstance(linear, torch.nn.Linear):
-            linear.weight.data, scales, zeros = AwqQuantizer.pseudo_quantize_tensor(options, linear.weight.data)
-            packed = WQLinear_GEMM.from_linear(linear, 4, 32, scales=scales.T.contiguous(), zeros=zeros.T.contiguous())
+            linear.weight.data, scales, zeros = AwqQuantizer.pseudo_quantize_tensor(
+                options, linear.weight.data
+            )
+            packed = WQLinear_GEMM.from_linear(
+                linear, 4, 32, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()
+            )
             model.model.set_submodule(name, packed)
     model.config.quantization_config = AwqConfig(q_group_size=32).to_transformers_dict()
     model.save_pretrained(out)
@@ -132,7 +150,9 @@ def compressed(source, out, family, preset, ignore=(), weights=None, inputs=None
     oneshot(
         model=model,
         recipe=QuantizationModifier(config_groups={"group_0": scheme}, ignore=["lm_head", *ignore]),
-        dataset=torch.utils.data.DataLoader([{"input_ids": ids} for ids in random_ids(16, 64)]) if static else None,
+        dataset=torch.utils.data.DataLoader([{"input_ids": ids} for ids in random_ids(16, 64)])
+        if static
+        else None,
         pipeline="basic" if static else "datafree",
     )
     model.save_pretrained(out, save_compressed=True)
@@ -150,9 +170,13 @@ def fp8(source, out):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     model = source_model(source, "qwen3", torch.bfloat16)
-    quantizer = SimpleNamespace(quantization_config=transformers.FineGrainedFP8Config(weight_block_size=(32, 32)))
+    quantizer = SimpleNamespace(
+        quantization_config=transformers.FineGrainedFP8Config(weight_block_size=(32, 32))
+    )
     tensors = load_file(source / "model.safetensors")
-    tensors |= Fp8Quantize(quantizer).convert({name: t for name, t in tensors.items() if name.endswith("proj.weight")})
+    tensors |= Fp8Quantize(quantizer).convert(
+        {name: t for name, t in tensors.items() if name.endswith("proj.weight")}
+    )
     model.config.quantization_config = quantizer.quantization_config
     model.config.save_pretrained(out)
     save_file(tensors, out / "model.safetensors", {"format": "pt"})
@@ -167,18 +191,30 @@ FIXTURES = {
     "gptq-symmetric": partial(gptq, family="qwen2", group_size=32, sym=True),
     "gptq-asymmetric": partial(gptq, family="llama", group_size=64, sym=False),
     "gptq-act-order": partial(gptq, family="qwen2", group_size=32, sym=True, desc_act=True),
-    "gptq-v2": partial(gptq, family="llama", group_size=-1, sym=False, format="gptq_v2", act_group_aware=False),
+    "gptq-v2": partial(
+        gptq, family="llama", group_size=-1, sym=False, format="gptq_v2", act_group_aware=False
+    ),
     "gptq-8bit": partial(gptq, family="llama", bits=8, group_size=32, sym=True),
     "awq": awq,
     "ct-fp8-channel": partial(compressed, family="qwen2", preset="FP8_DYNAMIC"),
     "ct-fp8-tensor": partial(compressed, family="llama", preset="FP8"),
     "ct-fp8-block": partial(
-        compressed, family="llama", preset="FP8_BLOCK", weights={"block_structure": [32, 32]}, inputs={"group_size": 32}
+        compressed,
+        family="llama",
+        preset="FP8_BLOCK",
+        weights={"block_structure": [32, 32]},
+        inputs={"group_size": 32},
     ),
     "ct-int4": partial(
-        compressed, family="llama", preset="W4A16", weights={"group_size": 32}, ignore=["model.layers.0.mlp.down_proj"]
+        compressed,
+        family="llama",
+        preset="W4A16",
+        weights={"group_size": 32},
+        ignore=["model.layers.0.mlp.down_proj"],
     ),
-    "ct-int4-asymmetric": partial(compressed, family="qwen2", preset="W4A16_ASYM", weights={"group_size": 32}),
+    "ct-int4-asymmetric": partial(
+        compressed, family="qwen2", preset="W4A16_ASYM", weights={"group_size": 32}
+    ),
     "ct-int8": partial(compressed, family="llama", preset="W8A8"),
     "fp8-block": fp8,
 }
@@ -190,7 +226,9 @@ def make(name):
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         source, out = Path("source"), Path("out")
         weights = FIXTURES[name](source, out)
-        model = transformers.AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32).eval()
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            source, dtype=torch.float32
+        ).eval()
         model.load_state_dict({"lm_head.weight": weights["model.embed_tokens.weight"]} | weights)
         ids = random_ids(12)
         with torch.no_grad():

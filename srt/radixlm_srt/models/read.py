@@ -37,9 +37,7 @@ def check_options(spec: ModelSpec, config: EngineConfig) -> None:
             f"quantize takes only 16-bit {OWN_FAMILIES} models, and this one {cause}."
         )
     if config.tp > 1 and not spec.decoder:
-        raise StartupError(
-            f"tp takes only {OWN_FAMILIES} models, and this one is a {spec.family}."
-        )
+        raise StartupError(f"tp takes only {OWN_FAMILIES} models, and this one is a {spec.family}.")
     spec.shard(config.tp)  # Raises if it does not divide among so many ranks.
     spec.context_length(config.context_length)  # Raises if that is more than it allows.
 

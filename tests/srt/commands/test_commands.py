@@ -11,7 +11,6 @@ from contextlib import suppress
 import pytest
 
 from radixlm_srt import RequestError, SamplingParams
-from radixlm_srt.checkpoint.config import read_model_config
 from radixlm_srt.commands import batch
 from radixlm_srt.commands.batch_files import keep_finished, read_lines
 from radixlm_srt.commands.bench import workloads
@@ -19,6 +18,7 @@ from radixlm_srt.commands.bench.floor import Floor, Sizes
 from radixlm_srt.commands.bench.trace import Idle, decode_idle
 from radixlm_srt.commands.cli import main
 from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.models.read import read_spec
 from serving import COMMAND, KEY, eventually, serving
 from tiny import edit_json, make_model
 
@@ -259,7 +259,7 @@ def test_bench_loads_a_server(wide_model, capsys):
     ("name", "seconds"), [("single", [2.48]), ("long", [6.50, 3.68]), ("shared", [1.45])]
 )
 def test_the_floor_of_llama_8b_on_an_h100(request, name, seconds):
-    model = read_model_config(request.config.rootpath / "bench/models/llama-8b")
+    model = read_spec(request.config.rootpath / "bench/models/llama-8b")
     sizes = Sizes(layer_weight=2, head_weight=2, kv=2)
     floor = Floor(model, sizes, flops=790e12, bytes_per_s=3.105e12)
     floors = []

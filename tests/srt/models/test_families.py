@@ -22,8 +22,10 @@ GPT2 = "openai-community/gpt2"
 NO_PADDING = {"pad_token_id": None}
 FAMILIES = {
     "gpt2": {"num_key_value_heads": 4, "head_dim": 12, "scale_attn_by_inverse_layer_idx": True},
-    "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0} | NO_PADDING,
-    "gemma3_text": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]} | NO_PADDING,
+    "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}
+    | NO_PADDING,
+    "gemma3_text": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
+    | NO_PADDING,
     "phi3": {"sliding_window": 11, "head_dim": 12} | NO_PADDING,
     "olmo2": {"sliding_window": 9} | NO_PADDING,  # a setting that its code ignores
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
@@ -48,47 +50,69 @@ def test_a_family_matches_transformers_past_its_window(tmp_path, family):
     (alone,) = driver.run(job(0, prompts[0], 4))
     wanted = reference_logits(model := reference(folder), prompts[0] + alone.tokens[:-1])[-4:]
     torch.testing.assert_close(torch.cat(logits), wanted, atol=1e-3, rtol=0)
-    results = driver.run(*(job(i, prompt, 12, temperature=1, logprobs=0) for i, prompt in enumerate(prompts)))
+    results = driver.run(
+        *(job(i, prompt, 12, temperature=1, logprobs=0) for i, prompt in enumerate(prompts))
+    )
     assert [result.cached for result in results] == [33, 20, 0]
     for prompt, result in zip(prompts, results, strict=True):
         wanted = reference_logprobs(model, prompt + result.tokens)[-12:]
-        assert [score.logprob for score in result.logprobs] == pytest.approx(wanted.tolist(), abs=1e-3)
+        assert [score.logprob for score in result.logprobs] == pytest.approx(
+            wanted.tolist(), abs=1e-3
+        )
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "gemma3_text", "phi3", "olmo2", "qwen3_moe"])
 def test_a_family_on_a_gpu(tmp_path, family):
-    folder, prompt = make_model(tmp_path, family, **FAMILIES[family]), random_ids(random.Random(0), 150)
+    folder, prompt = (
+        make_model(tmp_path, family, **FAMILIES[family]),
+        random_ids(random.Random(0), 150),
+    )
     driver = load(folder, device="cuda", dtype="bfloat16", max_running=4, step_tokens=64)
     print(family, driver.ready.kernels["steps"])
     logits = record_logits(driver)
     ids = prompt + driver.run(job(0, prompt, 32))[0].tokens[:-1]
     exact, theirs = (
-        reference_logits(reference(folder, kind, "cuda"), ids)[-32:] for kind in (torch.float32, torch.bfloat16)
+        reference_logits(reference(folder, kind, "cuda"), ids)[-32:]
+        for kind in (torch.float32, torch.bfloat16)
     )
     assert (torch.cat(logits) - exact).abs().median() < 2 * (theirs - exact).abs().median()
     assert driver.runner.graphs or family == "qwen3_moe"
 
 
 def test_gemma_3_with_a_vision_tower_serves_text(tmp_path):
-    text = transformers.AutoConfig.from_pretrained(make_model(tmp_path, "gemma3_text", **FAMILIES["gemma3_text"]))
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text = transformers.AutoConfig.from_pretrained(
+        make_model(tmp_path, "gemma3_text", **FAMILIES["gemma3_text"])
+    )
+    vision = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
     config = transformers.Gemma3Config(text_config=text.to_dict(), vision_config=vision)
     transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
     driver, prompt = load(tmp_path), random_ids(random.Random(0), 30)
     logits = record_logits(driver)
     driver.run(job(0, prompt, 1))
-    torch.testing.assert_close(logits[0][0], reference_logits(reference(tmp_path), prompt)[-1], atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        logits[0][0], reference_logits(reference(tmp_path), prompt)[-1], atol=1e-3, rtol=0
+    )
 
 
 def test_longrope_ends_where_its_angles_would_change(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [4.0] * 6}
     settings = FAMILIES["phi3"] | {"rope_parameters": rope, "original_max_position_embeddings": 64}
-    driver, prompt = load(make_model(tmp_path, "phi3", **settings)), random_ids(random.Random(0), 63)
+    driver, prompt = (
+        load(make_model(tmp_path, "phi3", **settings)),
+        random_ids(random.Random(0), 63),
+    )
     logits = record_logits(driver)
     driver.run(job(0, prompt, 1))
     assert driver.ready.limits.context_length == 64
-    torch.testing.assert_close(logits[0][0], reference_logits(reference(tmp_path), prompt)[-1], atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        logits[0][0], reference_logits(reference(tmp_path), prompt)[-1], atol=1e-3, rtol=0
+    )
 
 
 @pytest.mark.parametrize(
@@ -131,11 +155,19 @@ class Own(Olmo2ForCausalLM):
 
 @pytest.mark.parametrize("mixes", [False, True])
 def test_remote_code_needs_the_flag_and_is_tried_first(tmp_path, mixes, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")
+    )
     folder = make_model(tmp_path / "own", "olmo2", **NO_PADDING)
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n{CUSTOM}")
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
-    edit_json(folder / "config.json", model_type="own", architectures=["Own"], auto_map=classes, mixes=mixes)
+    edit_json(
+        folder / "config.json",
+        model_type="own",
+        architectures=["Own"],
+        auto_map=classes,
+        mixes=mixes,
+    )
     with pytest.raises(StartupError, match="trust_remote_code"):
         load(folder)
     assert not (tmp_path / "ran").exists()

@@ -10,15 +10,20 @@ from safetensors.torch import load_file, save_file
 from driver import job
 from harness import load, record_logits
 from radixlm_srt import Engine, StartupError
-from radixlm_srt.checkpoint.config import read_model_config
 from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.models.read import read_spec
 from radixlm_srt.worker.device import choose_dtype
-from radixlm_srt.worker.memory import plan_memory
+from radixlm_srt.worker.memory import MemoryPlanner
 from tiny import edit_json, make_model, random_ids, reference_logits, reference_model
 
 THETA = {"rope_theta": 50_000.0}
 SHORT = {"original_max_position_embeddings": 1024}
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0} | SHORT
+LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+} | SHORT
 YARN = {"rope_type": "yarn", "factor": 8.0} | SHORT
 
 
@@ -56,7 +61,14 @@ def test_family(tmp_path, family, settings):
         {"rope_type": "linear", "factor": 4.0},
         LLAMA3,
         YARN,
-        YARN | {"beta_fast": 16.0, "beta_slow": 2.0, "truncate": False, "mscale": 1.0, "mscale_all_dim": 0.5},
+        YARN
+        | {
+            "beta_fast": 16.0,
+            "beta_slow": 2.0,
+            "truncate": False,
+            "mscale": 1.0,
+            "mscale_all_dim": 0.5,
+        },
         YARN | {"attention_factor": 0.8},
     ],
 )
@@ -66,9 +78,14 @@ def test_rope_at_position_4000(tmp_path, rope):
 
 def test_rope_in_the_older_layout(tmp_path):
     folder = make_model(tmp_path, rope_parameters=YARN | THETA)
-    config = read_model_config(folder)
-    edit_json(folder / "config.json", ["rope_parameters"], rope_scaling={"type": "yarn", "factor": 8} | SHORT, **THETA)
-    assert read_model_config(folder) == config
+    config = read_spec(folder)
+    edit_json(
+        folder / "config.json",
+        ["rope_parameters"],
+        rope_scaling={"type": "yarn", "factor": 8} | SHORT,
+        **THETA,
+    )
+    assert read_spec(folder) == config
     assert_matches_transformers(folder)
 
 
@@ -120,10 +137,13 @@ def test_a_cut_or_missing_file_is_refused_by_name(folder, name):
 def test_the_pool_is_sized_from_free_memory(tiny_model):
     def plan(free, **options):
         config = EngineConfig(model="", **options)
-        return plan_memory(config, read_model_config(tiny_model), torch.float32, torch.device("cpu"), False, free)
+        spec = read_spec(tiny_model)
+        return MemoryPlanner(config, spec, torch.float32, torch.device("cpu"), False).plan(free)
 
     token_bytes = 2 * 2 * 2 * 16 * 4
-    assert plan(2**31).kv_tokens - plan(2**30).kv_tokens == pytest.approx(0.3 * 2**30 / token_bytes, abs=2)
+    assert plan(2**31).kv_tokens - plan(2**30).kv_tokens == pytest.approx(
+        0.3 * 2**30 / token_bytes, abs=2
+    )
     assert plan(2**25).context_length == plan(2**25).kv_tokens < 8192
     with pytest.raises(StartupError, match=r"Too little memory.*smaller model"):
         plan(2**20)
@@ -142,7 +162,9 @@ def test_a_cpu_takes_bfloat16_only_where_it_is_fast(monkeypatch, fast, dtype):
 
 def test_a_stale_index_and_a_hand_added_rope_scaling(tmp_path):
     folder = make_model(tmp_path, rope_parameters={"rope_type": "default"} | THETA)
-    (folder / "model.safetensors.index.json").write_text('{"weight_map": {"x": "gone.safetensors"}}')
+    (folder / "model.safetensors.index.json").write_text(
+        '{"weight_map": {"x": "gone.safetensors"}}'
+    )
     edit_json(folder / "config.json", rope_scaling=YARN)
-    rope = load(folder).runner.model.config.llama.rope
+    rope = load(folder).runner.model.spec.attention.rope
     assert (rope.rope_type, rope.rope_theta) == ("yarn", 50_000)

@@ -36,20 +36,28 @@ def logits_of(driver, ids):
     ("name", "options"),
     [
         *((name, {"dtype": "float32"}) for name in NAMES),
-        *(pytest.param(name, GPU, marks=pytest.mark.gpu) for name in ("gptq-act-order", "awq", "fp8-block")),
+        *(
+            pytest.param(name, GPU, marks=pytest.mark.gpu)
+            for name in ("gptq-act-order", "awq", "fp8-block")
+        ),
     ],
 )
 def test_a_format_matches_its_own_librarys_weights(tmp_path, name, options):
-    driver, expected = load(checkpoint(name, tmp_path), **options), load_file(FIXTURES / name / "expected.safetensors")
+    driver, expected = (
+        load(checkpoint(name, tmp_path), **options),
+        load_file(FIXTURES / name / "expected.safetensors"),
+    )
     kind = "fp8" if "fp8" in name else "int8" if "8" in name else "int4"
     assert f"{kind} weights" in driver.ready.kernels["linear"]
     # The libraries round their dequantised weights to 16 bits.
-    torch.testing.assert_close(logits_of(driver, expected["ids"].tolist()), expected["logits"][4:], atol=0.05, rtol=0)
+    torch.testing.assert_close(
+        logits_of(driver, expected["ids"].tolist()), expected["logits"][4:], atol=0.05, rtol=0
+    )
 
 
 def test_weights_stay_in_four_bits(tmp_path):
     layer = load(checkpoint("awq", tmp_path)).runner.model.layers[0]
-    assert layer.gate_up.matrix.words.nbytes == 2 * 160 * 64 // 2
+    assert layer.mlp.gate_up.matrix.words.nbytes == 2 * 160 * 64 // 2
 
 
 def test_projections_in_different_orders_run_apart(tmp_path):
@@ -61,7 +69,7 @@ def test_projections_in_different_orders_run_apart(tmp_path):
     wanted = logits_of(load(folder, dtype="float32"), ids)
     save_file(tensors, folder / "model.safetensors")
     driver = load(folder, dtype="float32")
-    assert isinstance(driver.runner.model.layers[0].gate_up, Joined)
+    assert isinstance(driver.runner.model.layers[0].mlp.gate_up, Joined)
     torch.testing.assert_close(logits_of(driver, ids), wanted, atol=1e-4, rtol=0)
 
 
@@ -72,7 +80,11 @@ def test_projections_in_different_orders_run_apart(tmp_path):
         ("gptq-symmetric", {"group_size": 16}, "groups of 16"),
         ("gptq-symmetric", {"group_size": 64}, r"scales is .*\[2, 64\].*\[1, 64\]"),
         ("gptq-symmetric", {"checkpoint_format": "marlin"}, "layout marlin"),
-        ("gptq-symmetric", {"quant_method": "awq", "version": "gemm", "format": None}, "qweight is"),
+        (
+            "gptq-symmetric",
+            {"quant_method": "awq", "version": "gemm", "format": None},
+            "qweight is",
+        ),
         ("awq", {"version": "GEMV"}, "layout gemv"),
         ("ct-int4", {"format": "nvfp4-pack-quantized"}, "format nvfp4"),
         ("ct-int4", {"transform_config": {"config_groups": {}}}, "transforms"),
@@ -81,7 +93,9 @@ def test_projections_in_different_orders_run_apart(tmp_path):
 )
 def test_what_would_be_misread_is_refused(tmp_path, name, changes, message):
     config = checkpoint(name, tmp_path) / "config.json"
-    edit_json(config, quantization_config=json.loads(config.read_text())["quantization_config"] | changes)
+    edit_json(
+        config, quantization_config=json.loads(config.read_text())["quantization_config"] | changes
+    )
     with pytest.raises(StartupError, match=message):
         load(config.parent)
 
@@ -103,4 +117,6 @@ def test_fp8_at_load_is_near_but_not_equal(tmp_path, options):
     driver = load(folder, **options)
     ours, exact = logits_of(driver, ids), logits_of(load(folder), ids)
     assert 1e-3 < (ours - exact).norm() / exact.norm() < 0.2
-    assert driver.runner.kv.itemsize == driver.ready.kv_itemsize == (1 if "kv_dtype" in options else 4)
+    assert (
+        driver.runner.kv.itemsize == driver.ready.kv_itemsize == (1 if "kv_dtype" in options else 4)
+    )

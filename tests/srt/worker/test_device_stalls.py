@@ -9,13 +9,13 @@ from unittest import mock
 import pytest
 
 from driver import job
-from harness import read_shape
+from harness import read_spec_here
 from radixlm_srt.scheduler.step import Span, Step
-from radixlm_srt.worker import process
+from radixlm_srt.worker import watchers
 from radixlm_srt.worker.inputs import step_inputs
 
 # The ticks that `watch` allows one step.
-ONE_STEP = round((process.STALL_SECONDS + 1) / process.TICK_SECONDS)
+ONE_STEP = round((watchers.STALL_SECONDS + 1) / watchers.TICK_SECONDS)
 
 
 class Tick(NamedTuple):
@@ -27,10 +27,10 @@ def watch(model, monkeypatch, ticks):
     """Run the watch, which takes one of ``ticks`` off the list each time that it sleeps."""
     span = Span(job(0, [1], 1), 0, 0, 1, array("i", [1]), True, None)
     inputs = step_inputs(Step((), (span,), ()))
-    config = read_shape(model, False)
+    spec = read_spec_here(model)
     # At this rate, each step is allowed a second more.
-    monkeypatch.setattr(process, "SLOWEST_FLOPS", inputs.flops(config))
-    runner = mock.Mock(**{"model.config": config})
+    monkeypatch.setattr(watchers, "SLOWEST_FLOPS", inputs.flops(spec))
+    runner = mock.Mock(**{"model.spec": spec})
     launched = {1: (inputs,), 2: (inputs, inputs)}
 
     def sleep(seconds):
@@ -38,8 +38,8 @@ def watch(model, monkeypatch, ticks):
         runner.latest = launched[tick.launched]
         runner.is_idle.side_effect = [tick.idle]
 
-    monkeypatch.setattr(process, "time", SimpleNamespace(sleep=sleep))
-    process.watch_device(SimpleNamespace(fail=sys.exit), runner)
+    monkeypatch.setattr(watchers, "time", SimpleNamespace(sleep=sleep))
+    watchers.watch_device(SimpleNamespace(fail=sys.exit), runner)
 
 
 def test_a_gpu_has_stalled_when_one_step_outlasts_what_its_size_allows(tiny_model, monkeypatch):

@@ -46,7 +46,7 @@ def record_sharing(monkeypatch):
 
     def counting(planner, batch, groups):
         result = pieces(planner, batch, groups)
-        counts.append(result[0].shape[1] - len(batch.rows))
+        counts.append(result.fields.shape[1] - len(batch.rows))
         return result
 
     monkeypatch.setattr(TreePlanner, "pieces", counting)
@@ -65,10 +65,18 @@ def assert_as_close_as_bfloat16(ours, exact, theirs):
 )
 def test_real_logprobs_are_as_close_as_transformers_own_bfloat16(options, monkeypatch):
     encode = transformers.AutoTokenizer.from_pretrained(REAL_MODEL).encode
-    document = "The lighthouse on Skerry Point was built in 1871, after three ships were lost in one winter. " * 30
+    document = (
+        "The lighthouse on Skerry Point was built in 1871, after three ships were lost in one winter. "
+        * 30
+    )
     starts = ["It", "The keeper", "In 1902,", "Today", "Sailors say"]
-    prompts = [encode(document + start) for start in [*starts, *(document + start for start in starts[:3])]]
-    driver, shared = load(REAL_MODEL, **CUDA | {"kv_tokens": 4096} | options), record_sharing(monkeypatch)
+    prompts = [
+        encode(document + start) for start in [*starts, *(document + start for start in starts[:3])]
+    ]
+    driver, shared = (
+        load(REAL_MODEL, **CUDA | {"kv_tokens": 4096} | options),
+        record_sharing(monkeypatch),
+    )
     assert "FlashInfer" in driver.ready.kernels["attention"] and driver.runner.graphs
     jobs = [
         job(i, p, 200 - 12 * i, temperature=1, seed=i, logprobs=0, prompt_logprobs=None if i else 0)
@@ -77,15 +85,25 @@ def test_real_logprobs_are_as_close_as_transformers_own_bfloat16(options, monkey
     results = driver.run(*jobs)
     assert (driver.scheduler.stats().preemptions > 0) == ("kv_tokens" in options)
     assert max(shared, default=0) == (2 if options.get("tree_attention", True) else 0)
-    scores = [[score.logprob for score in result.prompt_logprobs + result.logprobs] for result in results]
+    scores = [
+        [score.logprob for score in result.prompt_logprobs + result.logprobs] for result in results
+    ]
     references = []
     for dtype in (torch.float32, torch.bfloat16):
         reference = reference_model(REAL_MODEL, dtype, "cuda")
-        forced = [reference_logprobs(reference, p + r.tokens) for p, r in zip(prompts, results, strict=True)]
-        references.append(torch.cat([values[-len(own) :] for values, own in zip(forced, scores, strict=True)]))
+        forced = [
+            reference_logprobs(reference, p + r.tokens)
+            for p, r in zip(prompts, results, strict=True)
+        ]
+        references.append(
+            torch.cat([values[-len(own) :] for values, own in zip(forced, scores, strict=True)])
+        )
     ours = torch.tensor([score for own in scores for score in own])
     print(
-        "mean error: ours", (ours - references[0]).abs().mean(), "theirs", (references[1] - references[0]).abs().mean()
+        "mean error: ours",
+        (ours - references[0]).abs().mean(),
+        "theirs",
+        (references[1] - references[0]).abs().mean(),
     )
     assert_as_close_as_bfloat16(ours, *references)
 
@@ -102,15 +120,23 @@ def test_real_logprobs_are_as_close_as_transformers_own_bfloat16(options, monkey
         ("llama", 2, 64, "float32", False),
     ],
 )
-def test_a_shape_is_right_on_the_fast_path_or_on_a_stated_fallback(tmp_path, family, group, size, dtype, fast):
-    shape = {"num_attention_heads": group, "num_key_value_heads": 1, "head_dim": size, "hidden_size": 16 * group}
+def test_a_shape_is_right_on_the_fast_path_or_on_a_stated_fallback(
+    tmp_path, family, group, size, dtype, fast
+):
+    shape = {
+        "num_attention_heads": group,
+        "num_key_value_heads": 1,
+        "head_dim": size,
+        "hidden_size": 16 * group,
+    }
     folder = make_model(tmp_path, family, **shape)
     driver = load(folder, **CUDA | {"dtype": dtype, "step_tokens": 128})
     assert (driver.ready.warning is None, bool(driver.runner.graphs)) == (fast, dtype != "float32")
     logits, prompt = record_logits(driver), random_ids(random.Random(0), 300)
     ids = prompt + driver.run(job(0, prompt, 32))[0].tokens[:-1]
     exact, theirs = (
-        reference_logits(reference_model(folder, kind, "cuda"), ids)[-32:] for kind in (torch.float32, torch.bfloat16)
+        reference_logits(reference_model(folder, kind, "cuda"), ids)[-32:]
+        for kind in (torch.float32, torch.bfloat16)
     )
     assert_as_close_as_bfloat16(torch.cat(logits), exact, theirs)
     assert dtype != "float32" or (torch.cat(logits) - exact).abs().max() < 1e-3
@@ -134,7 +160,15 @@ def test_graphs_equal_eager_and_write_only_their_slots(model, tree):
         def checked(step, runner=runner, forward=forward):
             before = runner.kv.view(torch.int16).clone()
             result = forward(step)
-            changed = (runner.kv.view(torch.int16) != before).any(0).any(0).flatten(1).any(1).nonzero()[:, 0].tolist()
+            changed = (
+                (runner.kv.view(torch.int16) != before)
+                .any(0)
+                .any(0)
+                .flatten(1)
+                .any(1)
+                .nonzero()[:, 0]
+                .tolist()
+            )
             assert set(changed) - {0} == {slot for span in step.spans for slot in span.slots}
             return result
 
@@ -153,7 +187,11 @@ def test_overlap_on_equals_overlap_off(model):
 
 def test_a_decode_step_never_waits_for_the_stream(model):
     driver = load(model, **CUDA)
-    driver.add(job(0, [4, 5], 60), job(1, [6, 7], 60, **EVERYTHING), job(2, [8], 60, temperature=1, top_k=5))
+    driver.add(
+        job(0, [4, 5], 60),
+        job(1, [6, 7], 60, **EVERYTHING),
+        job(2, [8], 60, temperature=1, top_k=5),
+    )
     driver.step()
     torch.cuda.set_sync_debug_mode("error")
     try:
@@ -170,7 +208,11 @@ def test_nan_logits_fail_only_their_request(model):
     driver.runner.model.embedding[299] = torch.nan
     late = job(2, [9], 8, logit_bias={299: 100.0})
     results = driver.run(job(0, [7, 299, 8], 8, **EVERYTHING), good, late)
-    assert [(r.finish, r.tokens) for r in results] == [("error", []), ("length", wanted), ("error", [299])]
+    assert [(r.finish, r.tokens) for r in results] == [
+        ("error", []),
+        ("length", wanted),
+        ("error", [299]),
+    ]
 
 
 def test_eight_long_prompts_are_scored_inside_the_planned_memory():
@@ -179,30 +221,52 @@ def test_eight_long_prompts_are_scored_inside_the_planned_memory():
     rng = random.Random(0)
     with Engine(REAL_MODEL, device="cuda", memory_fraction=1, quiet=True) as engine:
         outputs = engine.generate(
-            [random_ids(rng, 8000) for _ in range(8)], SamplingParams(max_tokens=0, prompt_logprobs=5)
+            [random_ids(rng, 8000) for _ in range(8)],
+            SamplingParams(max_tokens=0, prompt_logprobs=5),
         )
-    assert [sum(score is not None for score in output.prompt_logprobs) for output in outputs] == [7999] * 8
+    assert [sum(score is not None for score in output.prompt_logprobs) for output in outputs] == [
+        7999
+    ] * 8
 
 
 @pytest.mark.parametrize("count", [3, 120], ids=["narrow", "wide"])
 def test_forced_runs_stay_in_the_graph_and_score_like_transformers(model, count):
     driver = load(model, **CUDA | {"max_running": 256, "kv_tokens": 16384})
     prompts = [[5 + i] * (2, 12, 7)[i % 3] for i in range(count)]
-    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9]the quick brown fox, ){4}/"}]})
+    grammar = json.dumps(
+        {"grammars": [{"lark_grammar": "start: /([0-9]the quick brown fox, ){4}/"}]}
+    )
     driver.runner.attention = None  # An eager step would fail.
     sizes, forward = [], driver.runner.forward
-    driver.runner.forward = lambda step: (sizes.append(sum(len(s.slots) for s in step.spans)), forward(step))[1]
+    driver.runner.forward = lambda step: (
+        sizes.append(sum(len(s.slots) for s in step.spans)),
+        forward(step),
+    )[1]
     results = driver.run(
-        *(job(i, p, 99, temperature=1, seed=i, logprobs=2, grammar=grammar) for i, p in enumerate(prompts))
+        *(
+            job(i, p, 99, temperature=1, seed=i, logprobs=2, grammar=grammar)
+            for i, p in enumerate(prompts)
+        )
     )
     assert (max(sizes) > 256) == (count > 3)
-    references = [reference_model(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16)]
-    assert all(result.finish == "stop" and result.forced == len(result.tokens) - 4 for result in results)
+    references = [
+        reference_model(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16)
+    ]
+    assert all(
+        result.finish == "stop" and result.forced == len(result.tokens) - 4 for result in results
+    )
     exact, theirs = (
-        torch.cat([reference_logprobs(each, p + r.tokens)[len(p) - 1 :] for p, r in zip(prompts, results, strict=True)])
+        torch.cat(
+            [
+                reference_logprobs(each, p + r.tokens)[len(p) - 1 :]
+                for p, r in zip(prompts, results, strict=True)
+            ]
+        )
         for each in references
     )
-    assert_as_close_as_bfloat16(torch.tensor([s.logprob for r in results for s in r.logprobs]), exact, theirs)
+    assert_as_close_as_bfloat16(
+        torch.tensor([s.logprob for r in results for s in r.logprobs]), exact, theirs
+    )
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -211,16 +275,33 @@ def test_guesses_are_checked_in_the_graph_and_score_like_transformers(model, tem
     driver.runner.attention = None  # An eager step would fail.
     few, prompts = [5, 6, 7], [random_ids(rng, 5 + i) for i in range(6)]
     grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([ab]{2,9}, the )+/"}]})
-    kinds = [{"logit_bias": dict.fromkeys(few, 100.0)}, {"logit_bias": {67: 6.0, 68: 6.0}, "grammar": grammar}]
-    jobs = [job(i, p, 60, temperature=temperature, seed=i, logprobs=0, **kinds[i % 2]) for i, p in enumerate(prompts)]
+    kinds = [
+        {"logit_bias": dict.fromkeys(few, 100.0)},
+        {"logit_bias": {67: 6.0, 68: 6.0}, "grammar": grammar},
+    ]
+    jobs = [
+        job(i, p, 60, temperature=temperature, seed=i, logprobs=0, **kinds[i % 2])
+        for i, p in enumerate(prompts)
+    ]
     results, stats = driver.run(*jobs), driver.scheduler.stats()
-    assert 5 < stats.accepted_tokens < stats.drafted_tokens and all(result.forced for result in results[1::2])
-    references = [reference_model(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16)]
+    assert 5 < stats.accepted_tokens < stats.drafted_tokens and all(
+        result.forced for result in results[1::2]
+    )
+    references = [
+        reference_model(model, dtype, "cuda") for dtype in (torch.float32, torch.bfloat16)
+    ]
     exact, theirs = (
-        torch.cat([reference_logprobs(each, p + r.tokens)[len(p) - 1 :] for p, r in zip(prompts, results, strict=True)])
+        torch.cat(
+            [
+                reference_logprobs(each, p + r.tokens)[len(p) - 1 :]
+                for p, r in zip(prompts, results, strict=True)
+            ]
+        )
         for each in references
     )
-    assert_as_close_as_bfloat16(torch.tensor([s.logprob for r in results for s in r.logprobs]), exact, theirs)
+    assert_as_close_as_bfloat16(
+        torch.tensor([s.logprob for r in results for s in r.logprobs]), exact, theirs
+    )
     if not temperature:  # Each token is the likeliest, but for rounding.
         for prompt, result in zip(prompts[::2], results[::2], strict=True):
             logits = reference_logits(references[0], prompt + result.tokens)[len(prompt) - 1 : -1]
@@ -228,13 +309,17 @@ def test_guesses_are_checked_in_the_graph_and_score_like_transformers(model, tem
             assert shortfall.max() < 2 * (theirs - exact).abs().max()
 
 
-@pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"kv_dtype": "fp8"}], ids=["weights", "kv"])
+@pytest.mark.parametrize(
+    "options", [{"quantize": "fp8"}, {"kv_dtype": "fp8"}], ids=["weights", "kv"]
+)
 def test_fp8_at_load_is_as_near_as_on_the_cpu(model, options):
     driver, prompt = load(model, **CUDA, **options), random_ids(random.Random(0), 900)
     (result,) = driver.run(job(0, prompt, 60, temperature=1, seed=0, logprobs=0, prompt_logprobs=0))
     ids = prompt + result.tokens
     (plain,) = load(model, dtype="bfloat16", **options).run(job(0, ids, 0, prompt_logprobs=0))
     exact = reference_logprobs(reference_model(model, torch.float32, "cuda"), ids)
-    ours, theirs = (torch.tensor([s.logprob for s in r.prompt_logprobs + r.logprobs]) for r in (result, plain))
+    ours, theirs = (
+        torch.tensor([s.logprob for s in r.prompt_logprobs + r.logprobs]) for r in (result, plain)
+    )
     for part in (slice(None, -60), slice(-60, None)):
         assert_as_close_as_bfloat16(ours[part], exact[part], theirs[part])

@@ -1,33 +1,47 @@
 """Grammar masks and forced runs in the runner's CUDA graphs, which are faked on a CPU."""
 
 import json
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
 
 from driver import job
 from harness import load
+from radixlm_srt.worker.graphs import Graph
+
+GRAMMAR = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9]the quick brown fox, ){2}/"}]})
+MAX_RUNNING = 96
 
 
-def test_forced_runs_in_graphs_equal_eager_steps(tiny_model):
-    """On a CPU a "graph" is a function, so this checks how the runner lays out and reads its rows."""
-    from radixlm_srt.worker.graphs import Graph
+def fake_graphs(runner, monkeypatch):
+    """Make each graph a function. Returns a list that gains the size of each one replayed."""
+    sizes = []
 
-    driver, replayed = load(tiny_model, kv_tokens=8192, max_running=96), []
-    runner, attention = driver.runner, driver.runner.attention
+    def replay(run, buffers):
+        sizes.append(len(buffers.output))
+        run(buffers)
 
-    def capture(outputs, attention_for, padding, run, quiet):
-        for output in outputs:
-            inputs = padding(len(output), attention)
-            replay = lambda i=inputs, o=output: (replayed.append(len(o)), run(i, attention, o))  # noqa: E731
-            runner.graphs._graphs.append(Graph(len(output), inputs, attention, SimpleNamespace(replay=replay), output))
+    def capture(outputs, prepare, run, quiet):
+        all_buffers = [prepare(output) for output in outputs]
+        return [Graph(len(each.output), each, partial(replay, run, each)) for each in all_buffers]
 
-    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9]the quick brown fox, ){2}/"}]})
-    jobs = [job(i, [5 + i] * (2 + i % 5), 99, temperature=1, seed=i, logprobs=0, grammar=grammar) for i in range(40)]
+    monkeypatch.setattr("radixlm_srt.worker.runner.capture", capture)
+    attention = runner.attention
+    runner.attention = None  # An eager step would fail.
+    runner.capture_graphs(lambda tokens: attention, mixed=True, quiet=True)
+    return sizes
+
+
+def test_forced_runs_in_graphs_equal_eager_steps(tiny_model, monkeypatch):
+    driver = load(tiny_model, kv_tokens=8192, max_running=MAX_RUNNING)
+    options = {"temperature": 1, "logprobs": 0, "grammar": GRAMMAR}
+    jobs = [job(i, [5 + i] * (2 + i % 5), 99, seed=i, **options) for i in range(40)]
     wanted = driver.run(*jobs)
-    runner.graphs.capture, runner.attention = capture, None
-    runner.capture_graphs(None, mixed=True, quiet=True)
+
+    sizes = fake_graphs(driver.runner, monkeypatch)
     for ours, theirs in zip(driver.run(*jobs), wanted, strict=True):
-        assert (ours.tokens, ours.forced) == (theirs.tokens, len(ours.tokens) - 2)
-        assert [s.logprob for s in ours.logprobs] == pytest.approx([s.logprob for s in theirs.logprobs], abs=1e-4)
-    assert min(replayed) <= 96 < max(replayed)
+        assert ours.tokens == theirs.tokens
+        assert ours.forced == len(ours.tokens) - 2
+        eager_scores = [score.logprob for score in theirs.logprobs]
+        assert [score.logprob for score in ours.logprobs] == pytest.approx(eager_scores, abs=1e-4)
+    assert min(sizes) <= MAX_RUNNING < max(sizes)

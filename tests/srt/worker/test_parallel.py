@@ -11,21 +11,28 @@ import psutil
 import pytest
 import torch
 
-from harness import read_shape
+from harness import read_spec_here
 from radixlm_kernels.attention.interface import Heads, Spans
 from radixlm_kernels.attention.plain import TorchAttention
 from radixlm_kernels.choose import choose_kernels
 from radixlm_srt import Engine, EngineError, SamplingParams, StartupError
-from radixlm_srt.models.llama import Llama
-from radixlm_srt.models.sharding import ShardedLlama
-from radixlm_srt.models.weights import open_weights
+from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.models.base import Places
+from radixlm_srt.models.decoder import Decoder
+from radixlm_srt.models.loader import Loader
+from radixlm_srt.models.read import check_options
+from radixlm_srt.models.sharding import ShardedDecoder, ShardLoader
+from radixlm_srt.models.weights.open import open_weights
 from serving import all_ended, eventually
 from tiny import REAL_MODEL, make_model, random_ids
 
 CPU, QUANTIZED = torch.device("cpu"), Path(__file__).parents[2] / "quantized"
 SCHEMA = {
     "type": "object",
-    "properties": {"answer": {"enum": ["yes", "no"]}, "count": {"type": "integer", "minimum": 0, "maximum": 99}},
+    "properties": {
+        "answer": {"enum": ["yes", "no"]},
+        "count": {"type": "integer", "minimum": 0, "maximum": 99},
+    },
     "required": ["answer", "count"],
     "additionalProperties": False,
 }
@@ -63,24 +70,39 @@ class ThreadRanks:
 
 
 def run_model(folder, ranks=None, quantize=False, files=True):
-    shape, length = read_shape(folder, False), 12
+    shape, length = read_spec_here(folder, False), 12
     own = shape.shard(ranks.size if ranks else 1)
-    kernels = choose_kernels(Heads(own.heads, own.kv_heads, own.head_size), torch.float32, CPU, False)
+    kernels = choose_kernels(
+        Heads(own.attention.heads, own.attention.kv_heads, own.attention.head_size),
+        torch.float32,
+        CPU,
+        False,
+    )
     paths = [str(folder / "model.safetensors")] * files
-    with open_weights(shape, paths, torch.float32, CPU, quantize, quiet=True) as weights:
-        model = ShardedLlama(shape, kernels, weights, 64, ranks) if ranks else Llama(shape, kernels, weights, 64)
+    with open_weights(shape, paths, torch.float32, CPU, quantize=quantize, quiet=True) as weights:
+        model = (
+            ShardedDecoder(ShardLoader(shape, weights, kernels, 64, ranks))
+            if ranks
+            else Decoder(Loader(shape, weights, kernels, 64))
+        )
     at = torch.arange(length, dtype=torch.int32)
     attention = TorchAttention(torch.float32, at[None], share=False)
-    attention.plan(Spans(*torch.tensor([[0], [0], [length]], dtype=torch.int32).numpy()), (), length)
-    kv = torch.zeros(own.layers, 2, length, own.kv_heads, own.head_size)
+    attention.plan(
+        Spans(*torch.tensor([[0], [0], [length]], dtype=torch.int32).numpy()), (), length
+    )
+    kv = torch.zeros(own.pool_shape(length))
     tokens = at * (shape.vocab - 1) // (length - 1)
-    return model, model.logits(model.forward(tokens, at, at, kv, attention))
+    return model, model.logits(model.forward(tokens, Places(at, at, attention), kv))
 
 
 def run_ranks(folder, size, **options):
     board, barrier = [None] * size, threading.Barrier(size, timeout=30)
     with ThreadPoolExecutor(size) as threads:
-        return list(threads.map(lambda r: run_model(folder, ThreadRanks(r, board, barrier), **options), range(size)))
+        return list(
+            threads.map(
+                lambda r: run_model(folder, ThreadRanks(r, board, barrier), **options), range(size)
+            )
+        )
 
 
 @pytest.mark.parametrize(
@@ -96,23 +118,37 @@ def test_shards_add_up_to_the_model(tmp_path, family, size, settings):
     whole, wanted = run_model(folder := make_model(tmp_path, family, **settings))
     for model, logits in run_ranks(folder, size):
         torch.testing.assert_close(logits, wanted, atol=1e-4, rtol=0)
-        assert model.config.kv_heads == max(whole.config.kv_heads // size, 1)
+        assert model.spec.attention.kv_heads == max(whole.spec.attention.kv_heads // size, 1)
         assert model.embedding.untyped_storage().nbytes() < 1.02 * whole.embedding.nbytes / size
 
 
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize("name", sorted(path.parent.name for path in QUANTIZED.glob("*/config.json")))
+@pytest.mark.parametrize(
+    "name", sorted(path.parent.name for path in QUANTIZED.glob("*/config.json"))
+)
 def test_quantised_shards_add_up_and_hold_their_share(name, size):
     whole, wanted = run_model(QUANTIZED / name)
     for model, logits in run_ranks(QUANTIZED / name, size):
         torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
         layer, whole_layer = model.layers[0], whole.layers[0]
-        pairs = zip((layer.out._linear, layer.down._linear), (whole_layer.out, whole_layer.down), strict=True)
-        for own, full in [*pairs, (layer.gate_up, whole_layer.gate_up)]:
+        pairs = zip(
+            (layer.mixer.out._linear, layer.mlp.down._linear),
+            (whole_layer.mixer.out, whole_layer.mlp.down),
+            strict=True,
+        )
+        for own, full in [*pairs, (layer.mlp.gate_up, whole_layer.mlp.gate_up)]:
             if hasattr(full, "matrix"):  # One checkpoint leaves a matrix in 16 bits.
-                assert own.matrix.words.untyped_storage().nbytes() * size == full.matrix.words.nbytes
-        if (name, size) in (("awq", 2), ("gptq-act-order", 2)):  # Half of the MLP's 160 inputs is no whole group.
-            assert f"{len(model.layers) * (1 if name == 'awq' else 2)} matrices split" in model.names["ranks"]
+                assert (
+                    own.matrix.words.untyped_storage().nbytes() * size == full.matrix.words.nbytes
+                )
+        if (name, size) in (
+            ("awq", 2),
+            ("gptq-act-order", 2),
+        ):  # Half of the MLP's 160 inputs is no whole group.
+            assert (
+                f"{len(model.layers) * (1 if name == 'awq' else 2)} matrices split"
+                in model.kernel_names["ranks"]
+            )
 
 
 def test_weights_rounded_at_load_and_random_weights_are_sharded_too(tiny_model):
@@ -124,18 +160,24 @@ def test_weights_rounded_at_load_and_random_weights_are_sharded_too(tiny_model):
 
 
 def test_what_cannot_be_split_is_refused_at_start(tiny_model, tmp_path):
-    with pytest.raises(StartupError, match=r"4 query heads do not divide among 3 ranks. tp may be one of 1, 2, 4\."):
+    with pytest.raises(
+        StartupError, match=r"4 query heads do not divide among 3 ranks. tp may be one of 1, 2, 4\."
+    ):
         Engine(tiny_model, tp=3)
     with pytest.raises(StartupError, match="3 KV heads do not divide among 2"):
         Engine(make_model(tmp_path / "a", num_attention_heads=6, num_key_value_heads=3), tp=2)
     with pytest.raises(StartupError, match="this one is a olmo2"):
-        read_shape(make_model(tmp_path / "b", "olmo2"), False).shard(2)
+        check_options(
+            read_spec_here(make_model(tmp_path / "b", "olmo2")), EngineConfig(model="", tp=2)
+        )
 
 
 def assert_same(outputs, wanted, tolerance):
     for ours, theirs in zip(outputs, wanted, strict=True):
         assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
-        scores = [[s.logprob for s in (o.prompt_logprobs or []) + o.logprobs if s] for o in (ours, theirs)]
+        scores = [
+            [s.logprob for s in (o.prompt_logprobs or []) + o.logprobs if s] for o in (ours, theirs)
+        ]
         assert scores[0] == pytest.approx(scores[1], abs=tolerance)
 
 
@@ -156,7 +198,10 @@ def test_two_ranks_give_one_processs_results_and_fail_when_one_dies(tiny_model, 
     prompts = [document + random_ids(rng, i + 1) for i in range(7)] + [[5, 6, 7] * 9]
     base = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
     params = [
-        *(replace(base, temperature=1, seed=seed, top_p=0.9, repetition_penalty=1.2) for seed in range(3)),
+        *(
+            replace(base, temperature=1, seed=seed, top_p=0.9, repetition_penalty=1.2)
+            for seed in range(3)
+        ),
         replace(base, json_schema=SCHEMA, temperature=1, seed=1, ignore_eos=False),
         replace(base, regex="([0-9]the quick fox, ){3}", ignore_eos=False),
         replace(base, prompt_logprobs=1),
@@ -165,8 +210,14 @@ def test_two_ranks_give_one_processs_results_and_fail_when_one_dies(tiny_model, 
     ]
     options = {"device": "cpu", "kv_tokens": 320, "step_tokens": 32, "speculate": 4, "quiet": True}
     with Engine(tiny_model, tp=2, **options) as engine:
-        assert_same(run_with_an_abort(engine, prompts, params), tiny_engine.generate(prompts, params), 1e-3)
-        assert_same([engine.generate(prompts[-1], params[-1])], [tiny_engine.generate(prompts[-1], params[-1])], 1e-3)
+        assert_same(
+            run_with_an_abort(engine, prompts, params), tiny_engine.generate(prompts, params), 1e-3
+        )
+        assert_same(
+            [engine.generate(prompts[-1], params[-1])],
+            [tiny_engine.generate(prompts[-1], params[-1])],
+            1e-3,
+        )
         core = engine._frontend.core
         assert core.stats.preemptions and core.stats.cached_tokens and core.stats.accepted_tokens
 
@@ -181,12 +232,23 @@ def test_two_ranks_give_one_processs_results_and_fail_when_one_dies(tiny_model, 
 
 
 def test_three_ranks_of_the_real_model(real_engine):
-    document = "The lighthouse on Skerry Point was built in 1871, after three ships were lost in one winter. " * 3
+    document = (
+        "The lighthouse on Skerry Point was built in 1871, after three ships were lost in one winter. "
+        * 3
+    )
     prompts = [document + question for question in ("It was built in", "The ships", "As JSON: ")]
     base = SamplingParams(max_tokens=6, temperature=0, logprobs=0)
-    params = [base, replace(base, temperature=0.8, seed=0), replace(base, json_schema=SCHEMA, max_tokens=30)]
-    with Engine(REAL_MODEL, device="cpu", dtype="float32", tp=3, kv_tokens=512, quiet=True) as engine:
-        assert_same(run_with_an_abort(engine, prompts, params), real_engine.generate(prompts, params), 1e-3)
+    params = [
+        base,
+        replace(base, temperature=0.8, seed=0),
+        replace(base, json_schema=SCHEMA, max_tokens=30),
+    ]
+    with Engine(
+        REAL_MODEL, device="cpu", dtype="float32", tp=3, kv_tokens=512, quiet=True
+    ) as engine:
+        assert_same(
+            run_with_an_abort(engine, prompts, params), real_engine.generate(prompts, params), 1e-3
+        )
 
 
 @pytest.mark.gpu
@@ -202,7 +264,12 @@ def test_nccl_in_cuda_graphs(tmp_path, monkeypatch, name):
     document = random_ids(rng, 600)
     prompts = [document + random_ids(rng, i + 1) for i in range(4)]
     base = SamplingParams(max_tokens=12, temperature=1, seed=0, logprobs=0, ignore_eos=True)
-    params = [base, replace(base, n=2), base, replace(base, regex="([0-9]the fox, ){2}", ignore_eos=False)]
+    params = [
+        base,
+        replace(base, n=2),
+        base,
+        replace(base, regex="([0-9]the fox, ){2}", ignore_eos=False),
+    ]
     options = {"kv_tokens": 2048, "max_running": 4, "step_tokens": 160, "quiet": True}
     with Engine(folder, device="cuda", tp=2, **options) as engine:
         kernels = engine._frontend.core.ready.kernels
@@ -211,12 +278,16 @@ def test_nccl_in_cuda_graphs(tmp_path, monkeypatch, name):
         psutil.Process(engine._frontend.core.process.child.pid).children()[0].suspend()
         with pytest.raises(EngineError, match="stalled"):
             engine.generate(document, base)
-    texts = [prompts[i] + output.token_ids for i, output in zip((0, 1, 1, 2, 3), outputs, strict=True)]
+    texts = [
+        prompts[i] + output.token_ids for i, output in zip((0, 1, 1, 2, 3), outputs, strict=True)
+    ]
     with Engine(folder, device="cpu", dtype="float32", **options) as engine:
         exact = engine.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=0))
     errors = [
         abs(ours.logprob - theirs.logprob)
         for output, scored in zip(outputs, exact, strict=True)
-        for ours, theirs in zip(output.logprobs, scored.prompt_logprobs[-len(output.logprobs) :], strict=True)
+        for ours, theirs in zip(
+            output.logprobs, scored.prompt_logprobs[-len(output.logprobs) :], strict=True
+        )
     ]
     assert sum(errors) / len(errors) < 0.05 and max(errors) < 0.3
