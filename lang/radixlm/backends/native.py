@@ -29,7 +29,7 @@ TEMPLATE_SECONDS = 2
 
 
 class NativeBackend(Backend):
-    """Makes the calls of radixlm_srt/api/program.py. A subclass says how, by calling `_attach`."""
+    """Makes the calls of radixlm_srt/api/program/. A subclass says how, by calling `_attach`."""
 
     def _attach(self, post: Post, post_release: Post) -> None:
         self._post = post

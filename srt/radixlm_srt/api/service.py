@@ -123,6 +123,6 @@ def wire_names(names: Mapping[str, str]) -> Iterator[None]:
             pattern = rf"\b{ours}\b" if "_" in ours else rf"^{ours}\b"
             message = re.sub(pattern, theirs, message)
         param = error.param
-        if param in names:
+        if param is not None and param in names:
             param = names[param]
         raise RequestError(message, param, error.code) from None

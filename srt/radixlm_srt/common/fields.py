@@ -34,7 +34,7 @@ def declarations(kind: type[Any]) -> tuple[Declaration, ...]:
     return tuple(found)
 
 
-def check_fields(instance: object, kind: type[Any]) -> None:
+def check_fields(instance: object, kind: type) -> None:
     """Run the checks that ``kind`` declares, and store what they return. A default is trusted."""
     for name, _, default, checks in declarations(kind):
         value = getattr(instance, name)

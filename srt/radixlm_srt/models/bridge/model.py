@@ -76,7 +76,7 @@ class TransformersModel:
         reference.store(keys, places.slots, _by_token(call.key))
         reference.store(values, places.slots, _by_token(call.value))
 
-        # Our kernels scale scores by the root of the head size. Any other scale goes on the queries.
+        # Our kernels scale scores by the head size's root. Any other scale goes on the queries.
         queries = _by_token(call.query)
         scaling = call.options.get("scaling")
         ratio = scaling * self.spec.attention.head_size**0.5 if scaling else 1

@@ -38,8 +38,16 @@ class Family(msgspec.Struct, kw_only=True):
         """The blocks of one layer."""
         raise NotImplementedError
 
-    def attention(self, rope: Rope, **options: Any) -> AttentionSpec:
-        """An attention block of this model's sizes. The options are `AttentionSpec`'s."""
+    def attention(
+        self,
+        rope: Rope,
+        *,
+        window: int | None = None,
+        qkv_bias: bool = False,
+        out_bias: bool = False,
+        head_norms: bool = False,
+    ) -> AttentionSpec:
+        """An attention block of this model's sizes."""
         heads = self.num_attention_heads
         kv_heads = self.num_key_value_heads or heads
         size = self.head_dim or self.hidden_size // heads
@@ -51,7 +59,10 @@ class Family(msgspec.Struct, kw_only=True):
             kv_heads=kv_heads,
             head_size=size,
             rope=rope,
-            **options,
+            window=window,
+            qkv_bias=qkv_bias,
+            out_bias=out_bias,
+            head_norms=head_norms,
         )
 
     def mlp(self, bias: bool = False) -> MlpSpec:

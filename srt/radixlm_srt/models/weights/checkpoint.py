@@ -84,7 +84,7 @@ class Checkpoint:
     def read(
         self, name: str, dtypes: Dtypes, shape: tuple[int, ...], cut: tuple[slice, ...] = ()
     ) -> Tensor:
-        """A cut of a tensor, on the device. The whole must have this shape and one of the dtypes."""
+        """A cut of a tensor, on the device. The whole must have this shape and such a dtype."""
         if name not in self._file_of:
             raise StartupError(
                 f"The checkpoint lacks the tensor {name}. Download it again, or check config.json."

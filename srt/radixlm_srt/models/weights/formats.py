@@ -122,7 +122,8 @@ class StoredMatrix:
         ) -> Tensor:
             if is_packed:
                 return self._unpack(suffix, shape, packed_dim, cut)
-            return (self._read(suffix, (torch.int8,), shape, cut).short() + half).byte()
+            signed = self._read(suffix, (torch.int8,), shape, cut)
+            return signed.short().add(half).byte()
 
         suffix = "weight_packed" if is_packed else "weight"
         fields = unsigned(suffix, (outputs, inputs), packed_dim=1, cut=cut)
