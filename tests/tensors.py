@@ -1,4 +1,4 @@
-"""For the kernels' tests. Without a GPU, Triton's interpreter runs them in float32."""
+"""Helpers for the kernels' tests. Without a GPU, Triton's interpreter runs those in float32."""
 
 import pytest
 import torch
@@ -6,7 +6,12 @@ import torch
 from radixlm_kernels.linear.plain import Norm
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-DTYPES = [torch.float32, *(pytest.param(dtype, marks=pytest.mark.gpu) for dtype in (torch.bfloat16, torch.float16))]
+DTYPES = [
+    torch.float32,
+    pytest.param(torch.bfloat16, marks=pytest.mark.gpu),
+    pytest.param(torch.float16, marks=pytest.mark.gpu),
+]
+TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}
 
 
 @pytest.fixture(autouse=True)
@@ -23,18 +28,20 @@ def ints(values):
 
 
 def assert_close(actual, wanted):
-    tolerance = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 2e-2}[actual.dtype]
+    tolerance = TOLERANCES[actual.dtype]
     torch.testing.assert_close(actual.float(), wanted.float(), atol=tolerance, rtol=tolerance)
 
 
-def assert_same_linear(ours, plain, inputs, outputs, counts, dtype):
-    """``plain`` works in float32. The residual's last row must stay as it is."""
+def assert_same_linear(ours, plain, inputs, outputs, token_counts, dtype):
+    """Compare each method of two linear layers, of which ``plain`` works in float32."""
     norm = Norm(randn(inputs, dtype=dtype), 1e-5)
-    for count in counts:
-        x, residual = randn(count, inputs, dtype=dtype), randn(count + 1, outputs, dtype=dtype)
+    for tokens in token_counts:
+        x = randn(tokens, inputs, dtype=dtype)
+        residual = randn(tokens + 1, outputs, dtype=dtype)  # Its last row must stay as it is.
         assert_close(ours.normed(x, norm), plain.normed(x.float(), norm))
         assert_close(ours.gated(x, norm) / 2, plain.gated(x.float(), norm) / 2)
+
         wanted = residual.to(torch.float32, copy=True)
-        ours.add_to(residual[:count], x)
-        plain.add_to(wanted[:count], x.float())
+        ours.add_to(residual[:tokens], x)
+        plain.add_to(wanted[:tokens], x.float())
         assert_close(residual, wanted)

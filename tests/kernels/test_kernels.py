@@ -4,107 +4,145 @@ import numpy as np
 import pytest
 import torch
 
-from radixlm_kernels import reference
+from radixlm_kernels import reference, sampling
+from radixlm_kernels.activation import silu_mul
 from radixlm_kernels.attention.interface import Heads
-from radixlm_kernels.linear import plain as linear
-from tensors import DEVICE, DTYPES, assert_close, assert_same_linear, ints, randn, seeded  # noqa: F401
+from radixlm_kernels.attention.pages import gather_pages
+from radixlm_kernels.draws import CELL, FIELDS, TEMPERATURE
+from radixlm_kernels.linear import fused
+from radixlm_kernels.linear.plain import Linear, OneDnnLinear, has_onednn
+from radixlm_kernels.norm import rms_norm
+from radixlm_kernels.rope import rope_store
+from tensors import (  # noqa: F401
+    DEVICE,
+    DTYPES,
+    assert_close,
+    assert_same_linear,
+    ints,
+    randn,
+    seeded,
+)
 
-fused = pytest.importorskip("radixlm_kernels.fused")
-fused_linear = pytest.importorskip("radixlm_kernels.linear.fused")
-fused_pick = pytest.importorskip("radixlm_kernels.sampling")
+
+def random_words(*shape):
+    return np.random.default_rng(0).integers(-(2**31), 2**31, shape).astype(np.int32)
+
+
+def rope_arguments(qkv, head_size, head_norms):
+    """What `rope_store` takes before the pool, for three tokens."""
+    positions = ints([0, 17, 5])
+    slots = ints([4, 1, 8])
+    rotations = randn(20, head_size)
+    return qkv, positions, slots, rotations, head_norms, 1e-6
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [48, 576, 4096])
 def test_rms_norm(width, dtype):
-    x, weight = randn(3, width, dtype=dtype), randn(width, dtype=dtype)
-    assert_close(fused.rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
+    x = randn(3, width, dtype=dtype)
+    weight = randn(width, dtype=dtype)
+    assert_close(rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "biased"), [(48, 70, True), (576, 38, False), (200, 272, False), (14336, 6, True)]
+    ("inputs", "outputs", "biased"),
+    [(48, 70, True), (576, 38, False), (200, 272, False), (14336, 6, True)],
 )
 def test_fused_linear(inputs, outputs, biased, dtype, monkeypatch):
     if dtype == torch.float32:  # Its tiles would not fit a GPU's shared memory.
-        monkeypatch.setattr(fused_linear, "_hopper_blocks", lambda device: 3 * (device.type == "cpu"))
+        blocks = 3 if DEVICE.type == "cpu" else 0
+        monkeypatch.setattr(fused, "_hopper_blocks", lambda device: blocks)
     weight = randn(outputs, inputs, dtype=dtype) * inputs**-0.5
     bias = randn(outputs, dtype=dtype) if biased else None
-    ours, plain = (
-        fused_linear.FusedLinear(weight, bias),
-        linear.Linear(weight.float(), bias.float() if biased else None),
-    )
-    many = inputs == 200 and DEVICE.type == "cuda"  # The interpreter would take half a minute over the largest tile.
-    assert_same_linear(ours, plain, inputs, outputs, (1, 2, 3, 70, 2200 if many else 9), dtype)
+    ours = fused.FusedLinear(weight, bias)
+    plain = Linear(weight.float(), bias.float() if biased else None)
+    # The interpreter would take half a minute over the largest tile.
+    last_count = 2200 if inputs == 200 and DEVICE.type == "cuda" else 9
+    assert_same_linear(ours, plain, inputs, outputs, (1, 2, 3, 70, last_count), dtype)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("width", [80, 1536])
 def test_silu_mul(width, dtype):
     gate_up = randn(3, 2 * width, dtype=dtype)
-    assert_close(fused.silu_mul(gate_up), reference.silu_mul(gate_up))
+    assert_close(silu_mul(gate_up), reference.silu_mul(gate_up))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("heads", "normed"), [(Heads(9, 3, 64), False), (Heads(16, 8, 128), True), (Heads(7, 1, 96), True)]
+    ("heads", "normed"),
+    [(Heads(9, 3, 64), False), (Heads(16, 8, 128), True), (Heads(7, 1, 96), True)],
 )
 def test_rope_store_writes_only_its_slots(heads, normed, dtype):
     qkv = randn(3, (heads.query + 2 * heads.kv) * heads.size, dtype=dtype)
     norms = randn(2, heads.size, dtype=dtype) if normed else None
-    arguments = (qkv, ints([0, 17, 5]), ints([4, 1, 8]), randn(20, heads.size), norms, 1e-6)
+    arguments = rope_arguments(qkv, heads.size, norms)
     pool = randn(2, 10, heads.kv, heads.size, dtype=dtype)
     wanted = pool.clone()
-    assert_close(fused.rope_store(*arguments, *pool), reference.rope_store(*arguments, *wanted))
+    assert_close(rope_store(*arguments, *pool), reference.rope_store(*arguments, *wanted))
     assert_close(pool, wanted)
 
 
 @pytest.mark.gpu
 def test_rope_store_saturates_in_fp8():
     qkv = randn(3, 4 * 64, dtype=torch.bfloat16) * 300
-    arguments = (qkv, ints([0, 17, 5]), ints([4, 1, 8]), randn(20, 64), None, 1e-6)
+    arguments = rope_arguments(qkv, head_size=64, head_norms=None)
     pool, wanted = torch.zeros(2, 2, 10, 1, 64, dtype=torch.float8_e4m3fn, device=DEVICE)
-    fused.rope_store(*arguments, *pool), reference.rope_store(*arguments, *wanted)
+    rope_store(*arguments, *pool)
+    reference.rope_store(*arguments, *wanted)
     torch.testing.assert_close(pool.float(), wanted.float(), rtol=0.13, atol=0.01)
     assert pool.float().max() == 448
 
 
 def test_gather_pages():
-    table, pages = torch.randint(9999, (3, 5000), dtype=torch.int32, device=DEVICE), ints([-1] * 5000)
-    fused.gather_pages(table, ints([2, 0]), ints([0, 4500, 4501]), pages)
+    table = torch.randint(9999, (3, 5000), dtype=torch.int32, device=DEVICE)
+    pages = ints([-1] * 5000)
+    gather_pages(table, rows=ints([2, 0]), bounds=ints([0, 4500, 4501]), pages=pages)
     assert pages.tolist() == table[2, :4500].tolist() + table[0, :1].tolist() + [-1] * 499
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("floored", [False, True])
 def test_pick(floored, dtype):
-    rows, vocab = 24, 9000
-    logits = randn(rows, vocab, dtype=dtype) * 2
+    count = 24
+    logits = randn(count, 9000, dtype=dtype) * 2
     logits[0, [70, 71, 8000]] = 50  # A tie goes to the lowest id.
-    logits[1, 4321], logits[2], logits[3, 8999] = torch.nan, -torch.inf, torch.inf
+    logits[1, 4321] = torch.nan
+    logits[2] = -torch.inf
+    logits[3, 8999] = torch.inf
     logits[5, 1:] = -torch.inf
-    draws = np.random.default_rng(0).integers(-(2**31), 2**31, (rows, 5)).astype(np.int32)
-    draws[:, 0] = np.arange(rows) * 2
-    draws[:, 4] = np.array([0, 1, 1, 0.5] * 6, np.float32).view(np.int32)
+    draws = random_words(count, FIELDS)
+    draws[:, CELL] = np.arange(count) * 2
+    draws[:, TEMPERATURE] = np.array([0, 1, 1, 0.5] * 6, np.float32).view(np.int32)
     floors = logits.amax(1).float() - 2 if floored else None
-    tokens, wanted_tokens = ints([7] * 2 * rows), ints([7] * 2 * rows)
-    picked = fused_pick.pick(logits, ints(draws), floors, tokens).tolist()
+    tokens = ints([7] * 2 * count)
+    wanted_tokens = tokens.clone()
+
+    picked = sampling.pick(logits, ints(draws), floors, tokens).tolist()
     assert picked == reference.pick(logits, ints(draws), floors, wanted_tokens).tolist()
-    assert (picked[:4], picked[5]) == ([70, -1, -1, -1], 0)
+    assert picked[:4] == [70, -1, -1, -1]
+    assert picked[5] == 0
     assert tokens.tolist() == wanted_tokens.tolist()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_mask(dtype):
-    logits, bits = randn(4, 4100, dtype=dtype), ints(np.random.default_rng(0).integers(-(2**31), 2**31, (2, 129)))
+    logits = randn(4, 4100, dtype=dtype)
+    bits = ints(random_words(2, 129))
     wanted = logits.clone()
-    fused_pick.mask(logits, ints([3, 1]), bits)
+    sampling.mask(logits, ints([3, 1]), bits)
     reference.mask(wanted, ints([3, 1]), bits)
-    assert torch.equal(logits, wanted) and logits[[0, 2]].isfinite().all()
-    assert logits[3, :32].isfinite().tolist() == [bool(bits[0, 0].item() >> bit & 1) for bit in range(32)]
+    assert torch.equal(logits, wanted)
+    assert logits[[0, 2]].isfinite().all()
+    first_word = bits[0, 0].item()
+    allowed = [bool(first_word >> bit & 1) for bit in range(32)]
+    assert logits[3, :32].isfinite().tolist() == allowed
 
 
-@pytest.mark.skipif(not linear.has_onednn(torch.float32), reason="needs oneDNN")
+@pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN")
 def test_onednn_linear():
-    weight, bias, x = torch.randn(33, 20), torch.randn(33), torch.randn(5, 20)
-    assert_close(linear.OneDnnLinear(weight, bias)(x), x @ weight.T + bias)
+    weight = torch.randn(33, 20)
+    bias = torch.randn(33)
+    x = torch.randn(5, 20)
+    assert_close(OneDnnLinear(weight, bias)(x), x @ weight.T + bias)

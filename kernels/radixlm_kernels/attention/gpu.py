@@ -1,6 +1,6 @@
 """Which attention kernel takes which span on a GPU."""
 
-from concurrent.futures import Executor
+from concurrent.futures import Executor, Future
 from importlib.util import find_spec
 
 import torch
@@ -13,94 +13,150 @@ from .tree_plan import TreePlanner
 FLASHINFER_HEAD_SIZES = (64, 128)
 
 
-class SplitAttention:
-    plan_reads_table = True
+class GpuAttention:
+    """Holds a model's attention for eager steps, and makes that for each graph.
 
-    def __init__(self, short: Attention, long: Attention, long_from: int, most_keys: int = 0) -> None:
-        """``short`` takes the long spans too where they have over ``most_keys`` keys in all."""
-        self._short, self._long, self._long_from, self._most_keys = short, long, long_from, most_keys
-        self._short_tokens = 0
-
-    def plan(self, batch: Spans, groups: Groups, tokens: int) -> None:
-        lengths = batch.ends - batch.starts
-        spans = int(lengths.searchsorted(self._long_from))
-        if self._most_keys and batch.ends[spans:].sum() > self._most_keys:
-            spans = len(lengths)
-        self._short_tokens = int(lengths[:spans].sum())
-        if spans:
-            self._short.plan(Spans(*(column[:spans] for column in batch)), groups, self._short_tokens)
-        if spans < len(lengths):
-            self._long.plan(Spans(*(column[spans:] for column in batch)), (), tokens - self._short_tokens)
-
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN) -> None:
-        short = self._short_tokens
-        if short:
-            self._short(q[:short], keys, values, out[:short], variant)
-        if short < len(q):
-            self._long(q[short:], keys, values, out[short:], variant)
-
-
-class FlashInferBuild:
-    """Starts at once, on ``threads``: a first build takes minutes, in which the rest can load and compile."""
+    Tree attention takes every span, until `use_flashinfer` hands some of them over.
+    """
 
     def __init__(
-        self, heads: Heads, dtype: torch.dtype, device: torch.device, plain: bool, decode: bool, threads: Executor
+        self, heads: Heads, dtype: torch.dtype, table: Tensor, step_tokens: int, fp8: bool = False
     ) -> None:
-        self._obstacle, self._builds = None, []
-        if not plain:
-            self._obstacle = "The model has sliding windows or soft-capping, for which FlashInfer is not used"
-        elif heads.size not in FLASHINFER_HEAD_SIZES:
-            self._obstacle = f"The model's head size is {heads.size}, and FlashInfer is used for 64 and 128 only"
-        elif find_spec("flashinfer") is None:
-            self._obstacle = "FlashInfer is not installed (install radixlm's `cuda` extra)"
-        else:
-            try:
-                from .paged import Decode, Prefill, build
-            except Exception as error:
-                self._obstacle = _failure(error)
-            else:
-                kinds = [Prefill, Decode][: 1 + decode]
-                self._builds = [threads.submit(build, kind, heads, dtype, device) for kind in kinds]
-
-    def obstacle(self) -> str | None:
-        """Waits for the build. A missing nvcc, an old GPU and a broken install each raise their own kind of error."""
-        errors = [error for build in self._builds if (error := build.exception())]
-        return _failure(errors[0]) if errors else self._obstacle
-
-
-def _failure(error: BaseException) -> str:
-    return f"FlashInfer could not build its kernels ({type(error).__name__}: {str(error)[-500:]})"
-
-
-class GpuAttention:
-    """Tree attention takes every span, until `use_flashinfer` hands some of them over."""
-
-    def __init__(self, heads: Heads, dtype: torch.dtype, table: Tensor, step_tokens: int, fp8: bool = False) -> None:
-        self._heads, self._dtype, self._table, self._fp8 = heads, dtype, table, fp8
-        tiling = choose_tiling(heads, 1 if fp8 else 2, table.device)
+        self._heads = heads
+        self._dtype = dtype
+        self._table = table
+        self._fp8 = fp8
+        kv_itemsize = 1 if fp8 else 2
+        tiling = choose_tiling(heads, kv_itemsize, table.device)
         self._tree = TreeAttention(heads, TreePlanner(tiling, step_tokens), table)
         self.eager: Attention = self._tree
         self.mixed_graphs = True  # whether a graph takes spans of several tokens
         self.name = "Triton"
 
     def use_flashinfer(self, decode: bool) -> None:
-        from .paged import Decode, Prefill, make_workspace, prefill_backend
+        """Give FlashInfer the long spans or, with ``decode``, every span."""
+        from . import paged  # It needs FlashInfer.
 
-        self._shared = (self._heads, self._dtype, make_workspace(self._heads, self._table.device), self._table)
-        prefill = f"FlashInfer {prefill_backend(self._table.device)} for long prompts"
+        device = self._table.device
+        workspace = paged.make_workspace(self._heads, device)
+        self._setup = paged.Setup(self._heads, self._dtype, workspace, self._table)
+        prefill_name = f"FlashInfer {paged.prefill_backend(device)} for long prompts"
         if decode:
-            self._pages, self.mixed_graphs = torch.zeros_like(self._table).view(-1), False
-            self.eager = SplitAttention(Decode(*self._shared), Prefill(*self._shared), 2)
-            self.name = f"FlashInfer fa2, and {prefill}"
+            self._graph_pages = torch.zeros_like(self._table).view(-1)
+            self.mixed_graphs = False
+            self.eager = SplitAttention(
+                short=paged.Decode(self._setup), long=paged.Prefill(self._setup), long_from=2
+            )
+            self.name = f"FlashInfer fa2, and {prefill_name}"
         else:
             self.eager = SplitAttention(
-                self._tree, Prefill(*self._shared, self._fp8), LONG_SPAN, GATHERED_TOKENS * self._fp8
+                short=self._tree,
+                long=paged.Prefill(self._setup, self._fp8),
+                long_from=LONG_SPAN,
+                most_keys=GATHERED_TOKENS if self._fp8 else 0,  # float8 keys are always copied.
             )
-            self.name = f"Triton tree attention, and {prefill}"
+            self.name = f"Triton tree attention, and {prefill_name}"
 
     def for_graph(self, tokens: int) -> Attention:
+        """The attention to capture in a graph of so many tokens."""
         if self.mixed_graphs:
             return self._tree
-        from .paged import Decode
+        from . import paged
 
-        return Decode(*self._shared, (tokens, self._pages))
+        return paged.Decode(self._setup, paged.GraphShape(tokens, self._graph_pages))
+
+
+class SplitAttention:
+    """Gives a step's short spans to one kernel, and those of ``long_from`` tokens on to another.
+
+    If ``most_keys`` is set and the long spans have more keys in all, ``short`` takes them too.
+    """
+
+    plan_reads_table = True
+
+    def __init__(
+        self, short: Attention, long: Attention, long_from: int, most_keys: int = 0
+    ) -> None:
+        self._short = short
+        self._long = long
+        self._long_from = long_from
+        self._most_keys = most_keys
+        self._short_tokens = 0
+
+    def plan(self, spans: Spans, groups: Groups, tokens: int) -> None:
+        lengths = spans.ends - spans.starts
+        first_long = int(lengths.searchsorted(self._long_from))
+        if self._most_keys and spans.ends[first_long:].sum() > self._most_keys:
+            first_long = len(lengths)
+        self._short_tokens = int(lengths[:first_long].sum())
+        if first_long > 0:
+            short_spans = Spans(*(column[:first_long] for column in spans))
+            self._short.plan(short_spans, groups, self._short_tokens)
+        if first_long < len(lengths):
+            long_spans = Spans(*(column[first_long:] for column in spans))
+            self._long.plan(long_spans, (), tokens - self._short_tokens)
+
+    def __call__(
+        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN
+    ) -> None:
+        split = self._short_tokens
+        if split > 0:
+            self._short(q[:split], keys, values, out[:split], variant)
+        if split < len(q):
+            self._long(q[split:], keys, values, out[split:], variant)
+
+
+class FlashInferBuild:
+    """Builds FlashInfer's kernels on ``threads``, if it can serve the model.
+
+    It starts at once: a first build takes minutes, in which the rest can load and compile.
+    """
+
+    def __init__(
+        self,
+        heads: Heads,
+        dtype: torch.dtype,
+        device: torch.device,
+        plain: bool,
+        decode: bool,
+        threads: Executor,
+    ) -> None:
+        """``plain`` says that no layer has a window or a cap. ``decode`` adds that kernel."""
+        self._builds: list[Future[None]] = []
+        self._obstacle = _flashinfer_obstacle(heads, plain)
+        if self._obstacle:
+            return
+        try:
+            from .paged import Decode, Prefill, build
+        except Exception as error:
+            self._obstacle = _failure(error)
+            return
+        self._builds.append(threads.submit(build, Prefill, heads, dtype, device))
+        if decode:
+            self._builds.append(threads.submit(build, Decode, heads, dtype, device))
+
+    def obstacle(self) -> str | None:
+        """Wait for every build, and say why FlashInfer cannot be used, or None if it can.
+
+        Any error counts: a missing nvcc, an old GPU and a broken install each raise their own kind.
+        """
+        errors = [build.exception() for build in self._builds]
+        for error in errors:
+            if error is not None:
+                return _failure(error)
+        return self._obstacle
+
+
+def _flashinfer_obstacle(heads: Heads, plain: bool) -> str | None:
+    """Why no build should be tried, or None if one should."""
+    if not plain:
+        return "The model has sliding windows or soft-capping, for which FlashInfer is not used"
+    if heads.size not in FLASHINFER_HEAD_SIZES:
+        return f"The model's head size is {heads.size}, and FlashInfer is used for 64 and 128 only"
+    if find_spec("flashinfer") is None:
+        return "FlashInfer is not installed (install radixlm's `cuda` extra)"
+    return None
+
+
+def _failure(error: BaseException) -> str:
+    return f"FlashInfer could not build its kernels ({type(error).__name__}: {str(error)[-500:]})"

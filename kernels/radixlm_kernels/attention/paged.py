@@ -1,4 +1,9 @@
-"""Paged attention on FlashInfer: its prefill kernel for long spans, and its decode kernel for the plain path."""
+"""Attention on FlashInfer: its prefill kernel for long spans, and its decode kernel.
+
+The decode kernel serves only where tree attention does not. To FlashInfer, a slot is a page.
+"""
+
+from typing import Any, NamedTuple
 
 import flashinfer
 import numpy as np
@@ -6,108 +11,162 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints, offsets, staged, upload
-from ..fused import gather_pages
+from ..launch import HOPPER
 from ..reference import gather
 from .interface import GATHERED_TOKENS, PLAIN, Groups, Heads, Spans, Variant
+from .pages import gather_pages
+
+PAGE_SIZE = 1  # in tokens
+TILE_QUERIES = 128
+TILES_PER_MULTIPROCESSOR = 2
+GATHER_FROM = 1024  # Copying the keys pays where spans have so many tokens, on average.
+
+
+class Setup(NamedTuple):
+    """What all of a model's FlashInfer kernels share."""
+
+    heads: Heads
+    dtype: torch.dtype  # of the queries
+    workspace: Tensor
+    table: Tensor
+
+
+class GraphShape(NamedTuple):
+    """What a graph fixes about a decode kernel."""
+
+    tokens: int
+    pages: Tensor  # a buffer as large as the table: shared slots are listed once for each reader
+
+
+class _Paging(NamedTuple):
+    """Each span's pages. FlashInfer's plan() blocks unless each field is where it is here."""
+
+    bounds: Tensor  # on the host. Span i has ``pages[bounds[i]:bounds[i + 1]]``.
+    pages: Tensor  # on the device
+    last_page_lengths: Tensor  # on the host
 
 
 def prefill_backend(device: torch.device) -> str:
-    # Decode always takes fa2, which is over twice as fast there as fa3.
-    return "fa3" if torch.cuda.get_device_capability(device)[0] == 9 else "fa2"
+    major, _ = torch.cuda.get_device_capability(device)
+    return "fa3" if major == HOPPER else "fa2"
 
 
 def make_workspace(heads: Heads, device: torch.device) -> Tensor:
-    """Room for the partial results of a split KV: FlashInfer runs two tiles of 128 queries a multiprocessor."""
-    tiles = 2 * torch.cuda.get_device_properties(device).multi_processor_count + heads.query
-    return torch.empty(2 * tiles * 128 * (heads.size + 1) * 4, dtype=torch.uint8, device=device)
+    """Room for FlashInfer's partial results, where it splits a span's keys."""
+    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
+    tiles = TILES_PER_MULTIPROCESSOR * multiprocessors + heads.query
+    tile_bytes = TILE_QUERIES * (heads.size + 1) * torch.float32.itemsize
+    return torch.empty(2 * tiles * tile_bytes, dtype=torch.uint8, device=device)
 
 
-def build(kind: "type[Prefill | Decode]", heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+def build(
+    kind: "type[Prefill | Decode]", heads: Heads, dtype: torch.dtype, device: torch.device
+) -> None:
     """Compile one kernel, or load it from FlashInfer's cache. Raises where that cannot be done."""
     with torch.cuda.device(device):
         table = torch.zeros(1, 16, dtype=torch.int32, device=device)
-        attention = kind(heads, dtype, make_workspace(heads, device), table)
-        attention.plan(Spans(*np.array([[0], [0], [1]], np.int32)), (), 1)
+        attention = kind(Setup(heads, dtype, make_workspace(heads, device), table))
+        zero = np.zeros(1, np.int32)
+        attention.plan(Spans(rows=zero, starts=zero, ends=zero + 1), groups=(), tokens=1)
         torch.cuda.synchronize()
 
 
-def _paging(table: Tensor, rows: Ints, ends: Ints, pages: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Lists the rows' slots in ``pages``. plan() blocks unless that is on the device, and the rest on the host."""
-    bounds, device = offsets(ends), table.device
-    layout = upload(np.concatenate([rows, bounds]), device)
-    gather_pages(table, layout[: len(rows)], layout[len(rows) :], pages)
-    return staged(bounds, device), pages[: bounds[-1]], staged(np.ones_like(rows), device)
+def _paging(table: Tensor, rows: Ints, ends: Ints, buffer: Tensor) -> _Paging:
+    """List each row's slots, up to its end, in ``buffer``."""
+    device = table.device
+    bounds = offsets(ends)
+    both = upload(np.concatenate([rows, bounds]), device)  # in one copy
+    gather_pages(table, both[: len(rows)], both[len(rows) :], buffer)
+    return _Paging(
+        bounds=staged(bounds, device),
+        pages=buffer[: bounds[-1]],
+        last_page_lengths=staged(np.ones_like(rows), device),
+    )
 
 
 class Prefill:
-    """Long spans' keys are first copied side by side, where the kernel reads them a tenth faster than by slot."""
+    """Attention for spans of several tokens.
 
-    plan_reads_table = True
-
-    def __init__(self, heads: Heads, dtype: torch.dtype, workspace: Tensor, table: Tensor, fp8: bool = False) -> None:
-        """``fp8`` keys are always copied, which widens them too."""
-        self._heads, self._dtype, self._table, self._fp8 = heads, dtype, table, fp8
-        backend = prefill_backend(table.device)
-        self._paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
-        self._ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, backend=backend)
-        self._gathered: Tensor | None = None
-
-    def plan(self, batch: Spans, groups: Groups, tokens: int) -> None:
-        queries = staged(offsets(batch.ends - batch.starts), self._table.device)
-        bounds, pages, last = _paging(self._table, batch.rows, batch.ends, self._table.new_empty(batch.ends.sum()))
-        gathers = self._fp8 or (len(pages) <= GATHERED_TOKENS and tokens >= 1024 * len(batch.rows))
-        self._gathered = pages if gathers else None
-        if self._gathered is None:
-            self._paged.plan(queries, bounds, pages, last, *self._heads, 1, causal=True, q_data_type=self._dtype)
-        else:
-            self._ragged.plan(queries, bounds, *self._heads, causal=True, q_data_type=self._dtype)
-
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN) -> None:
-        if self._gathered is None:
-            self._paged.run(q, (keys, values), out=out)
-        else:
-            self._ragged.run(q, *(gather(pool, self._gathered, q.dtype) for pool in (keys, values)), out=out)
-
-
-class Decode:
-    """One-token spans, each of which reads all its keys. With ``graph``, a fixed number of them.
-
-    That is the number and a buffer as large as the table: shared slots are listed once for each reader.
+    Long spans' keys are first copied side by side, where the kernel reads them a tenth faster than
+    by slot. ``fp8`` keys are always copied, which widens them too.
     """
 
     plan_reads_table = True
 
-    def __init__(
-        self,
-        heads: Heads,
-        dtype: torch.dtype,
-        workspace: Tensor,
-        table: Tensor,
-        graph: tuple[int, Tensor] | None = None,
+    def __init__(self, setup: Setup, fp8: bool = False) -> None:
+        self._setup = setup
+        self._fp8 = fp8
+        workspace = setup.workspace
+        backend = prefill_backend(setup.table.device)
+        self._paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
+        self._ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, backend=backend)
+        self._gathered: Tensor | None = None  # the slots to copy, in a step that copies them
+
+    def plan(self, spans: Spans, groups: Groups, tokens: int) -> None:
+        heads, dtype, _, table = self._setup
+        query_bounds = staged(offsets(spans.ends - spans.starts), table.device)
+        paging = _paging(table, spans.rows, spans.ends, table.new_empty(spans.ends.sum()))
+        copy_fits = len(paging.pages) <= GATHERED_TOKENS
+        copy_pays = tokens >= GATHER_FROM * len(spans.rows)
+        if self._fp8 or (copy_fits and copy_pays):
+            self._gathered = paging.pages
+            self._ragged.plan(query_bounds, paging.bounds, *heads, causal=True, q_data_type=dtype)
+        else:
+            self._gathered = None
+            self._paged.plan(
+                query_bounds, *paging, *heads, PAGE_SIZE, causal=True, q_data_type=dtype
+            )
+
+    def __call__(
+        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN
     ) -> None:
-        self._heads, self._dtype, self._table, self._graph = heads, dtype, table, graph
+        if self._gathered is None:
+            self._paged.run(q, (keys, values), out=out)
+        else:
+            copied_keys = gather(keys, self._gathered, q.dtype)
+            copied_values = gather(values, self._gathered, q.dtype)
+            self._ragged.run(q, copied_keys, copied_values, out=out)
+
+
+class Decode:
+    """Attention for one-token spans, each of which reads all its keys."""
+
+    plan_reads_table = True
+
+    def __init__(self, setup: Setup, graph: GraphShape | None = None) -> None:
+        self._setup = setup
+        self._graph = graph
         self._planned = torch.cuda.Event()
-        fixed = graph and {
-            "use_cuda_graph": True,
-            "paged_kv_indptr_buffer": table.new_zeros(graph[0] + 1),
-            "paged_kv_indices_buffer": graph[1],
-            "paged_kv_last_page_len_buffer": table.new_ones(graph[0]),
-        }
-        # The tensor-core kernel takes any GQA group size.
+        fixed_buffers: dict[str, Any] = {}
+        if graph is not None:
+            fixed_buffers = {
+                "use_cuda_graph": True,
+                "paged_kv_indptr_buffer": setup.table.new_zeros(graph.tokens + 1),
+                "paged_kv_indices_buffer": graph.pages,
+                "paged_kv_last_page_len_buffer": setup.table.new_ones(graph.tokens),
+            }
+        # The tensor-core kernel takes any number of query heads to a KV head. At decoding, fa2 is
+        # over twice as fast as fa3.
         self._wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
-            workspace, use_tensor_cores=True, backend="fa2", **fixed or {}
+            setup.workspace, use_tensor_cores=True, backend="fa2", **fixed_buffers
         )
 
-    def plan(self, batch: Spans, groups: Groups, tokens: int) -> None:
-        padding = np.ones(tokens - len(batch.rows), np.int32)  # It reads one key of the table's last row.
-        rows = np.concatenate([batch.rows, padding * (len(self._table) - 1)])
-        ends = np.concatenate([batch.ends, padding])
-        paging = _paging(self._table, rows, ends, self._graph[1] if self._graph else self._table.new_empty(ends.sum()))
+    def plan(self, spans: Spans, groups: Groups, tokens: int) -> None:
+        heads, dtype, _, table = self._setup
+        # Each token of padding reads one key of the table's last row.
+        ones = np.ones(tokens - len(spans.rows), np.int32)
+        rows = np.concatenate([spans.rows, ones * (len(table) - 1)])
+        ends = np.concatenate([spans.ends, ones])
+        buffer = table.new_empty(ends.sum()) if self._graph is None else self._graph.pages
+        paging = _paging(table, rows, ends, buffer)
+
         # The wrapper rewrites one pinned buffer unguarded. The last copy from it was queued
         # ahead of the step now running, so this does not wait for that step.
         self._planned.synchronize()
-        self._wrapper.plan(*paging, *self._heads, 1, q_data_type=self._dtype)
+        self._wrapper.plan(*paging, *heads, PAGE_SIZE, q_data_type=dtype)
         self._planned.record()
 
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN) -> None:
+    def __call__(
+        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN
+    ) -> None:
         self._wrapper.run(q, (keys, values), out=out)

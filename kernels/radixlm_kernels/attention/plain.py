@@ -1,7 +1,8 @@
-"""Paged attention in plain torch.
+"""Attention over the KV pool in plain torch.
 
-Spans that share KV slots form a group. A group gathers each of its slots once, and one masked
+Spans that share KV slots form a bundle. A bundle gathers each of its slots once, and one masked
 attention call serves all its queries, so a shared prefix is neither copied nor read per request.
+Bundles are found from the slots themselves, and the step's groups are not used.
 """
 
 from dataclasses import dataclass, field
@@ -19,126 +20,196 @@ from .interface import PLAIN, Groups, Spans, Variant
 
 # The cost model counts query-key pairs.
 GATHER_COST = 16  # of copying one key
-CALL_COST = 4096  # of one more group
-QUERY_BLOCK = 256  # a long span goes in blocks, each of which skips the keys after it
+CALL_COST = 4096  # of one more bundle
+QUERY_BLOCK = 256  # A long span goes in blocks, each of which skips the keys after it.
 
 
 class _Span(NamedTuple):
-    first_query: int
+    first_token: int  # its index among the step's tokens
     start: int
-    slots: Ints
+    end: int
+    slots: Ints  # of every position before the end
 
 
 @dataclass
-class _Group:
+class _Bundle:
+    """Spans that are attended together, with how many queries and distinct keys they have."""
+
     spans: list[_Span] = field(default_factory=list)
     shared: list[int] = field(default_factory=list)  # leading slots in common with the span before
     queries: int = 0
     keys: int = 0
 
-    def add(self, span: _Span, shared: int) -> "_Group":
+    @classmethod
+    def of(cls, span: _Span) -> "_Bundle":
+        bundle = cls()
+        bundle.add(span, shared=0)
+        return bundle
+
+    def add(self, span: _Span, shared: int) -> None:
         self.spans.append(span)
         self.shared.append(shared)
-        self.queries += len(span.slots) - span.start
-        self.keys += len(span.slots) - shared
-        return self
+        self.queries += span.end - span.start
+        self.keys += span.end - shared
+
+    def gains_from(self, span: _Span, shared: int) -> bool:
+        """Whether the span costs no more in this bundle than in one of its own."""
+        queries = span.end - span.start
+        apart = _cost(self.queries, self.keys) + _cost(queries, span.end)
+        together = _cost(self.queries + queries, self.keys + span.end - shared)
+        return together <= apart
+
+
+class _Block(NamedTuple):
+    """Some of a bundle's queries, which take one attention call."""
+
+    tokens: Tensor  # their indices among the step's tokens
+    positions: Tensor
+    mask: Tensor  # added to the scores. It ends at the last key that any of the queries sees.
 
 
 class _Work(NamedTuple):
+    """A bundle, ready for each layer to run."""
+
     spans: list[_Span]
     slots: Tensor
     positions: Tensor  # of those keys
-    blocks: list[tuple[Tensor, Tensor, Tensor]]  # query indices, their positions, and a mask to add for the first keys
+    blocks: list[_Block]
+
+
+class TorchAttention:
+    """Attends bundle by bundle. Without ``share``, each span is a bundle of its own."""
+
+    plan_reads_table = True
+
+    def __init__(self, dtype: torch.dtype, table: Tensor, share: bool) -> None:
+        self._dtype = dtype
+        self._table = table
+        self._device = table.device
+        self._share = share
+        self.work: list[_Work] = []
+
+    def plan(self, spans: Spans, groups: Groups, tokens: int) -> None:
+        first_tokens = offsets(spans.ends - spans.starts)[:-1].tolist()
+        columns = [column.tolist() for column in spans]
+        with_slots = [
+            _Span(first_token, start, end, self._table[row, :end].cpu().numpy())
+            for first_token, row, start, end in zip(first_tokens, *columns, strict=True)
+        ]
+        if self._share:
+            self.work = [self._prepare(bundle) for bundle in _bundles(with_slots)]
+        else:
+            self.work = self._prepare_apart(with_slots)
+
+    def __call__(
+        self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN
+    ) -> None:
+        for work in self.work:
+            _attend(work, q, keys, values, out, variant)
+        # A mask does not stop a NaN (0 * NaN), so one span's NaN reaches its whole bundle.
+        any_together = any(len(work.spans) > 1 for work in self.work)
+        if any_together and out.sum().isnan():
+            self.work = self._prepare_apart([span for work in self.work for span in work.spans])
+            self(q, keys, values, out, variant)
+
+    def _prepare_apart(self, spans: list[_Span]) -> list[_Work]:
+        return [self._prepare(_Bundle.of(span)) for span in spans]
+
+    def _prepare(self, bundle: _Bundle) -> _Work:
+        """List the bundle's distinct keys, and mark which of them each query sees."""
+        visible = np.zeros((bundle.queries, bundle.keys), np.bool_)
+        slots = []  # These two are of the keys, span by span.
+        positions = []
+        tokens = []  # These two are of the queries.
+        own_columns = []
+        columns = np.empty(0, np.int64)  # where the span's keys lie among the bundle's
+        first_query = 0
+        first_key = 0
+        for span, shared in zip(bundle.spans, bundle.shared, strict=True):
+            queries = span.end - span.start
+            new_keys = span.end - shared
+            columns = np.concatenate([columns[:shared], np.arange(first_key, first_key + new_keys)])
+            causal = np.tri(queries, span.end, span.start, np.bool_)
+            visible[first_query : first_query + queries, columns] = causal
+            slots.append(span.slots[shared:])
+            positions.append(np.arange(shared, span.end))
+            tokens.append(np.arange(span.first_token, span.first_token + queries))
+            own_columns.append(columns[span.start :])
+            first_query += queries
+            first_key += new_keys
+
+        key_positions = np.concatenate(positions)
+        query_tokens = np.concatenate(tokens)
+        last_visible = np.concatenate(own_columns)  # A query's own key is the last that it sees.
+        blocks = []
+        for first in range(0, bundle.queries, QUERY_BLOCK):
+            part = slice(first, first + QUERY_BLOCK)
+            block = _Block(
+                tokens=self._tensor(query_tokens[part]),
+                positions=self._tensor(key_positions[last_visible[part]]),
+                mask=self._mask(visible[part, : last_visible[part].max() + 1]),
+            )
+            blocks.append(block)
+        key_slots = self._tensor(np.concatenate(slots))
+        return _Work(bundle.spans, key_slots, self._tensor(key_positions), blocks)
+
+    def _mask(self, visible: NDArray[np.bool_]) -> Tensor:
+        """Zero where a key is visible, and -inf elsewhere."""
+        mask = torch.full(visible.shape, -torch.inf, dtype=self._dtype, device=self._device)
+        return mask.masked_fill_(self._tensor(visible), 0)
+
+    def _tensor(self, values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values).to(self._device)
+
+
+def _bundles(spans: list[_Span]) -> list[_Bundle]:
+    """Put each span in the bundle before it, if that costs no more than starting another."""
+    bundles: list[_Bundle] = []
+    # In this order, spans with a common prefix are neighbours.
+    for span in sorted(spans, key=lambda span: span.slots.tobytes()):
+        if bundles:
+            last = bundles[-1]
+            shared = _common_length(last.spans[-1].slots, span.slots)
+            if last.gains_from(span, shared):
+                last.add(span, shared)
+                continue
+        bundles.append(_Bundle.of(span))
+    return bundles
+
+
+def _common_length(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
 
 
 def _cost(queries: int, keys: int) -> int:
     return CALL_COST + (queries + GATHER_COST) * keys
 
 
-def _group(spans: list[_Span]) -> list[_Group]:
-    groups: list[_Group] = []
-    # In this order, spans with a common prefix are neighbours.
-    for span in sorted(spans, key=lambda span: span.slots.tobytes()):
-        queries, keys = len(span.slots) - span.start, len(span.slots)
-        if groups:
-            last = groups[-1]
-            before = last.spans[-1].slots
-            differs = np.flatnonzero(before[:keys] != span.slots[: len(before)])
-            shared = int(differs[0]) if len(differs) else min(keys, len(before))
-            apart = _cost(last.queries, last.keys) + _cost(queries, keys)
-            if _cost(last.queries + queries, last.keys + keys - shared) <= apart:
-                last.add(span, shared)
-                continue
-        groups.append(_Group().add(span, 0))
-    return groups
-
-
-class TorchAttention:
-    plan_reads_table = True
-
-    def __init__(self, dtype: torch.dtype, table: Tensor, share: bool) -> None:
-        self._dtype, self._table, self._device, self._share = dtype, table, table.device, share
-        self.work: list[_Work] = []
-
-    def plan(self, batch: Spans, groups: Groups, tokens: int) -> None:
-        firsts = offsets(batch.ends - batch.starts)[:-1].tolist()
-        spans = [
-            _Span(first, start, self._table[row, :end].cpu().numpy())
-            for first, row, start, end in zip(firsts, *(column.tolist() for column in batch), strict=True)
-        ]
-        self.work = [self._prepare(group) for group in _group(spans)] if self._share else self._apart(spans)
-
-    def _apart(self, spans: list[_Span]) -> list[_Work]:
-        return [self._prepare(_Group().add(span, 0)) for span in spans]
-
-    def _prepare(self, group: _Group) -> _Work:
-        visible = np.zeros((group.queries, group.keys), np.bool_)
-        columns = np.empty(0, np.int64)  # where the span's keys lie among the group's
-        slots, queries, own_columns = [], [], []
-        row = gathered = 0
-        for span, shared in zip(group.spans, group.shared, strict=True):
-            end, count = len(span.slots), len(span.slots) - span.start
-            columns = np.concatenate([columns[:shared], np.arange(gathered, gathered + end - shared)])
-            visible[row : row + count, columns] = np.tri(count, end, span.start, np.bool_)
-            slots.append(span.slots[shared:])
-            queries.append(np.arange(span.first_query, span.first_query + count))
-            own_columns.append(columns[span.start :])
-            row, gathered = row + count, gathered + end - shared
-        query, last_visible = np.concatenate(queries), np.concatenate(own_columns)
-        blocks, pairs = [], zip(group.spans, group.shared, strict=True)
-        positions = np.concatenate([np.arange(shared, len(span.slots)) for span, shared in pairs])
-        for first in range(0, group.queries, QUERY_BLOCK):
-            block = slice(first, first + QUERY_BLOCK)
-            seen = self._tensor(visible[block, : last_visible[block].max() + 1])
-            mask = torch.full(seen.shape, -torch.inf, dtype=self._dtype, device=self._device).masked_fill_(seen, 0)
-            blocks.append((self._tensor(query[block]), self._tensor(positions[last_visible[block]]), mask))
-        return _Work(group.spans, self._tensor(np.concatenate(slots)), self._tensor(positions), blocks)
-
-    def _tensor(self, values: NDArray[Any]) -> Tensor:
-        return torch.from_numpy(values).to(self._device)
-
-    def __call__(self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN) -> None:
-        for work in self.work:
-            _attend(work, q, keys, values, out, variant)
-        # A mask does not stop a NaN (0 * NaN), so one span's NaN has reached its whole group: part them.
-        if len(self.work) < sum(len(work.spans) for work in self.work) and out.sum().isnan():
-            self.work = self._apart([span for work in self.work for span in work.spans])
-            self(q, keys, values, out, variant)
-
-
-def _attend(work: _Work, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant) -> None:
+def _attend(
+    work: _Work, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant
+) -> None:
+    """Attend for one bundle. Tensors are indexed ``[KV head, its query head, token, column]``."""
     kv_heads = keys.shape[1]
-    # KV heads are the batch, and the query heads of each read it through a stride of zero.
+    # The query heads of each KV head read it through a stride of zero.
     shape = (-1, q.shape[1] // kv_heads, -1, -1)
     k = gather(keys, work.slots, q.dtype).transpose(0, 1).unsqueeze(1).expand(shape)
     v = gather(values, work.slots, q.dtype).transpose(0, 1).unsqueeze(1).expand(shape)
-    for queries, positions, mask in work.blocks:
-        block, seen = q.index_select(0, queries).unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3), mask.shape[1]
+    for block in work.blocks:
+        queries = q.index_select(0, block.tokens).unflatten(1, (kv_heads, -1)).permute(1, 2, 0, 3)
+        mask = block.mask
+        seen = mask.shape[1]
         if variant.window:
-            mask = mask.masked_fill(work.positions[:seen] <= positions[:, None] - variant.window, -torch.inf)
-        if cap := variant.softcap:
-            scores = block.float() @ k[:, :, :seen].float().mT / q.shape[2] ** 0.5
-            result = (cap * torch.tanh(scores / cap) + mask).softmax(-1).to(q.dtype) @ v[:, :, :seen]
-        else:
-            result = F.scaled_dot_product_attention(block, k[:, :, :seen], v[:, :, :seen], attn_mask=mask)
-        out.index_copy_(0, queries, result.permute(2, 0, 1, 3).flatten(1, 2))
+            too_old = work.positions[:seen] <= block.positions[:, None] - variant.window
+            mask = mask.masked_fill(too_old, -torch.inf)
+        result = _masked_attention(queries, k[:, :, :seen], v[:, :, :seen], mask, variant.softcap)
+        out.index_copy_(0, block.tokens, result.permute(2, 0, 1, 3).flatten(1, 2))
+
+
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, softcap: float) -> Tensor:
+    if not softcap:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
+    scores = q.float() @ k.float().mT / q.shape[-1] ** 0.5
+    capped = softcap * torch.tanh(scores / softcap)
+    return (capped + mask).softmax(-1).to(q.dtype) @ v

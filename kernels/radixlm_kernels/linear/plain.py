@@ -1,4 +1,4 @@
-"""Linear layers in plain torch: the CPU's path, and the definition that `fused_linear` is tested against."""
+"""Linear layers in plain torch: the CPU's path, and what the fused layers are tested by."""
 
 import platform
 from typing import NamedTuple
@@ -9,8 +9,12 @@ from torch import Tensor
 
 from ..reference import rms_norm, silu_mul
 
+PACKED_FOR_TOKENS = 16  # the batch size for which oneDNN lays its weights out
+
 
 class Norm(NamedTuple):
+    """An RMS norm's parameters."""
+
     weight: Tensor
     eps: float
 
@@ -21,20 +25,23 @@ class Linear:
     name = "torch"
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight, self.bias = weight, bias
+        self.weight = weight
+        self.bias = bias
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         result = self._multiply(x)
         return result if out is None else out.copy_(result)
 
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
-        return self(rms_norm(x, *norm), out)
+        """The product with the normalised ``x``."""
+        return self(rms_norm(x, norm.weight, norm.eps), out)
 
     def gated(self, x: Tensor, norm: Norm) -> Tensor:
         """SiLU of the first half of `normed`, times its second half."""
         return silu_mul(self.normed(x, norm))
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
+        """Add the product to ``residual``, in place."""
         residual += self(x)
 
     def _multiply(self, x: Tensor) -> Tensor:
@@ -42,15 +49,20 @@ class Linear:
 
 
 class OneDnnLinear(Linear):
-    """torch's own call packs the weights again each time, which costs more than a small batch's product."""
+    """Packs its weights for oneDNN once.
+
+    torch's own call packs them again each time, which costs more than a small batch's product.
+    """
 
     name = "oneDNN"
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        super().__init__(torch.ops.mkldnn._reorder_linear_weight(weight, 16), bias)
+        packed = torch.ops.mkldnn._reorder_linear_weight(weight, PACKED_FOR_TOKENS)
+        super().__init__(packed, bias)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, self.weight, self.bias, "none", [], "")
+        multiply = torch.ops.mkldnn._linear_pointwise.default
+        product: Tensor = multiply(x, self.weight, self.bias, "none", [], "")  # no activation
         return product
 
 
@@ -58,18 +70,22 @@ class Joined(Linear):
     """Projections of one input that could not be stacked into one matrix."""
 
     def __init__(self, parts: list[Linear]) -> None:
-        self._parts, self.name = parts, f"apart: {' and '.join(dict.fromkeys(part.name for part in parts))}"
+        self._parts = parts
+        distinct_names = dict.fromkeys(part.name for part in parts)
+        self.name = f"apart: {' and '.join(distinct_names)}"
 
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
         return torch.cat([part.normed(x, norm) for part in self._parts], 1, out=out)
 
 
 def has_onednn(dtype: torch.dtype) -> bool:
+    """Whether `OneDnnLinear` works on this processor, in this dtype."""
     if platform.machine() not in ("x86_64", "AMD64"):
         return False
     # The operators are private to torch, and a processor may lack the dtype: try them.
     try:
-        OneDnnLinear(torch.ones(16, 16, dtype=dtype), None)(torch.ones(1, 16, dtype=dtype))
+        layer = OneDnnLinear(torch.ones(16, 16, dtype=dtype), None)
+        layer(torch.ones(1, 16, dtype=dtype))
     except (AttributeError, RuntimeError):
         return False
     return True

@@ -15,17 +15,19 @@ WEIGHTS_AT_ONCE = 2**20  # so that torch's temporaries stay in a CPU's cache
 
 
 class Quantized(NamedTuple):
-    """``weight[n, k] = (field[n, k] - zeros[n, k // group]) * scales[n, k // group]``, kept in ``words``.
+    """A matrix whose weights are fields of a few bits each, packed into ``words``.
 
-    Four words make a unit. Field j of its word c, from the low bits up, is the unit's column 4j + c, so that
-    one shift of a thread's four words gives it four neighbouring columns.
+    ``weight[n, k] = (field[n, k] - zeros[n, k // group]) * scales[n, k // group]``
+
+    Four words make a unit. Field j of its word c, from the low bits up, is the unit's column
+    4j + c, so that one shift of a thread's four words gives it four neighbouring columns.
     """
 
     words: Tensor  # int32
     scales: Tensor
     zeros: Tensor | None  # uint8. With none, a field is a float8 (e4m3).
-    bits: int
-    group: int
+    bits: int  # of a field
+    group: int  # how many columns share a scale and a zero
     order: Tensor | None = None  # column k multiplies input order[k]
 
     @property
@@ -38,64 +40,103 @@ class Quantized(NamedTuple):
 
 
 def unit_columns(bits: int) -> int:
-    """A row's length, and a group's, must be a multiple of this."""
+    """How many columns a unit holds. A matrix's rows and its groups must be whole units."""
     return 128 // bits
 
 
 def pack(fields: Tensor, bits: int) -> Tensor:
-    """From ``fields[n, k]`` in uint8."""
-    grid = fields.unflatten(1, (-1, 32 // bits, 4)).transpose(2, 3)
+    """The words that hold ``fields[n, k]``, which are uint8."""
+    by_field = fields.unflatten(1, (-1, 32 // bits, 4))  # [n, unit, field, word]
+    by_word = by_field.transpose(2, 3)
     if bits == 4:
-        grid = grid[..., 0::2] | grid[..., 1::2] << 4
-    words: Tensor = grid.contiguous().view(torch.int32)
+        by_word = by_word[..., 0::2] | by_word[..., 1::2] << 4  # two fields to a byte
+    words: Tensor = by_word.contiguous().view(torch.int32)
     return words.flatten(1)
 
 
 def to_fp8(weight: Tensor) -> Quantized:
-    """With a scale for each row."""
+    """Quantise to float8, with a scale for each row."""
     scales = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
     fields = (weight / scales).clamp_(-FP8_MAX, FP8_MAX).to(torch.float8_e4m3fn)
-    return Quantized(pack(fields.view(torch.uint8), 8), scales, None, 8, WHOLE_ROW)
+    words = pack(fields.view(torch.uint8), bits=8)
+    return Quantized(words, scales, zeros=None, bits=8, group=WHOLE_ROW)
 
 
 def stack(parts: Sequence[Quantized]) -> Quantized | None:
     """One matrix of all their rows, or None if they differ in kind, groups or order."""
-    first = parts[0]
-    for part in parts[1:]:
-        orders = [None if each.order is None else each.order.tolist() for each in (first, part)]
-        if (part.kind, part.group, orders[1]) != (first.kind, first.group, orders[0]):
-            return None
-    words, scales = torch.cat([part.words for part in parts]), torch.cat([part.scales for part in parts])
+    first, *others = parts
+    if not all(_same_layout(first, other) for other in others):
+        return None
     zeros = [part.zeros for part in parts if part.zeros is not None]
-    return first._replace(words=words, scales=scales, zeros=torch.cat(zeros) if zeros else None)
+    return first._replace(
+        words=torch.cat([part.words for part in parts]),
+        scales=torch.cat([part.scales for part in parts]),
+        zeros=torch.cat(zeros) if zeros else None,
+    )
+
+
+def _same_layout(first: Quantized, second: Quantized) -> bool:
+    if first.kind != second.kind or first.group != second.group:
+        return False
+    if first.order is None or second.order is None:
+        return first.order is second.order
+    return first.order.tolist() == second.order.tolist()
 
 
 class QuantizedLinear(Linear):
-    """Widens some rows at a time, for each call. That saves memory, not time."""
+    """Widens some of the matrix's rows at a time, for each call. That saves memory, not time.
+
+    It works in planes. A plane is one field of every byte: with 4 bits there are two, the low
+    nibbles and the high, and with 8 bits one.
+    """
 
     def __init__(self, matrix: Quantized, bias: Tensor | None) -> None:
-        self.matrix, self.bias, self.name = matrix, bias, f"{matrix.kind} weights, widened by torch for each step"
+        self.matrix = matrix
+        self.bias = bias
+        self.name = f"{matrix.kind} weights, widened by torch for each step"
 
     def _multiply(self, x: Tensor) -> Tensor:
-        matrix, rows = self.matrix, max(WEIGHTS_AT_ONCE // self.matrix.inputs, 1)
-        wide = (x if matrix.order is None else x[:, matrix.order]).float()
-        # The inputs are put in the order of the bytes, which costs less than the reverse: low nibbles, then high.
-        inputs = wide.view(len(x), -1, 4, 8 // matrix.bits, 4).permute(3, 0, 1, 4, 2).flatten(2)
-        parts = [self._multiply_rows(inputs, slice(at, at + rows)) for at in range(0, len(matrix.words), rows)]
+        inputs = self._input_planes(x)
+        rows_at_once = max(WEIGHTS_AT_ONCE // self.matrix.inputs, 1)
+        parts = [
+            self._multiply_rows(inputs, slice(first, first + rows_at_once))
+            for first in range(0, len(self.matrix.words), rows_at_once)
+        ]
         product = torch.cat(parts, 1)
-        return (product if self.bias is None else product + self.bias).to(x.dtype)
+        if self.bias is not None:
+            product = product + self.bias
+        return product.to(x.dtype)
+
+    def _input_planes(self, x: Tensor) -> Tensor:
+        """The inputs as ``[plane, token, byte]``: cheaper than putting the weights in order."""
+        if self.matrix.order is not None:
+            x = x[:, self.matrix.order]
+        planes = 8 // self.matrix.bits
+        grid = x.float().view(len(x), -1, 4, planes, 4)  # [token, unit, byte of word, plane, word]
+        return grid.permute(3, 0, 1, 4, 2).flatten(2)
 
     def _multiply_rows(self, inputs: Tensor, rows: slice) -> Tensor:
-        words, scales, zeros, bits, group, _ = self.matrix
-        data, groups = words[rows].view(torch.uint8), scales.shape[1]
-        if groups > 1 and (short := groups * group * bits // 8 - data.shape[1]):
-            data, inputs = F.pad(data, (0, short)), F.pad(inputs, (0, short))
-        data, scales = data.view(len(data), groups, -1), scales[rows, :, None].float()
-        if zeros is None:
-            # A float8's bits, moved to where a float16 has them. torch's own conversion is far slower.
-            halves = data.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000).view(torch.float16)
-            planes = [halves.float().mul_(scales * 256)]
-        else:
-            fields = [data & 15, data >> 4] if bits == 4 else [data]
-            planes = [each.float().sub_(zeros[rows, :, None].float()).mul_(scales) for each in fields]
-        return torch.stack([F.linear(x, plane.flatten(1)) for x, plane in zip(inputs, planes, strict=True)]).sum(0)
+        matrix = self.matrix
+        data = matrix.words[rows].view(torch.uint8)
+        groups = matrix.scales.shape[1]
+        missing_bytes = groups * matrix.group * matrix.bits // 8 - data.shape[1]
+        if groups > 1 and missing_bytes:  # The last group is short.
+            data = F.pad(data, (0, missing_bytes))
+            inputs = F.pad(inputs, (0, missing_bytes))
+        weights = self._weight_planes(data.view(len(data), groups, -1), rows)
+        pairs = zip(inputs, weights, strict=True)
+        products = [F.linear(x, plane.flatten(1)) for x, plane in pairs]
+        return torch.stack(products).sum(0)
+
+    def _weight_planes(self, data: Tensor, rows: slice) -> list[Tensor]:
+        """Widen those rows' bytes, ``data[row, group, byte]``, to float32."""
+        matrix = self.matrix
+        scales = matrix.scales[rows, :, None].float()
+        if matrix.zeros is None:
+            # A float8's bits, moved to where a float16 has them, read 256 times too small.
+            # torch's own conversion is far slower.
+            moved = data.view(torch.int8).short().mul_(128).bitwise_and_(~0x4000)
+            return [moved.view(torch.float16).float().mul_(scales * 256)]
+        zeros = matrix.zeros[rows, :, None].float()
+        planes = [data & 15, data >> 4] if matrix.bits == 4 else [data]
+        return [fields.float().sub_(zeros).mul_(scales) for fields in planes]

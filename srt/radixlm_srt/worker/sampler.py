@@ -1,4 +1,4 @@
-"""Turns logits into tokens on the device. Only the rows that ask for a feature pay for it.
+"""Turns logits into tokens on the device. Only the draws that ask for a feature pay for it.
 
 The order is transformers': penalties, bias and grammar masks, temperature, top-k, top-p, min-p.
 """
@@ -12,56 +12,60 @@ from torch import Tensor
 
 from radixlm_kernels.arrays import upload
 from radixlm_kernels.choose import Kernels
+from radixlm_kernels.draws import pack_draws
 
 from ..common.messages import Job
 from ..scheduler.step import Masks, Span
-from .logprobs import ROWS_AT_ONCE, Scores, score
+from .logprobs import ROWS_AT_ONCE, Scores, Wanted, score
+
+# Stands for a top_p of 1, which a running sum can reach early by rounding up.
+UNREACHABLE_TOP_P = 2
 
 
 def sample(
     spans: list[Span], logits: Tensor, tokens: Tensor, masks: Masks | None, kernels: Kernels
 ) -> tuple[Tensor, list[Scores]]:
-    """Draw the next token of each span into ``tokens[row, end]``. Returns them, and the logprobs asked for."""
-    draws = np.empty((len(spans), 5), np.int32)
-    draws[:, 1] = [span.end for span in spans]
-    draws[:, 0] = [span.row * tokens.shape[1] + span.end for span in spans]
-    draws[:, 2:4] = np.array([span.job.seed for span in spans], np.uint64).view(np.int32).reshape(-1, 2)
-    draws[:, 4] = np.array([span.job.temperature for span in spans], np.float32).view(np.int32)
+    """Draw the next token of each span into ``tokens[row, end]``.
+
+    Returns those tokens, and the logprobs asked for. Logprobs are the model's own, so ``logits``
+    must not be edited in place.
+    """
+    width = tokens.shape[1]
+    draws = pack_draws(
+        cells=[span.row * width + span.end for span in spans],
+        positions=[span.end for span in spans],
+        seeds=[span.job.seed for span in spans],
+        temperatures=[span.job.temperature for span in spans],
+    )
     edited = _edit(spans, logits, tokens)
     if masks:
-        edited = logits.clone() if edited is logits else edited
-        index = {span.job.id: i for i, span in reversed(list(enumerate(spans)))}  # a job's first draw
-        rows = np.array([index[job_id] for job_id in masks.job_ids], np.int32)
-        kernels.mask(edited, upload(rows, logits.device), upload(masks.bits, logits.device))
+        if edited is logits:
+            edited = logits.clone()
+        _mask(spans, edited, masks, kernels)
     picked = kernels.pick(edited, upload(draws, logits.device), _floors(spans, edited), tokens)
-    scores = [
-        score(logits[at], picked[at], [(span.job.id, span.job.logprobs or 0) for span in chosen])
-        for at, chosen in _select(spans, lambda job: job.logprobs is not None, logits.device)
-    ]
-    return picked, scores
-
-
-def _select(
-    spans: list[Span], wants: Callable[[Job], bool], device: torch.device
-) -> Iterator[tuple[Tensor, list[Span]]]:
-    """The spans that want something and their indices, a bounded number at a time."""
-    indices = [i for i, span in enumerate(spans) if wants(span.job)]
-    for first in range(0, len(indices), ROWS_AT_ONCE):
-        part = indices[first : first + ROWS_AT_ONCE]
-        yield upload(np.array(part), device), [spans[i] for i in part]
-
-
-def _columns(rows: Sequence[tuple[float, ...]], dtype: type, device: torch.device) -> tuple[Tensor, ...]:
-    return upload(np.array(rows, dtype), device).split(1, dim=1)  # type: ignore[no-any-return]
-
-
-def _penalised(job: Job) -> bool:
-    return job.repetition_penalty != 1 or job.frequency_penalty != 0 or job.presence_penalty != 0
+    return picked, _score_picked(spans, logits, picked)
 
 
 def _edit(spans: list[Span], logits: Tensor, tokens: Tensor) -> Tensor:
-    """Apply penalties, biases and min_tokens to a copy: logprobs are the model's own."""
-    vocab, device = logits.shape[1], logits.device
+    """Apply penalties, biases and min_tokens to a copy. With none, return ``logits`` itself."""
+    device = logits.device
+    cells, biases = _biases(spans, vocab=logits.shape[1])
+    penalised = list(_select(spans, _is_penalised, device))
+    if not cells and not penalised:
+        return logits
+
+    edited = logits.to(torch.float32, copy=True)
+    for at, chosen in penalised:
+        edited[at] = _penalise(chosen, edited[at], tokens)
+    if cells:
+        indices = upload(np.array(cells), device)
+        amounts = upload(np.array(biases, np.float32), device)
+        edited.view(-1).index_add_(0, indices, amounts)
+    return edited
+
+
+def _biases(spans: list[Span], vocab: int) -> tuple[list[int], list[float]]:
+    """Flat indices into the logits, and what to add at each. min_tokens bans the stop tokens."""
     cells: list[int] = []
     biases: list[float] = []
     for i, span in enumerate(spans):
@@ -72,56 +76,113 @@ def _edit(spans: list[Span], logits: Tensor, tokens: Tensor) -> Tensor:
         if bias:
             cells += [i * vocab + token for token in bias]
             biases += bias.values()
-    penalised = list(_select(spans, _penalised, device))
-    if not cells and not penalised:
-        return logits
-    logits = logits.to(torch.float32, copy=True)
-    for at, chosen in penalised:
-        logits[at] = _penalise(chosen, logits[at], tokens)
-    if cells:
-        logits.view(-1).index_add_(0, upload(np.array(cells), device), upload(np.array(biases, np.float32), device))
-    return logits
+    return cells, biases
+
+
+def _is_penalised(job: Job) -> bool:
+    return job.repetition_penalty != 1 or job.frequency_penalty != 0 or job.presence_penalty != 0
 
 
 def _penalise(spans: list[Span], logits: Tensor, tokens: Tensor) -> Tensor:
-    """The repetition penalty counts the prompt too; the other two count the output alone."""
-    device, longest = logits.device, max(span.end for span in spans)
-    row, prompt_end, end = _columns([(s.row, s.job.prompt_length, s.end) for s in spans], np.int64, device)
-    penalties = [(s.job.repetition_penalty, s.job.frequency_penalty, s.job.presence_penalty) for s in spans]
-    repetition, frequency, presence = _columns(penalties, np.float32, device)
-    history, position = tokens[row[:, 0], :longest].long(), torch.arange(longest, device=device)
+    """Lower the logits of the tokens that each span's row already holds.
 
-    def count(positions: Tensor) -> Tensor:
-        return torch.zeros_like(logits).scatter_add_(1, history, positions.float())
+    The repetition penalty counts the prompt too. The other two count the output alone.
+    """
+    device = logits.device
+    extents = [(span.row, span.job.prompt_length, span.end) for span in spans]
+    row, prompt_end, end = _columns(extents, np.int64, device)
+    penalties = [
+        (span.job.repetition_penalty, span.job.frequency_penalty, span.job.presence_penalty)
+        for span in spans
+    ]
+    repetition, frequency, presence = _columns(penalties, np.float32, device)
+    longest = max(span.end for span in spans)
+    history = tokens[row.squeeze(1), :longest].long()
+    position = torch.arange(longest, device=device)
+
+    def occurrences(is_counted: Tensor) -> Tensor:
+        """How often each token id is at the positions that count."""
+        return torch.zeros_like(logits).scatter_add_(1, history, is_counted.float())
 
     damped = torch.where(logits > 0, logits / repetition, logits * repetition)
-    logits = torch.where(count(position < end) > 0, damped, logits)
-    generated = count((position >= prompt_end) & (position < end))
+    logits = torch.where(occurrences(position < end) > 0, damped, logits)
+    generated = occurrences((position >= prompt_end) & (position < end))
     return logits - frequency * generated - presence * (generated > 0)
 
 
+def _mask(spans: list[Span], logits: Tensor, masks: Masks, kernels: Kernels) -> None:
+    """Apply each job's mask to its first draw, in place. A job with guesses has several draws."""
+    first_draw = {span.job.id: i for i, span in reversed(list(enumerate(spans)))}
+    indices = np.array([first_draw[job_id] for job_id in masks.job_ids], np.int32)
+    kernels.mask(logits, upload(indices, logits.device), upload(masks.bits, logits.device))
+
+
 def _floors(spans: list[Span], logits: Tensor) -> Tensor | None:
-    """For each row, the lowest logit that top-k, top-p and min-p let through. Ties with it pass too."""
+    """For each draw, the lowest logit that top-k, top-p and min-p let through. Ties pass too."""
     if not any(span.job.truncates for span in spans):
         return None
     device = logits.device
     floors = torch.full((len(spans),), -torch.inf, device=device)
+
     for at, chosen in _select(spans, lambda job: job.top_k > 0, device):
-        floors[at] = _nucleus_floor(chosen, logits[at].topk(max(span.job.top_k for span in chosen)).values)
+        largest_k = max(span.job.top_k for span in chosen)
+        floors[at] = _nucleus_floor(chosen, logits[at].topk(largest_k).values)
+
+    # Only top-p without top-k has to sort the whole vocabulary.
     for at, chosen in _select(spans, lambda job: job.top_k == 0 and job.top_p < 1, device):
         floors[at] = _nucleus_floor(chosen, logits[at].sort(descending=True).values)
+
+    # A share of the largest probability is a fixed drop from the largest logit.
     for at, chosen in _select(spans, lambda job: job.min_p > 0, device):
-        drops = np.array([span.job.temperature * math.log(span.job.min_p) for span in chosen], np.float32)
-        floors[at] = torch.maximum(floors[at], logits[at].amax(1) + upload(drops, device))
+        drops = [span.job.temperature * math.log(span.job.min_p) for span in chosen]
+        lowest = logits[at].amax(1) + upload(np.array(drops, np.float32), device)
+        floors[at] = torch.maximum(floors[at], lowest)
     return floors
 
 
 def _nucleus_floor(spans: list[Span], ranked: Tensor) -> Tensor:
-    width, device = ranked.shape[1], ranked.device
-    # A running sum can round up to 1 early, so a top_p of 1 is given a limit that it cannot reach.
-    limits = [(s.job.temperature, s.job.top_k or width, s.job.top_p if s.job.top_p < 1 else 2) for s in spans]
+    """The lowest logit that top-k and then top-p keep. ``ranked`` has the largest, in order."""
+    width = ranked.shape[1]
+    device = ranked.device
+    limits = [
+        (
+            span.job.temperature,
+            span.job.top_k or width,
+            span.job.top_p if span.job.top_p < 1 else UNREACHABLE_TOP_P,
+        )
+        for span in spans
+    ]
     temperature, top_k, top_p = _columns(limits, np.float32, device)
     in_top_k = torch.arange(width, device=device) < top_k
     shares = torch.softmax(torch.where(in_top_k, ranked / temperature, -torch.inf), 1)
-    kept = (in_top_k & (shares.cumsum(1) - shares < top_p)).sum(1, keepdim=True)
-    return ranked.gather(1, (kept - 1).clamp(min=0))[:, 0].float()
+    in_top_p = shares.cumsum(1) - shares < top_p  # The likelier tokens have not yet reached it.
+    kept = (in_top_k & in_top_p).sum(1, keepdim=True)
+    last_kept = (kept - 1).clamp(min=0)
+    return ranked.gather(1, last_kept).squeeze(1).float()
+
+
+def _score_picked(spans: list[Span], logits: Tensor, picked: Tensor) -> list[Scores]:
+    """The logprobs of the tokens drawn, for the jobs that ask for them."""
+    scores = []
+    for at, chosen in _select(spans, lambda job: job.logprobs is not None, logits.device):
+        wanted = [Wanted(span.job.id, span.job.logprobs or 0) for span in chosen]
+        scores.append(score(logits[at], picked[at], wanted))
+    return scores
+
+
+def _select(
+    spans: list[Span], wants: Callable[[Job], bool], device: torch.device
+) -> Iterator[tuple[Tensor, list[Span]]]:
+    """Yield the indices of the spans that want something, and those spans, some at a time."""
+    indices = [i for i, span in enumerate(spans) if wants(span.job)]
+    for first in range(0, len(indices), ROWS_AT_ONCE):
+        part = indices[first : first + ROWS_AT_ONCE]
+        yield upload(np.array(part), device), [spans[i] for i in part]
+
+
+def _columns(
+    records: Sequence[tuple[float, ...]], dtype: type, device: torch.device
+) -> tuple[Tensor, ...]:
+    """Upload the records in one copy, and return each field as a tensor of ``[record, 1]``."""
+    columns: tuple[Tensor, ...] = upload(np.array(records, dtype), device).split(1, dim=1)
+    return columns
