@@ -8,6 +8,7 @@ from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..arrays import Ints, offsets, ranges
 from .interface import Groups, Spans
@@ -20,6 +21,8 @@ TILE_COST = 128  # of starting a tile
 WIDE_START_COST = 2048  # of giving the crews any wide work at all
 
 NOT_SHARED = -1  # in place of the start of a group's piece
+
+Indices = NDArray[np.intp]
 
 
 class Pieces(NamedTuple):
@@ -68,7 +71,7 @@ def divide(spans: Spans, groups: Groups, tiling: Tiling, most_shared: int) -> Pi
     return Pieces(np.hstack([own, shared], dtype=np.int32), np.concatenate([tokens, shared_tokens]))
 
 
-def _members(spans: Spans, candidates: Ints, groups: Groups) -> tuple[Ints, Ints]:
+def _members(spans: Spans, candidates: Indices, groups: Groups) -> tuple[Indices, Indices]:
     """Pair each of the candidate spans with each group that holds its row.
 
     Returns every pair's span and every pair's group, as indices, in the order of the groups.

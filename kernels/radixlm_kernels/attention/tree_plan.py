@@ -170,7 +170,9 @@ def _is_tail(items: Ints, positions: Ints) -> NDArray[np.bool_]:
     """Which items of a decoding step hold the newest key of a span's own piece."""
     first_tokens = items[ITEM_FIRST]
     is_own = first_tokens < len(positions)  # The groups' tokens are listed after the step's.
-    return is_own & (items[ITEM_END] > positions.take(first_tokens, mode="clip"))
+    newest = positions.take(first_tokens, mode="clip")
+    is_tail: NDArray[np.bool_] = is_own & (items[ITEM_END] > newest)
+    return is_tail
 
 
 def _tiles(pieces: Ints, positions: Ints, most_queries: int) -> Ints:
