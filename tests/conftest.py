@@ -12,13 +12,15 @@ from tiny import REAL_MODEL, make_model
 
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
-# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+# A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_collection_modifyitems(items):
+    if torch.cuda.is_available():
+        return
     for item in items:
-        if "gpu" in item.keywords and not torch.cuda.is_available():
+        if "gpu" in item.keywords:
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 
 
@@ -52,9 +54,12 @@ def real_server():
 
 
 def program_backend(request, size):
+    """A backend over the "tiny" or the "real" model, of the kind that ``request.param`` names."""
     if request.param == "server":
-        return rl.RuntimeEndpoint(request.getfixturevalue(f"{size}_server").url, api_key=KEY)
-    return rl.Engine(request.getfixturevalue(f"{size}_engine"))
+        server = request.getfixturevalue(f"{size}_server")
+        return rl.RuntimeEndpoint(server.url, api_key=KEY)
+    engine = request.getfixturevalue(f"{size}_engine")
+    return rl.Engine(engine)
 
 
 @pytest.fixture(scope="module", params=["engine", "server"])

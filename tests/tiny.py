@@ -19,8 +19,9 @@ from tokenizers import (
 )
 
 REAL_MODEL = os.environ.get("RADIXLM_TEST_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-BOS, EOS, END_OF_TURN, VOCAB = 0, 1, 2, 320
+VOCAB = 320
 SPECIAL = ["<s>", "</s>", "<|end|>"]
+BOS, EOS, END_OF_TURN = range(len(SPECIAL))
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}: {{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -42,25 +43,15 @@ def byte_level_tokenizer():
 
 def sentencepiece_tokenizer():
     """Llama 2's layout: a space mark before each word, and byte tokens for the rest."""
-    pieces = [
-        *SPECIAL,
-        *(f"<0x{byte:02X}>" for byte in range(256)),
-        *"▁theofx",
-        "▁t",
-        "he",
-        "▁the",
-        "▁f",
-        "ox",
-        "▁fox",
-    ]
+    byte_tokens = [f"<0x{byte:02X}>" for byte in range(256)]
     merges = [("▁", "t"), ("h", "e"), ("▁t", "he"), ("▁", "f"), ("o", "x"), ("▁f", "ox")]
-    tokenizer = Tokenizer(
-        models.BPE({piece: i for i, piece in enumerate(pieces)}, merges, byte_fallback=True)
-    )
+    merged = [left + right for left, right in merges]
+    pieces = [*SPECIAL, *byte_tokens, *"▁theofx", *merged]
+    vocab = {piece: i for i, piece in enumerate(pieces)}
+    tokenizer = Tokenizer(models.BPE(vocab, merges, byte_fallback=True))
     tokenizer.add_special_tokens(SPECIAL)
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
-    )
+    mark_spaces = [normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(mark_spaces)
     steps = [
         decoders.Replace("▁", " "),
         decoders.ByteFallback(),
@@ -81,7 +72,20 @@ def write_tokenizer(folder, tokenizer, template=TEMPLATE):
     return folder
 
 
+@torch.no_grad()
+def _randomise(model):
+    """Draw every weight anew.
+
+    transformers starts biases at 0, norms at 1 and attention nearly flat, which hides mistakes.
+    """
+    for name, parameter in model.named_parameters():
+        mean = 1 if "norm" in name else 0
+        spread = 0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[1] ** -0.5
+        parameter.normal_(mean, spread)
+
+
 def make_model(folder, family="llama", shard_size="1GB", **settings):
+    """Write a seeded model and its tokenizer to ``folder``, and return the folder."""
     shape = {
         "vocab_size": VOCAB,
         "hidden_size": 48,
@@ -95,41 +99,35 @@ def make_model(folder, family="llama", shard_size="1GB", **settings):
         "eos_token_id": EOS,
     }
     torch.manual_seed(0)
-    model = transformers.AutoModelForCausalLM.from_config(
-        transformers.AutoConfig.for_model(family, **shape | settings)
-    )
-    # transformers starts biases at 0, norms at 1 and attention nearly flat, all of which would hide mistakes.
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            parameter.normal_(
-                1 if "norm" in name else 0,
-                0.3 if parameter.ndim == 1 else 1.5 * parameter.shape[1] ** -0.5,
-            )
+    config = transformers.AutoConfig.for_model(family, **shape | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    _randomise(model)
     model.save_pretrained(folder, max_shard_size=shard_size)
     return write_tokenizer(folder, byte_level_tokenizer())
 
 
 def edit_json(path, drop=(), **changes):
     values = json.loads(path.read_text()) | changes
-    path.write_text(json.dumps({name: value for name, value in values.items() if name not in drop}))
+    kept = {name: value for name, value in values.items() if name not in drop}
+    path.write_text(json.dumps(kept))
 
 
 def reference_model(model, dtype=torch.float32, device="cpu"):
-    return transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype).to(device).eval()
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    return loaded.to(device).eval()
 
 
 @torch.inference_mode()
 def reference_logits(model, ids):
-    return model(torch.tensor([ids], device=model.device)).logits[0].float().cpu()
+    batch = torch.tensor([ids], device=model.device)
+    return model(batch).logits[0].float().cpu()
 
 
 def reference_logprobs(model, ids):
-    """Of ids[1:]."""
-    return (
-        reference_logits(model, ids)[:-1]
-        .log_softmax(1)
-        .gather(1, torch.tensor(ids[1:])[:, None])[:, 0]
-    )
+    """The logprob of each token but the first."""
+    logprobs = reference_logits(model, ids)[:-1].log_softmax(1)
+    next_ids = torch.tensor(ids[1:])
+    return logprobs.gather(1, next_ids[:, None])[:, 0]
 
 
 def random_ids(rng, count):
@@ -137,18 +135,23 @@ def random_ids(rng, count):
 
 
 def make_scripted_model(folder, script, template=TEMPLATE):
-    """A model that answers any prompt with the tokens of ``script``, which must all differ, and then ends its turn."""
+    """A model that answers any prompt with ``script``, and then ends its turn.
+
+    The script's tokens must all differ, since each one alone decides the next.
+    """
     tokenizer = byte_level_tokenizer()
     tokenizer.add_special_tokens(["<think>", "</think>"])
     chain = [*tokenizer.encode(script).ids, END_OF_TURN]
     assert len(set(chain)) == len(chain)
     make_model(folder)
     edit_json(folder / "generation_config.json", eos_token_id=[EOS, END_OF_TURN])
-    tensors = {
-        name: torch.ones_like(t) * ("norm" in name)
-        for name, t in load_file(folder / "model.safetensors").items()
-    }
-    embedding, head = tensors["model.embed_tokens.weight"], tensors["lm_head.weight"]
+
+    # With every layer at zero, the head sees only the last token's embedding.
+    tensors = load_file(folder / "model.safetensors")
+    for name, tensor in tensors.items():
+        tensors[name] = torch.full_like(tensor, 1 if "norm" in name else 0)
+    embedding = tensors["model.embed_tokens.weight"]
+    head = tensors["lm_head.weight"]
     embedding[:, 0] = 1
     for step, token in enumerate(chain):
         head[token, step] = 5

@@ -1,15 +1,18 @@
 """Write the quantised checkpoints in this folder, each with its format's own library.
 
-Every checkpoint is a made-up one-layer model. Beside it, expected.safetensors holds `ids` and the `logits` of a plain
-float32 transformers model whose weights that library unpacked from the saved tensors. Scales are widened to float32
-before unpacking, so the weights are not rounded to 16 bits. Activations are never quantised.
+Every checkpoint is a made-up one-layer model. Beside it, expected.safetensors holds `ids` and the
+`logits` of a plain float32 transformers model whose weights that library unpacked from the saved
+tensors. Scales are widened to float32 before unpacking, so the weights are not rounded to 16 bits.
+Activations are never quantised.
 
-Made on a CPU with gptqmodel 7.7.0, autoawq 0.2.9, llmcompressor 0.15.0, compressed-tensors 0.20.1, transformers 5.27.1
-and torch 2.13.0. Their pins conflict, so in a scratch environment that has those last two:
+Made on a CPU with gptqmodel 7.7.0, autoawq 0.2.9, llmcompressor 0.15.0, compressed-tensors 0.20.1,
+transformers 5.27.1 and torch 2.13.0. Their pins conflict, so in a scratch environment that has
+those last two:
 
-    pip install accelerate datasets device-smi logbar loguru ninja nvidia-ml-py protobuf py-cpuinfo pypcre
-    pip install threadpoolctl zstandard
-    pip install --no-deps gptqmodel==7.7.0 autoawq==0.2.9 llmcompressor==0.15.0 compressed-tensors==0.20.1
+    pip install accelerate datasets device-smi logbar loguru ninja nvidia-ml-py protobuf
+    pip install py-cpuinfo pypcre threadpoolctl zstandard
+    pip install --no-deps gptqmodel==7.7.0 autoawq==0.2.9
+    pip install --no-deps llmcompressor==0.15.0 compressed-tensors==0.20.1
     pip install --no-deps auto-round defuser tokenicer torchao
     GPTQMODEL_CPU_WORKERS=2 python tests/quantized/make.py [NAME ...]
 """
@@ -30,7 +33,7 @@ from safetensors.torch import load_file, save_file
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
-from tiny import make_model  # noqa: E402
+from tiny import make_model, reference_model  # noqa: E402
 
 SHAPE = {
     "hidden_size": 64,
@@ -41,37 +44,41 @@ SHAPE = {
 
 
 def random_ids(*shape):
-    return torch.randint(3, 280, shape, generator=torch.Generator().manual_seed(shape[0]))
+    generator = torch.Generator().manual_seed(shape[0])
+    return torch.randint(3, 280, shape, generator=generator)
 
 
 def source_model(folder, family, dtype, zero_points=False):
     make_model(folder, family, **SHAPE)
     model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype).eval()
     if zero_points:
-        # A row with no negative weight has the zero point 0, which GPTQ's v1 format cannot store without a borrow.
-        # These rows fall first in a packed word, last in one, and side by side.
-        weight, rows = model.model.layers[0].self_attn.o_proj.weight.data, [0, 15, 18, 19]
+        # A row with no negative weight has the zero point 0, which GPTQ's v1 format cannot store
+        # without a borrow. These rows fall first in a packed word, last in one, and side by side.
+        rows = [0, 15, 18, 19]
+        weight = model.model.layers[0].self_attn.o_proj.weight.data
         weight[rows] = weight[rows].abs() / 2 + 0.05
     model.save_pretrained(folder)
     return model
 
 
 def read(folder):
-    settings = json.loads((folder / "config.json").read_text())["quantization_config"]
-    return settings, load_file(folder / "model.safetensors")
+    """A checkpoint's quantisation settings, and its tensors."""
+    config = json.loads((folder / "config.json").read_text())
+    return config["quantization_config"], load_file(folder / "model.safetensors")
 
 
 def take_modules(tensors, marker):
-    """Remove and yield the quantised tensors of each module that has one named ``marker``. Biases stay."""
-    for module in [name.removesuffix(marker) for name in tensors if name.endswith(marker)]:
-        names = [
-            name for name in tensors if name.startswith(f"{module}.") and not name.endswith(".bias")
-        ]
-        parts = {name.removeprefix(f"{module}."): tensors.pop(name) for name in names}
-        yield (
-            module,
-            {name: part.float() if "scale" in name else part for name, part in parts.items()},
-        )
+    """Remove and yield the tensors of each module that has one named ``marker``. Biases stay."""
+    modules = [name.removesuffix(marker) for name in tensors if name.endswith(marker)]
+    for module in modules:
+        prefix = f"{module}."
+        names = [name for name in tensors if name.startswith(prefix) and not name.endswith(".bias")]
+        parts = {}
+        for name in names:
+            part = name.removeprefix(prefix)
+            tensor = tensors.pop(name)
+            parts[part] = tensor.float() if "scale" in part else tensor
+        yield module, parts
 
 
 def gptq(source, out, family, **options):
@@ -81,20 +88,19 @@ def gptq(source, out, family, **options):
     from gptqmodel.utils.model import convert_gptq_v1_to_v2_format_module
 
     source_model(source, family, torch.float16, zero_points=not options["sym"])
-    config = QuantizeConfig(
-        device="cpu", offload_to_disk=False, **{"bits": 4, "desc_act": False} | options
-    )
+    defaults = {"bits": 4, "desc_act": False}
+    config = QuantizeConfig(device="cpu", offload_to_disk=False, **defaults | options)
     model = GPTQModel.load(str(source), config, dtype=torch.float16)
-    samples = [
-        {"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in random_ids(16, 64).tolist()
-    ]
+    texts = random_ids(16, 64).tolist()
+    samples = [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in texts]
     model.quantize(samples, backend=BACKEND.GPTQ_TORCH)
     model.save(str(out))
 
     settings, tensors = read(out)
+    packing = {name: settings[name] for name in ("bits", "group_size", "sym", "desc_act")}
     for module, parts in take_modules(tensors, ".qweight"):
         layer = TorchLinear(
-            **{name: settings[name] for name in ("bits", "group_size", "sym", "desc_act")},
+            **packing,
             in_features=len(parts["g_idx"]),
             out_features=parts["scales"].shape[1],
             bias=False,
@@ -116,14 +122,14 @@ def awq(source, out):
     model = source_model(source, "qwen2", torch.float16, zero_points=True)
     options = SimpleNamespace(w_bit=4, group_size=32, zero_point=True)
     for name, linear in list(model.model.named_modules()):
-        if isinstance(linear, torch.nn.Linear):
-            linear.weight.data, scales, zeros = AwqQuantizer.pseudo_quantize_tensor(
-                options, linear.weight.data
-            )
-            packed = WQLinear_GEMM.from_linear(
-                linear, 4, 32, scales=scales.T.contiguous(), zeros=zeros.T.contiguous()
-            )
-            model.model.set_submodule(name, packed)
+        if not isinstance(linear, torch.nn.Linear):
+            continue
+        rounded, scales, zeros = AwqQuantizer.pseudo_quantize_tensor(options, linear.weight.data)
+        linear.weight.data = rounded
+        scales = scales.T.contiguous()
+        zeros = zeros.T.contiguous()
+        packed = WQLinear_GEMM.from_linear(linear, 4, 32, scales=scales, zeros=zeros)
+        model.model.set_submodule(name, packed)
     model.config.quantization_config = AwqConfig(q_group_size=32).to_transformers_dict()
     model.save_pretrained(out)
 
@@ -134,27 +140,33 @@ def awq(source, out):
     return tensors
 
 
+def set_fields(target, changes):
+    for name, value in (changes or {}).items():
+        setattr(target, name, value)
+
+
 def compressed(source, out, family, preset, ignore=(), weights=None, inputs=None):
-    """llm-compressor's whole pipeline, rounding to nearest, with one of its presets in smaller groups or blocks."""
+    """llm-compressor's whole pipeline, rounding to nearest.
+
+    ``weights`` and ``inputs`` change the preset, to give it smaller groups or blocks.
+    """
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
     scheme = preset_name_to_scheme(preset, ["Linear"])
-    for arguments, changes in ((scheme.weights, weights), (scheme.input_activations, inputs)):
-        for name, value in (changes or {}).items():
-            setattr(arguments, name, value)
+    set_fields(scheme.weights, weights)
+    set_fields(scheme.input_activations, inputs)
     model = source_model(source, family, torch.bfloat16, zero_points=not scheme.weights.symmetric)
     static = scheme.input_activations is not None and not scheme.input_activations.dynamic
-    oneshot(
-        model=model,
-        recipe=QuantizationModifier(config_groups={"group_0": scheme}, ignore=["lm_head", *ignore]),
-        dataset=torch.utils.data.DataLoader([{"input_ids": ids} for ids in random_ids(16, 64)])
-        if static
-        else None,
-        pipeline="basic" if static else "datafree",
-    )
+    recipe = QuantizationModifier(config_groups={"group_0": scheme}, ignore=["lm_head", *ignore])
+    if static:
+        samples = [{"input_ids": ids} for ids in random_ids(16, 64)]
+        dataset = torch.utils.data.DataLoader(samples)
+        oneshot(model=model, recipe=recipe, dataset=dataset, pipeline="basic")
+    else:
+        oneshot(model=model, recipe=recipe, dataset=None, pipeline="datafree")
     model.save_pretrained(out, save_compressed=True)
 
     settings, tensors = read(out)
@@ -170,14 +182,12 @@ def fp8(source, out):
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
     model = source_model(source, "qwen3", torch.bfloat16)
-    quantizer = SimpleNamespace(
-        quantization_config=transformers.FineGrainedFP8Config(weight_block_size=(32, 32))
-    )
+    config = transformers.FineGrainedFP8Config(weight_block_size=(32, 32))
+    quantizer = SimpleNamespace(quantization_config=config)
     tensors = load_file(source / "model.safetensors")
-    tensors |= Fp8Quantize(quantizer).convert(
-        {name: t for name, t in tensors.items() if name.endswith("proj.weight")}
-    )
-    model.config.quantization_config = quantizer.quantization_config
+    projections = {name: tensors[name] for name in tensors if name.endswith("proj.weight")}
+    tensors |= Fp8Quantize(quantizer).convert(projections)
+    model.config.quantization_config = config
     model.config.save_pretrained(out)
     save_file(tensors, out / "model.safetensors", {"format": "pt"})
 
@@ -224,12 +234,12 @@ def make(name):
     folder = HERE / name
     # The libraries leave logs in the working directory.
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
-        source, out = Path("source"), Path("out")
+        source = Path("source")
+        out = Path("out")
         weights = FIXTURES[name](source, out)
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            source, dtype=torch.float32
-        ).eval()
-        model.load_state_dict({"lm_head.weight": weights["model.embed_tokens.weight"]} | weights)
+        model = reference_model(source)
+        tied_head = {"lm_head.weight": weights["model.embed_tokens.weight"]}
+        model.load_state_dict(tied_head | weights)
         ids = random_ids(12)
         with torch.no_grad():
             logits = model(ids[None]).logits[0]

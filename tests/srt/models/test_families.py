@@ -20,19 +20,21 @@ from tiny import (
 
 GPT2 = "openai-community/gpt2"
 NO_PADDING = {"pad_token_id": None}
+GEMMA = {"sliding_window": 9, "query_pre_attn_scalar": 24, **NO_PADDING}
 FAMILIES = {
     "gpt2": {"num_key_value_heads": 4, "head_dim": 12, "scale_attn_by_inverse_layer_idx": True},
-    "gemma2": {"sliding_window": 9, "attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}
-    | NO_PADDING,
-    "gemma3_text": {"sliding_window": 9, "layer_types": ["sliding_attention", "full_attention"]}
-    | NO_PADDING,
-    "phi3": {"sliding_window": 11, "head_dim": 12} | NO_PADDING,
-    "olmo2": {"sliding_window": 9} | NO_PADDING,  # a setting that its code ignores
+    "gemma2": {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, **GEMMA},
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], **GEMMA},
+    "phi3": {"sliding_window": 11, "head_dim": 12, **NO_PADDING},
+    "olmo2": {"sliding_window": 9, **NO_PADDING},  # a setting that its code ignores
     "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.4},
     "gpt_neox": {"num_key_value_heads": 4, "head_dim": 12},
 }
-FAMILIES["gemma2"]["query_pre_attn_scalar"] = FAMILIES["gemma3_text"]["query_pre_attn_scalar"] = 24
+
+
+def make_family(folder, family, **changes):
+    return make_model(folder, family, **FAMILIES[family] | changes)
 
 
 def reference(folder, dtype=torch.float32, device="cpu"):
@@ -41,49 +43,61 @@ def reference(folder, dtype=torch.float32, device="cpu"):
     return model
 
 
+def assert_first_logits_match(driver, folder, prompt_length):
+    prompt = random_ids(random.Random(0), prompt_length)
+    logits = record_logits(driver)
+    driver.run(job(0, prompt, 1))
+    wanted = reference_logits(reference(folder), prompt)[-1]
+    torch.testing.assert_close(logits[0][0], wanted, atol=1e-3, rtol=0)
+
+
+def assert_logprobs_match(scores, wanted):
+    assert [score.logprob for score in scores] == pytest.approx(wanted.tolist(), abs=1e-3)
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_family_matches_transformers_past_its_window(tmp_path, family):
-    folder, rng = make_model(tmp_path, family, **FAMILIES[family]), random.Random(0)
-    driver, trunk = load(folder, step_tokens=16), random_ids(rng, 30)
+    folder = make_family(tmp_path, family)
+    driver = load(folder, step_tokens=16)
+    model = reference(folder)
+    rng = random.Random(0)
+    trunk = random_ids(rng, 30)
     prompts = [trunk + random_ids(rng, 4), trunk[:20] + random_ids(rng, 9), random_ids(rng, 3)]
+
     logits = record_logits(driver)
     (alone,) = driver.run(job(0, prompts[0], 4))
-    wanted = reference_logits(model := reference(folder), prompts[0] + alone.tokens[:-1])[-4:]
+    wanted = reference_logits(model, prompts[0] + alone.tokens[:-1])[-4:]
     torch.testing.assert_close(torch.cat(logits), wanted, atol=1e-3, rtol=0)
-    results = driver.run(
-        *(job(i, prompt, 12, temperature=1, logprobs=0) for i, prompt in enumerate(prompts))
-    )
+
+    jobs = [job(i, prompt, 12, temperature=1, logprobs=0) for i, prompt in enumerate(prompts)]
+    results = driver.run(*jobs)
     assert [result.cached for result in results] == [33, 20, 0]
     for prompt, result in zip(prompts, results, strict=True):
         wanted = reference_logprobs(model, prompt + result.tokens)[-12:]
-        assert [score.logprob for score in result.logprobs] == pytest.approx(
-            wanted.tolist(), abs=1e-3
-        )
+        assert_logprobs_match(result.logprobs, wanted)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", ["gpt2", "gemma2", "gemma3_text", "phi3", "olmo2", "qwen3_moe"])
 def test_a_family_on_a_gpu(tmp_path, family):
-    folder, prompt = (
-        make_model(tmp_path, family, **FAMILIES[family]),
-        random_ids(random.Random(0), 150),
-    )
+    folder = make_family(tmp_path, family)
+    prompt = random_ids(random.Random(0), 150)
     driver = load(folder, device="cuda", dtype="bfloat16", max_running=4, step_tokens=64)
     print(family, driver.ready.kernels["steps"])
     logits = record_logits(driver)
-    ids = prompt + driver.run(job(0, prompt, 32))[0].tokens[:-1]
-    exact, theirs = (
-        reference_logits(reference(folder, kind, "cuda"), ids)[-32:]
-        for kind in (torch.float32, torch.bfloat16)
-    )
-    assert (torch.cat(logits) - exact).abs().median() < 2 * (theirs - exact).abs().median()
-    assert driver.runner.graphs or family == "qwen3_moe"
+    (result,) = driver.run(job(0, prompt, 32))
+
+    ids = prompt + result.tokens[:-1]
+    ours = torch.cat(logits)
+    exact = reference_logits(reference(folder, torch.float32, "cuda"), ids)[-32:]
+    theirs = reference_logits(reference(folder, torch.bfloat16, "cuda"), ids)[-32:]
+    assert (ours - exact).abs().median() < 2 * (theirs - exact).abs().median()
+    if family != "qwen3_moe":
+        assert driver.runner.graphs
 
 
 def test_gemma_3_with_a_vision_tower_serves_text(tmp_path):
-    text = transformers.AutoConfig.from_pretrained(
-        make_model(tmp_path, "gemma3_text", **FAMILIES["gemma3_text"])
-    )
+    text = transformers.AutoConfig.from_pretrained(make_family(tmp_path, "gemma3_text"))
     vision = {
         "hidden_size": 16,
         "intermediate_size": 16,
@@ -92,27 +106,15 @@ def test_gemma_3_with_a_vision_tower_serves_text(tmp_path):
     }
     config = transformers.Gemma3Config(text_config=text.to_dict(), vision_config=vision)
     transformers.Gemma3ForConditionalGeneration(config).save_pretrained(tmp_path)
-    driver, prompt = load(tmp_path), random_ids(random.Random(0), 30)
-    logits = record_logits(driver)
-    driver.run(job(0, prompt, 1))
-    torch.testing.assert_close(
-        logits[0][0], reference_logits(reference(tmp_path), prompt)[-1], atol=1e-3, rtol=0
-    )
+    assert_first_logits_match(load(tmp_path), tmp_path, prompt_length=30)
 
 
 def test_longrope_ends_where_its_angles_would_change(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.5] * 6, "long_factor": [4.0] * 6}
-    settings = FAMILIES["phi3"] | {"rope_parameters": rope, "original_max_position_embeddings": 64}
-    driver, prompt = (
-        load(make_model(tmp_path, "phi3", **settings)),
-        random_ids(random.Random(0), 63),
-    )
-    logits = record_logits(driver)
-    driver.run(job(0, prompt, 1))
+    make_family(tmp_path, "phi3", rope_parameters=rope, original_max_position_embeddings=64)
+    driver = load(tmp_path)
     assert driver.ready.limits.context_length == 64
-    torch.testing.assert_close(
-        logits[0][0], reference_logits(reference(tmp_path), prompt)[-1], atol=1e-3, rtol=0
-    )
+    assert_first_logits_match(driver, tmp_path, prompt_length=63)
 
 
 @pytest.mark.parametrize(
@@ -133,8 +135,9 @@ def test_longrope_ends_where_its_angles_would_change(tmp_path):
     ],
 )
 def test_what_cannot_be_served_is_refused_by_name(tmp_path, family, settings, message):
+    folder = make_model(tmp_path, family, **settings)
     with pytest.raises(StartupError, match=message):
-        load(make_model(tmp_path, family, **settings))
+        load(folder)
 
 
 CUSTOM = """
@@ -155,11 +158,11 @@ class Own(Olmo2ForCausalLM):
 
 @pytest.mark.parametrize("mixes", [False, True])
 def test_remote_code_needs_the_flag_and_is_tried_first(tmp_path, mixes, monkeypatch):
-    monkeypatch.setattr(
-        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules")
-    )
+    modules_cache = str(tmp_path / "modules")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", modules_cache)
     folder = make_model(tmp_path / "own", "olmo2", **NO_PADDING)
-    (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()\n{CUSTOM}")
+    marker = tmp_path / "ran"
+    (folder / "own.py").write_text(f"open({str(marker)!r}, 'w').close()\n{CUSTOM}")
     classes = {"AutoConfig": "own.OwnConfig", "AutoModelForCausalLM": "own.Own"}
     edit_json(
         folder / "config.json",
@@ -170,16 +173,19 @@ def test_remote_code_needs_the_flag_and_is_tried_first(tmp_path, mixes, monkeypa
     )
     with pytest.raises(StartupError, match="trust_remote_code"):
         load(folder)
-    assert not (tmp_path / "ran").exists()
+    assert not marker.exists()
     if mixes:
         with pytest.raises(StartupError, match="mixes tokens outside ordinary causal attention"):
             load(folder, trust_remote_code=True)
     else:
-        assert len(load(folder, trust_remote_code=True).run(job(0, [5, 6], 3))[0].tokens) == 3
+        driver = load(folder, trust_remote_code=True)
+        (result,) = driver.run(job(0, [5, 6], 3))
+        assert len(result.tokens) == 3
 
 
 def test_a_missing_tensor_is_refused_not_made_up(tmp_path):
-    edit_json(make_model(tmp_path, "olmo2", **NO_PADDING) / "config.json", num_hidden_layers=3)
+    make_model(tmp_path, "olmo2", **NO_PADDING)
+    edit_json(tmp_path / "config.json", num_hidden_layers=3)
     with pytest.raises(StartupError, match=r"lacks the tensor model\.layers\.2"):
         load(tmp_path)
 
@@ -189,6 +195,7 @@ def test_gpt2_on_real_weights():
         prompt = engine.tokenize("The Eiffel Tower is in the city of")
         output = engine.generate(prompt, SamplingParams(max_tokens=8, temperature=0, logprobs=0))
         typed = engine.generate(prompt, SamplingParams(temperature=0, choices=[" Oslo", " Paris"]))
-    assert output.text.startswith(" Paris") and typed.text == " Paris"
+    assert output.text.startswith(" Paris")
+    assert typed.text == " Paris"
     wanted = reference_logprobs(reference(GPT2), prompt + output.token_ids)[-8:]
-    assert [score.logprob for score in output.logprobs] == pytest.approx(wanted.tolist(), abs=1e-3)
+    assert_logprobs_match(output.logprobs, wanted)

@@ -23,13 +23,23 @@ LLAMA3 = {
     "factor": 8.0,
     "low_freq_factor": 1.0,
     "high_freq_factor": 4.0,
-} | SHORT
-YARN = {"rope_type": "yarn", "factor": 8.0} | SHORT
+    **SHORT,
+}
+YARN = {"rope_type": "yarn", "factor": 8.0, **SHORT}
+TUNED_YARN = {
+    **YARN,
+    "beta_fast": 16.0,
+    "beta_slow": 2.0,
+    "truncate": False,
+    "mscale": 1.0,
+    "mscale_all_dim": 0.5,
+}
 
 
 def assert_matches_transformers(folder, length=40):
     driver = load(folder, kv_tokens=length + 8, step_tokens=length // 3)
-    logits, prompt = record_logits(driver), random_ids(random.Random(0), length)
+    logits = record_logits(driver)
+    prompt = random_ids(random.Random(0), length)
     (result,) = driver.run(job(0, prompt, 4))
     wanted = reference_logits(reference_model(folder), prompt + result.tokens[:-1])[-4:]
     torch.testing.assert_close(torch.cat(logits), wanted, atol=1e-3, rtol=0)
@@ -61,31 +71,21 @@ def test_family(tmp_path, family, settings):
         {"rope_type": "linear", "factor": 4.0},
         LLAMA3,
         YARN,
-        YARN
-        | {
-            "beta_fast": 16.0,
-            "beta_slow": 2.0,
-            "truncate": False,
-            "mscale": 1.0,
-            "mscale_all_dim": 0.5,
-        },
+        TUNED_YARN,
         YARN | {"attention_factor": 0.8},
     ],
 )
 def test_rope_at_position_4000(tmp_path, rope):
-    assert_matches_transformers(make_model(tmp_path, rope_parameters=rope | THETA), length=4000)
+    folder = make_model(tmp_path, rope_parameters=rope | THETA)
+    assert_matches_transformers(folder, length=4000)
 
 
 def test_rope_in_the_older_layout(tmp_path):
     folder = make_model(tmp_path, rope_parameters=YARN | THETA)
-    config = read_spec(folder)
-    edit_json(
-        folder / "config.json",
-        ["rope_parameters"],
-        rope_scaling={"type": "yarn", "factor": 8} | SHORT,
-        **THETA,
-    )
-    assert read_spec(folder) == config
+    spec = read_spec(folder)
+    scaling = {"type": "yarn", "factor": 8, **SHORT}
+    edit_json(folder / "config.json", drop=["rope_parameters"], rope_scaling=scaling, **THETA)
+    assert read_spec(folder) == spec
     assert_matches_transformers(folder)
 
 
@@ -126,10 +126,11 @@ def test_a_missing_tensor_is_refused_by_name(folder):
 
 @pytest.mark.parametrize("name", ["config.json", "tokenizer.json", "model.safetensors"])
 def test_a_cut_or_missing_file_is_refused_by_name(folder, name):
-    (folder / name).write_bytes((folder / name).read_bytes()[:100])
+    file = folder / name
+    file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(StartupError, match=name):
         Engine(folder, device="cpu", quiet=True)
-    (folder / name).unlink()
+    file.unlink()
     with pytest.raises(StartupError, match=f"has no {name}"):
         Engine(folder, device="cpu", quiet=True)
 
@@ -138,13 +139,17 @@ def test_the_pool_is_sized_from_free_memory(tiny_model):
     def plan(free, **options):
         config = EngineConfig(model="", **options)
         spec = read_spec(tiny_model)
-        return MemoryPlanner(config, spec, torch.float32, torch.device("cpu"), False).plan(free)
+        planner = MemoryPlanner(config, spec, torch.float32, torch.device("cpu"), False)
+        return planner.plan(free)
 
-    token_bytes = 2 * 2 * 2 * 16 * 4
-    assert plan(2**31).kv_tokens - plan(2**30).kv_tokens == pytest.approx(
-        0.3 * 2**30 / token_bytes, abs=2
-    )
-    assert plan(2**25).context_length == plan(2**25).kv_tokens < 8192
+    token_bytes = 2 * 2 * 2 * 16 * 4  # keys and values, layers, KV heads, head size, float32
+    gained = plan(2**31).kv_tokens - plan(2**30).kv_tokens
+    assert gained == pytest.approx(0.3 * 2**30 / token_bytes, abs=2)
+
+    small = plan(2**25)
+    assert small.context_length == small.kv_tokens
+    assert small.kv_tokens < 8192
+
     with pytest.raises(StartupError, match=r"Too little memory.*smaller model"):
         plan(2**20)
     with pytest.raises(StartupError, match=r"Set kv_tokens to \d+ or less"):
@@ -162,9 +167,9 @@ def test_a_cpu_takes_bfloat16_only_where_it_is_fast(monkeypatch, fast, dtype):
 
 def test_a_stale_index_and_a_hand_added_rope_scaling(tmp_path):
     folder = make_model(tmp_path, rope_parameters={"rope_type": "default"} | THETA)
-    (folder / "model.safetensors.index.json").write_text(
-        '{"weight_map": {"x": "gone.safetensors"}}'
-    )
+    index = folder / "model.safetensors.index.json"
+    index.write_text('{"weight_map": {"x": "gone.safetensors"}}')
     edit_json(folder / "config.json", rope_scaling=YARN)
     rope = load(folder).runner.model.spec.attention.rope
-    assert (rope.rope_type, rope.rope_theta) == ("yarn", 50_000)
+    assert rope.rope_type == "yarn"
+    assert rope.rope_theta == 50_000

@@ -17,15 +17,24 @@ from tiny import byte_level_tokenizer, edit_json, make_model, random_ids, write_
 
 FIXTURES = Path(__file__).parents[2] / "quantized"
 NAMES = sorted(path.parent.name for path in FIXTURES.glob("*/config.json"))
+GPU_NAMES = ["gptq-act-order", "awq", "fp8-block"]
 GPU = {"device": "cuda", "dtype": "float16", "max_running": 2, "step_tokens": 16}
 
 
 def checkpoint(name, folder):
-    return write_tokenizer(shutil.copytree(FIXTURES / name, folder / name), byte_level_tokenizer())
+    """Copy a checkpoint into ``folder``, and give it a tokenizer."""
+    copy = shutil.copytree(FIXTURES / name, folder / name)
+    return write_tokenizer(copy, byte_level_tokenizer())
+
+
+def weight_kind(name):
+    if "fp8" in name:
+        return "fp8"
+    return "int8" if "8" in name else "int4"
 
 
 def logits_of(driver, ids):
-    """Of each position from the fifth on: one prefill, then a token at a time."""
+    """The logits of each position from the fifth on: one prefill, then a token at a time."""
     logits = record_logits(driver)
     for end in range(5, len(ids) + 1):
         driver.run(job(0, ids[:end], 1))
@@ -36,38 +45,37 @@ def logits_of(driver, ids):
     ("name", "options"),
     [
         *((name, {"dtype": "float32"}) for name in NAMES),
-        *(
-            pytest.param(name, GPU, marks=pytest.mark.gpu)
-            for name in ("gptq-act-order", "awq", "fp8-block")
-        ),
+        *(pytest.param(name, GPU, marks=pytest.mark.gpu) for name in GPU_NAMES),
     ],
 )
 def test_a_format_matches_its_own_librarys_weights(tmp_path, name, options):
-    driver, expected = (
-        load(checkpoint(name, tmp_path), **options),
-        load_file(FIXTURES / name / "expected.safetensors"),
-    )
-    kind = "fp8" if "fp8" in name else "int8" if "8" in name else "int4"
-    assert f"{kind} weights" in driver.ready.kernels["linear"]
+    driver = load(checkpoint(name, tmp_path), **options)
+    assert f"{weight_kind(name)} weights" in driver.ready.kernels["linear"]
+    expected = load_file(FIXTURES / name / "expected.safetensors")
+    logits = logits_of(driver, expected["ids"].tolist())
     # The libraries round their dequantised weights to 16 bits.
-    torch.testing.assert_close(
-        logits_of(driver, expected["ids"].tolist()), expected["logits"][4:], atol=0.05, rtol=0
-    )
+    torch.testing.assert_close(logits, expected["logits"][4:], atol=0.05, rtol=0)
 
 
 def test_weights_stay_in_four_bits(tmp_path):
-    layer = load(checkpoint("awq", tmp_path)).runner.model.layers[0]
+    driver = load(checkpoint("awq", tmp_path))
+    layer = driver.runner.model.layers[0]
     assert layer.mlp.gate_up.matrix.words.nbytes == 2 * 160 * 64 // 2
 
 
 def test_projections_in_different_orders_run_apart(tmp_path):
-    folder, ids = checkpoint("gptq-act-order", tmp_path), random_ids(random.Random(0), 6)
-    tensors, name = load_file(folder / "model.safetensors"), "model.layers.0.mlp.up_proj"
-    for part in ("scales", "qzeros"):  # The same weights, with the two groups' numbers swapped.
+    folder = checkpoint("gptq-act-order", tmp_path)
+    ids = random_ids(random.Random(0), 6)
+    wanted = logits_of(load(folder, dtype="float32"), ids)
+
+    # The same weights, with the two groups' numbers swapped.
+    tensors = load_file(folder / "model.safetensors")
+    name = "model.layers.0.mlp.up_proj"
+    for part in ("scales", "qzeros"):
         tensors[f"{name}.{part}"] = tensors[f"{name}.{part}"].flip(0)
     tensors[f"{name}.g_idx"] = 1 - tensors[f"{name}.g_idx"]
-    wanted = logits_of(load(folder, dtype="float32"), ids)
     save_file(tensors, folder / "model.safetensors")
+
     driver = load(folder, dtype="float32")
     assert isinstance(driver.runner.model.layers[0].mlp.gate_up, Joined)
     torch.testing.assert_close(logits_of(driver, ids), wanted, atol=1e-4, rtol=0)
@@ -93,17 +101,17 @@ def test_projections_in_different_orders_run_apart(tmp_path):
 )
 def test_what_would_be_misread_is_refused(tmp_path, name, changes, message):
     config = checkpoint(name, tmp_path) / "config.json"
-    edit_json(
-        config, quantization_config=json.loads(config.read_text())["quantization_config"] | changes
-    )
+    settings = json.loads(config.read_text())["quantization_config"]
+    edit_json(config, quantization_config=settings | changes)
     with pytest.raises(StartupError, match=message):
         load(config.parent)
 
 
 def test_fp8_weights_without_their_config_are_refused(tmp_path):
-    edit_json(checkpoint("ct-fp8-channel", tmp_path) / "config.json", ["quantization_config"])
+    folder = checkpoint("ct-fp8-channel", tmp_path)
+    edit_json(folder / "config.json", drop=["quantization_config"])
     with pytest.raises(StartupError, match=r"float8_e4m3fn.*unquantised floats"):
-        load(tmp_path / "ct-fp8-channel")
+        load(folder)
 
 
 def test_a_quantised_model_is_not_quantised_again(tmp_path):
@@ -113,10 +121,13 @@ def test_a_quantised_model_is_not_quantised_again(tmp_path):
 
 @pytest.mark.parametrize("options", [{"quantize": "fp8"}, {"kv_dtype": "fp8"}])
 def test_fp8_at_load_is_near_but_not_equal(tmp_path, options):
-    folder, ids = make_model(tmp_path), random_ids(random.Random(0), 20)
+    folder = make_model(tmp_path)
+    ids = random_ids(random.Random(0), 20)
     driver = load(folder, **options)
-    ours, exact = logits_of(driver, ids), logits_of(load(folder), ids)
+    ours = logits_of(driver, ids)
+    exact = logits_of(load(folder), ids)
     assert 1e-3 < (ours - exact).norm() / exact.norm() < 0.2
-    assert (
-        driver.runner.kv.itemsize == driver.ready.kv_itemsize == (1 if "kv_dtype" in options else 4)
-    )
+
+    itemsize = 1 if "kv_dtype" in options else 4
+    assert driver.runner.kv.itemsize == itemsize
+    assert driver.ready.kv_itemsize == itemsize
