@@ -6,6 +6,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import pytest
@@ -26,7 +27,12 @@ from radixlm_srt.models.weights.open import open_weights
 from serving import all_ended, eventually
 from tiny import REAL_MODEL, make_model, random_ids
 
-CPU, QUANTIZED = torch.device("cpu"), Path(__file__).parents[2] / "quantized"
+CPU = torch.device("cpu")
+QUANTIZED = Path(__file__).parents[2] / "quantized"
+QUANTIZED_NAMES = sorted(path.parent.name for path in QUANTIZED.glob("*/config.json"))
+SENTENCE = (
+    "The lighthouse on Skerry Point was built in 1871, after three ships were lost in one winter. "
+)
 SCHEMA = {
     "type": "object",
     "properties": {
@@ -53,7 +59,10 @@ class ThreadRanks:
     backend = "threads"
 
     def __init__(self, rank, board, barrier):
-        self.rank, self.size, self._board, self._barrier = rank, len(board), board, barrier
+        self.rank = rank
+        self.size = len(board)
+        self._board = board
+        self._barrier = barrier
 
     def _all(self, x):
         self._board[self.rank] = x.clone()
@@ -69,40 +78,46 @@ class ThreadRanks:
         return torch.cat(self._all(x), 1)
 
 
+class Run(NamedTuple):
+    model: Decoder
+    logits: torch.Tensor
+
+
 def run_model(folder, ranks=None, quantize=False, files=True):
-    shape, length = read_spec_here(folder, False), 12
-    own = shape.shard(ranks.size if ranks else 1)
-    kernels = choose_kernels(
-        Heads(own.attention.heads, own.attention.kv_heads, own.attention.head_size),
-        torch.float32,
-        CPU,
-        False,
-    )
-    paths = [str(folder / "model.safetensors")] * files
-    with open_weights(shape, paths, torch.float32, CPU, quantize=quantize, quiet=True) as weights:
-        model = (
-            ShardedDecoder(ShardLoader(shape, weights, kernels, 64, ranks))
-            if ranks
-            else Decoder(Loader(shape, weights, kernels, 64))
-        )
-    at = torch.arange(length, dtype=torch.int32)
-    attention = TorchAttention(torch.float32, at[None], share=False)
-    attention.plan(
-        Spans(*torch.tensor([[0], [0], [length]], dtype=torch.int32).numpy()), (), length
-    )
+    """Load a model and run one prompt, whose tokens are spread over the whole vocabulary."""
+    spec = read_spec_here(folder)
+    own = spec.shard(ranks.size if ranks else 1)
+    heads = Heads(own.attention.heads, own.attention.kv_heads, own.attention.head_size)
+    kernels = choose_kernels(heads, torch.float32, CPU, False)
+    paths = [str(folder / "model.safetensors")] if files else []  # With none, weights are random.
+    with open_weights(spec, paths, torch.float32, CPU, quantize=quantize, quiet=True) as weights:
+        if ranks:
+            model = ShardedDecoder(ShardLoader(spec, weights, kernels, 64, ranks))
+        else:
+            model = Decoder(Loader(spec, weights, kernels, 64))
+
+    length = 12
+    positions = torch.arange(length, dtype=torch.int32)
+    slots = positions
+    attention = TorchAttention(torch.float32, slots[None], share=False)
+    rows, starts, ends = torch.tensor([[0], [0], [length]], dtype=torch.int32).numpy()
+    attention.plan(Spans(rows, starts, ends), (), length)
     kv = torch.zeros(own.pool_shape(length))
-    tokens = at * (shape.vocab - 1) // (length - 1)
-    return model, model.logits(model.forward(tokens, Places(at, at, attention), kv))
+    tokens = positions * (spec.vocab - 1) // (length - 1)
+    hidden = model.forward(tokens, Places(positions, slots, attention), kv)
+    return Run(model, model.logits(hidden))
 
 
 def run_ranks(folder, size, **options):
-    board, barrier = [None] * size, threading.Barrier(size, timeout=30)
+    """`run_model` on each of ``size`` ranks."""
+    board = [None] * size
+    barrier = threading.Barrier(size, timeout=30)
+
+    def run_rank(rank):
+        return run_model(folder, ThreadRanks(rank, board, barrier), **options)
+
     with ThreadPoolExecutor(size) as threads:
-        return list(
-            threads.map(
-                lambda r: run_model(folder, ThreadRanks(r, board, barrier), **options), range(size)
-            )
-        )
+        return list(threads.map(run_rank, range(size)))
 
 
 @pytest.mark.parametrize(
@@ -115,73 +130,82 @@ def run_ranks(folder, size, **options):
     ],
 )
 def test_shards_add_up_to_the_model(tmp_path, family, size, settings):
-    whole, wanted = run_model(folder := make_model(tmp_path, family, **settings))
+    folder = make_model(tmp_path, family, **settings)
+    whole, wanted = run_model(folder)
     for model, logits in run_ranks(folder, size):
         torch.testing.assert_close(logits, wanted, atol=1e-4, rtol=0)
         assert model.spec.attention.kv_heads == max(whole.spec.attention.kv_heads // size, 1)
         assert model.embedding.untyped_storage().nbytes() < 1.02 * whole.embedding.nbytes / size
 
 
+def assert_holds_its_share(own, whole, size):
+    if hasattr(whole, "matrix"):  # One checkpoint leaves a matrix in 16 bits.
+        held = own.matrix.words.untyped_storage().nbytes()
+        assert held * size == whole.matrix.words.nbytes
+
+
 @pytest.mark.parametrize("size", [2, 4])
-@pytest.mark.parametrize(
-    "name", sorted(path.parent.name for path in QUANTIZED.glob("*/config.json"))
-)
+@pytest.mark.parametrize("name", QUANTIZED_NAMES)
 def test_quantised_shards_add_up_and_hold_their_share(name, size):
+    # Half of the MLP's 160 inputs is no whole group.
+    splits_per_layer = {"awq": 1, "gptq-act-order": 2}
     whole, wanted = run_model(QUANTIZED / name)
+    whole_layer = whole.layers[0]
     for model, logits in run_ranks(QUANTIZED / name, size):
         torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
-        layer, whole_layer = model.layers[0], whole.layers[0]
-        pairs = zip(
-            (layer.mixer.out._linear, layer.mlp.down._linear),
-            (whole_layer.mixer.out, whole_layer.mlp.down),
-            strict=True,
-        )
-        for own, full in [*pairs, (layer.mlp.gate_up, whole_layer.mlp.gate_up)]:
-            if hasattr(full, "matrix"):  # One checkpoint leaves a matrix in 16 bits.
-                assert (
-                    own.matrix.words.untyped_storage().nbytes() * size == full.matrix.words.nbytes
-                )
-        if (name, size) in (
-            ("awq", 2),
-            ("gptq-act-order", 2),
-        ):  # Half of the MLP's 160 inputs is no whole group.
-            assert (
-                f"{len(model.layers) * (1 if name == 'awq' else 2)} matrices split"
-                in model.kernel_names["ranks"]
-            )
+        layer = model.layers[0]
+        assert_holds_its_share(layer.mixer.out._linear, whole_layer.mixer.out, size)
+        assert_holds_its_share(layer.mlp.down._linear, whole_layer.mlp.down, size)
+        assert_holds_its_share(layer.mlp.gate_up, whole_layer.mlp.gate_up, size)
+        if size == 2 and name in splits_per_layer:
+            splits = len(model.layers) * splits_per_layer[name]
+            assert f"{splits} matrices split" in model.kernel_names["ranks"]
 
 
 def test_weights_rounded_at_load_and_random_weights_are_sharded_too(tiny_model):
-    exact, rounded = (run_model(tiny_model, quantize=quantize)[1] for quantize in (False, True))
-    (_, logits), _ = run_ranks(tiny_model, 2, quantize=True)
-    assert (logits - exact).abs().mean() < 1.5 * (rounded - exact).abs().mean()
-    (_, logits), _ = run_ranks(QUANTIZED / "awq", 2, files=False)
-    assert logits.shape == exact.shape and logits.isfinite().all()
+    exact = run_model(tiny_model).logits
+    rounded = run_model(tiny_model, quantize=True).logits
+    sharded = run_ranks(tiny_model, 2, quantize=True)[0].logits
+    assert (sharded - exact).abs().mean() < 1.5 * (rounded - exact).abs().mean()
+
+    made_up = run_ranks(QUANTIZED / "awq", 2, files=False)[0].logits
+    assert made_up.shape == exact.shape
+    assert made_up.isfinite().all()
 
 
 def test_what_cannot_be_split_is_refused_at_start(tiny_model, tmp_path):
-    with pytest.raises(
-        StartupError, match=r"4 query heads do not divide among 3 ranks. tp may be one of 1, 2, 4\."
-    ):
+    message = r"4 query heads do not divide among 3 ranks. tp may be one of 1, 2, 4\."
+    with pytest.raises(StartupError, match=message):
         Engine(tiny_model, tp=3)
+
+    odd_heads = make_model(tmp_path / "a", num_attention_heads=6, num_key_value_heads=3)
     with pytest.raises(StartupError, match="3 KV heads do not divide among 2"):
-        Engine(make_model(tmp_path / "a", num_attention_heads=6, num_key_value_heads=3), tp=2)
+        Engine(odd_heads, tp=2)
+
+    bridged = read_spec_here(make_model(tmp_path / "b", "olmo2"))
     with pytest.raises(StartupError, match="this one is a olmo2"):
-        check_options(
-            read_spec_here(make_model(tmp_path / "b", "olmo2")), EngineConfig(model="", tp=2)
-        )
+        check_options(bridged, EngineConfig(model="", tp=2))
 
 
-def assert_same(outputs, wanted, tolerance):
+def logprobs_of(output):
+    scores = (output.prompt_logprobs or []) + output.logprobs
+    return [score.logprob for score in scores if score]
+
+
+def assert_same(outputs, wanted):
     for ours, theirs in zip(outputs, wanted, strict=True):
-        assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
-        scores = [
-            [s.logprob for s in (o.prompt_logprobs or []) + o.logprobs if s] for o in (ours, theirs)
-        ]
-        assert scores[0] == pytest.approx(scores[1], abs=tolerance)
+        assert ours.token_ids == theirs.token_ids
+        assert ours.finish_reason == theirs.finish_reason
+        assert logprobs_of(ours) == pytest.approx(logprobs_of(theirs), abs=1e-3)
+
+
+def leader_of(engine):
+    """The process of rank 0, whose children are the other ranks."""
+    return psutil.Process(engine._frontend.core.process.child.pid)
 
 
 def run_with_an_abort(engine, prompts, params):
+    """Generate, while another request on the first prompt is aborted."""
     with engine.stream(prompts[0], SamplingParams(max_tokens=150, ignore_eos=True)) as doomed:
         parts = iter(doomed)
         next(parts)
@@ -197,11 +221,9 @@ def test_two_ranks_give_one_processs_results_and_fail_when_one_dies(tiny_model, 
     document = random_ids(rng, 60)
     prompts = [document + random_ids(rng, i + 1) for i in range(7)] + [[5, 6, 7] * 9]
     base = SamplingParams(max_tokens=60, temperature=0, logprobs=2, ignore_eos=True)
+    sampled = replace(base, temperature=1, top_p=0.9, repetition_penalty=1.2)
     params = [
-        *(
-            replace(base, temperature=1, seed=seed, top_p=0.9, repetition_penalty=1.2)
-            for seed in range(3)
-        ),
+        *(replace(sampled, seed=seed) for seed in range(3)),
         replace(base, json_schema=SCHEMA, temperature=1, seed=1, ignore_eos=False),
         replace(base, regex="([0-9]the quick fox, ){3}", ignore_eos=False),
         replace(base, prompt_logprobs=1),
@@ -210,20 +232,20 @@ def test_two_ranks_give_one_processs_results_and_fail_when_one_dies(tiny_model, 
     ]
     options = {"device": "cpu", "kv_tokens": 320, "step_tokens": 32, "speculate": 4, "quiet": True}
     with Engine(tiny_model, tp=2, **options) as engine:
-        assert_same(
-            run_with_an_abort(engine, prompts, params), tiny_engine.generate(prompts, params), 1e-3
-        )
-        assert_same(
-            [engine.generate(prompts[-1], params[-1])],
-            [tiny_engine.generate(prompts[-1], params[-1])],
-            1e-3,
-        )
+        outputs = run_with_an_abort(engine, prompts, params)
+        assert_same(outputs, tiny_engine.generate(prompts, params))
+        alone = engine.generate(prompts[-1], params[-1])
+        assert_same([alone], [tiny_engine.generate(prompts[-1], params[-1])])
         core = engine._frontend.core
-        assert core.stats.preemptions and core.stats.cached_tokens and core.stats.accepted_tokens
+        assert core.stats.preemptions
+        assert core.stats.cached_tokens
+        assert core.stats.accepted_tokens
 
-        (follower,) = (leader := psutil.Process(core.process.child.pid)).children()
+        leader = leader_of(engine)
+        (follower,) = leader.children()
         sockets = leader.net_connections() + follower.net_connections()
         assert {each.laddr.ip for each in sockets} == {"127.0.0.1"}
+
         stream = engine.stream(document, replace(base, max_tokens=250, n=8))
         follower.kill()
         with pytest.raises(EngineError, match=r"Rank 1: .* killed"):
@@ -232,10 +254,7 @@ def test_two_ranks_give_one_processs_results_and_fail_when_one_dies(tiny_model, 
 
 
 def test_three_ranks_of_the_real_model(real_engine):
-    document = (
-        "The lighthouse on Skerry Point was built in 1871, after three ships were lost in one winter. "
-        * 3
-    )
+    document = SENTENCE * 3
     prompts = [document + question for question in ("It was built in", "The ships", "As JSON: ")]
     base = SamplingParams(max_tokens=6, temperature=0, logprobs=0)
     params = [
@@ -243,12 +262,10 @@ def test_three_ranks_of_the_real_model(real_engine):
         replace(base, temperature=0.8, seed=0),
         replace(base, json_schema=SCHEMA, max_tokens=30),
     ]
-    with Engine(
-        REAL_MODEL, device="cpu", dtype="float32", tp=3, kv_tokens=512, quiet=True
-    ) as engine:
-        assert_same(
-            run_with_an_abort(engine, prompts, params), real_engine.generate(prompts, params), 1e-3
-        )
+    options = {"device": "cpu", "dtype": "float32", "kv_tokens": 512, "quiet": True}
+    with Engine(REAL_MODEL, tp=3, **options) as engine:
+        outputs = run_with_an_abort(engine, prompts, params)
+        assert_same(outputs, real_engine.generate(prompts, params))
 
 
 @pytest.mark.gpu
@@ -273,21 +290,22 @@ def test_nccl_in_cuda_graphs(tmp_path, monkeypatch, name):
     options = {"kv_tokens": 2048, "max_running": 4, "step_tokens": 160, "quiet": True}
     with Engine(folder, device="cuda", tp=2, **options) as engine:
         kernels = engine._frontend.core.ready.kernels
-        assert "nccl" in kernels["ranks"] and "CUDA graphs" in kernels["steps"]
+        assert "nccl" in kernels["ranks"]
+        assert "CUDA graphs" in kernels["steps"]
         outputs = run_with_an_abort(engine, prompts, params)
-        psutil.Process(engine._frontend.core.process.child.pid).children()[0].suspend()
+        follower = leader_of(engine).children()[0]
+        follower.suspend()
         with pytest.raises(EngineError, match="stalled"):
             engine.generate(document, base)
-    texts = [
-        prompts[i] + output.token_ids for i, output in zip((0, 1, 1, 2, 3), outputs, strict=True)
-    ]
+
+    answered = [prompts[i] for i in (0, 1, 1, 2, 3)]  # The second prompt has two outputs.
+    texts = [prompt + output.token_ids for prompt, output in zip(answered, outputs, strict=True)]
     with Engine(folder, device="cpu", dtype="float32", **options) as engine:
         exact = engine.generate(texts, SamplingParams(max_tokens=0, prompt_logprobs=0))
-    errors = [
-        abs(ours.logprob - theirs.logprob)
-        for output, scored in zip(outputs, exact, strict=True)
-        for ours, theirs in zip(
-            output.logprobs, scored.prompt_logprobs[-len(output.logprobs) :], strict=True
-        )
-    ]
-    assert sum(errors) / len(errors) < 0.05 and max(errors) < 0.3
+    errors = []
+    for output, scored in zip(outputs, exact, strict=True):
+        wanted = scored.prompt_logprobs[-len(output.logprobs) :]
+        for ours, theirs in zip(output.logprobs, wanted, strict=True):
+            errors.append(abs(ours.logprob - theirs.logprob))
+    assert sum(errors) / len(errors) < 0.05
+    assert max(errors) < 0.3
