@@ -1,5 +1,6 @@
 import os
 import signal
+from importlib.util import find_spec
 
 import msgspec
 import pytest
@@ -10,6 +11,8 @@ from radixlm_srt import Engine
 from serving import KEY, serving
 from tiny import REAL_MODEL, make_model
 
+if find_spec("triton") is None:  # It installs only on Linux.
+    collect_ignore = ["kernels"]
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Read when a kernel is defined.
 # A shell starts a background job with Ctrl-C ignored, which the commands under test would inherit.

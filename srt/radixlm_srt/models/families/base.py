@@ -42,7 +42,7 @@ class Family(msgspec.Struct, kw_only=True):
         self,
         rope: Rope,
         *,
-        window: int | None = None,
+        window: int = 0,
         qkv_bias: bool = False,
         out_bias: bool = False,
         head_norms: bool = False,
