@@ -13,7 +13,7 @@ from .attention.interface import Heads
 from .linear.plain import Joined, Linear, OneDnnLinear, has_onednn
 from .linear.quantized import Quantized, QuantizedLinear, stack
 
-AMPERE = 8  # as a compute capability's major number
+AMPERE = (8, 0)  # the first with bfloat16, and with the matrix instructions that Triton uses
 
 RopeStore = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, float, Tensor, Tensor], Tensor]
 
@@ -103,8 +103,7 @@ def _attention_obstacle(heads: Heads, dtype: torch.dtype, device: torch.device) 
     """Why the GPU's attention kernels cannot run this model, or None if they can."""
     if dtype == torch.float32:
         return "The dtype is float32 (use bfloat16 or float16)"
-    major, _ = torch.cuda.get_device_capability(device)
-    largest_head = 256 if major >= AMPERE else 128
+    largest_head = 256 if torch.cuda.get_device_capability(device) >= AMPERE else 128
     if heads.size > largest_head:
         return f"The head size is over {largest_head}"
     return None

@@ -1,5 +1,7 @@
 """Each kernel but attention, against its reference."""
 
+import platform
+
 import numpy as np
 import pytest
 import torch
@@ -140,8 +142,9 @@ def test_mask(dtype):
     assert logits[3, :32].isfinite().tolist() == allowed
 
 
-@pytest.mark.skipif(not has_onednn(torch.float32), reason="needs oneDNN")
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="oneDNN is used on x86 only")
 def test_onednn_linear():
+    assert has_onednn(torch.float32), "torch's private operators have gone"
     weight = torch.randn(33, 20)
     bias = torch.randn(33)
     x = torch.randn(5, 20)

@@ -19,7 +19,7 @@ from .work_list import Tiling
 NARROW_LINES = 16
 WIDE_LINES = 64
 BLOCKS_PER_MULTIPROCESSOR = 2
-FEW_TOKENS = 16  # In a step of no more, each token is cut into many partials.
+SMALL_STEP_TOKENS = 16  # In a step of no more, each token is cut into many partials.
 
 
 def choose_tiling(heads: Heads, kv_itemsize: int, device: torch.device) -> Tiling:
@@ -91,8 +91,8 @@ class TreeAttention:
             **early,
         )
 
-        block_partials = 16 if tokens <= FEW_TOKENS else 4
-        block_heads = 1 if tokens <= FEW_TOKENS else 4
+        block_partials = 16 if tokens <= SMALL_STEP_TOKENS else 4
+        block_heads = 1 if tokens <= SMALL_STEP_TOKENS else 4
         merge[(tokens, ceil_div(heads.query, block_heads))](
             self._sums,
             self._scales,

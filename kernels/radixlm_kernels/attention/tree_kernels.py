@@ -14,6 +14,9 @@ from ..launch import await_inputs, release_next
 from . import work_list
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+PEAK = tl.constexpr(0)
+WEIGHT = tl.constexpr(1)
+SCALE_FIELDS = tl.constexpr(2)
 
 # A kernel can read a global only if it is a constexpr.
 CREW_NARROW_START = tl.constexpr(work_list.CREW_NARROW_START)
@@ -173,8 +176,8 @@ def _attend_items(
             total = tl.dot(shares, value_block, total * shrink[:, None], input_precision="ieee")
 
         tl.store(sums + partial[:, None] * SIZE + columns, total, used[:, None] & in_head)
-        tl.store(scales + partial * 2, peak, used)
-        tl.store(scales + partial * 2 + 1, weight, used)
+        tl.store(scales + partial * SCALE_FIELDS + PEAK, peak, used)
+        tl.store(scales + partial * SCALE_FIELDS + WEIGHT, weight, used)
 
 
 @triton.jit
@@ -214,8 +217,8 @@ def merge(
         at = partials * QUERY_HEADS + head
         used = (partials < end) & (head < QUERY_HEADS)
         totals = tl.load(sums + at * SIZE + columns, used & (columns < SIZE), 0)
-        peaks = tl.load(scales + at * 2, used, no_peak)
-        weights = tl.load(scales + at * 2 + 1, used, 0)
+        peaks = tl.load(scales + at * SCALE_FIELDS + PEAK, used, no_peak)
+        weights = tl.load(scales + at * SCALE_FIELDS + WEIGHT, used, 0)
 
         new_peak = tl.maximum(peak, tl.max(peaks, 0, keep_dims=True))
         shares = tl.exp2(peaks - new_peak)

@@ -77,6 +77,9 @@ class Joined(Linear):
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
         return torch.cat([part.normed(x, norm) for part in self._parts], 1, out=out)
 
+    def _multiply(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self._parts], 1)
+
 
 def has_onednn(dtype: torch.dtype) -> bool:
     """Whether `OneDnnLinear` works on this processor, in this dtype."""

@@ -10,12 +10,16 @@ from .specs.model import LayerSpec
 
 
 class Layer:
+    """A mixer and an MLP, loaded."""
+
     def __init__(self, spec: LayerSpec, loader: Loader, prefix: str) -> None:
         self.mixer = block_type(spec.mixer)(spec.mixer, loader, prefix)
         self.mlp = block_type(spec.mlp)(spec.mlp, loader, prefix)
 
 
 class Decoder:
+    """A whole model on one device. Each block adds its result to the residual stream, in place."""
+
     def __init__(self, loader: Loader) -> None:
         self.spec = loader.spec
         self.kernels = loader.kernels

@@ -74,6 +74,8 @@ class ShardLoader(Loader):
 
 
 class ShardedDecoder(Decoder):
+    """One rank's decoder, which has a share of the vocabulary too."""
+
     def __init__(self, loader: ShardLoader) -> None:
         super().__init__(loader)
         ranks = loader.ranks
@@ -112,6 +114,11 @@ class Summing(Linear):
         self._linear = linear
         self._ranks = ranks
 
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        product = self._linear(x, out)
+        self._ranks.sum(product)
+        return product
+
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         if self._ranks.rank > 0:  # The sum must hold the residual once.
             residual.zero_()
@@ -124,6 +131,10 @@ class Joining(Summing):
 
     A rank gathers all the inputs and makes some of the outputs, which costs a second collective.
     """
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        product = self._ranks.join(self._linear(self._ranks.join(x)))
+        return product if out is None else out.copy_(product)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         ranks = self._ranks

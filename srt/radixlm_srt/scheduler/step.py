@@ -14,7 +14,7 @@ NOT_FINITE_TOKEN = -1  # what is drawn from logits that are not finite
 
 
 class ForcedRun(NamedTuple):
-    """Tokens that the host chose, which are written to a row from ``start`` on before a step."""
+    """Forced or drafted tokens, which the host writes to a row from ``start`` on before a step."""
 
     start: int
     tokens: "array[int]"
@@ -31,7 +31,7 @@ class Span(NamedTuple):
     samples: bool  # whether to draw the token of position `end`
     scored: range | None  # positions whose logits score the known token after them
     forced: ForcedRun | None = None
-    # The last so many forced tokens are guesses, and the position of each is drawn too.
+    # The last so many tokens of that run are guesses, and the position of each is drawn too.
     drafted: int = 0
 
 
@@ -74,14 +74,19 @@ class Masks(NamedTuple):
     bits: NDArray[np.int32]
 
 
+class Draw(NamedTuple):
+    token: int
+    logprob: Logprob | None
+
+
 class StepResult(NamedTuple):
     """What a step drew and scored, each by job id."""
 
     tokens: dict[int, int]  # NOT_FINITE_TOKEN where the logits were not finite
     logprobs: dict[int, Logprob]
     scores: dict[int, list[Logprob]]  # of the positions in `Span.scored`
-    # The token and logprob drawn after each guess. The fields above have the draw before them.
-    after_drafts: dict[int, list[tuple[int, Logprob | None]]] = {}
+    # The draw after each guess. The fields above have the draw before them.
+    after_drafts: dict[int, list[Draw]] = {}
 
 
 Forward = TypeVar("Forward")

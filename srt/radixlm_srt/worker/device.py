@@ -9,12 +9,12 @@ from pathlib import Path
 import psutil
 import torch
 
+from radixlm_kernels.choose import AMPERE
 from radixlm_kernels.linear.plain import Linear
 
 from ..common.errors import StartupError
 
 # Compute capabilities.
-AMPERE = (8, 0)  # the first with bfloat16, and with the matrix instructions that Triton uses
 ADA = (8, 9)  # the first with FP8
 
 TIMED_ROUNDS = 4

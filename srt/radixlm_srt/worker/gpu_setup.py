@@ -11,9 +11,9 @@ from typing import NamedTuple
 import torch
 
 from radixlm_kernels.attention.interface import Attention, Heads
+from radixlm_kernels.choose import AMPERE
 
 from ..common.config import EngineConfig
-from .device import AMPERE
 from .runner import ModelRunner
 from .tables import TokenInputs
 

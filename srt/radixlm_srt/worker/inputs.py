@@ -44,7 +44,8 @@ def attention_flops(spans: Spans, model: ModelSpec, shortest: int) -> float:
 
 def step_inputs(step: Step) -> StepInputs:
     bounds = np.array([(span.row, span.start, span.end) for span in step.spans], np.int32)
-    spans = Spans(*bounds.T.copy())
+    rows, starts, ends = bounds.T.copy()
+    spans = Spans(rows, starts, ends)
     token_ends = np.cumsum(spans.ends - spans.starts)
 
     # A span draws at its last token, and at each of its guesses.

@@ -12,7 +12,7 @@ from ..common.messages import Failed, FromCore
 
 
 class Link:
-    """Any thread may send."""
+    """The core's end of its socket to the frontend. Any thread may send."""
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection

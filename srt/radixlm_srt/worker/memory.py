@@ -26,7 +26,6 @@ PLAIN_STEP_TOKENS = 1024
 CUDA_BYTES = 2**30  # kernels that load on first use, cuBLAS's workspaces, the allocator's slack
 GRAPH_BYTES = 2**29  # the graphs' own memory, and FlashInfer's buffers
 CELL_BYTES = 12  # an int32 in the table of tokens, in that of slots, and in FlashInfer's of pages
-FLOAT32 = 4
 SORT_BYTES = 40  # for each logit, the temporaries of a sort or a softmax
 
 
@@ -151,7 +150,8 @@ class MemoryPlanner:
         copies = 2  # a graph's, and a step's
         if self._config.tp > 1:
             copies += 2  # the ranks' shares, and those joined
-        per_draw = copies * self._itemsize + FLOAT32  # The last is an edited or masked copy.
+        edited_copy = torch.float32.itemsize
+        per_draw = copies * self._itemsize + edited_copy
         sorted_rows = min(draws, ROWS_AT_ONCE)
         return self._model.vocab * (draws * per_draw + sorted_rows * SORT_BYTES)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..common.outputs import Logprob
-from ..scheduler.step import StepResult
+from ..scheduler.step import Draw, StepResult
 from .logprobs import Scores
 
 
@@ -52,7 +52,7 @@ def _with_drafts(
     for job_id, token in zip(job_ids, tokens, strict=True):
         logprob = next(unread) if job_id in scored_jobs else None
         if job_id in result.tokens:
-            result.after_drafts.setdefault(job_id, []).append((token, logprob))
+            result.after_drafts.setdefault(job_id, []).append(Draw(token, logprob))
             continue
         result.tokens[job_id] = token
         if logprob:

@@ -107,12 +107,14 @@ def _penalise(spans: list[Span], logits: Tensor, tokens: Tensor) -> Tensor:
     damped = torch.where(logits > 0, logits / repetition, logits * repetition)
     logits = torch.where(occurrences(position < end) > 0, damped, logits)
     generated = occurrences((position >= prompt_end) & (position < end))
-    return logits - frequency * generated - presence * (generated > 0)
+    return logits - frequency * generated - torch.where(generated > 0, presence, 0)
 
 
 def _mask(spans: list[Span], logits: Tensor, masks: Masks, kernels: Kernels) -> None:
     """Apply each job's mask to its first draw, in place. A job with guesses has several draws."""
-    first_draw = {span.job.id: i for i, span in reversed(list(enumerate(spans)))}
+    first_draw: dict[int, int] = {}
+    for i, span in enumerate(spans):
+        first_draw.setdefault(span.job.id, i)
     indices = np.array([first_draw[job_id] for job_id in masks.job_ids], np.int32)
     kernels.mask(logits, upload(indices, logits.device), upload(masks.bits, logits.device))
 

@@ -199,3 +199,7 @@ def test_gpt2_on_real_weights():
     assert typed.text == " Paris"
     wanted = reference_logprobs(reference(GPT2), prompt + output.token_ids)[-8:]
     assert_logprobs_match(output.logprobs, wanted)
+
+
+def test_transformers_still_has_the_private_method_that_we_ask():
+    assert callable(transformers.PreTrainedModel._can_set_attn_implementation)

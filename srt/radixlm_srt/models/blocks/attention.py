@@ -12,7 +12,6 @@ from ..loader import Loader
 from ..specs.attention import AttentionSpec
 from .base import Block, Conditions, Needs
 
-FLOAT32 = 4  # bytes
 LIVE_STATES = 8  # tensors as wide as the hidden state that a token has at once, at most
 SPARE_SUMS = 8192  # tree attention's partial sums beyond two for each token, at most
 GATHERED_BYTES = 5  # for each number of a gathered key: it and its value in 16 bits, and one in FP8
@@ -20,6 +19,8 @@ CAPPED_SCORE_BYTES = 16  # for each score that torch soft-caps: four float32 tem
 
 
 class AttentionBlock(Block[AttentionSpec]):
+    """Projects to heads, stores their keys and values, attends, and projects back."""
+
     def __init__(self, spec: AttentionSpec, loader: Loader, prefix: str) -> None:
         assert spec.rope is not None
         self.norm = loader.norm(f"{prefix}.input_layernorm")
@@ -32,7 +33,7 @@ class AttentionBlock(Block[AttentionSpec]):
         self.out = loader.linear(prefix, spec.out)
         self.linears = (self.qkv, self.out)
         self._rotations = loader.rotations(spec.rope, spec.head_size)
-        self._variant = Variant(window=spec.window_within(loader.context_length))
+        self._variant = Variant(spec.window_within(loader.context_length), spec.softcap)
         self._rope_store = loader.kernels.rope_store
 
     def add_to(self, residual: Tensor, places: Places, cache: Tensor) -> None:
@@ -56,15 +57,15 @@ class AttentionBlock(Block[AttentionSpec]):
     @staticmethod
     def needs(spec: AttentionSpec, conditions: Conditions) -> Needs:
         tokens, itemsize, gpu_attention = conditions
-        per_position = spec.head_size * FLOAT32  # RoPE's table
+        per_position = spec.head_size * torch.float32.itemsize  # RoPE's table
         buffers = 0
         if gpu_attention:
             # FlashInfer reads long prompts' keys and values from a copy.
             gathered = GATHERED_BYTES * GATHERED_TOKENS * spec.cache.key_size
-            buffers = gathered + _partial_sums(spec, tokens) * FLOAT32
+            buffers = gathered + _partial_sums(spec, tokens) * torch.float32.itemsize
         else:
             per_position += tokens * (itemsize + 1)  # torch's masks, as numbers and as booleans
-            if spec.capped:
+            if spec.softcap:
                 per_position += CAPPED_SCORE_BYTES * spec.heads * QUERY_BLOCK
         qkv_outputs = sum(matrix.outputs for matrix in spec.qkv)
         return Needs(

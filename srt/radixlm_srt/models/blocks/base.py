@@ -32,13 +32,17 @@ class Needs(NamedTuple):
     @staticmethod
     def together(blocks: list["Needs"]) -> "Needs":
         """What a layer of these blocks needs."""
-        total = Needs(*map(sum, zip(*blocks, strict=True)))
-        return total._replace(largest_matrix=max(block.largest_matrix for block in blocks))
+        return Needs(
+            activations=sum(block.activations for block in blocks),
+            largest_matrix=max(block.largest_matrix for block in blocks),
+            buffers=sum(block.buffers for block in blocks),
+            per_position=sum(block.per_position for block in blocks),
+        )
 
     @staticmethod
     def largest(layers: list["Needs"]) -> "Needs":
         """The most that any of these layers needs, of each kind."""
-        return Needs(*map(max, zip(*layers, strict=True)))
+        return Needs(*(max(sizes) for sizes in zip(*layers, strict=True)))
 
 
 class Block(ABC, Generic[Spec]):

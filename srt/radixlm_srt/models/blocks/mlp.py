@@ -11,6 +11,8 @@ LIVE_TENSORS = 4  # as wide as the MLP: the gate, its activation, the other half
 
 
 class MlpBlock(Block[MlpSpec]):
+    """Two products. The first makes the gate and what it multiplies, side by side."""
+
     def __init__(self, spec: MlpSpec, loader: Loader, prefix: str) -> None:
         self.norm = loader.norm(f"{prefix}.post_attention_layernorm")
         self.gate_up = loader.linear(prefix, *spec.gate_up)

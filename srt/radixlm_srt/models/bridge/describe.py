@@ -71,7 +71,7 @@ def _check_is_plain_decoder(whole: Any, model: Any) -> None:
     names = whole.architectures
     if names and type(model).__name__ not in names:
         refuse(f"is a {names[0]}", f"Use a {type(model).__name__}.")
-    if not (model.is_backend_compatible() or model._can_set_attn_implementation()):
+    if not takes_our_attention(model):
         refuse(f"does not use transformers' attention interface ({family})")
     if getattr(config, "use_bidirectional_attention", False) in (True, "all"):
         refuse(f"attends in both directions ({family})")
@@ -84,6 +84,15 @@ def _check_is_plain_decoder(whole: Any, model: Any) -> None:
     for name in ("num_attention_heads", "max_position_embeddings"):
         if not _setting(config, name):
             refuse(f"has no attention heads, or no longest length ({family})")
+
+
+def takes_our_attention(model: Any) -> bool:
+    """Whether a model calls the attention that it is given.
+
+    Many do without saying so, which only a private method tells. It is in transformers 5.17 to
+    5.27, and a test names it.
+    """
+    return bool(model.is_backend_compatible() or model._can_set_attn_implementation())
 
 
 def _spec(whole: Any, model: Any) -> ModelSpec:
@@ -125,7 +134,7 @@ def _attention(config: Any, layer_type: str) -> AttentionSpec:
         kv_heads=kv_heads or heads,
         head_size=_setting(config, "head_dim") or config.hidden_size // heads,
         window=window or 0,
-        capped=bool(_setting(config, "attn_logit_softcapping")),
+        softcap=_setting(config, "attn_logit_softcapping") or 0.0,
     )
 
 

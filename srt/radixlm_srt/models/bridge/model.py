@@ -104,7 +104,7 @@ class TransformersModel:
         for name in SCORE_ADDITIONS:
             if call.options.get(name) is not None:
                 refuse(f"adds {name} to its attention scores")
-        if call.mask is not None or (call.options.get("softcap") and not spec.capped):
+        if call.mask is not None or (call.options.get("softcap") and not spec.softcap):
             refuse(f"masks or caps its attention in a way of its own ({family})")
 
     def _trial_texts(self) -> Tensor:

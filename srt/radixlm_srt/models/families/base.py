@@ -112,6 +112,6 @@ def read_family(family: type[Family], config: Config) -> ModelSpec:
 def _check_architecture(config: Config) -> None:
     """Refuse a model with another head than a language model's, such as a classifier's."""
     names = config.get("architectures")
-    expected = f"{config['model_type']}forcausallm"
+    expected = config["model_type"].replace("_", "") + "forcausallm"
     if names and expected not in [name.lower() for name in names]:
         refuse(f"is a {names[0]}", "Use the family's plain ForCausalLM model.")

@@ -8,13 +8,13 @@ from ...checkpoint.rope import Rope
 from .base import KvCache, Matrix
 
 
-class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True):
+class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     hidden: int
     heads: int
     kv_heads: int
     head_size: int
     window: int = 0  # how many keys a query sees, or 0 for all
-    capped: bool = False  # whether scores are soft-capped
+    softcap: float = 0.0  # the bound that scores are squeezed under, or 0 for none
     rope: Rope | None = None  # None where transformers' code rotates the heads
     qkv_bias: bool = False
     out_bias: bool = False

@@ -7,7 +7,7 @@ import msgspec
 from .base import Matrix
 
 
-class MlpSpec(msgspec.Struct, frozen=True, kw_only=True):
+class MlpSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     hidden: int
     units: int
     bias: bool = False

@@ -14,7 +14,10 @@ from .mlp import MlpSpec
 
 
 class LayerSpec(msgspec.Struct, frozen=True):
-    """A mixer, in which tokens meet, and then an MLP, which takes each token by itself."""
+    """A mixer, in which tokens meet, and then an MLP, which takes each token by itself.
+
+    Block specs are tagged, so that either field can be a union and still reach the core.
+    """
 
     mixer: AttentionSpec
     mlp: MlpSpec
@@ -64,7 +67,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     def has_plain_attention(self, context_length: int) -> bool:
         """Whether no layer soft-caps its scores, or has a window that a request could outgrow."""
         mixers = [layer.mixer for layer in self.layers]
-        return not any(mixer.capped or mixer.window_within(context_length) for mixer in mixers)
+        return not any(mixer.softcap or mixer.window_within(context_length) for mixer in mixers)
 
     def pool_shape(self, slots: int) -> tuple[int, ...]:
         """The shape of a KV pool: by layer, keys or values, slot, and head."""
