@@ -39,7 +39,8 @@ def load(model, **options):
     core = start_core(Start(config, spec, str(folder), weights, str(folder), eos_ids))
 
     def poison(slots):
-        core.runner.kv.view(torch.uint8)[:, :, slots] = 255  # a NaN in every dtype
+        for cache in core.runner.kv:
+            cache.view(torch.uint8)[:, slots] = 255  # a NaN in every dtype
 
     driver = Driver(core.loop, poison)
     driver.runner = core.runner

@@ -1,5 +1,6 @@
 """What the runner needs of a model."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import torch
@@ -12,7 +13,7 @@ from .specs.model import ModelSpec
 
 
 class Places(NamedTuple):
-    """Where a step's tokens stand, and the attention that has been planned for them."""
+    """Where a step's tokens stand in one layer, and the attention that is planned for them."""
 
     positions: Tensor  # each token's, in its own text
     slots: Tensor  # where each token's keys and values go
@@ -26,7 +27,10 @@ class Model(Protocol):
     device: torch.device
     kernel_names: dict[str, str]  # for the start-up block, where it does a task its own way
 
-    def forward(self, tokens: Tensor, places: Places, kv: Tensor) -> Tensor:
-        """Write each token's keys and values to ``kv[layer, :, slot]``; return the last states."""
+    def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Tensor]) -> Tensor:
+        """Write each token's keys and values to ``kv[layer][:, slot]``; return the last states.
+
+        ``places`` are by layer too. A layer that shares another's keys is given that one's cache.
+        """
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor: ...

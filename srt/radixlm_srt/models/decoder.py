@@ -1,5 +1,7 @@
 """Our own decoder: an embedding, layers of blocks, and an output head. It knows no family."""
 
+from collections.abc import Sequence
+
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -37,11 +39,11 @@ class Decoder:
     def embed(self, tokens: Tensor) -> Tensor:
         return F.embedding(tokens, self.embedding)
 
-    def forward(self, tokens: Tensor, places: Places, kv: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Tensor]) -> Tensor:
         residual = self.embed(tokens)
-        for layer, cache in zip(self.layers, kv, strict=True):
-            layer.mixer.add_to(residual, places, cache)
-            layer.mlp.add_to(residual, places, cache)
+        for layer, own_places, cache in zip(self.layers, places, kv, strict=True):
+            layer.mixer.add_to(residual, own_places, cache)
+            layer.mlp.add_to(residual, own_places, cache)
         return residual
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:

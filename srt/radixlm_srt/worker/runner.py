@@ -17,6 +17,7 @@ from ..scheduler.step import Masks, Span, Step, StepResult
 from .graphs import Buffers, Graph, Graphs, capture, graph_outputs
 from .inputs import StepInputs, attention_flops, step_inputs
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
+from .pools import allocate_pools
 from .results import Sampled
 from .sampler import sample
 from .tables import Tables, TokenInputs
@@ -42,8 +43,7 @@ class ModelRunner:
         self.model = model
         self.limits = limits
         self.device = model.device
-        pool_shape = model.spec.pool_shape(limits.kv_tokens + 1)  # with the padding's slot
-        self.kv = torch.empty(pool_shape, dtype=kv_dtype, device=self.device)
+        self.kv = allocate_pools(model.spec, limits, kv_dtype, self.device)
         self.tables = Tables(limits, self.device)
         self.graphs = Graphs([], mixed=False)
         self.attention: Attention = TorchAttention(model.dtype, self.tables.slots, share)
@@ -92,7 +92,7 @@ class ModelRunner:
         if not attention.plan_reads_table:
             self.tables.write_slots(inputs)  # Here it is part of a graph, and free to the host.
         tokens = self.tables.flat_tokens.index_select(0, inputs.cells)
-        places = Places(inputs.positions, inputs.slots, attention)
+        places = [Places(inputs.positions, inputs.slots, attention)] * len(self.kv)
         return self.model.forward(tokens, places, self.kv)
 
     def plan_padding(self, tokens: int, attention: Attention) -> TokenInputs:

@@ -129,5 +129,5 @@ def test_fp8_at_load_is_near_but_not_equal(tmp_path, options):
     assert 1e-3 < (ours - exact).norm() / exact.norm() < 0.2
 
     itemsize = 1 if "kv_dtype" in options else 4
-    assert driver.runner.kv.itemsize == itemsize
+    assert driver.runner.kv[0].itemsize == itemsize
     assert driver.ready.kv_itemsize == itemsize

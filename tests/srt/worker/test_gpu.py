@@ -78,9 +78,9 @@ def check_writes(runner):
     forward = runner.forward
 
     def checking(step):
-        before = runner.kv.view(torch.int16).clone()  # as bits, since NaN differs from itself
+        before = torch.stack(runner.kv).view(torch.int16)  # as bits, since NaN differs from itself
         result = forward(step)
-        differs = runner.kv.view(torch.int16) != before
+        differs = torch.stack(runner.kv).view(torch.int16) != before
         slot_differs = differs.any(0).any(0).flatten(1).any(1)
         changed = set(slot_differs.nonzero()[:, 0].tolist())
         changed.discard(0)  # the padding's slot

@@ -102,9 +102,9 @@ def run_model(folder, ranks=None, quantize=False, files=True):
     attention = TorchAttention(torch.float32, slots[None], share=False)
     rows, starts, ends = torch.tensor([[0], [0], [length]], dtype=torch.int32).numpy()
     attention.plan(Spans(rows, starts, ends), (), length)
-    kv = torch.zeros(own.pool_shape(length))
+    kv = [torch.zeros(2, length, heads.kv, heads.size) for _ in own.layers]
     tokens = positions * (spec.vocab - 1) // (length - 1)
-    hidden = model.forward(tokens, Places(positions, slots, attention), kv)
+    hidden = model.forward(tokens, [Places(positions, slots, attention)] * len(kv), kv)
     return Run(model, model.logits(hidden))
 
 

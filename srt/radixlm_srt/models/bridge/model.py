@@ -5,6 +5,7 @@ only if attention is the one place where tokens meet, so the model is first trie
 interleaved texts.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -49,17 +50,17 @@ class TransformersModel:
         )
         self._check_interleaved(texts, wanted)
 
-    def forward(self, tokens: Tensor, places: Places, kv: Tensor) -> Tensor:
-        layers = zip(kv, self._windows, strict=True)
+    def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Tensor]) -> Tensor:
+        layers = zip(places, kv, self._windows, strict=True)
 
         def attend_next_layer(call: AttentionCall) -> Tensor:
-            cache, window = next(layers)
-            return self._attend(call, places, cache, window)
+            own_places, cache, window = next(layers)
+            return self._attend(call, own_places, cache, window)
 
         with attending(attend_next_layer):
             output = self._decode(
                 input_ids=tokens[None].long(),
-                position_ids=places.positions[None].long(),
+                position_ids=places[0].positions[None].long(),
                 use_cache=False,
             )
         hidden: Tensor = output.last_hidden_state[0]
@@ -145,9 +146,12 @@ class TransformersModel:
         spans = Spans(rows=(slots // length).cpu().numpy(), starts=starts, ends=starts + 1)
         attention = TorchAttention(self.dtype, table, share=False)
         attention.plan(spans, (), len(slots))
-        kv = table.new_zeros(self.spec.pool_shape(len(slots)), dtype=self.dtype)
+        cache = self.spec.attention.cache
+        shape = (2, len(slots), cache.heads, cache.head_size)
+        kv = [table.new_zeros(shape, dtype=self.dtype) for _ in self.spec.layers]
+        places = [Places(positions, slots, attention)] * len(kv)
 
-        hidden = self.forward(texts.flatten()[slots], Places(positions, slots, attention), kv)
+        hidden = self.forward(texts.flatten()[slots], places, kv)
         ours = self.logits(hidden).float()
         theirs = wanted.flatten(0, 1)[slots].float()
         errors = (ours - theirs).norm(dim=1) / theirs.norm(dim=1)

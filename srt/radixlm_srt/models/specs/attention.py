@@ -19,6 +19,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     qkv_bias: bool = False
     out_bias: bool = False
     head_norms: bool = False  # whether each query and key head is normed before it is rotated
+    shares_with: int | None = None  # an earlier layer, whose keys and values this one reads
 
     @property
     def qkv(self) -> tuple[Matrix, ...]:
@@ -45,7 +46,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
     @property
     def cache(self) -> KvCache:
-        return KvCache(self.kv_heads, self.head_size)
+        return KvCache(self.kv_heads, self.head_size, self.window)
 
     def window_within(self, context_length: int) -> int:
         """The window, or 0 if no request could outgrow it."""

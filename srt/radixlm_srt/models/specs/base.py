@@ -23,11 +23,19 @@ class KvCache(NamedTuple):
 
     heads: int
     head_size: int
+    window: int = 0  # If set, only the last so many tokens are ever read.
 
     @property
     def key_size(self) -> int:
         """The numbers in a token's keys. Its values have as many."""
         return self.heads * self.head_size
+
+
+class LayerKind(NamedTuple):
+    """Layers of one kind share a pool, and one plan of attention for each step."""
+
+    query_heads: int
+    cache: KvCache
 
 
 class BlockSpec(Protocol):

@@ -9,7 +9,7 @@ import msgspec
 from ...checkpoint.quantization import Quantization
 from ...common.errors import StartupError
 from .attention import AttentionSpec
-from .base import BlockSpec
+from .base import BlockSpec, LayerKind
 from .mlp import MlpSpec
 
 
@@ -51,13 +51,26 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     @property
     def attention(self) -> AttentionSpec:
-        """The first layer's attention. Every layer has its heads, so one pool serves them all."""
+        """The first layer's attention. Where transformers runs the model, all have its heads."""
         return self.layers[0].mixer
 
     @property
     def kv_values(self) -> int:
-        """The numbers that one token keeps in the KV pool."""
-        return sum(2 * layer.mixer.cache.key_size for layer in self.layers)
+        """The numbers in one token's keys and values, over all layers."""
+        return sum(2 * layer.mixer.cache.key_size for layer in self._caching_layers())
+
+    def window_values(self, context_length: int) -> int:
+        """Those of `kv_values` that are kept in the pool of windows."""
+        caches = [self._kind(layer, context_length).cache for layer in self._caching_layers()]
+        return sum(2 * cache.key_size for cache in caches if cache.window)
+
+    def kinds(self, context_length: int) -> list[LayerKind]:
+        """Each layer's kind."""
+        return [self._kind(layer, context_length) for layer in self.layers]
+
+    def window(self, context_length: int) -> int:
+        """The tokens that a request needs in the pool of windows, or 0 if there is no such pool."""
+        return max(kind.cache.window for kind in self.kinds(context_length))
 
     @cached_property
     def query_values(self) -> int:
@@ -68,11 +81,6 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         """Whether no layer soft-caps its scores, or has a window that a request could outgrow."""
         mixers = [layer.mixer for layer in self.layers]
         return not any(mixer.softcap or mixer.window_within(context_length) for mixer in mixers)
-
-    def pool_shape(self, slots: int) -> tuple[int, ...]:
-        """The shape of a KV pool: by layer, keys or values, slot, and head."""
-        cache = self.attention.cache
-        return (len(self.layers), 2, slots, cache.heads, cache.head_size)
 
     def bytes_per_weight(self, itemsize: int, quantize: str | None) -> float:
         """The size of a weight in the layers' matrices, once loaded."""
@@ -105,6 +113,14 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return msgspec.structs.replace(
             self, layers=layers, layer_parameters=in_layers, parameters=in_layers + outside_layers
         )
+
+    def _caching_layers(self) -> list[LayerSpec]:
+        return [layer for layer in self.layers if layer.mixer.shares_with is None]
+
+    def _kind(self, layer: LayerSpec, context_length: int) -> LayerKind:
+        # transformers' code may ignore a window that config.json names, so there all is kept.
+        window = layer.mixer.window_within(context_length) if self.decoder else 0
+        return LayerKind(layer.mixer.heads, layer.mixer.cache._replace(window=window))
 
     def _indivisible(self, ranks: int) -> str | None:
         for layer in self.layers:
