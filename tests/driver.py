@@ -98,7 +98,7 @@ def check_requests(scheduler):
     """Each request is in one place, each row has one owner, and a request's path spells it."""
     roster = scheduler.roster
     holders = row_holders(scheduler)
-    assert len(holders) + len(roster.waiting) == len(scheduler.requests)
+    assert len(holders) + len(roster.waiting) + len(roster.parked) == len(scheduler.requests)
     rows = [request.row.index for request in holders] + roster.free_rows
     assert sorted(rows) == list(range(scheduler.limits.max_running))
     for request in holders:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..common.errors import EngineError, RequestError
+from ..common.errors import EngineError, GrammarLimitError, RequestError
 
 UNSUPPORTED = "unsupported_parameter"  # OpenAI's error code
 
@@ -25,6 +25,8 @@ class ApiError(Exception):
             return error
         if isinstance(error, RequestError):
             return cls(400, str(error), error.param, error.code)
+        if isinstance(error, GrammarLimitError):
+            return cls(400, str(error))
         if isinstance(error, EngineError):
             return cls(503, str(error))
         return cls(500, str(error))

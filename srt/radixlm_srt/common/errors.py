@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 from .outputs import Output
 
+GRAMMAR_FAILED = "The grammar could not go on"  # how the core begins such an error
+
 
 class RequestError(ValueError):
     """A request was refused before any of it ran.
@@ -34,3 +36,7 @@ class GenerationError(RuntimeError):
     def __init__(self, message: str, outputs: Sequence[Output] = ()) -> None:
         super().__init__(message)
         self.outputs = list(outputs)
+
+
+class GrammarLimitError(GenerationError):
+    """A request's own grammar proved too hard while it ran, so trying again will not help."""

@@ -123,6 +123,7 @@ class Submit(msgspec.Struct, tag=True):
 
     jobs: list[Job]
     grammars: dict[str, str]  # the source of each, by the key that the jobs give
+    heavy: frozenset[str] = frozenset()  # the keys of those that only a sandbox may compile
 
 
 class Abort(msgspec.Struct, tag=True):

@@ -60,12 +60,10 @@ class CoreClient:
         """Send the choices' jobs to the core, and return the mailbox that their outputs reach."""
         self._check_owner()
         jobs = [choice.job for choice in choices]
-        grammars = {
-            choice.constraint.key: choice.constraint.grammar
-            for choice in choices
-            if choice.constraint
-        }
-        message = encode(Submit(jobs, grammars))
+        constraints = [choice.constraint for choice in choices if choice.constraint]
+        grammars = {constraint.key: constraint.grammar for constraint in constraints}
+        heavy = frozenset(constraint.key for constraint in constraints if constraint.heavy)
+        message = encode(Submit(jobs, grammars, heavy))
         with self._lock:
             self.check_alive()
             send = self.process.send  # An abort goes to this process, never to its replacement.

@@ -53,15 +53,13 @@ class Frontend:
         # A thread indexes the tokens while this process would only wait for the core.
         vocab = self.model.vocab
         with ThreadPoolExecutor(max_workers=1) as thread:
-            vocabulary = thread.submit(
-                load_vocabulary, self.tokenizer, vocab, self.defaults.eos_ids
-            )
+            constraints = thread.submit(_start_constraints, files)
             healer = thread.submit(Healer, self.tokenizer, vocab)
             self.core = _start_core(config, files)
-        self.close = weakref.finalize(self, self.core.close)
+        self.constraints = constraints.result()
+        self.close = weakref.finalize(self, _close, self.core, self.constraints)
         self.limits = self.core.ready.limits
 
-        self.constraints = Constraints(Compiler(vocabulary.result()), self.tokenizer, self.template)
         self.continuations = Continuations(self.tokenizer)
         self.healer = healer.result()
         self._announce(seconds=time.perf_counter() - began)
@@ -168,6 +166,18 @@ class Frontend:
             healed_text = hints.healing.text if hints and hints.healing else ""
             built[key] = self.constraints.build(params, tools, thought, healed_text)
         return built[key]
+
+
+def _start_constraints(files: ModelFiles) -> Constraints:
+    vocabulary = load_vocabulary(files.tokenizer, files.model.vocab, files.defaults.eos_ids)
+    constraints = Constraints(Compiler(vocabulary), files.tokenizer, files.template)
+    constraints.start()
+    return constraints
+
+
+def _close(core: CoreClient, constraints: Constraints) -> None:
+    core.close()
+    constraints.close()
 
 
 def _start_core(config: EngineConfig, files: ModelFiles) -> CoreClient:

@@ -94,7 +94,7 @@ def make_jobs(
     job.update(
         prompt=tokens,
         max_tokens=max_tokens,
-        stop_ids=_stop_ids(params, model),
+        stop_ids=_stop_ids(params, model, constrained=constraint is not None),
         logit_bias=dict(params.logit_bias or {}),
         prompt_logprobs_start=max(params.prompt_logprobs_start, 1),  # Position 0 has no score.
         grammar=constraint.key if constraint else None,
@@ -136,9 +136,9 @@ def _sampling(params: SamplingParams, model: ModelDefaults) -> dict[str, Any]:
     return sampling
 
 
-def _stop_ids(params: SamplingParams, model: ModelDefaults) -> frozenset[int]:
+def _stop_ids(params: SamplingParams, model: ModelDefaults, constrained: bool) -> frozenset[int]:
     stop_ids = frozenset(params.stop_token_ids)
-    if not params.ignore_eos:
+    if constrained or not params.ignore_eos:  # A grammar allows EOS only where it may end.
         stop_ids |= model.eos_ids
     if params.min_tokens and len(stop_ids) == model.vocab:
         message = "min_tokens cannot be met when every token is a stop token"

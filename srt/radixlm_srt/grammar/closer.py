@@ -1,10 +1,13 @@
 """Enforces close_within_budget: a request can always finish its grammar in the tokens left."""
 
-from .compiler import LONGEST_ENDING, Compiled
+from time import perf_counter
+
+from .compiled import LONGEST_ENDING, Compiled
 from .ending import EndingSearch, completes
+from .pace import TooSlowError
 from .vocabulary import Vocabulary
 
-EFFORT_PER_TOKEN = 3000  # masks. This search runs on the scheduler's loop.
+EFFORT_PER_TOKEN = 3000  # masks
 
 
 class Closer:
@@ -18,11 +21,14 @@ class Closer:
         self.ending = compiled.shortest  # in tokens
         self._ending_letters = vocabulary.spell_all(self.ending)
 
-    def admit(self, token: int, room: int) -> bool:
+    def admit(self, token: int, room: int, deadline: float) -> bool:
         """Whether the grammar can be finished after ``token``, in ``room`` more tokens.
 
         The token is consumed either way, so after a refusal only `ending` may be used.
+        Raises TooSlowError once `perf_counter` has passed ``deadline``.
         """
+        if perf_counter() > deadline:
+            raise TooSlowError
         letters = self._vocabulary.spell(token)
         self._matcher.consume_tokens(letters)
         if self.ending and self.ending[0] == token:
@@ -34,7 +40,7 @@ class Closer:
             return True
 
         eos = self._vocabulary.eos_letter
-        search = EndingSearch(self._matcher, eos, self._hints, EFFORT_PER_TOKEN)
+        search = EndingSearch(self._matcher, eos, self._hints, EFFORT_PER_TOKEN, deadline)
         found: list[int] | None
         if self._ending_letters[: len(letters)] == letters:  # The same text, in other tokens.
             found = self._ending_letters[len(letters) :]
@@ -43,6 +49,11 @@ class Closer:
         if found is None:
             return False
         return self._adopt(found, room) or self._adopt(search.shorten(found), room)
+
+    def has_failed(self) -> bool:
+        """Whether the lexer is spoilt, in which case a refusal says nothing about the token."""
+        self._matcher.compute_bitmask()  # An error that another copy met shows only in use.
+        return self._matcher.is_error()
 
     def _adopt(self, letters: list[int], room: int) -> bool:
         """Make these letters the ending, if their tokens fit."""

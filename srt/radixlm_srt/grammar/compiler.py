@@ -1,62 +1,49 @@
-"""Compiles grammars in threads, into a bounded cache."""
+"""Compiles the core's grammars in threads, into a cache that is bounded in bytes."""
 
 import threading
+import time
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import NamedTuple
+from typing import TypeVar
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
-
-from .ending import EndingSearch
-from .hints import find_hints
-from .schema import MAX_PROPERTIES
+from .compiled import CORE_LIMITS, STACK_BYTES, Compiled, GrammarError, Source, compile_grammar
+from .memory import heap_bytes
+from .pace import Pace
 from .vocabulary import Vocabulary
 
-MAX_GRAMMAR_BYTES = 2**20
-COMPILE_SECONDS = 2
 CACHED_GRAMMARS = 128
-THREADS = 4
-# llguidance recurses, and an overflow would end the process. Only what is touched takes memory.
-STACK_BYTES = 2**28
-MAX_PARSER_ITEMS = 5 * MAX_PROPERTIES  # that llguidance's parser may hold at one position
-MAX_ERROR_LENGTH = 1000
-LONGEST_ENDING = 4096  # bytes. The scheduler's loop replays the ending for each token.
-SEARCH_EFFORT = 20_000  # masks, in the search for the shortest document
+CACHE_BYTES = 2**28
+TRIM_EVERY_SECONDS = 1  # Lexers grow with use, so the cache is weighed even if nothing is new.
+THREADS = 16  # more than the lanes, so that one grammar's copies cannot take them all
+
+T = TypeVar("T")
 
 
-class GrammarError(ValueError):
-    """A grammar cannot be enforced."""
+class Copies:
+    """A grammar's compiled copies, by lane."""
 
-
-class Compiled(NamedTuple):
-    """One compiled copy of a grammar. Copy its matchers before they are used.
-
-    Even `deep_copy` shares a matcher's lexer, which has one lock and keeps its errors. So a busy
-    grammar is compiled once for each of several lanes, and again after a request has failed in it.
-    """
-
-    matcher: LLMatcher
-    lane: int
-    spoilt: threading.Event  # set when a request has failed in it
-    # The rest is only for close_within_budget.
-    letters: LLMatcher | None = None  # the same grammar, over single bytes
-    shortest: list[int] | None = None  # the tokens of the shortest document, if one was found
-    hints: tuple[bytes, ...] = ()  # texts that the search for an ending should try
+    def __init__(self) -> None:
+        self.pace = Pace()
+        self.lanes: dict[int, Future[Compiled]] = {}
 
 
 class Compiler:
     """Compiles each grammar once for each lane, without holding up the thread that asks.
 
-    llguidance releases the GIL while it compiles, and its limits on work end a hopeless grammar.
+    A thread cannot be stopped, so this is for grammars that a `Checker` has found to be light.
     """
 
     def __init__(self, vocabulary: Vocabulary | str) -> None:
         """A string in place of the vocabulary says why there is none. Every grammar then fails."""
         self._vocabulary = vocabulary
+        self.unusable = vocabulary if isinstance(vocabulary, str) else None
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="radixlm-grammar")
-        # By (grammar, closable) and then by lane. The least recently used grammar is first.
-        self._cache: OrderedDict[tuple[str, bool], dict[int, Future[Compiled]]] = OrderedDict()
+        self._cache: OrderedDict[Source, Copies] = OrderedDict()  # the least recently used first
         self._lock = threading.Lock()
+        self._trimming = threading.Lock()
+        self._heap_when_empty: int | None = None
+        self._next_trim = 0.0
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -66,66 +53,63 @@ class Compiler:
 
     def compile(self, grammar: str, closable: bool, lane: int = 0) -> Future[Compiled]:
         """Start compiling, unless the cache has it. ``closable`` is for close_within_budget."""
-        key = (grammar, closable)
+        source = Source(grammar, closable)
         with self._lock:
-            lanes = self._cache.setdefault(key, {})
-            self._cache.move_to_end(key)
-            if lane not in lanes or _is_spoilt(lanes[lane]):
-                lanes[lane] = self._submit(grammar, closable, lane)
-            if len(self._cache) > CACHED_GRAMMARS:
-                self._cache.popitem(last=False)
-            return lanes[lane]
+            copies = self._cache.get(source)
+            if copies is None or copies.pace.lapsed:
+                copies = Copies()
+                self._cache[source] = copies
+            self._cache.move_to_end(source)
 
-    def _submit(self, grammar: str, closable: bool, lane: int) -> Future[Compiled]:
-        """Queue the work. The pool may start a thread for it, which must get a large stack."""
+            future = copies.lanes.get(lane)
+            if future is None or _is_spoilt(future):
+                future = self._submit(lambda: self._compile(source, lane, copies.pace))
+                copies.lanes[lane] = future
+            elif time.monotonic() > self._next_trim:
+                self._next_trim = time.monotonic() + TRIM_EVERY_SECONDS
+                self._submit(self._trim)
+            return future
+
+    def _submit(self, work: Callable[[], T]) -> Future[T]:
+        """Queue work. The pool may start a thread for it, which must get a large stack."""
         usual_size = threading.stack_size(STACK_BYTES)
         try:
-            return self._threads.submit(self._compile, grammar, closable, lane)
+            return self._threads.submit(work)
         finally:
             threading.stack_size(usual_size)
 
-    def _compile(self, grammar: str, closable: bool, lane: int) -> Compiled:
-        vocabulary = self.vocabulary
-        matcher = _make_matcher(vocabulary.tokens, grammar)
-        spoilt = threading.Event()
-        if not closable:
-            return Compiled(matcher, lane, spoilt)
+    def _compile(self, source: Source, lane: int, pace: Pace) -> Compiled:
+        self._trim()
+        return compile_grammar(source, self.vocabulary, CORE_LIMITS, lane, pace)
 
-        letters = _make_matcher(vocabulary.letters, grammar)
-        hints = find_hints(grammar)
-        search = EndingSearch(letters, vocabulary.eos_letter, hints, SEARCH_EFFORT)
-        document = search.find(LONGEST_ENDING)
-        shortest = None if document is None else vocabulary.tokenize(search.shorten(document))
-        return Compiled(matcher, lane, spoilt, letters, shortest, hints)
+    def _trim(self) -> None:
+        """Drop the least recently used grammars, until the cache is within its limits.
+
+        Its size is taken to be all that the heap has grown by since it was last empty. Growth
+        with another cause therefore empties it, once.
+        """
+        if not self._trimming.acquire(blocking=False):
+            return
+        try:
+            while self._size() > CACHE_BYTES or len(self._cache) > CACHED_GRAMMARS:
+                if not self._drop_oldest():
+                    self._heap_when_empty = None
+        finally:
+            self._trimming.release()
+
+    def _size(self) -> int:
+        heap = heap_bytes()
+        if self._heap_when_empty is None or heap < self._heap_when_empty:
+            self._heap_when_empty = heap
+        return heap - self._heap_when_empty
+
+    def _drop_oldest(self) -> bool:
+        """Returns whether any is left. Requests that use a dropped grammar keep it alive."""
+        with self._lock:
+            if self._cache:
+                self._cache.popitem(last=False)
+            return bool(self._cache)
 
 
 def _is_spoilt(future: Future[Compiled]) -> bool:
     return future.done() and not future.exception() and future.result().spoilt.is_set()
-
-
-def _make_matcher(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """Compile a grammar over one tokenizer's tokens, or raise GrammarError."""
-    limits = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
-    matcher = LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
-    problem = _find_problem(matcher)
-    if problem is not None:
-        # Its advice would name an option that a request cannot set.
-        problem, _, _ = problem.partition(". Enable 'coerce_one_of'")
-        raise GrammarError(problem[:MAX_ERROR_LENGTH])
-    return matcher
-
-
-def _find_problem(matcher: LLMatcher) -> str | None:
-    """Ask a new matcher what is wrong with its grammar, since llguidance does not raise."""
-    if matcher.is_error():
-        return matcher.get_error()
-    if warnings := matcher.get_grammar_warnings():
-        return warnings[0]  # A warning means that some of the grammar is not enforced.
-
-    # Some errors show only in use, so try the grammar as far as its first free choice.
-    trial = matcher.deep_copy()
-    trial.compute_bitmask()
-    trial.try_consume_tokens(trial.compute_ff_tokens())
-    if not trial.is_stopped():
-        trial.compute_bitmask()
-    return trial.get_error() if trial.is_error() else None

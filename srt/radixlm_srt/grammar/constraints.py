@@ -3,7 +3,6 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from concurrent.futures import wait
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,12 +12,14 @@ from ..text.chat_template import ChatTemplate
 from ..text.reasoning import CLOSE, ReasoningSplitter, starts_thinking
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import Tools
-from .compiler import COMPILE_SECONDS, MAX_GRAMMAR_BYTES, Compiled, Compiler, GrammarError
+from .checker import Checker, Verdict
+from .compiled import Source
+from .compiler import Compiler
 from .python_types import Parser, from_type
 from .reply import Thought, reply_grammar
 from .subgrammars import Subgrammar, make_subgrammar
 
-QUEUE_POLL_SECONDS = 0.05
+MAX_GRAMMAR_BYTES = 2**20
 
 
 class Constraint(NamedTuple):
@@ -28,6 +29,7 @@ class Constraint(NamedTuple):
     grammar: str  # in llguidance's JSON
     parse: Parser | None  # None if only tool calls are constrained
     shortest: int | None  # the tokens that the shortest reply takes, under close_within_budget
+    heavy: bool  # whether the core must leave it to a sandbox
 
 
 class Constraints:
@@ -35,9 +37,19 @@ class Constraints:
 
     def __init__(self, compiler: Compiler, tokenizer: Tokenizer, template: ChatTemplate) -> None:
         self._compiler = compiler
+        self._checker = None if compiler.unusable else Checker(compiler.vocabulary)
         self._tokenizer = tokenizer
         self.thinks = CLOSE in template.source or tokenizer.backend.token_to_id(CLOSE) is not None
         self._reply_opening = template.reply_opening().strip() if self.thinks else ""
+
+    def start(self) -> None:
+        """Start the process that checks grammars, so that the first of them need not wait."""
+        if self._checker:
+            self._checker.sandboxes.start()
+
+    def close(self) -> None:
+        if self._checker:
+            self._checker.close()
 
     def thought(self, prompt: Sequence[int]) -> Thought:
         """Whether a thought is open at the end of the prompt, or may begin there.
@@ -66,7 +78,7 @@ class Constraints:
         ``lead`` is text that must come first: the end of a prompt that is being healed.
         """
         field = params._constraint or "tools"  # the one that errors name
-        _refuse_length_controls(params, field)
+        _refuse_min_tokens(params, field)
 
         body = None
         parse = None
@@ -78,8 +90,8 @@ class Constraints:
             lead, body, tools, thought, params.whitespace_pattern, self._tokenizer
         )
 
-        shortest = self._compile(grammar, params.close_within_budget, field).shortest
-        if params.close_within_budget and shortest is None:
+        verdict = self._compile(grammar, params.close_within_budget, field)
+        if params.close_within_budget and verdict.shortest is None:
             raise RequestError(
                 f"close_within_budget cannot be promised: no way to finish this {field} was found",
                 "close_within_budget",
@@ -88,35 +100,30 @@ class Constraints:
             key=hashlib.sha256(grammar.encode()).hexdigest(),
             grammar=grammar,
             parse=parse,
-            shortest=None if shortest is None else len(shortest),
+            shortest=verdict.shortest,
+            heavy=verdict.heavy,
         )
 
-    def _compile(self, grammar: str, closable: bool, field: str) -> Compiled:
+    def _compile(self, grammar: str, closable: bool, field: str) -> Verdict:
         """Compile within the limits on size and time, or refuse the request by its field."""
         if len(grammar) > MAX_GRAMMAR_BYTES:
             mebibytes = MAX_GRAMMAR_BYTES // 2**20
             raise RequestError(f"{field} is over the limit of {mebibytes} MiB", field)
 
-        future = self._compiler.compile(grammar, closable)
-        # The clock starts when the work does: time in the queue is not this grammar's fault.
-        while not future.running() and not future.done():
-            wait([future], timeout=QUEUE_POLL_SECONDS)
-        try:
-            return future.result(timeout=COMPILE_SECONDS)
-        except GrammarError as error:
-            raise RequestError(f"{field} cannot be enforced: {error}", field) from None
-        except TimeoutError:
-            message = f"{field} did not compile within {COMPILE_SECONDS} s. Simplify it."
-            raise RequestError(message, field) from None
+        if self._checker is None:
+            raise RequestError(f"{field} cannot be enforced: {self._compiler.unusable}", field)
+        verdict = self._checker.check(Source(grammar, closable))
+        if verdict.problem:
+            raise RequestError(f"{field} {verdict.problem}", field)
+        return verdict
 
 
-def _refuse_length_controls(params: SamplingParams, field: str) -> None:
-    for name in ("min_tokens", "ignore_eos"):
-        if getattr(params, name):
-            raise RequestError(
-                f"{name} cannot be used with {field}: the grammar decides where the output ends",
-                name,
-            )
+def _refuse_min_tokens(params: SamplingParams, field: str) -> None:
+    if params.min_tokens:
+        raise RequestError(
+            f"min_tokens cannot be used with {field}: the grammar decides where the output ends",
+            "min_tokens",
+        )
 
 
 def _read_constraint(params: SamplingParams, field: str) -> tuple[Subgrammar, Parser]:

@@ -6,14 +6,17 @@ each of its choices is tried another way, for as long as the effort allows, and 
 result is kept.
 """
 
+import math
 import random
 import string
 from collections.abc import Iterable, Iterator, Sequence
 from functools import lru_cache
+from time import perf_counter
 
 import numpy as np
 from llguidance import LLMatcher
 
+from .pace import TooSlowError
 from .vocabulary import BYTES
 
 Move = Sequence[int]  # letters that are written together: a single one, or a whole hint
@@ -57,8 +60,19 @@ class Trail:
 class EndingSearch:
     """A search from one position, with one allowance of effort for `find` and `shorten`."""
 
-    def __init__(self, matcher: LLMatcher, eos: int, hints: Sequence[bytes], effort: int) -> None:
-        """``effort`` counts the masks that may be computed, so no result depends on the clock."""
+    def __init__(
+        self,
+        matcher: LLMatcher,
+        eos: int,
+        hints: Sequence[bytes],
+        effort: int,
+        deadline: float = math.inf,
+    ) -> None:
+        """``effort`` counts the masks that may be computed, so no result depends on the clock.
+
+        Once `perf_counter` passes ``deadline`` there is no result: TooSlowError is raised.
+        """
+        self._deadline = deadline
         self._start = matcher
         self._eos = eos
         self._hints = hints
@@ -179,6 +193,8 @@ class EndingSearch:
                 yield move, self._mask(trial)
 
     def _mask(self, matcher: LLMatcher) -> bytes:
+        if perf_counter() > self._deadline:
+            raise TooSlowError
         self._effort -= 1
         return matcher.compute_bitmask()
 

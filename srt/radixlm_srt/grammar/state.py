@@ -1,49 +1,49 @@
-"""The core's side: each request's place in its grammar, and the masks that a step draws under.
-
-This runs for every constrained token.
-"""
+"""One request's place in its grammar. This runs for every constrained token."""
 
 import math
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-
-import numpy as np
-from llguidance import LLExecutor, LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
-from numpy.typing import NDArray
+from time import perf_counter
 
 from ..common.outputs import FinishReason
 from .closer import Closer
-from .compiler import Compiled
+from .compiled import Compiled
+from .pace import FOLLOW_SECONDS, TooSlowError
 from .vocabulary import Vocabulary
 
-MAX_ERROR_LENGTH = 500
-WORD_BITS = 32  # A mask is a row of words, with a bit for each token.
+# The core gives up on more than these for one token, since both hold the GIL.
+LONGEST_FORCED = 4096  # bytes
+SEARCH_SECONDS = 0.04
 
 
 class GrammarState:
-    """One request's place in its grammar."""
+    """One request's place in its grammar, in the core or in a sandbox.
 
-    def __init__(self, compiled: Compiled, vocabulary: Vocabulary, jump_forward: bool) -> None:
-        """With ``jump_forward``, tokens that the grammar forces are appended without a draw."""
+    In the core, an end with "error" is not the request's: the lexer may be too slow, or spoilt
+    by others. A sandbox then makes a new state, has it `retrace` the output, and goes on.
+    """
+
+    def __init__(
+        self, compiled: Compiled, vocabulary: Vocabulary, jump_forward: bool, patient: bool = False
+    ) -> None:
+        """With ``jump_forward``, tokens that the grammar forces are appended without a draw.
+
+        A ``patient`` state takes as long as a token needs.
+        """
+        self.compiled = compiled
         self.matcher = compiled.matcher.deep_copy()
-        self.lane = compiled.lane
         self.ended: FinishReason | None = None
-        self._spoilt = compiled.spoilt
         self._eos_ids = vocabulary.eos_ids
         self._jump_forward = jump_forward
+        self._patient = patient
+        self._at_start = True
         self._closer = Closer(compiled, vocabulary) if compiled.letters else None
 
-    @property
-    def error(self) -> str:
-        """The message for a request whose grammar has ended with "error"."""
-        return f"The grammar could not go on: {self.matcher.get_error()[:MAX_ERROR_LENGTH]}"
-
     def allows(self, token: int) -> bool:
-        """Whether the token may come next.
+        """Whether the token is known to be allowed next.
 
         This asks the mask, which is stricter than the matcher about how forced text is split.
         """
+        if not self.compiled.usable:
+            return False
         mask_byte = self.matcher.compute_bitmask()[token // 8]
         return bool(mask_byte & (1 << (token % 8)))
 
@@ -53,6 +53,30 @@ class GrammarState:
         Returns at most ``room`` tokens to append: the one drawn, then those that the grammar
         forces. Under close_within_budget, an ending replaces a token that leaves no room to finish.
         """
+        if self._patient:
+            return self._advance(drawn, room)
+        if not self.compiled.usable:
+            return self._give_up()
+
+        began = perf_counter()
+        try:
+            tokens = self._advance(drawn, room)
+        except TooSlowError:
+            tokens = self._give_up()
+            began = -math.inf  # The work was cut short, so it counts as the worst.
+        excess = perf_counter() - began - FOLLOW_SECONDS
+        if excess > 0:
+            self.compiled.pace.charge(excess)
+        return tokens
+
+    def retrace(self, token: int, room: int) -> None:
+        """Move past a token that another state has let through, with ``room`` more after it."""
+        self._at_start = False
+        self.matcher.consume_token(token)
+        if self._closer and not self._closer.admit(token, room, deadline=math.inf):
+            self._give_up()
+
+    def _advance(self, drawn: int | None, room: int) -> list[int]:
         matcher = self.matcher
         tokens = []
         if drawn is not None:
@@ -60,10 +84,11 @@ class GrammarState:
             if drawn in self._eos_ids and matcher.is_accepting():
                 self.ended = "stop"
                 return tokens
+            self._at_start = False
             matcher.consume_token(drawn)
 
         if self._jump_forward and not matcher.is_stopped():
-            forced = matcher.compute_ff_tokens()
+            forced = self._forced_tokens()
             if forced:
                 forced = forced[: room - len(tokens)]
                 # Where the vocabulary lacks a byte, llguidance may refuse what it proposed.
@@ -71,58 +96,35 @@ class GrammarState:
                 tokens += forced[:accepted]
 
         if matcher.is_error():
-            self.ended = "error"
-            self._spoilt.set()
-            return []
-
-        if self._closer:
-            for at, token in enumerate(tokens):
-                room_after = room - at - 1
-                if not self._closer.admit(token, room_after):
-                    self.ended = "length"
-                    return tokens[:at] + self._closer.ending
-
+            self.compiled.spoilt.set()
+            return self._give_up()
         if tokens and matcher.is_stopped():
             self.ended = "stop"
+        return self._keep_closable(self._closer, tokens, room) if self._closer else tokens
+
+    def _forced_tokens(self) -> list[int]:
+        if self._at_start:
+            self._at_start = False
+            return self.compiled.opening
+        # Finding the bytes is bounded by the lexer's fuel, but tokenising them is not.
+        length = len(self.matcher.compute_ff_bytes())
+        if length > LONGEST_FORCED and not self._patient:
+            raise TooSlowError
+        return self.matcher.compute_ff_tokens() if length else []
+
+    def _keep_closable(self, closer: Closer, tokens: list[int], room: int) -> list[int]:
+        """Put an ending in place of the first token that would leave no room for one."""
+        deadline = math.inf if self._patient else perf_counter() + SEARCH_SECONDS
+        for at, token in enumerate(tokens):
+            if closer.admit(token, room - at - 1, deadline):
+                continue
+            if closer.has_failed():
+                self.compiled.spoilt.set()
+                return self._give_up()
+            self.ended = "length"
+            return tokens[:at] + closer.ending
         return tokens
 
-
-# What a row may draw: whatever its grammar allows next, one given token, or a ready-made mask.
-Allowed = GrammarState | int | bytes
-
-
-class MaskFiller:
-    """Computes a step's masks, with a thread for each lane.
-
-    Threads that shared a lane's lexer would only queue for its lock.
-    """
-
-    def __init__(self, lanes: int, vocab: int) -> None:
-        self._words = math.ceil(vocab / WORD_BITS)
-        # An executor releases the GIL while it works.
-        self._executors = [LLExecutor(num_threads=1) for _ in range(lanes)]
-        self._threads = ThreadPoolExecutor(lanes, thread_name_prefix="radixlm-masks")
-
-    def fill(self, rows: Sequence[Allowed]) -> NDArray[np.int32]:
-        """A mask for each row, with a bit set for each token that it may draw."""
-        bits = np.zeros((len(rows), self._words), np.uint32)
-        # Each lane's matchers, each with the index of its mask, as llguidance takes them.
-        lanes: dict[int, list[tuple[LLMatcher, int]]] = {}
-        for i, allowed in enumerate(rows):
-            if isinstance(allowed, GrammarState):
-                lanes.setdefault(allowed.lane, []).append((allowed.matcher, i))
-            elif isinstance(allowed, bytes):
-                bits[i] = np.frombuffer(allowed, np.uint32)
-            else:
-                bits[i, allowed // WORD_BITS] = 1 << (allowed % WORD_BITS)
-        masks = bits.view(np.int32)
-
-        def fill_lane(lane: int) -> None:
-            fill_next_token_bitmask_par(self._executors[lane], lanes[lane], masks)
-
-        if len(lanes) > 1:
-            list(self._threads.map(fill_lane, lanes))  # Reading the results waits for them.
-        else:
-            for lane in lanes:
-                fill_lane(lane)
-        return masks
+    def _give_up(self) -> list[int]:
+        self.ended = "error"
+        return []

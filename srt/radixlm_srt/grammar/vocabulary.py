@@ -33,12 +33,22 @@ class Vocabulary:
         self.eos_ids = sorted(eos_ids)
         if not self.eos_ids:
             raise ValueError("the model has no end-of-sequence token")
-        self._token_bytes = tokenizer.token_bytes
+        self._size = size
         self._controls = sorted(tokenizer.control_ids | set(self.eos_ids))
-        self._letter_of = {token: BYTES + i for i, token in enumerate(self._controls)}
+        self._token_file = json.dumps(_token_file(tokenizer, set(self._controls)))
+        self._load()
 
-        token_file = json.dumps(_token_file(tokenizer, set(self._controls)))
-        self.tokens = LLTokenizer(token_file, n_vocab=size, eos_token=self.eos_ids)
+    def __getstate__(self) -> tuple[list[int], int, list[int], str]:
+        """What a sandbox is sent. llguidance's tokenizers cannot be pickled."""
+        return self.eos_ids, self._size, self._controls, self._token_file
+
+    def __setstate__(self, state: tuple[list[int], int, list[int], str]) -> None:
+        self.eos_ids, self._size, self._controls, self._token_file = state
+        self._load()
+
+    def _load(self) -> None:
+        self._letter_of = {token: BYTES + i for i, token in enumerate(self._controls)}
+        self.tokens = LLTokenizer(self._token_file, n_vocab=self._size, eos_token=self.eos_ids)
         letter_file = json.dumps(_letter_file(self._letter_of))
         self.letters = LLTokenizer(letter_file, eos_token=self._letter_of[self.eos_ids[0]])
         self.eos_letter = self.letters.eos_token
@@ -47,7 +57,7 @@ class Vocabulary:
         """The letters of a token."""
         if token in self._letter_of:
             return [self._letter_of[token]]
-        return list(self._token_bytes(token))
+        return list(self.tokens.decode_bytes([token]))
 
     def spell_all(self, tokens: Iterable[int]) -> list[int]:
         return [letter for token in tokens for letter in self.spell(token)]

@@ -2,8 +2,12 @@
 
 import math
 
+from ..common.errors import GRAMMAR_FAILED
 from ..common.messages import Update
 from ..common.outputs import Logprob
+from ..grammar.follower import Answer, Question
+from ..grammar.remote import RemoteState
+from ..grammar.state import GrammarState
 from .kv_cache import KVCache
 from .request import Request
 from .roster import Roster
@@ -21,6 +25,7 @@ class Committer:
         self._roster = roster
         self._cache = cache
         self.updates: list[Update] = []  # not yet sent
+        self.questions: list[tuple[RemoteState, Question]] = []  # for sandboxes, not yet asked
         # Totals since the start.
         self.output_tokens = 0
         self.drafted_tokens = 0
@@ -46,6 +51,40 @@ class Committer:
         self.updates.append(Update(request.job.id, cached_tokens, finish="abort"))
         self._roster.finish(request)
 
+    def ask(self, request: Request, drawn: int | None, logprob: Logprob | None = None) -> None:
+        """Have a sandbox follow a request's grammar. The request sits out steps until `resume`."""
+        grammar = request.grammar
+        if isinstance(grammar, GrammarState):
+            grammar = RemoteState(grammar.compiled.source, may_spread=True)
+            request.grammar = grammar
+        assert grammar is not None
+        grammar.waiting = True
+        request.report.held_draw = (drawn, logprob)
+
+        tokens = request.tokens
+        output = tokens.known[tokens.prompt_length :]
+        room = tokens.max_length - len(tokens.known)
+        self.questions.append((grammar, Question(request.job.id, output, drawn, room)))
+
+    def resume(self, request: Request, answer: Answer) -> None:
+        """Go on from where `ask` left off."""
+        assert isinstance(request.grammar, RemoteState)
+        if answer.ended == "error":
+            self._fail(request, f"{GRAMMAR_FAILED}: {answer.error}")
+            return
+        request.grammar.take(answer)
+        request.tokens.compute_all()
+        drawn, logprob = request.report.held_draw
+        if drawn is None:
+            request.follow_grammar(drawn=None)
+        else:
+            self._follow(request, drawn, logprob)
+            self._report(request)
+            if request.row.stale and not request.finished:
+                self._roster.rewind(request)
+        request.tokens.compute_only_known()
+        self._roster.unpark(request)
+
     def _advance(self, request: Request, span: Span, result: StepResult) -> None:
         """Take a span's scores and its drawn token, and report what is then ready."""
         job_id = span.job.id
@@ -59,18 +98,19 @@ class Committer:
             self._take_scores(request, span.scored, scores)
         if token is not None:
             self._take_token(request, span.end, token, result.logprobs.get(job_id))
-            if request.finished:
-                return
 
         if span.end >= request.tokens.prompt_length:
-            for update in request.take_updates():
-                self.updates.append(update)
-                if update.token is not None:
-                    self.output_tokens += 1
-                if update.finish:
-                    self._roster.finish(request)
+            self._report(request)
         if request.row.stale and not request.finished:
             self._roster.rewind(request)
+
+    def _report(self, request: Request) -> None:
+        for update in request.take_updates():
+            self.updates.append(update)
+            if update.token is not None:
+                self.output_tokens += 1
+            if update.finish:
+                self._roster.finish(request)
 
     def _take_scores(self, request: Request, positions: range, scores: list[Logprob]) -> None:
         """Send the scores of prompt tokens. Those of forced output wait to go with their tokens."""
@@ -89,18 +129,29 @@ class Committer:
         if grammar is None:
             request.tokens.extend([token])
             request.report.drawn_at = position
-        else:
-            is_new = position == len(request.tokens.known)
-            if is_new and not request.follow_grammar(token):
-                # A step in flight may have read the token, so its KV must never enter the tree.
-                request.kv.valid_end = position
-                request.row.stale = True
-                logprob = None
-            if grammar.ended == "error":
-                self._fail(request, grammar.error)
-                return
+        elif position == len(request.tokens.known):
+            if isinstance(grammar, RemoteState):
+                self.ask(request, token, logprob)
+            else:
+                self._follow(request, token, logprob)
+            return
         if logprob:
             request.report.logprobs.append(logprob)
+
+    def _follow(self, request: Request, token: int, logprob: Logprob | None) -> None:
+        """Pass a draw through the request's grammar, which may keep it or turn it down."""
+        assert request.grammar is not None
+        position = len(request.tokens.known)
+        if request.follow_grammar(token):
+            if logprob:
+                request.report.logprobs.append(logprob)
+            return
+        # A step in flight may have read the token, so its KV must never enter the tree.
+        request.kv.valid_end = position
+        request.row.stale = True
+        if request.grammar.ended == "error":
+            # The mask may have been wrong. Under the right one, the same noise draws again.
+            self.ask(request, drawn=None)
 
     def _verify_draft(self, request: Request, span: Span, result: StepResult) -> None:
         """Take the draws one by one, as so many steps, for as long as each was the one drafted."""

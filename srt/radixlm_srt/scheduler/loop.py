@@ -5,14 +5,18 @@ Without overlap it is the same loop, which commits N+1 at once.
 """
 
 import os
+import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from itertools import cycle
 from typing import Any, NamedTuple
 
 from ..common.config import EngineConfig
 from ..common.messages import Job, Limits, Update
-from ..grammar.compiler import Compiled, Compiler, GrammarError
-from ..grammar.state import GrammarState, MaskFiller
+from ..grammar.compiled import Compiled, GrammarError, Source
+from ..grammar.compiler import Compiler
+from ..grammar.masks import MaskFiller
+from ..grammar.remote import Remotes, RemoteState
+from ..grammar.state import GrammarState
 from .scheduler import Scheduler
 from .step import Masks, Runner, Step
 
@@ -20,13 +24,15 @@ MAX_LANES = 12
 LANES_PER_CPU = 0.75
 LANES_FROM = 16  # open requests. With fewer, masks cost less than compiling a grammar again.
 EARLY_COMMIT_FROM = 16  # masked rows in a step
-COMPILE_WAIT_SECONDS = 0.01  # the longest that a step with nothing to run waits for a grammar
+GRAMMAR_WAIT_SECONDS = 0.01  # the longest that a step with nothing to run waits for a grammar
+QUEUE_SECONDS = 0.05  # the longest that a step spends on queueing jobs with grammars
 
 
 class Compiling(NamedTuple):
     """A job that joins the queue once a thread has compiled its grammar."""
 
     job: Job
+    source: Source
     grammar: Future[Compiled]
 
 
@@ -46,6 +52,10 @@ class StepLoop:
         self._mask_filler = MaskFiller(lane_count, limits.vocab)
         self._lanes = cycle(range(lane_count))
         self._compiling: dict[int, Compiling] = {}  # by job id
+        self._remotes: Remotes | None = None
+        if not compiler.unusable:
+            self._remotes = Remotes(compiler.vocabulary, config.jump_forward, lane_count)
+        self._idle = False  # whether the last step had nothing to run and nothing to report
         # The step that is launched but not committed, and the runner's handle on its results.
         self._in_flight: Step | None = None
         self._sampled: Any = None
@@ -54,15 +64,19 @@ class StepLoop:
     def busy(self) -> bool:
         return bool(self.scheduler.requests or self._compiling)
 
-    def add(self, job: Job, grammar: str | None = None) -> None:
-        """Queue a job, after compiling its grammar in a thread if it has one."""
+    def add(self, job: Job, grammar: str | None = None, heavy: bool = False) -> None:
+        """Queue a job, once its grammar is compiled: in a thread or, if ``heavy``, in a sandbox."""
         if grammar is None:
             self.scheduler.add(job)
+            return
+        source = Source(grammar, job.close_within_budget)
+        if heavy:
+            self.scheduler.add(job, RemoteState(source, may_spread=False))
             return
         open_requests = len(self.scheduler.requests) + len(self._compiling)
         lane = next(self._lanes) if open_requests >= LANES_FROM else 0
         compiled = self._compiler.compile(grammar, job.close_within_budget, lane)
-        self._compiling[job.id] = Compiling(job, compiled)
+        self._compiling[job.id] = Compiling(job, source, compiled)
 
     def abort(self, job_id: int) -> None:
         if self._compiling.pop(job_id, None):
@@ -73,11 +87,22 @@ class StepLoop:
         """Launch the next step, commit the one before it, and return the updates that are ready."""
         if self._compiling:
             self._queue_compiled()
+        remotes = self._remotes
+        if remotes and remotes.jobs:
+            self._take_answers(remotes)
+
         step = self.scheduler.plan()
         if step is None:
             self._commit()
-            return self.scheduler.take_updates()
+        else:
+            self._launch(step)
+        updates = self.scheduler.take_updates()
+        self._idle = step is None and not updates
+        if remotes:
+            self._tell_sandboxes(remotes, updates)
+        return updates
 
+    def _launch(self, step: Step) -> None:
         forward = self.runner.forward(step)
         self._commit()  # The device has the next forward pass queued while the host waits here.
         masks = self._fill_masks(step)
@@ -86,22 +111,48 @@ class StepLoop:
         self._in_flight = step
         if not overlaps:
             self._commit()
-        return self.scheduler.take_updates()
 
     def _queue_compiled(self) -> None:
         """Pass the scheduler the jobs whose grammars are ready."""
         if not self.scheduler.requests:
             futures = {entry.grammar for entry in self._compiling.values()}
-            wait(futures, timeout=COMPILE_WAIT_SECONDS, return_when=FIRST_COMPLETED)
+            wait(futures, timeout=GRAMMAR_WAIT_SECONDS, return_when=FIRST_COMPLETED)
         ready = [entry for entry in self._compiling.values() if entry.grammar.done()]
-        for job, grammar in ready:
-            del self._compiling[job.id]
-            try:
-                compiled = grammar.result()
-                state = GrammarState(compiled, self._compiler.vocabulary, self._config.jump_forward)
-                self.scheduler.add(job, state)
-            except GrammarError as error:
-                self.scheduler.refuse(job.id, "error", str(error))
+        deadline = time.perf_counter() + QUEUE_SECONDS
+        for entry in ready:
+            del self._compiling[entry.job.id]
+            self._queue(entry)
+            if time.perf_counter() > deadline:
+                return
+
+    def _queue(self, entry: Compiling) -> None:
+        try:
+            compiled = entry.grammar.result()
+        except GrammarError as error:
+            if self._remotes:  # A sandbox has wider limits.
+                self.scheduler.add(entry.job, RemoteState(entry.source, may_spread=False))
+            else:
+                self.scheduler.refuse(entry.job.id, "error", str(error))
+            return
+        state = GrammarState(compiled, self._compiler.vocabulary, self._config.jump_forward)
+        self.scheduler.add(entry.job, state)
+
+    def _take_answers(self, remotes: Remotes) -> None:
+        """Resume the requests whose sandboxes have answered, up to a step's worth of tokens."""
+        room = self.scheduler.limits.step_tokens
+        for answer in remotes.take_answers(timeout=GRAMMAR_WAIT_SECONDS if self._idle else 0):
+            self.scheduler.resume(answer)
+            room -= len(answer.tokens)
+            if room <= 0:
+                return
+
+    def _tell_sandboxes(self, remotes: Remotes, updates: list[Update]) -> None:
+        for state, question in self.scheduler.take_questions():
+            remotes.ask(state, question)
+        if remotes.jobs:
+            for update in updates:
+                if update.finish:
+                    remotes.forget(update.id)
 
     def _fill_masks(self, step: Step) -> Masks | None:
         allowed = self.scheduler.constraints(step)

@@ -6,11 +6,14 @@ from operator import attrgetter
 
 from ..common.messages import Job, Update
 from ..common.outputs import FinishReason, Logprob
+from ..grammar.remote import RemoteState
 from ..grammar.state import GrammarState
 from .leases import Lease
 from .radix_tree import Node
 from .speculation import Drafter
 from .step import ForcedRun
+
+Grammar = GrammarState | RemoteState
 
 NO_ROW = -1
 BY_ORDER = attrgetter("order")  # the sort key that puts the most urgent request first
@@ -37,6 +40,13 @@ class Tokens:
             self.max_computed = self.max_length
             self.max_length += 1
         self.known.extend(tokens)
+
+    def compute_only_known(self) -> None:
+        """Plan no position after the next draw, which a sandbox must see first."""
+        self.max_computed = min(self.max_computed, len(self.known))
+
+    def compute_all(self) -> None:
+        self.max_computed = max(self.max_length - 1, self.prompt_length)
 
     def close(self, computed: int) -> None:
         """Let no token follow the known ones. ``computed`` positions have slots already."""
@@ -75,7 +85,7 @@ class Row:
 class Report:
     """How much of a request the frontend has been sent, and the logprobs that it is still owed."""
 
-    __slots__ = ("cached_tokens", "drawn_at", "logprobs", "score_from", "sent")
+    __slots__ = ("cached_tokens", "drawn_at", "held_draw", "logprobs", "score_from", "sent")
 
     def __init__(self, job: Job, prompt_length: int) -> None:
         self.cached_tokens: int | None = None  # set at the first admission
@@ -83,6 +93,8 @@ class Report:
         self.sent = prompt_length
         self.logprobs: deque[Logprob] = deque()  # of the tokens from there on
         self.drawn_at = -1  # the position of the last token that the model chose
+        # The draw, if any, that a sandbox has been asked about, and its logprob.
+        self.held_draw: tuple[int | None, Logprob | None] = (None, None)
         # The next position whose logits score a known token; None while there are none.
         self.score_from: int | None = None
         if job.prompt_logprobs is not None and job.prompt_logprobs_start < prompt_length:
@@ -93,7 +105,7 @@ class Request:
     """A list of tokens, and a count of how many are computed. Each step narrows the gap."""
 
     def __init__(
-        self, job: Job, arrival: int, grammar: GrammarState | None, lease: Lease | None, root: Node
+        self, job: Job, arrival: int, grammar: Grammar | None, lease: Lease | None, root: Node
     ) -> None:
         self.job = job
         self.grammar = grammar
@@ -106,6 +118,11 @@ class Request:
         self.row = Row()
         self.report = Report(job, self.tokens.prompt_length)
         self.drafter = Drafter()
+
+    @property
+    def awaits_answer(self) -> bool:
+        """Whether a sandbox has yet to say how its grammar goes on."""
+        return isinstance(self.grammar, RemoteState) and self.grammar.waiting
 
     def gap(self) -> int:
         """How many positions could be computed, and are not planned yet."""
@@ -176,7 +193,7 @@ class Request:
             # A step in flight may be about to draw the first dictated token, and that scores it.
             self._score_output_from(max(tokens.length, first_dictated) if kept else position)
             tokens.length = len(tokens.known)
-        if self.grammar.ended:
+        if self.grammar.ended and self.grammar.ended != "error":
             tokens.close(computed=len(self.kv.slots))
         return kept
 

@@ -6,6 +6,7 @@
 
 A request is leaving while its row and slots are held for a step in flight. Finish, abort and
 preemption all take this one path, so `release` runs once, after the last such step has committed.
+One that would wait is parked instead, until its grammar's sandbox has answered.
 """
 
 from bisect import insort
@@ -21,10 +22,11 @@ class Roster:
     """Every open request, and the rows of the device's tables."""
 
     def __init__(self, row_count: int, cache: KVCache, leases: Leases, sharing: Sharing) -> None:
-        self.requests: dict[int, Request] = {}  # by job id; each is in one of the next three
+        self.requests: dict[int, Request] = {}  # by job id; each is in one of the next four
         self.waiting = WaitingQueue(cache.match_length)
         self.running: list[Request] = []  # the last is the first to be preempted
         self.leaving: set[Request] = set()
+        self.parked: set[Request] = set()
         self.free_rows = list(reversed(range(row_count)))
         self.blocked = False  # admission found no room, and nothing has changed since
         self._cache = cache
@@ -33,8 +35,12 @@ class Roster:
 
     def add(self, request: Request) -> None:
         self.requests[request.job.id] = request
-        self.waiting.add(request)
-        self.blocked = False
+        self._queue(request)
+
+    def unpark(self, request: Request) -> None:
+        if request in self.parked:
+            self.parked.remove(request)
+            self._queue(request)
 
     def start(self, request: Request) -> None:
         """Give a waiting request a row."""
@@ -50,7 +56,10 @@ class Roster:
         """End a request for good, wherever it is. The caller sends its terminal update."""
         request.finished = True
         if request.row.index == NO_ROW:
-            self.waiting.remove(request, admitted=False)
+            if request in self.parked:
+                self.parked.remove(request)
+            else:
+                self.waiting.remove(request, admitted=False)
             del self.requests[request.job.id]
             self.blocked = False
         elif request not in self.leaving:
@@ -58,9 +67,9 @@ class Roster:
 
     def rewind(self, request: Request) -> None:
         """Disown the request's step in flight, and queue it to go on from its known tokens."""
-        request.row.stale = True
+        request.row.stale = request.row.index != NO_ROW
         request.tokens.length = len(request.tokens.known)
-        if request not in self.leaving:
+        if request.row.stale and request not in self.leaving:
             self.stop(request)
 
     def stop(self, request: Request) -> None:
@@ -87,4 +96,11 @@ class Roster:
         if request.finished:
             del self.requests[request.job.id]
         else:
+            self._queue(request)
+
+    def _queue(self, request: Request) -> None:
+        if request.awaits_answer:
+            self.parked.add(request)
+        else:
             self.waiting.add(request)
+            self.blocked = False

@@ -10,13 +10,16 @@ from itertools import count
 from ..common.errors import RequestError
 from ..common.messages import Job, Limits, Stats, Update
 from ..common.outputs import FinishReason
-from ..grammar.state import Allowed, GrammarState
+from ..grammar.follower import Answer, Question
+from ..grammar.masks import Allowed
+from ..grammar.remote import RemoteState
+from ..grammar.state import GrammarState
 from .admission import Admission
 from .commit import Committer
 from .drafts import DraftPolicy
 from .kv_cache import KVCache
 from .leases import Leases
-from .request import Request
+from .request import Grammar, Request
 from .roster import Roster
 from .sharing import Sharing
 from .step import Step, StepResult
@@ -44,7 +47,7 @@ class Scheduler:
         self._arrivals = count()
         self._preemptions = 0
 
-    def add(self, job: Job, grammar: GrammarState | None = None) -> None:
+    def add(self, job: Job, grammar: Grammar | None = None) -> None:
         """Queue a job, or refuse it if it could never run."""
         lease = self.leases.find(job.lease)
         request = Request(job, next(self._arrivals), grammar, lease, self.cache.tree.root)
@@ -53,11 +56,10 @@ class Scheduler:
         except RequestError as error:
             self.refuse(job.id, "error", str(error))
             return
-        if grammar:
+        if isinstance(grammar, GrammarState):
             request.follow_grammar(drawn=None)
-            if grammar.ended == "error":
-                self.refuse(job.id, "error", grammar.error)
-                return
+        if grammar and (request.awaits_answer or grammar.ended == "error"):
+            self._committer.ask(request, drawn=None)
         self.roster.add(request)
 
     def refuse(self, job_id: int, reason: FinishReason, error: str | None = None) -> None:
@@ -144,6 +146,18 @@ class Scheduler:
         """Take in what a step drew and scored. Steps are committed in the order of their plans."""
         self._committer.commit(step, result)
 
+    def take_questions(self) -> list[tuple[RemoteState, Question]]:
+        """Hand over what sandboxes must be asked. Each request sits out steps until `resume`."""
+        questions = self._committer.questions
+        self._committer.questions = []
+        return questions
+
+    def resume(self, answer: Answer) -> None:
+        """Take in a sandbox's answer. Its request may have been aborted meanwhile."""
+        request = self.requests.get(answer.job_id)
+        if request is not None and not request.finished:
+            self._committer.resume(request, answer)
+
     def take_updates(self) -> list[Update]:
         """Hand over the updates made since the last call."""
         updates = self._committer.updates
@@ -153,7 +167,7 @@ class Scheduler:
     def stats(self) -> Stats:
         return Stats(
             running=len(self.roster.running),
-            waiting=len(self.roster.waiting),
+            waiting=len(self.roster.waiting) + len(self.roster.parked),
             used_slots=self.cache.size - self.cache.available,
             cached_slots=self.cache.tree.evictable,
             leased_slots=self.leases.tokens,

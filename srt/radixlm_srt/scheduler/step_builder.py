@@ -73,7 +73,10 @@ class StepBuilder:
         """Have the device set up a request's new row, and give the request its first span."""
         row = NewRow(request.row.index, request.tokens.known[:], request.kv.slots[:])
         self._new_rows.append(row)
+        # Forced output that the cache holds costs no computing, but the frontend must be sent it.
+        unsent = max(len(request.kv.slots) - request.report.sent, 0)
         self._add_span(request, min(request.gap(), self.budget))
+        self.budget -= min(unsent, self.budget)
 
     def build(self) -> Step | None:
         """The finished step, or None if it has no span."""

@@ -95,9 +95,10 @@ class CoreService:
 
     def _handle(self, message: ToCore) -> None:
         match message:
-            case Submit(jobs, grammars):
+            case Submit(jobs, grammars, heavy):
                 for job in jobs:
-                    self._loop.add(job, grammars[job.grammar] if job.grammar else None)
+                    grammar = grammars[job.grammar] if job.grammar else None
+                    self._loop.add(job, grammar, heavy=job.grammar in heavy)
             case Abort(ids):
                 for job_id in ids:
                     self._loop.abort(job_id)
