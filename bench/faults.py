@@ -85,7 +85,7 @@ def gpu_memory():
 
 def kill_server(http, process):
     """Kill the server's process, and report how soon its core ends."""
-    (core,) = process.children()
+    (core,) = [child for child in process.children() if "radixlm_srt.worker" in child.cmdline()]
     with open_stream(http):
         process.kill()
         start = time.monotonic()

@@ -29,6 +29,12 @@ def eventually(condition, seconds=60):
     return value
 
 
+def workers(pid):
+    """The core and the other ranks of a process, which also has one that checks grammars."""
+    children = psutil.Process(pid).children(recursive=True)
+    return [child for child in children if "radixlm_srt.worker" in child.cmdline()]
+
+
 def all_ended(processes):
     """Whether the processes have all ended. A zombie has: nothing may be there to reap it."""
 

@@ -22,7 +22,7 @@ SECOND_TRIES_AT_ONCE = 2
 # Past either of these, the core does not compile a grammar in its own process.
 HEAVY_SECONDS = 0.5
 HEAVY_BYTES = 2**24
-CACHED_VERDICTS = 4096  # Each takes 2 KiB at most.
+CACHED_VERDICTS = 4096  # Each takes a few KiB at most.
 
 
 class Verdict(NamedTuple):

@@ -21,6 +21,7 @@ from .state import GrammarState
 WORD_BITS = 32  # A mask is a row of words, with a bit for each token.
 ALL_ALLOWED = -1  # as a word
 LATE_SECONDS = 0.1  # the longest that a step waits for one lexer's masks
+THREADS = 64  # started only as needed: one for each lane, and those that late masks still hold
 INLINE_ROWS = 16  # Up to so many masks are computed without a hand-off to a thread.
 
 # What a row may draw: whatever its grammar allows next, one given token, or a ready-made mask.
@@ -46,7 +47,7 @@ class MaskFiller:
     def __init__(self, lanes: int, vocab: int) -> None:
         self._lanes = lanes
         self._words = math.ceil(vocab / WORD_BITS)
-        self._threads = ThreadPoolExecutor(lanes, thread_name_prefix="radixlm-masks")
+        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="radixlm-masks")
         self._own = threading.local()  # each thread's LLExecutor
 
     def fill(self, rows: Sequence[Allowed]) -> NDArray[np.int32]:

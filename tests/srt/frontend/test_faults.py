@@ -11,7 +11,7 @@ from radixlm_srt import Engine, EngineError
 from radixlm_srt.common.config import EngineConfig
 from radixlm_srt.frontend import core_process
 from radixlm_srt.worker.start import Start
-from serving import COMMAND, all_ended, eventually, serving
+from serving import COMMAND, all_ended, eventually, serving, workers
 
 BENCH = Path(__file__).parents[3] / "bench"
 COMPLETIONS = "/v1/completions"
@@ -29,10 +29,9 @@ ModelRunner.run = run
 def test_a_killed_core_is_restarted_and_a_stalled_one_past_the_limit_ends_the_server(tiny_model):
     with serving(tiny_model, "--kv-tokens", 8192, "--max-restarts", 1) as server:
         wanted = server.post(COMPLETIONS, **SHORT)["choices"]
-        parent = psutil.Process(server.process.pid)
 
         with server.http.stream("POST", COMPLETIONS, json=ENDLESS_STREAM) as response:
-            parent.children()[0].kill()
+            workers(server.process.pid)[0].kill()
             assert '{"error":{"message":"The core process ended' in response.read().decode()
         for response in (server.http.get("/health"), server.http.post(COMPLETIONS, json=SHORT)):
             assert response.status_code == 503
@@ -42,7 +41,7 @@ def test_a_killed_core_is_restarted_and_a_stalled_one_past_the_limit_ends_the_se
         assert server.post(COMPLETIONS, **SHORT)["choices"] == wanted
         assert "radixlm_core_restarts_total 1.0" in server.http.get("/metrics").text
 
-        (core,) = parent.children()
+        (core,) = workers(server.process.pid)
         core.suspend()
         response = server.http.post(COMPLETIONS, json=SHORT)
         assert response.status_code == 503
@@ -97,7 +96,7 @@ def test_a_parent_killed_during_the_start_leaves_no_rank_behind(tiny_model):
 
         def both_ranks():
             found = psutil.Process(parent.pid).children(recursive=True)
-            return found if len(found) == 2 else None
+            return found if len(workers(parent.pid)) == 2 else None
 
         ranks = eventually(both_ranks)
         parent.kill()

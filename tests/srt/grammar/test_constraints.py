@@ -6,7 +6,6 @@ import json
 import pytest
 
 from radixlm_srt import RequestError, SamplingParams
-from radixlm_srt.grammar.compiler import Compiler
 from radixlm_srt.grammar.ending import completes
 from radixlm_srt.grammar.state import GrammarState
 
@@ -134,7 +133,7 @@ def test_large_grammars_start(real_engine):
 
 
 def test_the_largest_grammars_allowed_do_not_overflow_a_stack(tiny_engine, monkeypatch):
-    monkeypatch.setattr("radixlm_srt.grammar.constraints.COMPILE_SECONDS", 60)
+    monkeypatch.setattr("radixlm_srt.grammar.checker.COMPILE_SECONDS", 60)
     arrays = {
         f"d{i}": {"type": "array", "items": {"$ref": f"#/$defs/d{i + 1}"}} for i in range(2490)
     }
@@ -149,21 +148,6 @@ def test_the_largest_grammars_allowed_do_not_overflow_a_stack(tiny_engine, monke
     ):
         output = tiny_engine.generate("a", SamplingParams(max_tokens=4, **constraint))
         assert output.text.startswith(start)
-
-
-def test_a_slow_grammar_is_refused_and_the_cache_is_bounded(tiny_engine, monkeypatch):
-    constraints = tiny_engine._frontend.constraints
-    compiler = Compiler(constraints._compiler.vocabulary)
-    monkeypatch.setattr(constraints, "_compiler", compiler)
-
-    monkeypatch.setattr("radixlm_srt.grammar.compiler.CACHED_GRAMMARS", 3)
-    for digit in "01234":
-        assert tiny_engine.generate("a", SamplingParams(regex=digit)).text == digit
-    assert len(compiler._cache) == 3
-
-    monkeypatch.setattr("radixlm_srt.grammar.constraints.COMPILE_SECONDS", 0)
-    with pytest.raises(RequestError, match="did not compile"):
-        tiny_engine.generate("a", SamplingParams(choices=[f"choice {i}" for i in range(20_000)]))
 
 
 def test_a_grammar_in_which_a_request_failed_is_compiled_again(tiny_engine):

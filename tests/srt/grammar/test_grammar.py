@@ -320,5 +320,5 @@ def test_lanes_and_an_early_commit_change_nothing(tiny_model, monkeypatch):
     rng = random.Random(0)
     driver.runner.is_idle = lambda: rng.random() < 0.5
     assert [result.tokens for result in driver.run(*jobs)] == [result.tokens for result in wanted]
-    lanes = driver.core._compiler._cache[grammar, False]
+    lanes = driver.core._compiler._cache[grammar, False].lanes
     assert len(lanes) == 6

@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
-import psutil
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -17,7 +16,7 @@ from radixlm_srt.api.body import MAX_BODY_BYTES
 from radixlm_srt.server import metrics
 from radixlm_srt.server.app import create_app
 from radixlm_srt.server.config import ServerConfig
-from serving import COMMAND, KEY, eventually, send, serving
+from serving import COMMAND, KEY, eventually, send, serving, workers
 
 COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": "the", "max_tokens": 8000, "ignore_eos": True}
@@ -191,7 +190,7 @@ def test_a_small_pool_then_sigterm_drains_and_exits(tiny_model):
         reply = server.post("/v1/chat/completions", messages=messages, ignore_eos=True)
         assert reply["usage"]["total_tokens"] == 256
 
-        (core,) = psutil.Process(server.process.pid).children()
+        (core,) = workers(server.process.pid)
         four_streams = request | {"max_tokens": 240, "n": 4, "stream": True}
         with server.http.stream("POST", COMPLETIONS, json=four_streams) as response:
             server.process.terminate()
