@@ -152,6 +152,7 @@ def test_a_lexer_that_others_have_filled_fails_nobody(cores, moved, monkeypatch)
 def test_nor_does_one_that_has_filled_up_in_a_sandbox(vocabulary, monkeypatch):
     limits = LLParserLimits(max_lexer_states=1000)
     monkeypatch.setattr("radixlm_srt.grammar.follower.SANDBOX_LIMITS", limits)
+    monkeypatch.setattr("radixlm_srt.grammar.follower.allow_cpu", lambda seconds: None)
     follower = Follower(Source(grammar("regex", EXPLOSIVE), False), vocabulary, jump_forward=True)
     rng = random.Random(0)
     letters = vocabulary.tokenize(list(b"a")) + vocabulary.tokenize(list(b"z"))
