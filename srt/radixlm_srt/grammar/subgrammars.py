@@ -88,8 +88,13 @@ def _lark_for_grammar(source: str, field: str) -> str:
         raise RequestError(f"grammar is not valid GBNF: {error}", field) from error
 
 
-def schema_subgrammar(value: Any, whitespace_pattern: str | None, field: str) -> Subgrammar:
-    """The subgrammar for a JSON Schema, given as a mapping or as text. Errors name ``field``."""
+def schema_subgrammar(
+    value: Any, whitespace_pattern: str | None, field: str, strict: bool = True
+) -> Subgrammar:
+    """The subgrammar for a JSON Schema, given as a mapping or as text. Errors name ``field``.
+
+    A keyword that cannot be enforced is refused if ``strict``, and else dropped.
+    """
     schema = _copy_schema(value, field)
     try:
         has_free_keys = tighten(schema)
@@ -102,6 +107,7 @@ def schema_subgrammar(value: Any, whitespace_pattern: str | None, field: str) ->
         "key_separator": f":{space}",
         "whitespace_flexible": False,
         "json_allow_general_unicode_escapes": True,
+        **({} if strict else {"lenient": True}),
     }
     if has_free_keys:  # Written "\u0061", such a key would escape the schema of the property "a".
         options["json_allow_general_unicode_escapes"] = False

@@ -12,6 +12,7 @@ Schema = dict[str, Any]
 MAX_SUBSCHEMAS = 5000  # Compiling takes stack for each link of a $ref chain,
 MAX_PROPERTIES = 1000  # and time for each pair of an object's properties.
 INTEGER_LIMIT = 2**63
+UNIQUE_MARK = "x-unique"  # in place of uniqueItems, which no grammar can express
 
 KEYWORDS_WITH_DATA = ("const", "enum", "default", "examples")
 KEYWORDS_WITH_NAMED_SCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
@@ -51,6 +52,8 @@ def tighten(schema: Schema) -> bool:
         _round_bounds_inward(node)
         _refuse_inexact_integers(node)
         _add_format_pattern(node)
+        if node.pop("uniqueItems", False):
+            node[UNIQUE_MARK] = True
     return any(map(_has_free_keys, nodes))
 
 
