@@ -15,6 +15,8 @@ from ..text.tokenizer import Tokenizer, byte_level_alphabet
 TokenizerFile = dict[str, Any]  # the contents of a tokenizer.json
 
 BYTES = 256  # Letters below this are bytes, and the rest are control tokens.
+# The last letter stands for no token. `unique.marks` says what it is for.
+PROBE_NAME = "<|radixlm-probe-7f3a9c|>"
 
 
 def token_name(token_id: int) -> str:
@@ -39,9 +41,10 @@ class Vocabulary:
 
         token_file = json.dumps(_token_file(tokenizer, set(self._controls)))
         self.tokens = LLTokenizer(token_file, n_vocab=size, eos_token=self.eos_ids)
-        letter_file = json.dumps(_letter_file(self._letter_of))
+        letter_file = json.dumps(_letter_file(self._controls))
         self.letters = LLTokenizer(letter_file, eos_token=self._letter_of[self.eos_ids[0]])
         self.eos_letter = self.letters.eos_token
+        self.probe_letter = BYTES + len(self._controls)
 
     def spell(self, token: int) -> list[int]:
         """The letters of a token."""
@@ -103,13 +106,14 @@ def _rename_pieces(model: dict[str, Any], new_names: dict[int, str]) -> None:
         ]
 
 
-def _letter_file(letter_of: dict[int, int]) -> TokenizerFile:
-    """A byte-level tokenizer with no merges, and with a letter for each control token."""
+def _letter_file(controls: list[int]) -> TokenizerFile:
+    """A byte-level tokenizer with no merges, and a letter for each control token and the probe."""
     vocab = {char: ord(byte) for char, byte in byte_level_alphabet().items()}
     added_tokens = []
-    for token, letter in letter_of.items():
-        vocab[token_name(token)] = letter
-        added_tokens.append(_control_entry(letter, token_name(token)))
+    names = [*map(token_name, controls), PROBE_NAME]
+    for letter, name in enumerate(names, BYTES):
+        vocab[name] = letter
+        added_tokens.append(_control_entry(letter, name))
     byte_level = {
         "type": "ByteLevel",
         "add_prefix_space": False,
