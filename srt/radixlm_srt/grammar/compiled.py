@@ -5,10 +5,13 @@ from typing import NamedTuple
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from .ending import EndingSearch
+from .ending import EndingSearch, Letters
 from .hints import find_hints
 from .pace import Pace
 from .schema import MAX_PROPERTIES
+from .unique.letters import SteeredLetters
+from .unique.marks import mark_documents
+from .unique.steering import Steering
 from .vocabulary import Vocabulary
 
 # llguidance recurses, and an overflow would end the process. Only what is touched takes memory.
@@ -53,8 +56,9 @@ class Compiled(NamedTuple):
     lane: int
     pace: Pace  # shared by the grammar's copies
     spoilt: threading.Event  # set when its lexer has failed, or is held by a mask that is late
+    steering: Steering | None  # None if no array must be unique
     # The rest is only for close_within_budget.
-    letters: LLMatcher | None = None  # the same grammar, over single bytes
+    letters: Letters | None = None  # the same grammar, over single bytes
     shortest: list[int] | None = None  # the tokens of the shortest document, if one was found
     hints: tuple[bytes, ...] = ()  # texts that the search for an ending should try
 
@@ -73,16 +77,29 @@ def compile_grammar(
 ) -> Compiled:
     """Compile a grammar, or raise GrammarError. The thread needs a stack of STACK_BYTES."""
     matcher, opening = _make_matcher(vocabulary.tokens, source.text, limits)
-    compiled = Compiled(source, matcher, opening, lane, pace or Pace(), threading.Event())
+    steering = _make_steering(source.text, vocabulary, limits)
+    compiled = Compiled(source, matcher, opening, lane, pace or Pace(), threading.Event(), steering)
     if not source.closable:
         return compiled
 
-    letters, _ = _make_matcher(vocabulary.letters, source.text, limits)
+    letters: Letters
+    if steering:
+        letters = SteeredLetters(steering, vocabulary.probe_letter)
+    else:
+        letters, _ = _make_matcher(vocabulary.letters, source.text, limits)
     hints = find_hints(source.text)
     search = EndingSearch(letters, vocabulary.eos_letter, hints, SEARCH_EFFORT)
     document = search.find(LONGEST_ENDING)
     shortest = None if document is None else vocabulary.tokenize(search.shorten(document))
     return compiled._replace(letters=letters, shortest=shortest, hints=hints)
+
+
+def _make_steering(text: str, vocabulary: Vocabulary, limits: LLParserLimits) -> Steering | None:
+    marked = mark_documents(text)
+    if marked is None:
+        return None
+    matcher, _ = _make_matcher(vocabulary.letters, marked.grammar, limits)
+    return Steering(matcher, marked.roots, vocabulary)
 
 
 def _make_matcher(

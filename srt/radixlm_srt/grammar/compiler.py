@@ -80,7 +80,10 @@ class Compiler:
 
     def _compile(self, source: Source, lane: int, pace: Pace) -> Compiled:
         self._trim()
-        return compile_grammar(source, self.vocabulary, CORE_LIMITS, lane, pace)
+        compiled = compile_grammar(source, self.vocabulary, CORE_LIMITS, lane, pace)
+        if compiled.steering:
+            _ = self.vocabulary.heads  # Its first use is too slow for the loop.
+        return compiled
 
     def _trim(self) -> None:
         """Drop the least recently used grammars, until the cache is within its limits.

@@ -17,8 +17,10 @@ import numpy as np
 from llguidance import LLMatcher
 
 from .pace import TooSlowError
+from .unique.letters import SteeredLetters
 from .vocabulary import BYTES
 
+Letters = LLMatcher | SteeredLetters
 Move = Sequence[int]  # letters that are written together: a single one, or a whole hint
 
 QUOTE = b'"'
@@ -39,7 +41,7 @@ ALTERNATIVES = 12  # tried at one choice
 CACHED_MASKS = 1024
 
 
-def completes(matcher: LLMatcher, tokens: list[int]) -> bool:
+def completes(matcher: Letters, tokens: list[int]) -> bool:
     """Whether the tokens would finish the grammar. The matcher stays where it is."""
     trial = matcher.deep_copy()
     return trial.try_consume_tokens(tokens) == len(tokens) and trial.is_accepting()
@@ -62,7 +64,7 @@ class EndingSearch:
 
     def __init__(
         self,
-        matcher: LLMatcher,
+        matcher: Letters,
         eos: int,
         hints: Sequence[bytes],
         effort: int,
@@ -99,11 +101,11 @@ class EndingSearch:
                 rest = self._walk(trial, longest=length_to_beat - 1, rng=None)
                 if rest is not None:
                     ending = [*ending[:at], *move, *rest]
-            matcher.consume_token(ending[at])
+            matcher.consume_tokens([ending[at]])
             at += 1
         return ending
 
-    def _alternatives(self, matcher: LLMatcher, taken: int) -> list[Move]:
+    def _alternatives(self, matcher: Letters, taken: int) -> list[Move]:
         """The moves worth trying in place of the letter ``taken``."""
         options = _options(self._mask(matcher), self._eos)
         moves = _as_moves(options)
@@ -115,7 +117,7 @@ class EndingSearch:
             alternatives += [hint for hint, _ in self._peek(matcher, hints)]
         return alternatives
 
-    def _one_of_each_kind(self, matcher: LLMatcher, moves: list[Move]) -> list[Move]:
+    def _one_of_each_kind(self, matcher: Letters, moves: list[Move]) -> list[Move]:
         """Of the moves that lead to the same mask, keep the first to stand for all."""
         first_to: dict[bytes, Move] = {}
         for move, next_mask in self._peek(matcher, moves):
@@ -123,7 +125,7 @@ class EndingSearch:
         return list(first_to.values())
 
     def _walk(
-        self, matcher: LLMatcher, longest: int, rng: random.Random | None
+        self, matcher: Letters, longest: int, rng: random.Random | None
     ) -> list[int] | None:
         """Move the matcher on until it accepts, never going back. Returns the letters written."""
         letters: list[int] = []
@@ -142,7 +144,7 @@ class EndingSearch:
             letters += move
         return None
 
-    def _choose(self, matcher: LLMatcher, trail: Trail, rng: random.Random | None) -> Move:
+    def _choose(self, matcher: Letters, trail: Trail, rng: random.Random | None) -> Move:
         """The next move where the grammar leaves a choice. It is empty at a dead end."""
         mask = self._mask(matcher)
         options = _options(mask, self._eos)
@@ -165,7 +167,7 @@ class EndingSearch:
         return (best if rng is None else rng.choice(options),)
 
     def _free_text_options(
-        self, matcher: LLMatcher, mask: bytes, options: tuple[int, ...]
+        self, matcher: Letters, mask: bytes, options: tuple[int, ...]
     ) -> tuple[int, ...]:
         """Narrow the options in free text to the quote that ends it, or else to a few fillers.
 
@@ -177,7 +179,7 @@ class EndingSearch:
         return narrowed or options
 
     def _way_out_of_loop(
-        self, matcher: LLMatcher, options: tuple[int, ...], trail: Trail
+        self, matcher: Letters, options: tuple[int, ...], trail: Trail
     ) -> Move | None:
         """The first move that leads to a new mask, as the @ does in ``[a-z]+@``."""
         for move, next_mask in self._peek(matcher, [*_as_moves(options), *self._hints]):
@@ -185,14 +187,14 @@ class EndingSearch:
                 return move
         return None
 
-    def _peek(self, matcher: LLMatcher, moves: Iterable[Move]) -> Iterator[tuple[Move, bytes]]:
+    def _peek(self, matcher: Letters, moves: Iterable[Move]) -> Iterator[tuple[Move, bytes]]:
         """Each move that is allowed, with the mask after it. Effort is spent only as it is read."""
         for move in moves:
             trial = matcher.deep_copy()
             if trial.try_consume_tokens(list(move)) == len(move):
                 yield move, self._mask(trial)
 
-    def _mask(self, matcher: LLMatcher) -> bytes:
+    def _mask(self, matcher: Letters) -> bytes:
         if perf_counter() > self._deadline:
             raise TooSlowError
         self._effort -= 1

@@ -77,10 +77,9 @@ class Follower:
         mask = b""
         # One token more than the room, since a token that heals the prompt does not count.
         if not state.ended and len(tokens) < question.room + (not question.output):
-            mask = state.matcher.compute_bitmask()
+            mask = state.next_mask()
         if state.ended == "error" or state.matcher.is_error():
-            cause = state.matcher.get_error() or "the search for an ending is too complex"
-            raise GrammarError(cause[:MAX_ERROR_LENGTH])
+            raise GrammarError((state.matcher.get_error() or state.problem)[:MAX_ERROR_LENGTH])
         return Answer(question.job_id, tokens, state.ended, mask)
 
     def _retrace(self, question: Question) -> GrammarState:

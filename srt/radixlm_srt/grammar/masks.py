@@ -55,7 +55,7 @@ class MaskFiller:
         bits = np.zeros((len(rows), self._words), np.uint32)
         groups: dict[int, Group] = {}  # by the id of a `Compiled`
         for i, allowed in enumerate(rows):
-            if isinstance(allowed, GrammarState):
+            if isinstance(allowed, GrammarState) and not allowed.mask:
                 key = id(allowed.compiled)
                 if key not in groups:
                     groups[key] = Group(allowed.compiled)

@@ -13,6 +13,9 @@ from .vocabulary import Vocabulary
 LONGEST_FORCED = 4096  # bytes
 SEARCH_SECONDS = 0.04
 
+NO_ENDING = "the search for an ending is too complex"
+NO_NEW_ITEM = "an array under uniqueItems needs another item, and no new one can be written"
+
 
 class GrammarState:
     """One request's place in its grammar, in the core or in a sandbox.
@@ -31,11 +34,18 @@ class GrammarState:
         self.compiled = compiled
         self.matcher = compiled.matcher.deep_copy()
         self.ended: FinishReason | None = None
+        self.problem = ""  # why it ended with "error", where the matcher does not say
+        self.mask = b""  # for the next draw, once steering has turned one down at this position
+        self._vocabulary = vocabulary
         self._eos_ids = vocabulary.eos_ids
         self._jump_forward = jump_forward
         self._patient = patient
         self._at_start = True
         self._closer = Closer(compiled, vocabulary) if compiled.letters else None
+        self._steering = compiled.steering.deep_copy() if compiled.steering else None
+
+    def next_mask(self) -> bytes:
+        return self.mask or self.matcher.compute_bitmask()
 
     def allows(self, token: int) -> bool:
         """Whether the token is known to be allowed next.
@@ -44,7 +54,7 @@ class GrammarState:
         """
         if not self.compiled.usable:
             return False
-        mask_byte = self.matcher.compute_bitmask()[token // 8]
+        mask_byte = self.next_mask()[token // 8]
         return bool(mask_byte & (1 << (token % 8)))
 
     def follow(self, drawn: int | None, room: int) -> list[int]:
@@ -52,6 +62,7 @@ class GrammarState:
 
         Returns at most ``room`` tokens to append: the one drawn, then those that the grammar
         forces. Under close_within_budget, an ending replaces a token that leaves no room to finish.
+        Returns none if the token would repeat an item of a unique array: it must be drawn again.
         """
         if self._patient:
             return self._advance(drawn, room)
@@ -73,8 +84,10 @@ class GrammarState:
         """Move past a token that another state has let through, with ``room`` more after it."""
         self._at_start = False
         self.matcher.consume_token(token)
+        if self._steering:
+            self._steering.admit(self._vocabulary.spell(token))
         if self._closer and not self._closer.admit(token, room, deadline=math.inf):
-            self._give_up()
+            self._give_up(NO_ENDING)
 
     def _advance(self, drawn: int | None, room: int) -> list[int]:
         matcher = self.matcher
@@ -84,7 +97,12 @@ class GrammarState:
             if drawn in self._eos_ids and matcher.is_accepting():
                 self.ended = "stop"
                 return tokens
+            # A mask that the lexer failed to make lets any token through, so that is not steered.
+            steering = None if matcher.is_error() else self._steering
+            if steering and not steering.admit(self._vocabulary.spell(drawn)):
+                return self._turn_down(steering, drawn)
             self._at_start = False
+            self.mask = b""
             matcher.consume_token(drawn)
 
         if self._jump_forward and not matcher.is_stopped():
@@ -93,14 +111,25 @@ class GrammarState:
                 forced = forced[: room - len(tokens)]
                 # Where the vocabulary lacks a byte, llguidance may refuse what it proposed.
                 accepted = matcher.try_consume_tokens(forced)
-                tokens += forced[:accepted]
+                forced = forced[:accepted]
+                tokens += forced
+                if self._steering and not self._steering.admit(self._vocabulary.spell_all(forced)):
+                    return self._give_up(NO_NEW_ITEM)
 
         if matcher.is_error():
-            self.compiled.spoilt.set()
-            return self._give_up()
+            return self._spoil()
+        if self._steering and self._steering.matcher.is_error():
+            return self._spoil(self._steering.matcher.get_error())
         if tokens and matcher.is_stopped():
             self.ended = "stop"
         return self._keep_closable(self._closer, tokens, room) if self._closer else tokens
+
+    def _turn_down(self, steering: Steering, drawn: int) -> list[int]:
+        """Stay in place, under a mask without the token drawn."""
+        self.mask = steering.narrow(self.next_mask(), drawn)
+        if steering.matcher.is_error():
+            return self._spoil(steering.matcher.get_error())
+        return [] if any(self.mask) else self._give_up(NO_NEW_ITEM)
 
     def _forced_tokens(self) -> list[int]:
         if self._at_start:
@@ -119,12 +148,17 @@ class GrammarState:
             if closer.admit(token, room - at - 1, deadline):
                 continue
             if closer.has_failed():
-                self.compiled.spoilt.set()
-                return self._give_up()
+                return self._spoil(NO_ENDING)
             self.ended = "length"
             return tokens[:at] + closer.ending
         return tokens
 
-    def _give_up(self) -> list[int]:
+    def _spoil(self, problem: str = "") -> list[int]:
+        """Give up because a lexer has failed, which the grammar's other requests share."""
+        self.compiled.spoilt.set()
+        return self._give_up(problem)
+
+    def _give_up(self, problem: str = "") -> list[int]:
         self.ended = "error"
+        self.problem = problem
         return []
