@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ..common.errors import RequestError
 from .ending import completes
-from .schema import Schema, tighten
+from .schema import Schema, UnenforceableError, enforceable
 
 Subgrammar = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
 
@@ -95,10 +95,9 @@ def schema_subgrammar(
 
     A keyword that cannot be enforced is refused if ``strict``, and else dropped.
     """
-    schema = _copy_schema(value, field)
     try:
-        has_free_keys = tighten(schema)
-    except (ValueError, OverflowError, RecursionError) as error:
+        schema, has_free_keys = enforceable(_copy_schema(value, field), strict)
+    except (UnenforceableError, OverflowError) as error:
         raise RequestError(f"{field} cannot be enforced: {error}", field) from error
 
     space = " " if whitespace_pattern is None else _bounded_whitespace(whitespace_pattern)
@@ -107,7 +106,6 @@ def schema_subgrammar(
         "key_separator": f":{space}",
         "whitespace_flexible": False,
         "json_allow_general_unicode_escapes": True,
-        **({} if strict else {"lenient": True}),
     }
     if has_free_keys:  # Written "\u0061", such a key would escape the schema of the property "a".
         options["json_allow_general_unicode_escapes"] = False

@@ -1,0 +1,147 @@
+"""Takes a schema from the caller's words to llguidance's."""
+
+import json
+from typing import NamedTuple
+
+from .document import Document
+from .drafts import UNIQUE_MARK
+from .formulas import AllOf, Formula
+from .graph import Graph
+from .limits import MAX_SUBSCHEMAS, Budget, OutOfTimeError, Schema, UnenforceableError
+from .reader import Reader
+from .relax import drop, drop_all_costly, keep_first, outline
+from .solver import Solver
+from .tighten import may_close, subschemas, tighten
+from .triage import is_doubtful, is_foreign
+from .writer import Writer
+
+MAX_REWRITTEN_LENGTH = 2**19  # characters
+FEW_SUBSCHEMAS = 500  # that are kept of a schema that is not strict, when it is too much
+
+
+class Enforceable(NamedTuple):
+    schema: Schema
+    has_free_keys: bool  # whether an object has keys that could be spelled like its named ones
+
+
+def enforceable(schema: Schema, strict: bool) -> Enforceable:
+    """A schema that llguidance enforces, and that admits nothing more than the given one.
+
+    The given one is changed. A keyword that cannot be enforced raises UnenforceableError if
+    ``strict``, and else is dropped.
+    """
+    if strict:
+        nodes = _native_nodes(schema, strict=True, budget=Budget())
+    else:
+        nodes = _nodes_of_what_can_be_enforced(schema)
+    return Enforceable(nodes[0], tighten(nodes))
+
+
+def _nodes_of_what_can_be_enforced(schema: Schema) -> list[Schema]:
+    """Drop one keyword after another. If time runs out, drop many at once and begin again."""
+    for cut in (drop_all_costly, _cut_down, None):
+        budget = Budget()
+        while True:
+            try:
+                return _native_nodes(schema, strict=False, budget=budget)
+            except UnenforceableError as error:
+                if isinstance(error, OutOfTimeError) or not error.place:
+                    break
+                drop(error.place, Document(schema))
+        if cut:
+            cut(_well_formed(schema))
+    return [outline(schema)]
+
+
+def _cut_down(document: Document) -> None:
+    keep_first(document, min(FEW_SUBSCHEMAS, len(document.nodes) // 2 + 1))
+
+
+def _well_formed(schema: Schema) -> Document:
+    document = Document(schema)
+    while document.faults:
+        for fault in document.faults:
+            assert fault.place
+            drop(fault.place, document)
+        document = Document(schema)
+    return document
+
+
+def _native_nodes(schema: Schema, strict: bool, budget: Budget) -> list[Schema]:
+    """All the subschemas of the schema or of its rewrite, the root first."""
+    try:
+        nodes = list(subschemas(schema))
+    except RecursionError:
+        raise UnenforceableError("is nested too deeply") from None
+    if strict and len(nodes) > MAX_SUBSCHEMAS:
+        raise UnenforceableError(f"has more than {MAX_SUBSCHEMAS} subschemas")
+    document = Document(schema) if strict else _well_formed(schema)
+    if document.faults:
+        raise document.faults[0]
+    budget.check()
+    for node in document.nodes:
+        node.pop(UNIQUE_MARK, None)
+
+    must_rewrite = len(nodes) > MAX_SUBSCHEMAS or is_foreign(document, budget)
+    if not must_rewrite and not is_doubtful(document, nodes, strict, budget):
+        return nodes
+    try:
+        return list(subschemas(_rewritten(document, may_close(nodes), budget)))
+    except OutOfTimeError:
+        if must_rewrite or not strict:
+            raise
+        return nodes  # llguidance may manage.
+    except RecursionError:
+        reason = "refers to itself for the same value, or through too long a chain of $ref"
+        raise UnenforceableError(reason, document.in_place_cycle()) from None
+
+
+def _rewritten(document: Document, closing: bool, budget: Budget) -> Schema:
+    reader = Reader(document)
+    solver = Solver(budget)
+    root = reader.formula(document.root)
+    graph = Graph(root, solver, closing)
+    schema = Writer(graph, budget).write(root)
+    if not graph.is_live(root):
+        raise _contradiction(reader, solver, closing)
+    if len(json.dumps(schema)) > MAX_REWRITTEN_LENGTH:
+        raise UnenforceableError(f"is over {MAX_REWRITTEN_LENGTH} characters once it is rewritten")
+    return schema
+
+
+def _contradiction(reader: Reader, solver: Solver, closing: bool) -> UnenforceableError:
+    """Find the innermost keyword that leaves the root without a value."""
+
+    def is_live(formula: Formula) -> bool:
+        return Graph(formula, solver, closing).is_live(formula)
+
+    node = reader.document.root
+    seen = {id(node)}
+    while True:
+        inner = [child for child in _needed(node, reader.document) if id(child) not in seen]
+        dead = next((child for child in inner if not is_live(reader.formula(child))), None)
+        if dead is None:
+            break
+        node = dead
+        seen.add(id(node))
+
+    keywords = reader.keywords(node)
+    count = next(i for i in range(len(keywords)) if not is_live(AllOf(keywords[: i + 1])))
+    others = ", ".join(keyword.place.keyword for keyword in keywords[:count])
+    reason = f"leaves no value, together with {others}" if others else "leaves no value"
+    place = keywords[count].place
+    if place.keyword in ("properties", "additionalProperties") and node.get("required"):
+        place = place._replace(keyword="required")
+        reason = "names a key that can have no value, or only an endless one"
+    return UnenforceableError(reason, place)
+
+
+def _needed(node: Schema, document: Document) -> list[Schema]:
+    """Subschemas that leave a schema without a value if they have none."""
+    properties = node.get("properties", {})
+    found = [properties.get(name) for name in node.get("required", [])] + node.get("allOf", [])
+    if "$ref" in node:
+        found.append(document.target(node))
+    if node.get("minItems"):
+        found.append(node.get("items"))
+    return [child for child in found if isinstance(child, dict)]
