@@ -64,7 +64,8 @@ class MaskFiller:
                 bits[i, allowed // WORD_BITS] = 1 << (allowed % WORD_BITS)
             else:
                 mask = allowed if isinstance(allowed, bytes) else allowed.mask
-                bits[i] = np.frombuffer(mask, np.uint32)
+                # llguidance's own masks have a spare bit, which may take a word more.
+                bits[i] = np.frombuffer(mask, np.uint32, count=self._words)
         masks = bits.view(np.int32)
 
         usable = [group for group in groups.values() if group.compiled.usable]

@@ -7,6 +7,7 @@ from ..common.outputs import FinishReason
 from .closer import Closer
 from .compiled import Compiled
 from .pace import FOLLOW_SECONDS, TooSlowError
+from .unique.steering import Steering
 from .vocabulary import Vocabulary
 
 # The core gives up on more than these for one token, since both hold the GIL.
