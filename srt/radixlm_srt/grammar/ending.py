@@ -124,9 +124,7 @@ class EndingSearch:
             first_to.setdefault(next_mask, move)
         return list(first_to.values())
 
-    def _walk(
-        self, matcher: Letters, longest: int, rng: random.Random | None
-    ) -> list[int] | None:
+    def _walk(self, matcher: Letters, longest: int, rng: random.Random | None) -> list[int] | None:
         """Move the matcher on until it accepts, never going back. Returns the letters written."""
         letters: list[int] = []
         trail = Trail()

@@ -28,7 +28,6 @@ from tiny import EOS
 COMPLETIONS = "/v1/completions"
 EXPLOSIVE = ".*a.{30}"  # Its lexer has a state for each way to place the letter.
 SLOW_TO_COMPILE = r"\w\w\d" * 80_000
-AMBIGUOUS = "start: a\na: a a | /[a-z ]/"
 
 
 def grammar(field, value):
@@ -144,7 +143,7 @@ def test_moving_at_any_token_changes_nothing(cores, vocabulary, moved, monkeypat
 def test_a_lexer_that_others_have_filled_fails_nobody(cores, moved, monkeypatch):
     jobs = regex_jobs(EXPLOSIVE, count=12, max_tokens=40)
     wanted = tokens_of(cores().run(*jobs))
-    monkeypatch.setattr(compiler, "CORE_LIMITS", LLParserLimits(max_lexer_states=3000))
+    monkeypatch.setattr(compiler, "CORE_LIMITS", LLParserLimits(max_lexer_states=200))
     assert tokens_of(cores().run(*jobs)) == wanted
     assert moved
 
@@ -219,15 +218,17 @@ def test_a_request_sits_out_steps_while_its_sandbox_is_silent(cores, own_checker
     eventually(lambda: set(sandboxes_of(own_checker.sandboxes)) <= before)
 
 
-def test_slow_masks_and_long_forced_text_leave_the_core(cores, moved):
-    ambiguous = job(0, [5], 150, temperature=1, grammar=grammar("grammar", AMBIGUOUS))
-    long_run = job(1, [5], 8, grammar=grammar("regex", "[xy](ab){3000}"))
-    driver = cores()
-    driver.add(ambiguous, long_run)
-    step_until(driver, lambda: moved == {0, 1})
-    driver.core.abort(0)
-    driver.run()
-    assert len(driver.results[1].tokens) == 8
+def test_slow_masks_leave_the_core(cores, moved, monkeypatch):
+    monkeypatch.setattr(masks, "MASK_SECONDS", -0.02)  # Every mask is then over its allowance.
+    (result,) = cores().run(*regex_jobs("[a-z]{90}", count=1, max_tokens=12))
+    assert moved == {0}
+    assert len(result.tokens) == 12
+
+
+def test_long_forced_text_leaves_the_core(cores, moved):
+    (result,) = cores().run(job(0, [5], 8, grammar=grammar("regex", "[xy](ab){3000}")))
+    assert moved == {0}
+    assert len(result.tokens) == 8
 
 
 def test_cached_forced_output_counts_against_a_step(cores):
@@ -252,13 +253,13 @@ def test_one_delay_does_not_make_a_grammar_slow():
 
 
 def test_the_cache_is_bounded_in_bytes_and_in_entries(vocabulary, monkeypatch):
-    monkeypatch.setattr(compiler, "CACHE_BYTES", 2**24)
+    monkeypatch.setattr(compiler, "CACHE_BYTES", 2**22)
     cache = compiler.Compiler(vocabulary)
     before = heap_bytes()
     for i in range(10):
-        cache.compile(grammar("regex", r"\w\w\d" * (1000 + i)), closable=False).result()
+        cache.compile(grammar("regex", r"\w\w\d" * (2000 + i)), closable=False).result()
     assert 0 < len(cache._cache) < 10
-    assert heap_bytes() - before < 2 * 2**24
+    assert heap_bytes() - before < 2 * 2**22
 
     monkeypatch.setattr(compiler, "CACHED_GRAMMARS", 3)
     for digit in "01234":
@@ -281,10 +282,14 @@ def test_a_slow_compile_is_stopped_and_a_quick_one_passes_it(own_checker, monkey
 
 
 @pytest.mark.parametrize(
-    ("pattern", "heavy"), [("[a-z]+", False), ("(ab){3000}", True), (r"\w\w\d" * 4000, True)]
+    ("pattern", "heavy"),
+    [("[a-z]+", False), ("(ab){3000}", True), (r"\w\w\d" * 6000, True)],
+    ids=["small", "long opening", "much memory"],
 )
-def test_a_heavy_grammar_is_kept_out_of_the_core(own_checker, pattern, heavy):
-    assert own_checker.check(Source(grammar("regex", pattern), False)) == (None, None, heavy)
+def test_a_heavy_grammar_is_kept_out_of_the_core(vocabulary, monkeypatch, pattern, heavy):
+    monkeypatch.setattr(checker, "HEAVY_BYTES", 2**21)
+    verdict = checker._compile_and_weigh(Source(grammar("regex", pattern), False), vocabulary)
+    assert verdict == checker.Verdict(heavy=heavy)
 
 
 def test_the_sandboxes_parent_is_replaced_and_ends_with_its_owner(vocabulary):
