@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ..common.errors import RequestError
 from .ending import completes
-from .schema import Schema, tighten
+from .schema import Schema, UnenforceableError, enforceable
 
 Subgrammar = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
 
@@ -88,12 +88,16 @@ def _lark_for_grammar(source: str, field: str) -> str:
         raise RequestError(f"grammar is not valid GBNF: {error}", field) from error
 
 
-def schema_subgrammar(value: Any, whitespace_pattern: str | None, field: str) -> Subgrammar:
-    """The subgrammar for a JSON Schema, given as a mapping or as text. Errors name ``field``."""
-    schema = _copy_schema(value, field)
+def schema_subgrammar(
+    value: Any, whitespace_pattern: str | None, field: str, strict: bool = True
+) -> Subgrammar:
+    """The subgrammar for a JSON Schema, given as a mapping or as text. Errors name ``field``.
+
+    A keyword that cannot be enforced is refused if ``strict``, and else dropped.
+    """
     try:
-        has_free_keys = tighten(schema)
-    except (ValueError, OverflowError, RecursionError) as error:
+        schema, has_free_keys = enforceable(_copy_schema(value, field), strict)
+    except (UnenforceableError, OverflowError) as error:
         raise RequestError(f"{field} cannot be enforced: {error}", field) from error
 
     space = " " if whitespace_pattern is None else _bounded_whitespace(whitespace_pattern)

@@ -6,15 +6,21 @@ token itself.
 
 import json
 from collections.abc import Iterable
+from functools import cached_property
 from typing import Any
 
+import numpy as np
 from llguidance import LLTokenizer
+from numpy.typing import NDArray
 
 from ..text.tokenizer import Tokenizer, byte_level_alphabet
 
 TokenizerFile = dict[str, Any]  # the contents of a tokenizer.json
 
 BYTES = 256  # Letters below this are bytes, and the rest are control tokens.
+# The last letter stands for no token. `unique.marks` says what it is for.
+PROBE_NAME = "<|radixlm-probe-7f3a9c|>"
+HEAD_BYTES = 8
 
 
 def token_name(token_id: int) -> str:
@@ -33,21 +39,38 @@ class Vocabulary:
         self.eos_ids = sorted(eos_ids)
         if not self.eos_ids:
             raise ValueError("the model has no end-of-sequence token")
-        self._token_bytes = tokenizer.token_bytes
+        self._size = size
         self._controls = sorted(tokenizer.control_ids | set(self.eos_ids))
-        self._letter_of = {token: BYTES + i for i, token in enumerate(self._controls)}
+        self._token_file = json.dumps(_token_file(tokenizer, set(self._controls)))
+        self._load()
 
-        token_file = json.dumps(_token_file(tokenizer, set(self._controls)))
-        self.tokens = LLTokenizer(token_file, n_vocab=size, eos_token=self.eos_ids)
-        letter_file = json.dumps(_letter_file(self._letter_of))
+    def __getstate__(self) -> tuple[list[int], int, list[int], str]:
+        """What a sandbox is sent. llguidance's tokenizers cannot be pickled."""
+        return self.eos_ids, self._size, self._controls, self._token_file
+
+    def __setstate__(self, state: tuple[list[int], int, list[int], str]) -> None:
+        self.eos_ids, self._size, self._controls, self._token_file = state
+        self._load()
+
+    def _load(self) -> None:
+        self._letter_of = {token: BYTES + i for i, token in enumerate(self._controls)}
+        self.tokens = LLTokenizer(self._token_file, n_vocab=self._size, eos_token=self.eos_ids)
+        letter_file = json.dumps(_letter_file(self._controls))
         self.letters = LLTokenizer(letter_file, eos_token=self._letter_of[self.eos_ids[0]])
         self.eos_letter = self.letters.eos_token
+        self.probe_letter = BYTES + len(self._controls)
+
+    @cached_property
+    def heads(self) -> NDArray[np.bytes_]:
+        """The first HEAD_BYTES of each token. Only requests with unique arrays need them."""
+        spellings = [self.tokens.decode_bytes([token]) for token in range(self._size)]
+        return np.array(spellings, f"S{HEAD_BYTES}")
 
     def spell(self, token: int) -> list[int]:
         """The letters of a token."""
         if token in self._letter_of:
             return [self._letter_of[token]]
-        return list(self._token_bytes(token))
+        return list(self.tokens.decode_bytes([token]))
 
     def spell_all(self, tokens: Iterable[int]) -> list[int]:
         return [letter for token in tokens for letter in self.spell(token)]
@@ -103,13 +126,14 @@ def _rename_pieces(model: dict[str, Any], new_names: dict[int, str]) -> None:
         ]
 
 
-def _letter_file(letter_of: dict[int, int]) -> TokenizerFile:
-    """A byte-level tokenizer with no merges, and with a letter for each control token."""
+def _letter_file(controls: list[int]) -> TokenizerFile:
+    """A byte-level tokenizer with no merges, and a letter for each control token and the probe."""
     vocab = {char: ord(byte) for char, byte in byte_level_alphabet().items()}
     added_tokens = []
-    for token, letter in letter_of.items():
-        vocab[token_name(token)] = letter
-        added_tokens.append(_control_entry(letter, token_name(token)))
+    names = [*map(token_name, controls), PROBE_NAME]
+    for letter, name in enumerate(names, BYTES):
+        vocab[name] = letter
+        added_tokens.append(_control_entry(letter, name))
     byte_level = {
         "type": "ByteLevel",
         "add_prefix_space": False,
