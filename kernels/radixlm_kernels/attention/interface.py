@@ -34,10 +34,16 @@ class Spans(NamedTuple):
 
 
 class Variant(NamedTuple):
-    """How one layer attends. Zero turns either off."""
+    """How one layer attends. Zero turns a window or a cap off."""
 
     window: int = 0  # A query sees the last so many keys, its own among them.
     softcap: float = 0.0  # Scores become softcap * tanh(score / softcap).
+    scale: float = 0.0  # of the products of queries and keys. Zero means size ** -0.5.
+    # A float32 logit for each query head, which joins the softmax's denominator and has no value.
+    sinks: Tensor | None = None
+
+    def scale_for(self, size: int) -> float:
+        return self.scale or float(size**-0.5)
 
 
 PLAIN = Variant()
@@ -46,7 +52,9 @@ PLAIN = Variant()
 class Attention(Protocol):
     """Attention over the KV pool: planned once a step, then called once a layer.
 
-    It is made with the table in which ``[row, position]`` is a KV slot.
+    It is made with the table in which ``[row, position]`` is a KV slot. If it is made with a
+    window too, every call's variant has that window, and a row's cells are valid only from
+    ``span.start - window + 1`` on. Earlier ones may point anywhere, and are never followed.
     """
 
     # Whether a step's new slots must be in the table before `plan`, not only before the call.

@@ -5,6 +5,7 @@ attention call serves all its queries, so a shared prefix is neither copied nor 
 Bundles are found from the slots themselves, and the step's groups are not used.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -28,7 +29,8 @@ class _Span(NamedTuple):
     first_token: int  # its index among the step's tokens
     start: int
     end: int
-    slots: Ints  # of every position before the end
+    oldest: int  # the position of the first key that is read
+    slots: Ints  # of the positions from that one up to the end
 
 
 @dataclass
@@ -36,7 +38,7 @@ class _Bundle:
     """Spans that are attended together, with how many queries and distinct keys they have."""
 
     spans: list[_Span] = field(default_factory=list)
-    shared: list[int] = field(default_factory=list)  # leading slots in common with the span before
+    shared: list[int] = field(default_factory=list)  # leading slots that the span before has too
     queries: int = 0
     keys: int = 0
 
@@ -50,13 +52,13 @@ class _Bundle:
         self.spans.append(span)
         self.shared.append(shared)
         self.queries += span.end - span.start
-        self.keys += span.end - shared
+        self.keys += len(span.slots) - shared
 
     def gains_from(self, span: _Span, shared: int) -> bool:
         """Whether the span costs no more in this bundle than in one of its own."""
         queries = span.end - span.start
-        apart = _cost(self.queries, self.keys) + _cost(queries, span.end)
-        together = _cost(self.queries + queries, self.keys + span.end - shared)
+        apart = _cost(self.queries, self.keys) + _cost(queries, len(span.slots))
+        together = _cost(self.queries + queries, self.keys + len(span.slots) - shared)
         return together <= apart
 
 
@@ -82,19 +84,21 @@ class TorchAttention:
 
     plan_reads_table = True
 
-    def __init__(self, dtype: torch.dtype, table: Tensor, share: bool) -> None:
+    def __init__(self, dtype: torch.dtype, table: Tensor, share: bool, window: int = 0) -> None:
         self._dtype = dtype
         self._table = table
         self._device = table.device
         self._share = share
+        self._window = window
         self.work: list[_Work] = []
 
     def plan(self, spans: Spans, groups: Groups, tokens: int) -> None:
         first_tokens = offsets(spans.ends - spans.starts)[:-1].tolist()
         columns = [column.tolist() for column in spans]
         with_slots = [
-            _Span(first_token, start, end, self._table[row, :end].cpu().numpy())
+            span
             for first_token, row, start, end in zip(first_tokens, *columns, strict=True)
+            for span in self._read(first_token, row, start, end)
         ]
         if self._share:
             self.work = [self._prepare(bundle) for bundle in _bundles(with_slots)]
@@ -112,6 +116,15 @@ class TorchAttention:
             self.work = self._prepare_apart([span for work in self.work for span in work.spans])
             self(q, keys, values, out, variant)
 
+    def _read(self, first_token: int, row: int, start: int, end: int) -> Iterator[_Span]:
+        """A span with its slots. With a window it goes in parts, each with the keys it sees."""
+        most = QUERY_BLOCK if self._window else end
+        for part_start in range(start, end, most):
+            part_end = min(part_start + most, end)
+            oldest = max(part_start - self._window + 1, 0) if self._window else 0
+            slots = self._table[row, oldest:part_end].cpu().numpy()
+            yield _Span(first_token + part_start - start, part_start, part_end, oldest, slots)
+
     def _prepare_apart(self, spans: list[_Span]) -> list[_Work]:
         return [self._prepare(_Bundle.of(span)) for span in spans]
 
@@ -125,18 +138,22 @@ class TorchAttention:
         columns = np.empty(0, np.int64)  # where the span's keys lie among the bundle's
         first_query = 0
         first_key = 0
+        oldest_before = 0
         for span, shared in zip(bundle.spans, bundle.shared, strict=True):
             queries = span.end - span.start
-            new_keys = span.end - shared
-            columns = np.concatenate([columns[:shared], np.arange(first_key, first_key + new_keys)])
-            causal = np.tri(queries, span.end, span.start, np.bool_)
+            new_keys = len(span.slots) - shared
+            earlier_keys = span.start - span.oldest
+            shared_columns = columns[span.oldest - oldest_before :][:shared]
+            columns = np.concatenate([shared_columns, np.arange(first_key, first_key + new_keys)])
+            causal = np.tri(queries, len(span.slots), earlier_keys, np.bool_)
             visible[first_query : first_query + queries, columns] = causal
             slots.append(span.slots[shared:])
-            positions.append(np.arange(shared, span.end))
+            positions.append(np.arange(span.oldest + shared, span.end))
             tokens.append(np.arange(span.first_token, span.first_token + queries))
-            own_columns.append(columns[span.start :])
+            own_columns.append(columns[earlier_keys:])
             first_query += queries
             first_key += new_keys
+            oldest_before = span.oldest
 
         key_positions = np.concatenate(positions)
         query_tokens = np.concatenate(tokens)
@@ -165,11 +182,12 @@ class TorchAttention:
 def _bundles(spans: list[_Span]) -> list[_Bundle]:
     """Put each span in the bundle before it, if that costs no more than starting another."""
     bundles: list[_Bundle] = []
-    # In this order, spans with a common prefix are neighbours.
-    for span in sorted(spans, key=lambda span: span.slots.tobytes()):
+    # In this order, spans with a common prefix are neighbours. So, as a rule, are windows that
+    # overlap, since a text's slots tend to ascend.
+    for span in sorted(spans, key=lambda span: (span.slots[0], span.slots.tobytes())):
         if bundles:
             last = bundles[-1]
-            shared = _common_length(last.spans[-1].slots, span.slots)
+            shared = _shared_slots(last.spans[-1], span)
             if last.gains_from(span, shared):
                 last.add(span, shared)
                 continue
@@ -177,9 +195,13 @@ def _bundles(spans: list[_Span]) -> list[_Bundle]:
     return bundles
 
 
-def _common_length(first: Ints, second: Ints) -> int:
-    length = min(len(first), len(second))
-    differences = np.flatnonzero(first[:length] != second[:length])
+def _shared_slots(before: _Span, span: _Span) -> int:
+    """How many of the span's leading slots the one before has at the same positions."""
+    if span.oldest < before.oldest:
+        return 0
+    theirs = before.slots[span.oldest - before.oldest :]
+    length = min(len(theirs), len(span.slots))
+    differences = np.flatnonzero(theirs[:length] != span.slots[:length])
     return int(differences[0]) if len(differences) else length
 
 
@@ -203,13 +225,23 @@ def _attend(
         if variant.window:
             too_old = work.positions[:seen] <= block.positions[:, None] - variant.window
             mask = mask.masked_fill(too_old, -torch.inf)
-        result = _masked_attention(queries, k[:, :, :seen], v[:, :, :seen], mask, variant.softcap)
+        result = _masked_attention(queries, k[:, :, :seen], v[:, :, :seen], mask, variant)
         out.index_copy_(0, block.tokens, result.permute(2, 0, 1, 3).flatten(1, 2))
 
 
-def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, softcap: float) -> Tensor:
-    if not softcap:
-        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask)
-    scores = q.float() @ k.float().mT / q.shape[-1] ** 0.5
-    capped = softcap * torch.tanh(scores / softcap)
-    return (capped + mask).softmax(-1).to(q.dtype) @ v
+def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, variant: Variant) -> Tensor:
+    scale = variant.scale_for(q.shape[-1])
+    if not variant.softcap and variant.sinks is None:
+        return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)
+    # A KV head's queries are stacked, since a product would copy its keys for each query head.
+    by_head = q.shape[1:3]
+    scores = (q.flatten(1, 2).float() @ k[:, 0].float().mT).unflatten(1, by_head) * scale
+    if variant.softcap:
+        scores = variant.softcap * torch.tanh(scores / variant.softcap)
+    scores += mask
+    if variant.sinks is not None:
+        sinks = variant.sinks.view(*q.shape[:2], 1, 1).expand(*q.shape[:3], 1)
+        scores = torch.cat([scores, sinks], -1)
+    shares = scores.softmax(-1)[..., : mask.shape[1]].to(q.dtype)
+    result: Tensor = (shares.flatten(1, 2) @ v[:, 0]).unflatten(1, by_head)
+    return result
