@@ -54,6 +54,8 @@ class Driver:
 
         cache.give_back = poison_and_give_back
         poison(list(cache.free))
+        if cache.windows:
+            poison_windows(cache.windows, poison)
 
     def add(self, *jobs):
         for each in jobs:
@@ -64,6 +66,7 @@ class Driver:
             self.results[update.id].add(update)
         check_requests(self.scheduler)
         check_slots(self.scheduler)
+        check_windows(self.scheduler)
         check_locks(self.scheduler)
         check_groups(self.scheduler)
 
@@ -80,6 +83,17 @@ class Driver:
                 return [self.results[each.id] for each in jobs]
             self.step()
         raise AssertionError("the scheduler is stuck")
+
+
+def poison_windows(windows, poison):
+    give_back = windows.give_back
+
+    def poison_and_give_back(slots):
+        poison(slots.tolist(), windowed=True)
+        give_back(slots)
+
+    windows.give_back = poison_and_give_back
+    poison(list(windows.free), windowed=True)
 
 
 def row_holders(scheduler):
@@ -119,6 +133,28 @@ def check_slots(scheduler):
         assert len(node.tokens) == len(node.slots) > 0
         slots += node.slots
     assert sorted(slots) == list(range(1, cache.size + 1))
+
+
+def check_windows(scheduler):
+    """Each window slot is free, or else held by requests or tied to one of the tree's slots."""
+    windows = scheduler.cache.windows
+    if not windows:
+        return
+    holders = Counter()
+    for request in row_holders(scheduler):
+        kv = request.kv
+        holders.update(kv.window_slots)
+        assert kv.window_start + len(kv.window_slots) == len(kv.slots)
+    tied = {}
+    for node in all_nodes(scheduler.cache.tree):
+        tied |= {windows.window_of[slot]: slot for slot in node.slots if windows.window_of[slot]}
+
+    assert len(tied) == sum(windows.window_of != 0) == sum(windows.main_of != 0)
+    assert all(windows.main_of[slot] == main for slot, main in tied.items())
+    in_use = holders.keys() | tied.keys()
+    assert all(windows.holders[slot] == holders[slot] for slot in in_use)
+    assert sorted([*windows.free, *in_use]) == list(range(1, windows.size + 1))
+    assert windows.available == windows.size - len(holders)
 
 
 def check_locks(scheduler):

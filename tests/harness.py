@@ -38,9 +38,10 @@ def load(model, **options):
     eos_ids = read_defaults(folder, spec.vocab, None).eos_ids
     core = start_core(Start(config, spec, str(folder), weights, str(folder), eos_ids))
 
-    def poison(slots):
-        for cache in core.runner.kv:
-            cache.view(torch.uint8)[:, slots] = 255  # a NaN in every dtype
+    def poison(slots, windowed=False):
+        for kind, cache in zip(core.runner.kinds, core.runner.kv, strict=True):
+            if bool(kind.cache.window) == windowed:
+                cache.view(torch.uint8)[:, slots] = 255  # a NaN in every dtype
 
     driver = Driver(core.loop, poison)
     driver.runner = core.runner

@@ -73,6 +73,9 @@ class Limits(msgspec.Struct, frozen=True):
     max_running: int
     step_tokens: int
     vocab: int
+    # The pool of the layers that read a window, and the widest window. Both are 0 without any.
+    window_tokens: int = 0
+    window: int = 0
 
     def fit(self, prompt_length: int, max_tokens: int | None) -> int:
         """Return how many tokens a request may generate.

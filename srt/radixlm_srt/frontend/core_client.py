@@ -98,7 +98,11 @@ class CoreClient:
         """Replace a core that has failed. Until that succeeds, callers are given the failure."""
         self._receiver.join()
         # Ask for the same pool, since requests are validated against its size.
-        config = replace(self._start.config, kv_tokens=self.ready.limits.kv_tokens)
+        limits = self.ready.limits
+        window_tokens = limits.window_tokens or None
+        config = replace(
+            self._start.config, kv_tokens=limits.kv_tokens, window_tokens=window_tokens
+        )
         start = structs.replace(self._start, config=config)
 
         self.process = CoreProcess()

@@ -8,12 +8,11 @@ GIB = 2**30
 
 
 def startup_block(config: EngineConfig, model: ModelSpec, ready: Ready, seconds: float) -> str:
-    kv_values_on_a_rank = model.shard(config.tp).kv_values
     wanted_context = model.context_length(config.context_length)
     topics = {
         "model": _model(config, model.family),
         "device": f"{ready.device} ({ready.device_name}), {ready.dtype}",
-        "KV pool": _pool(config, ready, kv_values_on_a_rank),
+        "KV pool": _pool(config, ready, model.shard(config.tp)),
         "context": _context(ready.limits.context_length, wanted_context),
         "kernels": "; ".join(f"{purpose}: {kernel}" for purpose, kernel in ready.kernels.items()),
     }
@@ -28,10 +27,15 @@ def _model(config: EngineConfig, family: str) -> str:
     return f"{config.model} ({family})"
 
 
-def _pool(config: EngineConfig, ready: Ready, values_per_token: int) -> str:
-    tokens = ready.limits.kv_tokens
-    size = tokens * values_per_token * ready.kv_itemsize
-    text = f"{tokens:,} tokens, {size / GIB:.3g} GiB"
+def _pool(config: EngineConfig, ready: Ready, share: ModelSpec) -> str:
+    """The pools' sizes, for one rank's ``share`` of the model."""
+    limits = ready.limits
+    in_windows = share.window_values(limits.context_length)
+    values = limits.kv_tokens * (share.kv_values - in_windows) + limits.window_tokens * in_windows
+    text = f"{limits.kv_tokens:,} tokens"
+    if limits.window:
+        text += f" and {limits.window_tokens:,} in windows of {limits.window:,}"
+    text += f", {values * ready.kv_itemsize / GIB:.3g} GiB"
     if config.tp > 1:
         text += " on each rank"
     if ready.kv_itemsize == 1:

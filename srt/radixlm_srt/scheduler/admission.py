@@ -2,11 +2,14 @@
 
 from .kv_cache import KVCache
 from .leases import Leases
+from .radix_tree import common_length
 from .request import Request
 from .roster import Roster
 from .step_builder import StepBuilder
 
 HEADROOM = 8  # decode steps that the running requests keep room for when another is admitted
+# Beside running requests, a prompt starts only if its chunks can take this share of the windows.
+CHUNK_SHARE = 1 / 8
 
 
 class Admission:
@@ -35,16 +38,37 @@ class Admission:
             return
         for request in roster.waiting.candidates():
             self._cache.attach(request)
-            if not self._find_room(request):
+            if not (self._windows_have_room(request) and self._find_room(request)):
                 self._cache.release(request)
                 roster.blocked = True
                 return
             roster.start(request)
             if request.report.cached_tokens is None:  # A preempted request is not counted again.
                 self._count_prompt(request)
+            if self._cache.windows and request.gap() > self._cache.windows.window:
+                self._foresee_branches(request)
             step.add_admitted(request)
             if not step.budget or not roster.free_rows:
                 return
+
+    def _windows_have_room(self, request: Request) -> bool:
+        windows = self._cache.windows
+        running = self._roster.running
+        if not windows:
+            return True
+        if not running:
+            return windows.available > 0
+        chunk = max(int(windows.size * CHUNK_SHARE), windows.window)
+        return min(request.gap(), chunk) + HEADROOM * len(running) <= windows.available
+
+    def _foresee_branches(self, request: Request) -> None:
+        """Keep the windows where waiting requests part from this one, before any has missed."""
+        tokens = request.tokens.known
+        start = len(request.kv.slots)
+        for other in self._roster.waiting.first():
+            theirs = other.tokens.known
+            if len(theirs) > start and theirs[start] == tokens[start]:
+                request.kv.resume_points.add(common_length(tokens, theirs[: len(tokens)]))
 
     def _find_room(self, request: Request) -> bool:
         """Whether the rest of an attached request's prompt fits, breaking leases if it must.

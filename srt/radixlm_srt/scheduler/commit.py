@@ -175,7 +175,7 @@ class Committer:
             draw = StepResult({job_id: token}, logprobs, {})
             self._advance(request, span._replace(end=position), draw)
 
-        self._cache.give_back(unproven)
+        self._cache.drop_guesses(request, unproven)
         accepted = position - draft_start
         request.drafter.learn(accepted, len(draft), draft_start)
         self.drafted_tokens += len(draft)

@@ -49,7 +49,7 @@ class DraftPolicy:
         """Drafts for the candidates, from the room that the running requests' gaps leave."""
         if not candidates or len(running) > MOST_REQUESTS:
             return {}
-        room = min(self._step_tokens, self._cache.available)
+        room = min(self._step_tokens, self._cache.room)
         spare = room - sum(request.gap() for request in running)
         share = min(spare, MOST_DRAFTED) // len(candidates)
         most = min(self._longest_draft, share)

@@ -6,6 +6,7 @@ import numpy as np
 
 from .radix_tree import Node, RadixTree
 from .request import Request
+from .windows import WindowPool
 
 PADDING_SLOT = 0  # written by the filler rows of a CUDA graph, and never handed out
 
@@ -13,8 +14,9 @@ PADDING_SLOT = 0  # written by the filler rows of a CUDA graph, and never handed
 class KVCache:
     """Moves the slots 1 to ``size`` between their owners. Without ``share`` the tree gets none."""
 
-    def __init__(self, size: int, share: bool) -> None:
+    def __init__(self, size: int, share: bool, windows: WindowPool | None = None) -> None:
         self.size = size
+        self.windows = windows
         self.tree = RadixTree()
         # Slots are taken from the end, so the lowest go first.
         self.free = array("i", np.arange(size, PADDING_SLOT, -1, dtype=np.int32).tobytes())
@@ -25,6 +27,11 @@ class KVCache:
         """The slots that are free, or that eviction would free."""
         return len(self.free) + self.tree.evictable
 
+    @property
+    def room(self) -> int:
+        """How many more tokens could be computed, as far as both pools go."""
+        return min(self.available, self.windows.available) if self.windows else self.available
+
     def match_length(self, request: Request) -> int:
         """How many of a request's tokens the tree has, which ranks it among the waiting.
 
@@ -34,10 +41,22 @@ class KVCache:
         return self.tree.match_length(request.tokens.known, request.job.cache_salt)
 
     def attach(self, request: Request) -> None:
-        """Start a request from its longest cached prefix."""
+        """Start a request from its longest cached prefix at which every layer can resume."""
         kv = request.kv
-        salt = request.job.cache_salt
-        kv.node, kv.slots = self.tree.descend(self.tree.root, request.reusable(), salt)
+        self._lock_prefix(request, request.reusable())
+        if not self.windows:
+            return
+        matched = len(kv.slots)
+        resumable = self.windows.resumable_length(kv.slots)
+        if resumable < matched:
+            self.tree.unlock(kv.node)
+            self._lock_prefix(request, request.tokens.known[:resumable])
+        self.windows.attach(kv)
+        kv.resume_points = {resumable, matched, request.tokens.prompt_length}
+
+    def _lock_prefix(self, request: Request, tokens: "array[int]") -> None:
+        kv = request.kv
+        kv.node, kv.slots = self.tree.descend(self.tree.root, tokens, request.job.cache_salt)
         kv.shared = len(kv.slots)
 
     def make_free(self, count: int) -> None:
@@ -52,6 +71,8 @@ class KVCache:
         slots = self.free[-count:]
         del self.free[-count:]
         request.kv.slots += slots
+        if self.windows:
+            self.windows.grow(request.kv, count)
         return slots
 
     def publish(self, request: Request) -> Node:
@@ -74,6 +95,8 @@ class KVCache:
         if first_new < end:
             new_slots = kv.slots[first_new:end]
             kv.node = self.tree.append(kv.node, tokens[first_new:end], new_slots, salt)
+        if self.windows:
+            self.windows.publish(kv, start, cached_slots + kv.slots[first_new:end])
         kv.shared = end
         return kv.node
 
@@ -89,11 +112,19 @@ class KVCache:
         """Unlock a request's path, and free the slots that are its own."""
         kv = request.kv
         self.tree.unlock(kv.node)
+        if self.windows:
+            self.windows.release(kv)
         self.give_back(kv.duplicates + kv.slots[kv.shared :])
         kv.node = self.tree.root
         kv.shared = 0
         kv.slots = array("i")
         kv.duplicates = array("i")
+
+    def drop_guesses(self, request: Request, slots: "array[int]") -> None:
+        """Free the slots of wrong guesses, which have been taken off the request's."""
+        self.give_back(slots)
+        if self.windows:
+            self.windows.trim(request.kv)
 
     def flush(self) -> int:
         """Forget every prefix that nobody has locked, and return how many tokens that was."""
@@ -104,3 +135,5 @@ class KVCache:
     def give_back(self, slots: "array[int]") -> None:
         """Return slots to the free list. Every slot that is freed passes through here."""
         self.free += slots
+        if self.windows:
+            self.windows.forget(slots)

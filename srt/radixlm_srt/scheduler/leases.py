@@ -1,7 +1,7 @@
 """Keeps the prefixes of live programs in the cache while they have no request running."""
 
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from weakref import WeakValueDictionary
 
@@ -65,6 +65,11 @@ class Leases:
             self._let_go(lease, covered)
         if path:
             lease.nodes[node] = None
+
+    def ends(self) -> Iterator[Node]:
+        """The last node of each path that a lease locks."""
+        for lease in self.deadlines:
+            yield from lease.nodes
 
     def end(self, name: str) -> None:
         """Drop a lease for good: its program is over."""

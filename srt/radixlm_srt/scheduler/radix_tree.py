@@ -117,7 +117,7 @@ class RadixTree:
             child = node.children.get(self._key(node, tokens[at], salt))
             if child is None:
                 break
-            length = _common_length(child.tokens, tokens[at : at + len(child.tokens)])
+            length = common_length(child.tokens, tokens[at : at + len(child.tokens)])
             matches.append((child, length))
             if length < len(child.tokens):
                 break
@@ -161,7 +161,7 @@ class RadixTree:
         return slots
 
 
-def _common_length(ours: "array[int]", theirs: "array[int]") -> int:
+def common_length(ours: "array[int]", theirs: "array[int]") -> int:
     """The length of the common beginning. ``theirs`` must not be the longer."""
     if ours.tobytes().startswith(theirs):
         return len(theirs)

@@ -57,7 +57,17 @@ class Tokens:
 class HeldKV:
     """The slots that a request reads: a path of the tree, then its own. Empty while it waits."""
 
-    __slots__ = ("bypasses_cache", "duplicates", "node", "shared", "slots", "valid_end")
+    __slots__ = (
+        "bypasses_cache",
+        "duplicates",
+        "node",
+        "resume_points",
+        "shared",
+        "slots",
+        "valid_end",
+        "window_slots",
+        "window_start",
+    )
 
     def __init__(self, root: Node) -> None:
         self.slots = array("i")  # one for each computed position, counting steps in flight
@@ -67,6 +77,10 @@ class HeldKV:
         self.duplicates = array("i")
         self.valid_end = 0  # KV from this position on belongs to a token that was taken back
         self.bypasses_cache = False  # for a second try after logits that were not finite
+        # The rest is only for a model with a pool of windows.
+        self.window_slots = array("i")  # of the positions from `window_start` on
+        self.window_start = 0
+        self.resume_points: set[int] = set()  # where others are likely to part from its text
 
 
 class Row:

@@ -24,6 +24,7 @@ from .roster import Roster
 from .sharing import Sharing
 from .step import Step, StepResult
 from .step_builder import StepBuilder
+from .windows import WindowPool
 
 
 class Scheduler:
@@ -36,8 +37,13 @@ class Scheduler:
         self, limits: Limits, prefix_cache: bool, lease_seconds: float, speculate: int = 0
     ) -> None:
         self.limits = limits
-        self.cache = KVCache(limits.kv_tokens, share=prefix_cache)
+        windows = None
+        if limits.window:
+            windows = WindowPool(limits.window_tokens, limits.window, limits.kv_tokens)
+        self.cache = KVCache(limits.kv_tokens, prefix_cache, windows)
         self.leases = Leases(self.cache.tree, limits.kv_tokens, lease_seconds, time.monotonic)
+        if windows:
+            windows.leased_nodes = self.leases.ends
         self.sharing = Sharing()
         self.roster = Roster(limits.max_running, self.cache, self.leases, self.sharing)
         self.requests = self.roster.requests  # by job id
@@ -90,6 +96,7 @@ class Scheduler:
         Returns None if there is nothing to compute.
         """
         self._expire_leases()
+        self._slide_windows()
         step = StepBuilder(self.limits.step_tokens, self.cache, self.sharing)
         undrafted = self._add_drafts(step)
         decoding, prefilling = _split_by_gap(undrafted)
@@ -104,6 +111,10 @@ class Scheduler:
 
     def _expire_leases(self) -> None:
         if self.leases.deadlines and self.leases.expire():
+            self.roster.blocked = False
+
+    def _slide_windows(self) -> None:
+        if self.cache.windows and self.cache.windows.slide():
             self.roster.blocked = False
 
     def _add_drafts(self, step: StepBuilder) -> list[Request]:

@@ -33,6 +33,7 @@ class Span(NamedTuple):
     forced: ForcedRun | None = None
     # The last so many tokens of that run are guesses, and the position of each is drawn too.
     drafted: int = 0
+    window_slots: "array[int] | None" = None  # where it goes in the pool of windows, if any
 
 
 class NewRow(NamedTuple):
@@ -41,6 +42,7 @@ class NewRow(NamedTuple):
     row: int
     tokens: "array[int]"  # all that are known
     cached_slots: "array[int]"  # of the prefix that needs no computing
+    window_slots: "array[int]"  # of that prefix's last tokens, in the pool of windows
 
 
 class Group(NamedTuple):

@@ -32,25 +32,20 @@ class StepBuilder:
 
     def add_decodes(self, requests: list[Request]) -> None:
         """Give each request a span of one token, for as long as the budget and the slots last."""
-        cache = self._cache
-        for request in requests:
-            if not self.budget:
-                return
-            if not cache.free and not cache.available:
-                self.starved = True
-                return
+        wanted = min(len(requests), self.budget)
+        room = self._cache.room
+        self.starved = self.starved or room < wanted
+        for request in requests[: min(wanted, room)]:
             self._add_span(request, 1)
 
     def add_prefills(self, requests: list[Request]) -> None:
         """Give each request as much of its gap as the budget and the slots allow."""
         for request in requests:
             length = min(request.gap(), self.budget)
-            available = self._cache.available
-            if length > available:
+            # Windows that are short of room only shorten a chunk, since they slide after it.
+            if length > self._cache.available or (length and not self._cache.room):
                 self.starved = True
-                length = available
-            if length:
-                self._add_span(request, length)
+            self._add_chunk(request, length)
 
     def add_drafted(self, request: Request, draft: "array[int]") -> None:
         """Give a request a span over its whole gap and then over ``draft``, which must both fit.
@@ -61,21 +56,24 @@ class StepBuilder:
         span = self._spans[-1]
         forced = span.forced or ForcedRun(span.end, array("i"))
         draft_slots = self._cache.grow(request, len(draft))
+        length = len(span.slots) + len(draft)
         self._spans[-1] = span._replace(
             end=span.end + len(draft),
             slots=span.slots + draft_slots,
             forced=ForcedRun(forced.start, forced.tokens + draft),
             drafted=len(draft),
+            window_slots=span.window_slots and request.kv.window_slots[-length:],
         )
         self.budget -= len(draft)
 
     def add_admitted(self, request: Request) -> None:
         """Have the device set up a request's new row, and give the request its first span."""
-        row = NewRow(request.row.index, request.tokens.known[:], request.kv.slots[:])
+        kv = request.kv
+        row = NewRow(request.row.index, request.tokens.known[:], kv.slots[:], kv.window_slots[:])
         self._new_rows.append(row)
         # Forced output that the cache holds costs no computing, but the frontend must be sent it.
-        unsent = max(len(request.kv.slots) - request.report.sent, 0)
-        self._add_span(request, min(request.gap(), self.budget))
+        unsent = max(len(kv.slots) - request.report.sent, 0)
+        self._add_chunk(request, min(request.gap(), self.budget))
         self.budget -= min(unsent, self.budget)
 
     def build(self) -> Step | None:
@@ -87,6 +85,14 @@ class StepBuilder:
         if spent > len(spans):  # Otherwise each has one token, and they are in order.
             spans.sort(key=lambda span: span.end - span.start)
         return Step(tuple(self._new_rows), tuple(spans), self._sharing.groups())
+
+    def _add_chunk(self, request: Request, wanted: int) -> None:
+        """Plan as many of ``wanted`` positions as there is room for."""
+        length = min(wanted, self._cache.room)
+        if length:
+            self._add_span(request, length)
+        if length < wanted:
+            self.budget = 0  # Nobody is admitted until this prompt is in the tree.
 
     def _add_span(self, request: Request, length: int) -> None:
         """Plan a request's next ``length`` positions, for which slots must be available."""
@@ -109,4 +115,7 @@ class StepBuilder:
 
         row.in_flight += 1
         self.budget -= length
-        self._spans.append(Span(request.job, row.index, start, end, slots, samples, scored, forced))
+        span = Span(request.job, row.index, start, end, slots, samples, scored, forced)
+        if self._cache.windows:
+            span = span._replace(window_slots=request.kv.window_slots[-length:])
+        self._spans.append(span)

@@ -7,7 +7,9 @@ from math import inf
 
 from .request import BY_ORDER, Request
 
-WINDOW = 256  # requests matched against the tree in one round, so that a long queue costs little
+CONSIDERED = (
+    256  # requests matched against the tree in a round, so that a long queue costs little
+)
 PATIENCE = 32  # admissions that may pass the oldest request before it goes first
 # A request outranks any cached prefix after this many times its line's peak length in admissions.
 OVERDUE = 2
@@ -87,11 +89,15 @@ class WaitingQueue:
         The caller removes each before it takes the next. It stops at one that does not fit, and
         never skips it.
         """
-        for request in sorted(self._ranked[:WINDOW], key=self._rank):
+        for request in sorted(self.first(), key=self._rank):
             if self._passed >= PATIENCE:
                 yield self._oldest()
             if request in self._requests:  # It may have gone already, as the oldest.
                 yield request
+
+    def first(self) -> list[Request]:
+        """The requests that may be admitted next."""
+        return self._ranked[:CONSIDERED]
 
     def _rank(self, request: Request) -> tuple[int, float]:
         """A sort key, the lowest first. The sort is stable, so arrival breaks ties."""

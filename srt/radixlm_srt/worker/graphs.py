@@ -9,10 +9,9 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from radixlm_kernels.attention.interface import Attention
-
 from ..common.messages import Limits
 from ..models.base import Model
+from .attentions import Attentions
 from .tables import TokenInputs
 
 # The sizes of graphs for steps with more tokens than max_running.
@@ -25,7 +24,7 @@ class Buffers(NamedTuple):
     """What one graph reads and writes. Their addresses are part of the graph."""
 
     inputs: TokenInputs
-    attention: Attention
+    attention: Attentions
     output: Tensor  # Graphs share its memory, so it lasts until the next replay.
     has_logits: bool  # Past max_running the output is hidden states, which are far narrower.
 

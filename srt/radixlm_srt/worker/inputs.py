@@ -3,6 +3,7 @@
 It is also what the other ranks are sent.
 """
 
+from array import array
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ class StepInputs(NamedTuple):
     forced: dict[int, ForcedRun]  # by row
     spans: Spans
     slots: Ints  # one for each of the step's tokens
+    window_slots: Ints | None  # the same in the pool of windows, if there is one
     groups: Groups
     drawing: Ints  # the tokens whose logits draw the next token
     scoring: list[int]  # the tokens whose logits score the known token after them
@@ -61,8 +63,33 @@ def step_inputs(step: Step) -> StepInputs:
             wanted += _wanted(span, span.scored)
 
     forced = {span.row: span.forced for span in step.spans if span.forced}
-    slots = np.frombuffer(b"".join([span.slots for span in step.spans]), np.int32)
-    return StepInputs(step.new_rows, forced, spans, slots, step.groups, drawing, scoring, wanted)
+    slots = _joined([span.slots for span in step.spans])
+    window_slots = None
+    if step.spans[0].window_slots:
+        window_slots = _joined([span.window_slots for span in step.spans if span.window_slots])
+    return StepInputs(
+        step.new_rows, forced, spans, slots, window_slots, step.groups, drawing, scoring, wanted
+    )
+
+
+def empty_step() -> StepInputs:
+    nothing = np.empty(0, np.int32)
+    spans = Spans(rows=nothing, starts=nothing, ends=nothing)
+    return StepInputs(
+        new_rows=(),
+        forced={},
+        spans=spans,
+        slots=nothing,
+        window_slots=None,
+        groups=(),
+        drawing=nothing,
+        scoring=[],
+        wanted=[],
+    )
+
+
+def _joined(parts: "list[array[int]]") -> Ints:
+    return np.frombuffer(b"".join(parts), np.int32)
 
 
 def _wanted(span: Span, scored: range) -> list[Wanted]:

@@ -1,7 +1,5 @@
 """Divides the device's free memory among the weights, a step's working space and the KV pool."""
 
-from dataclasses import dataclass
-
 import torch
 
 from ..common.config import CPU_MEMORY_FRACTION, GPU_MEMORY_FRACTION, EngineConfig
@@ -12,9 +10,9 @@ from ..models.blocks.base import Conditions, Needs
 from ..models.specs.model import ModelSpec
 from ..scheduler.speculation import MOST_DRAFTED
 from .logprobs import ROWS_AT_ONCE
+from .pool_sizes import MAX_KV_TOKENS, Costs, PoolSizes
 
 MIN_KV_TOKENS = 256
-MAX_KV_TOKENS = 2**24
 INDEX_LIMIT = 2**31  # Kernels index a layer's pool, and the tables, with 32 bits.
 
 # The defaults of max_running and step_tokens, with a GPU's attention and with torch's.
@@ -26,23 +24,8 @@ PLAIN_STEP_TOKENS = 1024
 CUDA_BYTES = 2**30  # kernels that load on first use, cuBLAS's workspaces, the allocator's slack
 GRAPH_BYTES = 2**29  # the graphs' own memory, and FlashInfer's buffers
 CELL_BYTES = 12  # an int32 in the table of tokens, in that of slots, and in FlashInfer's of pages
+WINDOW_CELL_BYTES = 4  # and in that of window slots
 SORT_BYTES = 40  # for each logit, the temporaries of a sort or a softmax
-
-
-@dataclass(frozen=True)
-class Costs:
-    """An engine's memory, in bytes."""
-
-    weights: int
-    working: int  # for the largest step
-    per_position: int  # of the context
-    per_token: int  # in the KV pool
-
-    def tokens_that_fit(self, room: int, context: int) -> int:
-        """The largest pool in ``room``. The context shrinks to the pool where that is smaller."""
-        with_whole_context = (room - context * self.per_position) // self.per_token
-        with_shrunk_context = room // (self.per_token + self.per_position)
-        return max(with_whole_context, with_shrunk_context)
 
 
 class MemoryPlanner:
@@ -75,45 +58,75 @@ class MemoryPlanner:
         context = self._model.context_length(config.context_length)
         context = min(context, config.kv_tokens or context)
 
-        costs = self._costs(stored_bytes)
-        room = int((free - costs.weights - costs.working) * self._fraction())
-        fits = costs.tokens_that_fit(room, context)
+        needs = self._needs()
+        weights = self._weight_bytes(stored_bytes)
+        working = self._working_bytes(needs)
+        pools = self._pool_sizes(needs, context)
+        fits = pools.tokens_that_fit(int((free - weights - working) * self._fraction()))
         needed = config.kv_tokens or config.context_length or min(context, MIN_KV_TOKENS)
-        if fits < needed:
+        if fits < min(needed, MAX_KV_TOKENS):
             raise StartupError(
                 f"Too little memory on {self._device}: {_gib(free)} is free, the weights take "
-                f"{_gib(costs.weights)}, a step {_gib(costs.working)}, and a KV pool of {needed} "
-                f"tokens {_gib(needed * costs.per_token)}. {self._remedy(fits)}"
+                f"{_gib(weights)}, a step {_gib(working)}, and a KV pool of {needed} "
+                f"tokens {_gib(pools.pool_bytes(needed))}. {self._remedy(fits)}"
             )
 
-        indexable_slots = (INDEX_LIMIT - 1) // self._model.attention.cache.key_size
-        kv_tokens = min(config.kv_tokens or fits, indexable_slots - 1, MAX_KV_TOKENS)
+        kv_tokens = min(config.kv_tokens or fits, fits, self._indexable(context, windowed=False))
+        window_tokens = min(pools.window_tokens(kv_tokens), self._indexable(context, windowed=True))
         context = min(context, kv_tokens)
         if (self._rows + 1) * context >= INDEX_LIMIT:
             raise StartupError(
                 f"{self._rows} rows of {context} tokens are too many. "
                 "Lower max_running or context_length."
             )
-        return Limits(kv_tokens, context, self._rows, self._step_tokens, self._model.vocab)
-
-    def _costs(self, stored_bytes: int) -> Costs:
-        needs = self._needs()
-        kv_itemsize = 1 if self._config.kv_dtype == "fp8" else self._itemsize
-        return Costs(
-            weights=self._weight_bytes(stored_bytes),
-            working=self._working_bytes(needs),
-            per_position=CELL_BYTES * (self._rows + 1) + needs.per_position,
-            per_token=self._model.kv_values * kv_itemsize,
+        window = self._model.window(context)
+        return Limits(
+            kv_tokens=kv_tokens,
+            context_length=context,
+            max_running=self._rows,
+            step_tokens=self._step_tokens,
+            vocab=self._model.vocab,
+            window_tokens=window_tokens if window else 0,
+            window=window,
         )
+
+    def _pool_sizes(self, needs: Needs, context: int) -> PoolSizes:
+        config = self._config
+        kv_itemsize = 1 if config.kv_dtype == "fp8" else self._itemsize
+        window = self._model.window(context)
+        in_windows = self._model.window_values(context)
+        cell_bytes = CELL_BYTES + WINDOW_CELL_BYTES if window else CELL_BYTES
+        costs = Costs(
+            per_position=cell_bytes * (self._rows + 1) + needs.per_position,
+            per_token=(self._model.kv_values - in_windows) * kv_itemsize,
+            per_window_token=in_windows * kv_itemsize,
+        )
+        return PoolSizes(
+            costs=costs,
+            context=context,
+            window=window,
+            rows=self._rows,
+            step_tokens=self._step_tokens,
+            wanted_window_tokens=config.window_tokens,
+            is_pool_given=config.kv_tokens is not None,
+        )
+
+    def _indexable(self, context: int, windowed: bool) -> int:
+        """The most tokens in one of the pools that kernels can index."""
+        caches = [kind.cache for kind in self._model.kinds(context)]
+        key_sizes = [cache.key_size for cache in caches if bool(cache.window) == windowed]
+        return (INDEX_LIMIT - 1) // max(key_sizes, default=1) - 1
 
     def _needs(self) -> Needs:
         """What the most demanding layer needs. Layers run in turn, and reuse the memory."""
         conditions = Conditions(self._step_tokens, self._itemsize, self._gpu_attention)
         of_layers = []
+        buffers = {}  # Each kind of layer has its own.
         for layer in set(self._model.layers):
             blocks = [block_type(spec).needs(spec, conditions) for spec in layer.blocks]
             of_layers.append(Needs.together(blocks))
-        return Needs.largest(of_layers)
+            buffers[layer.mixer.cache] = of_layers[-1].buffers
+        return Needs.largest(of_layers)._replace(buffers=sum(buffers.values()))
 
     def _weight_bytes(self, stored_bytes: int) -> int:
         model = self._model

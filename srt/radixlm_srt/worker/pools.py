@@ -16,7 +16,8 @@ def allocate_pools(
         if layer.mixer.shares_with is not None:
             caches.append(caches[layer.mixer.shares_with])
             continue
-        slots = limits.kv_tokens + 1  # with the padding's
+        tokens = limits.window_tokens if cache.window else limits.kv_tokens
+        slots = tokens + 1  # with the padding's
         shape = (2, slots, cache.heads, cache.head_size)
         caches.append(torch.empty(shape, dtype=dtype, device=device))
     return caches

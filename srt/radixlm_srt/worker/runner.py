@@ -7,15 +7,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from radixlm_kernels.arrays import Ints, upload
-from radixlm_kernels.attention.interface import LONG_SPAN, Attention, Groups, Spans
+from radixlm_kernels.arrays import upload
+from radixlm_kernels.attention.interface import LONG_SPAN
 from radixlm_kernels.attention.plain import TorchAttention
 
 from ..common.messages import Limits
-from ..models.base import Model, Places
+from ..models.base import Model
+from ..models.specs.base import LayerKind
 from ..scheduler.step import Masks, Span, Step, StepResult
+from .attentions import Attentions
 from .graphs import Buffers, Graph, Graphs, capture, graph_outputs
-from .inputs import StepInputs, attention_flops, step_inputs
+from .inputs import StepInputs, attention_flops, empty_step, step_inputs
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
 from .pools import allocate_pools
 from .results import Sampled
@@ -46,9 +48,10 @@ class ModelRunner:
         self.kv = allocate_pools(model.spec, limits, kv_dtype, self.device)
         self.tables = Tables(limits, self.device)
         self.graphs = Graphs([], mixed=False)
-        self.attention: Attention = TorchAttention(model.dtype, self.tables.slots, share)
+        self.kinds = model.spec.kinds(limits.context_length)  # by layer
         self.latest: tuple[StepInputs, ...] = ()  # the steps that the device may still be running
         self._share = share
+        self.attention = Attentions(self.kinds, self._torch_attention)
         self._stream = None
         if self.device.type == "cuda":
             self._stream = torch.cuda.current_stream(self.device)
@@ -87,23 +90,21 @@ class ModelRunner:
     def wait(self, sampled: Sampled) -> StepResult:
         return sampled.wait()
 
-    def hidden(self, inputs: TokenInputs, attention: Attention) -> Tensor:
+    def hidden(self, inputs: TokenInputs, attention: Attentions) -> Tensor:
         """Run the model's layers over a step that has been planned."""
         if not attention.plan_reads_table:
             self.tables.write_slots(inputs)  # Here it is part of a graph, and free to the host.
         tokens = self.tables.flat_tokens.index_select(0, inputs.cells)
-        places = [Places(inputs.positions, inputs.slots, attention)] * len(self.kv)
-        return self.model.forward(tokens, places, self.kv)
+        return self.model.forward(tokens, attention.places(inputs), self.kv)
 
-    def plan_padding(self, tokens: int, attention: Attention) -> TokenInputs:
+    def plan_padding(self, tokens: int, attention: Attentions) -> TokenInputs:
         """Plan a step of nothing but padding, and return its inputs."""
         inputs = self.tables.new_inputs(tokens)
-        nothing = np.empty(0, np.int32)
-        self._plan(inputs, attention, Spans(nothing, nothing, nothing), nothing, groups=())
+        self._plan(inputs, attention, empty_step())
         return inputs
 
     def capture_graphs(
-        self, attention_for: Callable[[int], Attention], mixed: bool, quiet: bool
+        self, attention_for: Callable[[int], Attentions], mixed: bool, quiet: bool
     ) -> None:
         """Capture a graph of each size. ``mixed`` says that they take spans of any length."""
 
@@ -123,6 +124,10 @@ class ModelRunner:
         outputs = graph_outputs(self.model, self.limits, mixed)
         self.graphs = Graphs(capture(outputs, prepare, run, quiet), mixed)
 
+    def _torch_attention(self, kind: LayerKind) -> TorchAttention:
+        window = kind.cache.window
+        return TorchAttention(self.model.dtype, self.tables.slots_for(window), self._share, window)
+
     def _graph_for(self, step: StepInputs) -> Graph | None:
         tokens = len(step.slots)
         graph = self.graphs.find(tokens)
@@ -136,24 +141,22 @@ class ModelRunner:
 
     def _replay(self, graph: Graph, step: StepInputs) -> Buffers:
         buffers = graph.buffers
-        self._plan(buffers.inputs, buffers.attention, step.spans, step.slots, step.groups)
+        self._plan(buffers.inputs, buffers.attention, step)
         graph.replay()
         return buffers
 
     def _run_eagerly(self, step: StepInputs) -> Buffers:
         inputs = self.tables.new_inputs(len(step.slots))
-        self._plan(inputs, self.attention, step.spans, step.slots, step.groups)
+        self._plan(inputs, self.attention, step)
         hidden = self.hidden(inputs, self.attention)
         return Buffers(inputs, self.attention, hidden, has_logits=False)
 
-    def _plan(
-        self, inputs: TokenInputs, attention: Attention, spans: Spans, slots: Ints, groups: Groups
-    ) -> None:
+    def _plan(self, inputs: TokenInputs, attention: Attentions, step: StepInputs) -> None:
         """Tell the device where the step's tokens stand, and have attention plan its work."""
-        self.tables.fill_inputs(inputs, spans, slots)
+        self.tables.fill_inputs(inputs, step.spans, step.slots, step.window_slots)
         if attention.plan_reads_table:
             self.tables.write_slots(inputs)
-        attention.plan(spans, groups if self._share else (), len(inputs.cells))
+        attention.plan(step.spans, step.groups if self._share else (), len(inputs.cells))
 
     def _draw_logits(self, step: StepInputs, buffers: Buffers) -> Tensor | None:
         draws = len(step.drawing)

@@ -1,4 +1,4 @@
-"""The device's two tables, which give each running request's tokens and KV slots by position."""
+"""The device's tables, which give each running request's tokens and KV slots by position."""
 
 from array import array
 from typing import NamedTuple
@@ -16,12 +16,13 @@ from ..scheduler.step import ForcedRun, NewRow
 
 
 class TokenInputs(NamedTuple):
-    """Three numbers for each token of a step, on the device."""
+    """Four numbers for each token of a step, on the device."""
 
     packed: Tensor  # The others are its rows, so that one copy fills them all.
     cells: Tensor  # the token's index in a flat table
     positions: Tensor
     slots: Tensor
+    window_slots: Tensor
 
 
 class Tables:
@@ -37,13 +38,22 @@ class Tables:
         shape = (limits.max_running + 1, self._width)
         self.tokens = torch.zeros(shape, dtype=torch.int32, device=device)
         self.slots = torch.zeros_like(self.tokens)
+        # Of a row's window slots, only those in its window are valid.
+        self.window_slots = torch.zeros_like(self.tokens) if limits.window else None
         # The same memory, indexed by cell.
         self.flat_tokens = self.tokens.view(-1)
         self.flat_slots = self.slots.view(-1)
 
+    def slots_for(self, window: int) -> Tensor:
+        """The table of slots that layers with this window read. 0 means no window."""
+        return self.window_slots if window and self.window_slots is not None else self.slots
+
     def start_row(self, new: NewRow) -> None:
         self._fill(self.tokens[new.row], new.tokens)
         self._fill(self.slots[new.row], new.cached_slots)
+        if self.window_slots is not None:
+            start = len(new.cached_slots) - len(new.window_slots)
+            self._fill(self.window_slots[new.row, start:], new.window_slots)
 
     def write_forced(self, runs: dict[int, ForcedRun]) -> None:
         """Write each row's run of tokens. One copy takes them all."""
@@ -58,22 +68,31 @@ class Tables:
         return ranges(spans.rows * self._width + spans.starts, spans.ends - spans.starts)
 
     def new_inputs(self, tokens: int) -> TokenInputs:
-        packed = self.tokens.new_empty(3, tokens)
+        packed = self.tokens.new_empty(4, tokens)
         return TokenInputs(packed, *packed)
 
-    def fill_inputs(self, inputs: TokenInputs, spans: Spans, slots: Ints) -> None:
+    def fill_inputs(
+        self, inputs: TokenInputs, spans: Spans, slots: Ints, window_slots: Ints | None
+    ) -> None:
         """Queue the copy of the spans' tokens to ``inputs``, with padding after them."""
         lengths = spans.ends - spans.starts
         positions = ranges(spans.starts, lengths)
         cells = (spans.rows * self._width).repeat(lengths) + positions
         count = len(slots)
         packed = np.empty(inputs.packed.shape, np.int32)
-        packed[:, :count] = (cells, positions, slots)
-        packed[:, count:] = ([self._padding_cell], [0], [PADDING_SLOT])
+        packed[:, :count] = (
+            cells,
+            positions,
+            slots,
+            slots if window_slots is None else window_slots,
+        )
+        packed[:, count:] = ([self._padding_cell], [0], [PADDING_SLOT], [PADDING_SLOT])
         inputs.packed.copy_(staged(packed, self._device), non_blocking=True)
 
     def write_slots(self, inputs: TokenInputs) -> None:
         self.flat_slots[inputs.cells] = inputs.slots
+        if self.window_slots is not None:
+            self.window_slots.view(-1)[inputs.cells] = inputs.window_slots
 
     def _fill(self, row: Tensor, values: "array[int]") -> None:
         if values:

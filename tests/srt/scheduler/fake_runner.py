@@ -45,8 +45,12 @@ class FakeRunner:
     As on a GPU, work is only queued until someone waits for it.
     """
 
-    def __init__(self):
+    def __init__(self, window=0):
+        """With a ``window``, each token's hash is kept in a pool of windows too."""
         self.steps = []
+        self._window = window
+        self._window_kv = {}  # by slot
+        self._window_slots = {}  # by row, and then by position
         self._queue = []
         self._kv = {}  # by slot
         # By row.
@@ -58,7 +62,11 @@ class FakeRunner:
     def computed(self):
         return sum(span.end - span.start for step in self.steps for span in step.spans)
 
-    def poison(self, slots):
+    def poison(self, slots, windowed=False):
+        if windowed:
+            # A window slot may be freed while a step that reads it is queued.
+            self._queue.append(lambda: [self._window_kv.pop(slot, None) for slot in slots])
+            return
         for slot in slots:
             self._kv.pop(slot, None)
 
@@ -85,6 +93,8 @@ class FakeRunner:
         for new in step.new_rows:
             self._tokens[new.row] = list(new.tokens)
             self._slots[new.row] = list(new.cached_slots)
+            first = len(new.cached_slots) - len(new.window_slots)
+            self._window_slots[new.row] = dict(enumerate(new.window_slots, first))
         for span in step.spans:
             self._write_span(span)
 
@@ -100,12 +110,18 @@ class FakeRunner:
         for position, slot in enumerate(span.slots, span.start):
             assert slot not in self._kv, "a live slot was overwritten"
             self._kv[slot] = hash((span.job.cache_salt, *tokens[:position], tokens[position]))
+        for position, slot in enumerate(span.window_slots or (), span.start):
+            assert slot not in self._window_kv, "a live window slot was overwritten"
+            self._window_slots[span.row][position] = slot
+            self._window_kv[slot] = self._kv[slots[position]]
 
     def _read(self, step, result):
         self._check_groups(step)
         for span in step.spans:
             tokens = self._tokens[span.row]
             context = self._context(span.row)
+            if self._window:
+                self._check_window(span, context)
             if span.scored:
                 scores = [Logprob(tokens[at + 1], context[at], []) for at in span.scored]
                 result.scores[span.job.id] = scores
@@ -113,6 +129,12 @@ class FakeRunner:
                 first, *after_draft = self._draw(span, context)
                 result.tokens[span.job.id] = first
                 result.after_drafts[span.job.id] = [(token, None) for token in after_draft]
+
+    def _check_window(self, span, context):
+        """The pool of windows has the same tokens, as far back as the span reads."""
+        slots = self._window_slots[span.row]
+        first = max(span.start - self._window + 1, 0)
+        assert [self._window_kv[slots[at]] for at in range(first, span.end)] == context[first:]
 
     def _check_groups(self, step):
         """The rows of a group that are in the step read the same KV, as far as the group goes."""
@@ -137,11 +159,17 @@ class FakeRunner:
         return draws
 
 
-def fake(kv_tokens=256, rows=8, step_tokens=64, **options):
+def fake(kv_tokens=256, rows=8, step_tokens=64, window=0, window_tokens=0, **options):
     """A driver over a `FakeRunner`. The options are the engine's."""
-    runner = FakeRunner()
+    runner = FakeRunner(window)
     limits = Limits(
-        kv_tokens, context_length=kv_tokens, max_running=rows, step_tokens=step_tokens, vocab=64
+        kv_tokens,
+        context_length=kv_tokens,
+        max_running=rows,
+        step_tokens=step_tokens,
+        vocab=64,
+        window_tokens=window_tokens,
+        window=window,
     )
     loop = StepLoop(runner, limits, EngineConfig(model="", **options), Compiler("none"))
     driver = Driver(loop, runner.poison)

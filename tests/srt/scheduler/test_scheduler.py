@@ -2,6 +2,7 @@
 
 import random
 from array import array
+from itertools import product
 
 import pytest
 from fake_runner import (
@@ -16,6 +17,7 @@ from fake_runner import (
 )
 
 from driver import job
+from radixlm_srt.scheduler import windows
 
 
 def random_prompt(rng, texts, pool):
@@ -63,8 +65,18 @@ def check_result(each, result, aborted):
     assert [(score.token_id, score.logprob) for score in result.prompt_logprobs] == wanted
 
 
-@pytest.mark.parametrize("seed", range(280))
-def test_no_mechanism_changes_the_output(seed, monkeypatch):
+def random_windows(rng, monkeypatch):
+    monkeypatch.setattr(windows, "MARGIN", rng.choice([0, 3]))
+    monkeypatch.setattr(windows, "SLIDE_EVERY", rng.choice([1, 4]))
+    window = rng.choice([1, 2, 5, 12])
+    size = windows.most_held(window) + rng.choice([1, 10, 40, 200])
+    return {"window": window, "window_tokens": size}
+
+
+@pytest.mark.parametrize(
+    ("seed", "windowed"), [*product(range(280), [False]), *product(range(200), [True])]
+)
+def test_no_mechanism_changes_the_output(seed, windowed, monkeypatch):
     monkeypatch.setattr("radixlm_srt.scheduler.speculation.FIRST_MATCH", 2)
     monkeypatch.setattr("radixlm_srt.scheduler.drafts.SEARCH_EVERY", 2)
     rng = random.Random(seed)
@@ -76,6 +88,7 @@ def test_no_mechanism_changes_the_output(seed, monkeypatch):
         overlap=rng.random() < 0.7,
         prefix_cache=rng.random() < 0.8,
         speculate=(0, 0, 1, 5)[seed % 4],
+        **(random_windows(rng, monkeypatch) if windowed else {}),
     )
     texts = [[0]]
     jobs = []

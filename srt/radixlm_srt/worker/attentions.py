@@ -1,0 +1,34 @@
+"""A model's attention: one for each kind of layer, planned together."""
+
+from collections.abc import Callable, Sequence
+
+from radixlm_kernels.attention.interface import Attention, Groups, Heads, Spans
+
+from ..models.base import Places
+from ..models.specs.base import LayerKind
+from .tables import TokenInputs
+
+
+class Attentions:
+    """``kinds`` has each layer's, and ``make`` is called once for each that is distinct."""
+
+    def __init__(self, kinds: Sequence[LayerKind], make: Callable[[LayerKind], Attention]) -> None:
+        self._kinds = kinds
+        self._by_kind = {kind: make(kind) for kind in dict.fromkeys(kinds)}
+        self.plan_reads_table = any(each.plan_reads_table for each in self._by_kind.values())
+
+    def plan(self, spans: Spans, groups: Groups, tokens: int) -> None:
+        for attention in self._by_kind.values():
+            attention.plan(spans, groups, tokens)
+
+    def places(self, inputs: TokenInputs) -> list[Places]:
+        """Where a step's tokens stand in each layer."""
+        by_kind = {}
+        for kind, attention in self._by_kind.items():
+            slots = inputs.window_slots if kind.cache.window else inputs.slots
+            by_kind[kind] = Places(inputs.positions, slots, attention)
+        return [by_kind[kind] for kind in self._kinds]
+
+
+def heads_of(kind: LayerKind) -> Heads:
+    return Heads(kind.query_heads, kind.cache.heads, kind.cache.head_size)
