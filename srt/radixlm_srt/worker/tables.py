@@ -80,12 +80,9 @@ class Tables:
         cells = (spans.rows * self._width).repeat(lengths) + positions
         count = len(slots)
         packed = np.empty(inputs.packed.shape, np.int32)
-        packed[:, :count] = (
-            cells,
-            positions,
-            slots,
-            slots if window_slots is None else window_slots,
-        )
+        if window_slots is None:
+            window_slots = slots  # No layer reads them.
+        packed[:, :count] = (cells, positions, slots, window_slots)
         packed[:, count:] = ([self._padding_cell], [0], [PADDING_SLOT], [PADDING_SLOT])
         inputs.packed.copy_(staged(packed, self._device), non_blocking=True)
 
