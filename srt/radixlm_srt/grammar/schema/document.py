@@ -10,8 +10,6 @@ from .keywords import (
     KEYWORDS_WITH_DATA,
     KEYWORDS_WITH_NAMES,
     NEGATING,
-    REFERENCES,
-    UNEVALUATED,
     WITH_SUBSCHEMAS,
     children,
     escape,
@@ -31,28 +29,27 @@ class Document:
     def __init__(self, root: Schema) -> None:
         self.root = root
         self.nodes: list[Schema] = []  # those that can be reached
-        self.unevaluated: list[Schema] = []  # those of them with an unevaluated… keyword
         self.faults: list[UnenforceableError] = []
         self.negators: dict[int, Place] = {}  # the outermost "not", "if" or "oneOf" above each
         self._pointers: dict[int, str] = {}
-        self._targets: dict[tuple[int, str], Schema | bool] = {}
+        self._targets: dict[int, Schema | bool] = {}
         self._index: _Index | None = None
         self._walk()
 
     def place(self, node: Schema, keyword: str) -> Place:
         return Place(node, self._pointers[id(node)], keyword)
 
-    def target(self, node: Schema, keyword: str = "$ref") -> Schema | bool:
-        return self._targets[id(node), keyword]
+    def target(self, node: Schema) -> Schema | bool:
+        return self._targets[id(node)]
 
     def is_recursive(self) -> bool:
-        return bool(self._on_or_after_a_cycle(WITH_SUBSCHEMAS))
+        return bool(self._targets and self._on_or_after_a_cycle(WITH_SUBSCHEMAS))
 
     def in_place_cycle(self) -> Place | None:
         """A reference that may lead back to itself without going into an array or an object."""
         for node in self._on_or_after_a_cycle(IN_PLACE):
-            for keyword in node.keys() & REFERENCES:
-                return self.place(node, keyword)
+            if "$ref" in node:
+                return self.place(node, "$ref")
         return None
 
     def _on_or_after_a_cycle(self, keywords: set[str]) -> list[Schema]:
@@ -68,7 +65,7 @@ class Document:
         return [node for node in self.nodes if parents[id(node)]]
 
     def _below(self, node: Schema, keywords: set[str]) -> list[int]:
-        found: list[Any] = [self._targets.get((id(node), keyword)) for keyword in REFERENCES]
+        found: list[Any] = [self._targets.get(id(node))]
         for keyword in node.keys() & keywords:
             found += [child for _, child in children(keyword, node[keyword])]
         return [id(child) for child in found if isinstance(child, dict)]
@@ -91,8 +88,8 @@ class Document:
                     above = negator or (self.place(node, keyword) if keyword in NEGATING else None)
                     for path, child in children(keyword, value):
                         queue.append((child, f"{pointer}/{keyword}{path}", above))
-                elif keyword in REFERENCES and isinstance(value, str):
-                    target, place = self._follow(node, keyword, report=is_new)
+                elif keyword == "$ref" and isinstance(value, str):
+                    target, place = self._follow(node, report=is_new)
                     if isinstance(target, dict):
                         queue.append((target, place, negator))
 
@@ -107,22 +104,18 @@ class Document:
                 reason = f"has more than {MAX_PROPERTIES} properties"
             if reason:
                 self.faults.append(UnenforceableError(reason, self.place(node, keyword)))
-            elif keyword in UNEVALUATED:
-                self.unevaluated.append(node)
             elif keyword in COUNTS:
                 node[keyword] = int(value)
 
-    def _follow(self, node: Schema, keyword: str, report: bool) -> tuple[Any, str]:
+    def _follow(self, node: Schema, report: bool) -> tuple[Any, str]:
         self._index = self._index or _Index(self.root)
         try:
-            if keyword != "$ref" and self._index.has_inner_resources:
-                raise UnenforceableError("cannot be followed in a schema with several $id")
-            target, pointer = self._index.resolve(node, node[keyword])
+            target, pointer = self._index.resolve(node, node["$ref"])
         except UnenforceableError as error:
             if report:
-                self.faults.append(error.at(self.place(node, keyword)))
+                self.faults.append(error.at(self.place(node, "$ref")))
             return None, ""
-        self._targets[id(node), keyword] = target
+        self._targets[id(node)] = target
         return target, pointer
 
 
@@ -130,7 +123,6 @@ class _Index:
     """The identifiers and anchors in a schema, and the base URI of each reference."""
 
     def __init__(self, root: Schema) -> None:
-        self.has_inner_resources = False
         self._bases: dict[int, str] = {}
         self._named: dict[tuple[str, str], tuple[Schema, str]] = {(ROOT_URI, ""): (root, "#")}
         id_keyword = "id" if "draft-04" in str(root.get("$schema")) else "$id"
@@ -152,9 +144,7 @@ class _Index:
         """Note the names of a subschema, and return its base URI."""
         anchors = [node.get(keyword) for keyword in ANCHORS]
         if isinstance(identifier, str):
-            uri, anchor = _join(base, identifier)
-            self.has_inner_resources |= uri != base and pointer != "#"
-            base = uri
+            base, anchor = _join(base, identifier)
             anchors += ["", anchor]
         for name in anchors:
             if isinstance(name, str):

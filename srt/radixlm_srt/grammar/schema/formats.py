@@ -18,6 +18,11 @@ CORRECTIONS = {
 }
 NATIVE_FORMATS = {*CORRECTIONS, "duration", "hostname", "ipv4", "ipv6", "uuid", "uri"}
 
+INTEGER_FORMATS = {
+    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
+}
+
 HEX = "[0-9a-fA-F]"
 MONTH_DAY = r"((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
 WHOLE_DATE = f"({YEAR}-{MONTH_DAY}|{LEAP_YEAR}-02-29)"
@@ -79,6 +84,23 @@ def _ipv6_network() -> str:
     return "(" + "|".join(networks) + ")"
 
 
+def _integers(low: int, high: int) -> str:
+    """The numerals of a range around 0. Protobuf's JSON writes large integers as strings."""
+    return f"0|{_counting_to(high)}" + (f"|-({_counting_to(-low)})" if low else "")
+
+
+def _counting_to(last: int) -> str:
+    digits = str(last)
+    options = [digits, rf"[1-9]\d{{0,{len(digits) - 2}}}"]
+    for index, digit in enumerate(map(int, digits)):  # the first digit that is lower than last's
+        lowest = 0 if index else 1
+        if digit > lowest:
+            options.append(
+                rf"{digits[:index]}[{lowest}-{digit - 1}]\d{{{len(digits) - index - 1}}}"
+            )
+    return "|".join(options)
+
+
 def _uuid(version: str, variant: str) -> str:
     return f"{HEX}{{8}}-{HEX}{{4}}-{version}{HEX}{{3}}-{variant}{HEX}{{3}}-{HEX}{{12}}"
 
@@ -132,13 +154,9 @@ STRING_FORMATS = {
     "uri-template": _format(TEMPLATE),
     "json-pointer": _format(POINTER, "^(/|$)"),
     "relative-json-pointer": _format(rf"(0|[1-9]\d*)(#|{POINTER})", r"^\d"),
+    **{name: _format(_integers(*ends), r"^-?\d+$") for name, ends in INTEGER_FORMATS.items()},
     "regex": _format(REGEX),
     "byte": _format(_base64("[A-Za-z0-9+/]"), r"^[\w+/=\s-]*$"),
     "base64": _format(_base64("[A-Za-z0-9+/]"), r"^[\w+/=\s-]*$"),
     "base64url": _format(_base64(r"[\w-]") + r"|([\w-]{4})*[\w-]{2,3}", r"^[\w=-]*$"),
-}
-
-INTEGER_FORMATS = {
-    **{f"int{bits}": (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) for bits in (8, 16, 32, 64)},
-    **{f"uint{bits}": (0, 2**bits - 1) for bits in (8, 16, 32, 64)},
 }

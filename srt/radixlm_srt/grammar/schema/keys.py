@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from .formulas import FALSE, TRUE, Formula, Object, Scalar, one_of_values
 from .limits import UnenforceableError, check_alternatives
-from .patterns import UNSATISFIABLE, is_native, objection
-from .regex_tree import Choice, Sequence
+from .patterns.native import is_native
+from .patterns.tree import Choice, Sequence
+from .probe import UNSATISFIABLE, objection
 from .solver import Solver
 from .strings import certain_values, none_of, string_tree
 

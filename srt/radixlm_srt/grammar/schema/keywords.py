@@ -7,33 +7,32 @@ from .limits import Schema
 
 TYPES = ("object", "array", "string", "number", "integer", "boolean", "null")
 INTEGER_LIMIT = 2**63
+LARGEST_BOUND = 2**63 - 1024  # the last double below that. llguidance fails on a range beyond it.
 LARGEST_COUNT = 2**64 - 1
 LARGEST_STEP = 2**32 - 1  # llguidance keeps the digits of a multipleOf in 32 bits.
 
-REFERENCES = ("$ref", "$dynamicRef", "$recursiveRef")
 DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
-UNEVALUATED = ("unevaluatedProperties", "unevaluatedItems")
+UNSUPPORTED = ("unevaluatedProperties", "unevaluatedItems", "$dynamicRef", "$recursiveRef")
 NEGATING = ("not", "if", "oneOf")  # A looser subschema makes these stricter.
 COUNTS = (
     *("minLength", "maxLength", "minItems", "maxItems"),
     *("minProperties", "maxProperties", "minContains", "maxContains"),
 )
+# Each bound, with the direction in which it allows numbers.
+BOUNDS = {"minimum": 1, "exclusiveMinimum": 1, "maximum": -1, "exclusiveMaximum": -1}
 KEYWORDS_WITH_DATA = ("const", "enum", "default", "examples")
 KEYWORDS_WITH_NAMES = ("properties", "patternProperties", "$defs", "definitions")
 WITH_SCHEMA = {
-    *("additionalProperties", "propertyNames", "unevaluatedProperties"),
-    *("items", "additionalItems", "contains", "unevaluatedItems"),
+    *("additionalProperties", "propertyNames", "items", "additionalItems", "contains"),
     *("not", "if", "then", "else"),
 }
 WITH_LISTED_SCHEMAS = {"allOf", "anyOf", "oneOf", "prefixItems", "items"}
 WITH_NAMED_SCHEMAS = {"properties", "patternProperties", "dependencies", "dependentSchemas"}
 WITH_SUBSCHEMAS = WITH_SCHEMA | WITH_LISTED_SCHEMAS | WITH_NAMED_SCHEMAS
-# llguidance refuses or ignores these.
+# llguidance refuses these.
 FOREIGN = {
-    *("not", "if", "then", "else", *DEPENDENCIES, "propertyNames", "unevaluatedProperties"),
-    *("contains", "minContains", "maxContains", "uniqueItems", "unevaluatedItems", "nullable"),
-    *("$dynamicRef", "$dynamicAnchor", "$recursiveRef", "$recursiveAnchor", "$vocabulary"),
-    *("contentSchema", "deprecated"),
+    *("not", "if", "then", "else", *DEPENDENCIES, "propertyNames"),
+    *("contains", "minContains", "maxContains", "uniqueItems"),
 }
 
 
@@ -96,7 +95,7 @@ FORMS: dict[str, tuple[Callable[[Any], bool], str]] = {
     **_forms(WITH_NAMED_SCHEMAS, _is_map_of(is_schema), "an object of schemas"),
     **_forms(COUNTS, _is_count, "a count"),
     **_forms(["minimum", "maximum"], _is_number, "a number"),
-    **_forms(["pattern", "format", *REFERENCES], _is(str), "a string"),
+    **_forms(["pattern", "format", "$ref"], _is(str), "a string"),
     **_forms(["uniqueItems", "nullable"], _is(bool), "a boolean"),
     **_forms(
         ["exclusiveMinimum", "exclusiveMaximum"],
@@ -113,7 +112,7 @@ FORMS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "type": (_is_type, f"one or more of {', '.join(TYPES)}"),
     "multipleOf": (lambda value: _is_number(value) and value > 0, "a number above 0"),
     "enum": (_is(list), "a list"),
-    "const": (lambda value: True, "a value"),
+    **_forms(["const", *UNSUPPORTED], lambda value: True, "a value"),
 }
 
 
@@ -122,6 +121,10 @@ def fault(keyword: str, value: Any) -> str | None:
     is_well_formed, form = FORMS[keyword]
     if not is_well_formed(value):
         return f"must be {form}, not {value!r:.60}"
+    if keyword in UNSUPPORTED:
+        return "is not supported"
+    if keyword in BOUNDS and BOUNDS[keyword] * value >= LARGEST_BOUND:
+        return "leaves only numbers of more than 64 bits"
     if keyword in ("const", "enum"):
         return _inexact_integer(value)
     if keyword == "multipleOf" and has_too_many_digits(value):

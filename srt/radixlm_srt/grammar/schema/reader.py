@@ -28,16 +28,14 @@ from .formulas import (
     kind_of,
     one_of_values,
 )
-from .keywords import DEPENDENCIES, FORMS, REFERENCES
+from .keywords import BOUNDS, DEPENDENCIES, FORMS
 from .limits import Place, Schema
-from .unevaluated import Evaluated, evaluations, unevaluated_start
 
 # Keywords apply in the schema's order, which sets the order of keys. But those that rule out
 # much go first, and those that split a value go last, when most is known about it.
 RANKS = {
     **dict.fromkeys(["type", "required"], -1),
     **dict.fromkeys(["not", "if", *DEPENDENCIES], 1),
-    "unevaluatedProperties": 2,
 }
 SIZED_KINDS: dict[str, tuple[str, Any]] = {
     "Length": ("string", Scalar),
@@ -60,22 +58,20 @@ class Reader:
             "oneOf": lambda place: OneOf(self._listed(place), place),
             "not": lambda place: self._child(place).negation,
             "if": self._conditional,
-            **dict.fromkeys(REFERENCES, self._reference),
+            "$ref": lambda place: self.formula(document.target(place.node)),
             **{f"{end}{size}": _size for end in ("min", "max") for size in SIZED_KINDS},
-            **dict.fromkeys(["minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"], _bound),
+            **dict.fromkeys(BOUNDS, _bound),
             "multipleOf": lambda place: _multiple(exact(place.node["multipleOf"]), place),
             "pattern": lambda place: _match(place.node["pattern"], place),
             "format": _format,
             "prefixItems": lambda place: _prefix(self._listed(place)),
             "items": self._items,
-            "unevaluatedItems": self._unevaluated_items,
             "contains": self._contains,
             "uniqueItems": _unique,
             "required": lambda place: _required(place.node["required"]),
             "properties": self._properties,
             "patternProperties": self._pattern_properties,
             "additionalProperties": self._additional_properties,
-            "unevaluatedProperties": self._unevaluated_properties,
             "propertyNames": self._property_names,
             **dict.fromkeys(DEPENDENCIES, self._dependencies),
         }
@@ -109,9 +105,6 @@ class Reader:
     def _listed(self, place: Place) -> tuple[Formula, ...]:
         return tuple(map(self.formula, place.node[place.keyword]))
 
-    def _reference(self, place: Place) -> Formula:
-        return self.formula(self.document.target(place.node, place.keyword))
-
     def _conditional(self, place: Place) -> Formula:
         then = self.formula(place.node.get("then", True))
         otherwise = self.formula(place.node.get("else", True))
@@ -126,10 +119,6 @@ class Reader:
             return _rest(self._child(place), len(node.get("prefixItems", [])), place)
         rest = self.formula(node.get("additionalItems", True))
         return AllOf((_prefix(self._listed(place)), _rest(rest, len(node["items"]), place)))
-
-    def _unevaluated_items(self, place: Place) -> Formula:
-        start = unevaluated_start(evaluations(place, self.document, self.formula))
-        return TRUE if start is None else _rest(self._child(place), start, place)
 
     def _contains(self, place: Place) -> Formula:
         item = self._child(place)
@@ -155,20 +144,6 @@ class Reader:
         names = list(place.node.get("properties", {}))
         patterns = list(place.node.get("patternProperties", {}))
         return _key_rule(_other_keys(names, patterns, place), self._child(place), place)
-
-    def _unevaluated_properties(self, place: Place) -> Formula:
-        """A key satisfies this keyword, unless a subschema that evaluates it holds."""
-        value = self._child(place)
-        evaluated = Evaluated(evaluations(place, self.document, self.formula))
-        parts: list[Formula] = []
-        for conditions, names in evaluated.conditional_names.items():
-            keys = AllOf(
-                (one_of_values("string", names), _other_keys([], evaluated.patterns, place))
-            )
-            parts.append(AnyOf((*conditions, _key_rule(keys, value, place))))
-        others = _other_keys(evaluated.names, evaluated.patterns, place)
-        parts.append(_key_rule(others, value, place))
-        return AnyOf((*evaluated.conditions_for_all, AllOf(tuple(parts))))
 
     def _property_names(self, place: Place) -> Formula:
         rule = KeyRule(self._child(place).negation, FALSE, place)
@@ -260,10 +235,11 @@ def _match(source: str, place: Place, is_format: bool = False) -> Formula:
 
 def _format(place: Place) -> Formula:
     name = place.node["format"]
+    parts = [_match(name, place, is_format=True)] if name in STRING_FORMATS else []
     if name in INTEGER_FORMATS:
         low, high = INTEGER_FORMATS[name]
-        return AllOf((_limit(low, True, exclusive=False), _limit(high, False, exclusive=False)))
-    return _match(name, place, is_format=True) if name in STRING_FORMATS else TRUE
+        parts += [_limit(low, True, exclusive=False), _limit(high, False, exclusive=False)]
+    return AllOf(tuple(parts))
 
 
 def _prefix(items: tuple[Formula, ...]) -> Formula:

@@ -1,7 +1,7 @@
 """Drops what cannot be enforced from a schema that is not strict. It only ever loosens one."""
 
 from .document import Document
-from .keywords import FORMS, UNEVALUATED
+from .keywords import FORMS
 from .limits import Place, Schema
 
 # These would cover more once the keyword beside them is gone.
@@ -11,7 +11,6 @@ DEPENDENTS = {
     "prefixItems": ("items",),
     "minContains": ("contains",),
 }
-EVALUATING = {"properties", "patternProperties", "items", "prefixItems", "if", "$ref", "allOf"}
 COSTLY = (
     *("not", "if", "oneOf", "dependencies", "dependentRequired", "dependentSchemas"),
     *("contains", "propertyNames", "patternProperties", "minProperties", "maxProperties"),
@@ -29,17 +28,12 @@ def drop(place: Place, document: Document) -> None:
         return
     for dropped in (keyword, *DEPENDENTS.get(keyword, ())):
         node.pop(dropped, None)
-    if keyword in EVALUATING:
-        while document.unevaluated:
-            other = document.unevaluated.pop()
-            for dropped in UNEVALUATED:
-                other.pop(dropped, None)
 
 
 def drop_all_costly(document: Document) -> None:
     """For when there is no time to find the keyword at fault."""
     for node in document.nodes:
-        for keyword in (*COSTLY, *UNEVALUATED):
+        for keyword in COSTLY:
             if keyword in node:
                 drop(document.place(node, keyword), document)
         if any(opening in node.get("pattern", "") for opening in ("(?=", "(?!", "(?<", r"\b")):

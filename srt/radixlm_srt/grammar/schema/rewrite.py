@@ -8,11 +8,12 @@ from .drafts import UNIQUE_MARK
 from .formulas import AllOf, Formula
 from .graph import Graph
 from .limits import MAX_SUBSCHEMAS, Budget, OutOfTimeError, Schema, UnenforceableError
+from .probe import can_probe, objection
 from .reader import Reader
 from .relax import drop, drop_all_costly, keep_first, outline
 from .solver import Solver
 from .tighten import may_close, subschemas, tighten
-from .triage import is_doubtful, is_foreign
+from .triage import is_foreign, is_plain
 from .writer import Writer
 
 MAX_REWRITTEN_LENGTH = 2**19  # characters
@@ -82,21 +83,32 @@ def _native_nodes(schema: Schema, strict: bool, budget: Budget) -> list[Schema]:
     for node in document.nodes:
         node.pop(UNIQUE_MARK, None)
 
-    must_rewrite = len(nodes) > MAX_SUBSCHEMAS or is_foreign(document, budget)
-    if not must_rewrite and not is_doubtful(document, nodes, strict, budget):
+    must_rewrite = len(nodes) > MAX_SUBSCHEMAS or any(map(is_foreign, document.nodes))
+    if not must_rewrite and is_plain(document, nodes):
         return nodes
+    if not must_rewrite and can_probe(document.nodes):
+        if not _objection_once_tightened(schema):
+            return nodes
+        must_rewrite = True
     try:
-        return list(subschemas(_rewritten(document, may_close(nodes), budget)))
+        return _rewritten(document, may_close(nodes), budget)
     except OutOfTimeError:
         if must_rewrite or not strict:
             raise
-        return nodes  # llguidance may manage.
+        return nodes  # It was too large to probe, and llguidance may manage.
     except RecursionError:
         reason = "refers to itself for the same value, or through too long a chain of $ref"
         raise UnenforceableError(reason, document.in_place_cycle()) from None
 
 
-def _rewritten(document: Document, closing: bool, budget: Budget) -> Schema:
+def _objection_once_tightened(schema: Schema) -> str:
+    copy = json.loads(json.dumps(schema))
+    copy.pop("x-guidance", None)  # Its options could make llguidance lenient.
+    tighten(list(subschemas(copy)))
+    return objection(copy)
+
+
+def _rewritten(document: Document, closing: bool, budget: Budget) -> list[Schema]:
     reader = Reader(document)
     solver = Solver(budget)
     root = reader.formula(document.root)
@@ -106,7 +118,11 @@ def _rewritten(document: Document, closing: bool, budget: Budget) -> Schema:
         raise _contradiction(reader, solver, closing)
     if len(json.dumps(schema)) > MAX_REWRITTEN_LENGTH:
         raise UnenforceableError(f"is over {MAX_REWRITTEN_LENGTH} characters once it is rewritten")
-    return schema
+    nodes = list(subschemas(schema))
+    reason = can_probe(nodes) and _objection_once_tightened(schema)
+    if reason:
+        raise UnenforceableError(f"is too much for the grammar engine: {reason}")
+    return nodes
 
 
 def _contradiction(reader: Reader, solver: Solver, closing: bool) -> UnenforceableError:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from .formats import CORRECTIONS, NATIVE_FORMATS, STRING_FORMATS
 from .formulas import Bound, Match, Scalar, exact
 from .limits import UnenforceableError
-from .patterns import Patterns
+from .patterns.native import Patterns
 
 T = TypeVar("T")
 

@@ -29,7 +29,7 @@ from .formulas import (
     Shape,
 )
 from .limits import Budget, UnenforceableError, check_alternatives
-from .patterns import Patterns
+from .patterns.native import Patterns
 from .scalars import merge_scalars, smaller, united
 
 CONTAINERS = KINDS[:2]

@@ -4,8 +4,9 @@ from .drafts import Draft, Drafts
 from .formats import NATIVE_FORMATS
 from .formulas import Match, Scalar
 from .limits import Schema, UnenforceableError
-from .patterns import UNSATISFIABLE, Patterns, all_of_patterns, objection
-from .regex_tree import ANY, END, Ahead, Choice, Regex, Repeat, Sequence, whole_text
+from .patterns.native import Patterns, all_of_patterns
+from .patterns.tree import ANY, END, Ahead, Choice, Regex, Repeat, Sequence, whole_text
+from .probe import UNSATISFIABLE, objection
 from .scalars import safe_pattern, verdict
 from .tighten import add_format_pattern
 
@@ -24,7 +25,7 @@ def string_drafts(shape: Scalar, patterns: Patterns) -> Drafts:
         schema = _string_schema(shape, patterns)
         reason = _objection_to(schema)
         if reason and not reason.startswith(UNSATISFIABLE):
-            # llguidance gave up on whether the parts have a text in common. One part spares it that.
+            # llguidance gave up on whether the parts have a text in common, so make them one.
             schema = {"type": "string", "pattern": patterns.flatten(string_tree(shape, patterns))}
             reason = _objection_to(schema)
         if reason and not reason.startswith(UNSATISFIABLE):

@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from .formats import CORRECTIONS
-from .keywords import KEYWORDS_WITH_DATA, KEYWORDS_WITH_NAMES
+from .keywords import BOUNDS, KEYWORDS_WITH_DATA, KEYWORDS_WITH_NAMES, LARGEST_BOUND
 from .limits import Schema
 
+EXACT_INTEGERS = 2**53  # A double holds every integer below this.
 OPEN_OBJECT_KEYWORDS = {"patternProperties", "additionalProperties", "minProperties"}
 STRUCTURE_KEYWORDS = {"properties", "required", "items", "prefixItems", *OPEN_OBJECT_KEYWORDS}
 
@@ -82,18 +83,20 @@ def _has_free_keys(node: Schema) -> bool:
 
 
 def _round_bounds_inward(node: Schema) -> None:
-    """Move a large integer bound to the next double inside it.
+    """Move a large bound to the next double inside it, and into the range of 64 bits.
 
-    llguidance reads every number as a double, and the nearest one may lie outside.
+    llguidance reads every number as a double, and the nearest one may lie outside. It also adds 1
+    to an exclusive bound, which does nothing to a large double.
     """
-    for key in ("minimum", "exclusiveMinimum"):
-        bound = node.get(key)
-        if type(bound) is int and float(bound) < bound:
-            node[key] = int(math.nextafter(bound, math.inf))
-    for key in ("maximum", "exclusiveMaximum"):
-        bound = node.get(key)
-        if type(bound) is int and float(bound) > bound:
-            node[key] = int(math.nextafter(bound, -math.inf))
+    for key in node.keys() & BOUNDS:
+        bound, inward = node[key], BOUNDS[key]
+        if type(bound) not in (int, float) or abs(bound) < EXACT_INTEGERS:
+            continue
+        is_exclusive = key.startswith("exclusive") or node.get(f"exclusive{key.title()}") is True
+        if inward * bound < -LARGEST_BOUND:
+            node[key] = -inward * LARGEST_BOUND
+        elif is_exclusive or inward * float(bound) < inward * bound:
+            node[key] = int(math.nextafter(bound, inward * math.inf))
 
 
 def add_format_pattern(node: Schema) -> None:

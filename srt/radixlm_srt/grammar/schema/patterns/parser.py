@@ -2,8 +2,8 @@
 
 import re
 
-from .limits import Budget, UnenforceableError
-from .regex_tree import (
+from ..limits import Budget, UnenforceableError
+from .tree import (
     END,
     LAST_CHARACTER,
     START,

@@ -7,8 +7,8 @@ look-aheads that it has passed and that are still undecided. Each of those is a 
 from itertools import pairwise
 from typing import NamedTuple
 
-from .limits import Budget, UnenforceableError
-from .regex_tree import (
+from ..limits import Budget, UnenforceableError
+from .tree import (
     LAST_CHARACTER,
     Ahead,
     Behind,

@@ -5,35 +5,16 @@ llguidance intersects the patterns in an allOf. It has no look-around and cannot
 
 import json
 from contextlib import suppress
-from functools import cache, lru_cache
 from itertools import takewhile
 
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
+from ..limits import Budget, Schema, UnenforceableError
+from ..probe import UNSATISFIABLE, byte_matcher, grammar_for, objection
 from .automaton import automaton_for
 from .elimination import pattern_for
-from .limits import Budget, Schema, UnenforceableError
-from .regex_parser import parse
-from .regex_tree import START, Ahead, LookAroundError, Regex, Sequence, searched, write
-
-CACHED_ANSWERS = 1024
-LONGEST_CACHED = 2000  # characters
-UNSATISFIABLE = "Unsatisfiable schema"
-MAX_REASON = 200  # characters
-
-
-def objection(schema: Schema) -> str:
-    """Why llguidance refuses a schema with no subschemas to speak of, or nothing if it does not."""
-    grammar = json.dumps({"grammars": [{"json_schema": schema}]})
-    ask = _remembered_objection if len(grammar) <= LONGEST_CACHED else _objection
-    return ask(grammar)
-
-
-def _objection(grammar: str) -> str:
-    return " ".join(LLMatcher.validate_grammar(grammar).split())[:MAX_REASON]
-
-
-_remembered_objection = lru_cache(CACHED_ANSWERS)(_objection)
+from .parser import parse
+from .tree import START, Ahead, LookAroundError, Regex, Sequence, searched, write
 
 
 def is_native(pattern: str) -> bool:
@@ -46,11 +27,6 @@ def all_of_patterns(patterns: list[str]) -> Schema:
     if len(patterns) == 1:
         return {"pattern": patterns[0]}
     return {"allOf": [{"pattern": pattern} for pattern in patterns]} if patterns else {}
-
-
-@cache
-def _bytes_tokenizer() -> LLTokenizer:
-    return LLTokenizer("byte")
 
 
 class Patterns:
@@ -116,9 +92,9 @@ class Patterns:
     def admits(self, schema: Schema, text: str) -> bool:
         """Whether a text satisfies a native schema of strings."""
         self._budget.check()
-        grammar = json.dumps({"grammars": [{"json_schema": schema}]})
+        grammar = grammar_for(schema)
         if grammar not in self._matchers:
-            self._matchers[grammar] = LLMatcher(_bytes_tokenizer(), grammar, log_level=0)
+            self._matchers[grammar] = byte_matcher(grammar)
         matcher = self._matchers[grammar].deep_copy()
         quoted = json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
         tokens = list(quoted.encode(errors="surrogatepass"))

@@ -3,9 +3,9 @@
 import heapq
 from collections import defaultdict
 
+from ..limits import Budget, UnenforceableError
 from .automaton import Automaton
-from .limits import Budget, UnenforceableError
-from .regex_tree import chars, write_chars
+from .tree import chars, write_chars
 
 MAX_LENGTH = 50_000  # characters
 BEFORE = -1  # the state before the first
