@@ -6,6 +6,7 @@ Each line is {"name", "schema", "tests": [{"valid", "data"}]}, as in guidance-ai
 """
 
 import json
+import re
 import sys
 import time
 from collections import Counter
@@ -25,14 +26,22 @@ from radixlm_srt.text.tokenizer import Tokenizer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def has_unnamed_keys(data: object, grammar: str) -> bool:
-    """Whether the data has a key that the grammar's tightened schema forbids."""
-    schema = json.loads(grammar)["grammars"][0]["json_schema"]
+def broken_keywords(data: object, schema: dict) -> set[str]:
     validator = jsonschema.validators.validator_for(schema)(schema)
     errors = list(validator.iter_errors(data))
     for error in errors:  # The list grows by the errors within anyOf and the like.
         errors += error.context
-    return any(error.validator == "additionalProperties" for error in errors)
+    return {error.validator for error in errors}
+
+
+def in_order(data: object, names: list[str]) -> object:
+    """The data with each object's keys in the order of ``names``, and then any others."""
+    if isinstance(data, list):
+        return [in_order(item, names) for item in data]
+    if not isinstance(data, dict):
+        return data
+    keys = [*(name for name in names if name in data), *data]
+    return {key: in_order(data[key], names) for key in keys}
 
 
 class Coverage:
@@ -63,16 +72,28 @@ class Coverage:
 
     def _judge_instances(self, case: dict, grammar: str) -> None:
         matcher = self.compiler.compile(grammar, closable=False).result().matcher
+        written = json.loads(grammar)["grammars"][0]["json_schema"]
+        names = list(dict.fromkeys(re.findall(r'"([^"]*)": ', grammar)))
+
+        def accepts(data: object) -> bool:
+            (ids,) = self.tokenizer.encode([json.dumps(data, ensure_ascii=False)])
+            return completes(matcher, ids)
+
         for test in case["tests"]:
-            (ids,) = self.tokenizer.encode([json.dumps(test["data"], ensure_ascii=False)])
-            accepted = completes(matcher, ids)
-            truth = "valid" if test["valid"] else "invalid"
-            verdict = "accepted" if accepted else "rejected"
-            self.counts[f"{truth} {verdict}"] += 1
-            if test["valid"] and not accepted and has_unnamed_keys(test["data"], grammar):
-                self.counts["of them, with keys that the schema does not name"] += 1
-            elif accepted != test["valid"]:
+            data, valid = test["data"], test["valid"]
+            accepted = accepts(data)
+            if accepted == valid:
+                outcome = "valid accepted" if valid else "invalid rejected"
+            elif accepted and broken_keywords(data, case["schema"]) == {"uniqueItems"}:
+                outcome = "repeated items, which steering prevents"
+            elif valid and "additionalProperties" in broken_keywords(data, written):
+                outcome = "valid rejected for a key that the schema does not name"
+            elif valid and accepts(in_order(data, names)):
+                outcome = "valid rejected for the order of its keys"
+            else:
+                outcome = "valid rejected" if valid else "invalid accepted"
                 print(f"{case['name']}: wrong for {test}")
+            self.counts[outcome] += 1
 
     def _search_for_ending(self, case: dict, grammar: str) -> None:
         start = time.perf_counter()

@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from ..common.errors import RequestError
 from .ending import completes
-from .schema import Schema, UnenforceableError, enforceable
+from .schema import UnenforceableError, enforceable
 
 Subgrammar = dict[str, Any]  # {"json_schema": ...} or {"lark_grammar": ...}
 
@@ -96,8 +96,8 @@ def schema_subgrammar(
     A keyword that cannot be enforced is refused if ``strict``, and else dropped.
     """
     try:
-        schema, has_free_keys = enforceable(_copy_schema(value, field), strict)
-    except (UnenforceableError, OverflowError) as error:
+        schema, has_free_keys = enforceable(_schema_text(value, field), strict)
+    except (UnenforceableError, RecursionError) as error:
         raise RequestError(f"{field} cannot be enforced: {error}", field) from error
 
     space = " " if whitespace_pattern is None else _bounded_whitespace(whitespace_pattern)
@@ -115,21 +115,21 @@ def schema_subgrammar(
     return {"json_schema": schema}
 
 
-def _copy_schema(value: Any, field: str) -> Schema:
-    """A deep copy that holds nothing but JSON, and that may be changed."""
+def _schema_text(value: Any, field: str) -> str:
+    """The schema as the text of a JSON object."""
     try:
         if isinstance(value, str):
             value = json.loads(value)
         elif isinstance(value, Mapping):
             value = dict(value)
-        schema = json.loads(json.dumps(value, allow_nan=False))
+        text = json.dumps(value, allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise RequestError(f"{field} is not valid JSON: {error}", field) from error
-    if schema is True:  # Both of these allow any document.
-        return {}
-    if not isinstance(schema, dict):
+    if value is True:  # Both of these allow any document.
+        return "{}"
+    if not isinstance(value, dict):
         raise RequestError(f"{field} must be a JSON Schema object", field)
-    return schema
+    return text
 
 
 @lru_cache(CACHED_WHITESPACE_PATTERNS)

@@ -17,7 +17,7 @@ FLAG = {
     "additionalProperties": False,
 }
 NAMED = {"properties": {"a": {"type": "integer"}}}
-LENIENT_SET = {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}
+LENIENT = {"type": "string", "pattern": r"(a)\1", "x-guidance": {"lenient": True}}
 ENDLESS = {"properties": {"a": {"$ref": "#"}}, "required": ["a"], "type": "object"}
 
 
@@ -50,9 +50,9 @@ def tokens_without_bos(engine, text):
         ({"regex": "a(?=b)"}, "look-around"),
         ({"json_schema": {"type": "strng"}}, "strng"),
         ({"json_schema": {"$ref": "#/nowhere"}}, "nowhere"),
-        ({"json_schema": LENIENT_SET}, "uniqueItems"),
-        ({"json_schema": {"not": {"type": "string"}}}, '"not"'),
-        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "oneOf"),
+        ({"json_schema": LENIENT}, '"pattern" at #/pattern'),
+        ({"json_schema": {"not": {}}}, '"not"'),
+        ({"json_schema": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "#/oneOf"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json_schema": "{oops"}, "not valid JSON"),
         ({"json_schema": {"const": "x" * 2**20}}, "1 MiB"),

@@ -13,7 +13,7 @@
 
 `patterns` is a package of its own, which rewrites look-arounds and negated patterns.
 Any pass may raise UnenforceableError, which names a keyword (`limits`). For a schema that is not
-strict, `relax` then drops that keyword, and the passes run again.
+strict, `relax` then drops that keyword, and the passes run again. `recent` keeps results.
 """
 
 from .drafts import UNIQUE_MARK

@@ -1,6 +1,7 @@
 """Walks the part of a schema that applies to something, follows its references, and checks it."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urljoin
 
@@ -42,19 +43,31 @@ class Document:
     def target(self, node: Schema) -> Schema | bool:
         return self._targets[id(node)]
 
-    def is_recursive(self) -> bool:
-        return bool(self._targets and self._on_or_after_a_cycle(WITH_SUBSCHEMAS))
+    def needed(self, node: Schema) -> list[Schema]:
+        """Subschemas that may leave a schema without a value if they have none."""
+        properties = node.get("properties", {})
+        found = [properties.get(name) for name in node.get("required", [])]
+        found += [*node.get("allOf", []), self._targets.get(id(node))]
+        if node.get("minItems"):
+            found.append(node.get("items"))
+        return [child for child in found if isinstance(child, dict)]
+
+    def may_be_endless(self) -> bool:
+        """Whether a subschema needs itself. llguidance would write such a value for ever."""
+        return bool(self._on_or_after_a_cycle(self.needed))
 
     def in_place_cycle(self) -> Place | None:
         """A reference that may lead back to itself without going into an array or an object."""
-        for node in self._on_or_after_a_cycle(IN_PLACE):
+        for node in self._on_or_after_a_cycle(self._in_place):
             if "$ref" in node:
                 return self.place(node, "$ref")
         return None
 
-    def _on_or_after_a_cycle(self, keywords: set[str]) -> list[Schema]:
+    def _on_or_after_a_cycle(self, leads_to: Callable[[Schema], list[Schema]]) -> list[Schema]:
         """The subschemas that are left when those that nothing leads to are peeled off."""
-        below = {id(node): self._below(node, keywords) for node in self.nodes}
+        if not self._targets:
+            return []
+        below = {id(node): list(map(id, leads_to(node))) for node in self.nodes}
         parents = Counter(key for keys in below.values() for key in keys)
         peeled = [key for key in below if not parents[key]]
         for key in peeled:  # The list grows.
@@ -64,11 +77,11 @@ class Document:
                     peeled.append(child)
         return [node for node in self.nodes if parents[id(node)]]
 
-    def _below(self, node: Schema, keywords: set[str]) -> list[int]:
+    def _in_place(self, node: Schema) -> list[Schema]:
         found: list[Any] = [self._targets.get(id(node))]
-        for keyword in node.keys() & keywords:
+        for keyword in node.keys() & IN_PLACE:
             found += [child for _, child in children(keyword, node[keyword])]
-        return [id(child) for child in found if isinstance(child, dict)]
+        return [child for child in found if isinstance(child, dict)]
 
     def _walk(self) -> None:
         """Visit each subschema once, and once more if it is then found under a negation."""

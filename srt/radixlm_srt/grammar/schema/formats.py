@@ -95,9 +95,8 @@ def _counting_to(last: int) -> str:
     for index, digit in enumerate(map(int, digits)):  # the first digit that is lower than last's
         lowest = 0 if index else 1
         if digit > lowest:
-            options.append(
-                rf"{digits[:index]}[{lowest}-{digit - 1}]\d{{{len(digits) - index - 1}}}"
-            )
+            rest = len(digits) - index - 1
+            options.append(rf"{digits[:index]}[{lowest}-{digit - 1}]\d{{{rest}}}")
     return "|".join(options)
 
 

@@ -127,12 +127,12 @@ class Graph:
             if len(prefix) >= schema["maxItems"]:
                 items = prefix[: schema["maxItems"]]
                 return math.prod(float(self.count([item], depth - 1)) for item in items)
-        if kind == "object" and "patternProperties" not in schema:
-            if not self.is_live(schema["additionalProperties"]):
-                return math.prod(
-                    float(self.count([value], depth - 1) + (name not in schema["required"]))
-                    for name, value in schema["properties"].items()
-                )
+        is_record = kind == "object" and "patternProperties" not in schema
+        if is_record and not self.is_live(schema["additionalProperties"]):
+            return math.prod(
+                float(self.count([value], depth - 1) + (name not in schema["required"]))
+                for name, value in schema["properties"].items()
+            )
         return math.inf
 
 

@@ -45,10 +45,8 @@ def objection(schema: Schema) -> str:
 
 def _objection(grammar: str) -> str:
     matcher = byte_matcher(grammar)
-    # Some errors show only in use, so try the grammar as far as its first free choice.
-    matcher.try_consume_tokens(matcher.compute_ff_tokens())
-    if not matcher.is_stopped():
-        matcher.compute_bitmask()
+    if not matcher.is_error():
+        matcher.compute_bitmask()  # Some errors show only in use.
     problems = [matcher.get_error()] if matcher.is_error() else matcher.get_grammar_warnings()
     return " ".join(" ".join(problems).split())[:MAX_REASON]
 

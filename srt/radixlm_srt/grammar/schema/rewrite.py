@@ -10,6 +10,7 @@ from .graph import Graph
 from .limits import MAX_SUBSCHEMAS, Budget, OutOfTimeError, Schema, UnenforceableError
 from .probe import can_probe, objection
 from .reader import Reader
+from .recent import RecentTexts
 from .relax import drop, drop_all_costly, keep_first, outline
 from .solver import Solver
 from .tighten import may_close, subschemas, tighten
@@ -18,6 +19,9 @@ from .writer import Writer
 
 MAX_REWRITTEN_LENGTH = 2**19  # characters
 FEW_SUBSCHEMAS = 500  # that are kept of a schema that is not strict, when it is too much
+REMEMBERED_LENGTH = 2**23  # characters, of schemas and what they became
+
+_recent = RecentTexts(REMEMBERED_LENGTH)
 
 
 class Enforceable(NamedTuple):
@@ -25,12 +29,21 @@ class Enforceable(NamedTuple):
     has_free_keys: bool  # whether an object has keys that could be spelled like its named ones
 
 
-def enforceable(schema: Schema, strict: bool) -> Enforceable:
-    """A schema that llguidance enforces, and that admits nothing more than the given one.
+def enforceable(text: str, strict: bool) -> Enforceable:
+    """A schema that llguidance enforces, and that admits nothing more than the one in a JSON text.
 
-    The given one is changed. A keyword that cannot be enforced raises UnenforceableError if
-    ``strict``, and else is dropped.
+    A keyword that cannot be enforced raises UnenforceableError if ``strict``, and else is dropped.
     """
+    key = f"{strict} {text}"
+    remembered = _recent.get(key)
+    if remembered:
+        return Enforceable(*json.loads(remembered))
+    result = _enforceable(json.loads(text), strict)
+    _recent.put(key, json.dumps(result))
+    return result
+
+
+def _enforceable(schema: Schema, strict: bool) -> Enforceable:
     if strict:
         nodes = _native_nodes(schema, strict=True, budget=Budget())
     else:
@@ -84,6 +97,7 @@ def _native_nodes(schema: Schema, strict: bool, budget: Budget) -> list[Schema]:
         node.pop(UNIQUE_MARK, None)
 
     must_rewrite = len(nodes) > MAX_SUBSCHEMAS or any(map(is_foreign, document.nodes))
+    must_rewrite = must_rewrite or document.may_be_endless()
     if not must_rewrite and is_plain(document, nodes):
         return nodes
     if not must_rewrite and can_probe(document.nodes):
@@ -134,7 +148,7 @@ def _contradiction(reader: Reader, solver: Solver, closing: bool) -> Unenforceab
     node = reader.document.root
     seen = {id(node)}
     while True:
-        inner = [child for child in _needed(node, reader.document) if id(child) not in seen]
+        inner = [child for child in reader.document.needed(node) if id(child) not in seen]
         dead = next((child for child in inner if not is_live(reader.formula(child))), None)
         if dead is None:
             break
@@ -150,14 +164,3 @@ def _contradiction(reader: Reader, solver: Solver, closing: bool) -> Unenforceab
         place = place._replace(keyword="required")
         reason = "names a key that can have no value, or only an endless one"
     return UnenforceableError(reason, place)
-
-
-def _needed(node: Schema, document: Document) -> list[Schema]:
-    """Subschemas that leave a schema without a value if they have none."""
-    properties = node.get("properties", {})
-    found = [properties.get(name) for name in node.get("required", [])] + node.get("allOf", [])
-    if "$ref" in node:
-        found.append(document.target(node))
-    if node.get("minItems"):
-        found.append(node.get("items"))
-    return [child for child in found if isinstance(child, dict)]

@@ -273,9 +273,9 @@ class Solver:
             return None
         changed = {*second.required, *(name for name, _ in second.values)}
         for name in shape.required:
-            if second.rules or name in changed:
-                if self.is_hollow(self.ruled(shape, name, values.get(name, TRUE))):
-                    return None
+            is_affected = second.rules or name in changed
+            if is_affected and self.is_hollow(self.ruled(shape, name, values.get(name, TRUE))):
+                return None
         return shape
 
 

@@ -9,6 +9,7 @@ from .keywords import BOUNDS, KEYWORDS_WITH_DATA, KEYWORDS_WITH_NAMES, LARGEST_B
 from .limits import Schema
 
 EXACT_INTEGERS = 2**53  # A double holds every integer below this.
+EXACT_DIGITS = 15  # of a decimal, that survive in a double
 OPEN_OBJECT_KEYWORDS = {"patternProperties", "additionalProperties", "minProperties"}
 STRUCTURE_KEYWORDS = {"properties", "required", "items", "prefixItems", *OPEN_OBJECT_KEYWORDS}
 
@@ -19,10 +20,13 @@ def tighten(nodes: list[Schema]) -> bool:
     Returns whether an object is left with free keys, which could be spelled like its named ones.
     """
     closing = may_close(nodes)
+    bounds = [node[key] for node in nodes for key in node.keys() & BOUNDS.keys()]
+    split_units = {math.trunc(bound) for bound in bounds if type(bound) is float and bound % 1}
     for node in nodes:
         if closing and _names_all_its_keys(node):
             node["additionalProperties"] = False
-        _round_bounds_inward(node)
+        for key in node.keys() & BOUNDS.keys():
+            _move_bound_inward(node, key, split_units)
         add_format_pattern(node)
     return any(map(_has_free_keys, nodes))
 
@@ -82,21 +86,22 @@ def _has_free_keys(node: Schema) -> bool:
     return bool(node.get("properties")) and node.get("additionalProperties") is not False
 
 
-def _round_bounds_inward(node: Schema) -> None:
-    """Move a large bound to the next double inside it, and into the range of 64 bits.
-
-    llguidance reads every number as a double, and the nearest one may lie outside. It also adds 1
-    to an exclusive bound, which does nothing to a large double.
-    """
-    for key in node.keys() & BOUNDS:
-        bound, inward = node[key], BOUNDS[key]
-        if type(bound) not in (int, float) or abs(bound) < EXACT_INTEGERS:
-            continue
-        is_exclusive = key.startswith("exclusive") or node.get(f"exclusive{key.title()}") is True
-        if inward * bound < -LARGEST_BOUND:
-            node[key] = -inward * LARGEST_BOUND
-        elif is_exclusive or inward * float(bound) < inward * bound:
+def _move_bound_inward(node: Schema, key: str, split_units: set[int]) -> None:
+    """``split_units`` are the whole parts of the schema's bounds that have a fraction."""
+    bound, inward = node[key], BOUNDS[key]
+    if type(bound) not in (int, float):
+        return
+    is_exclusive = key.startswith("exclusive") or node.get(f"exclusive{key.title()}") is True
+    if inward * bound < -LARGEST_BOUND:
+        node[key] = -inward * LARGEST_BOUND
+    elif abs(bound) >= EXACT_INTEGERS:
+        # llguidance rounds it to the nearest double, to which adding 1 does nothing.
+        if is_exclusive or inward * float(bound) < inward * bound:
             node[key] = int(math.nextafter(bound, inward * math.inf))
+    elif is_exclusive and bound in split_units:
+        # Between 0 and 0.5, or any bounds with one whole part, it would let the integer through.
+        whole_digits = len(str(abs(int(bound))))
+        node[key] = bound + inward * 10.0 ** min(whole_digits - EXACT_DIGITS, 0)
 
 
 def add_format_pattern(node: Schema) -> None:

@@ -31,10 +31,10 @@ def is_foreign(node: Schema) -> bool:
 
 
 def is_plain(document: Document, all_nodes: list[Schema]) -> bool:
-    """Whether llguidance is sure to take a schema that has nothing foreign, so need not be asked."""
+    """Whether llguidance is sure to take a schema that has nothing foreign."""
     if not all(map(_has_plain_keywords, document.nodes)):
         return False
-    return all(map(_has_plain_uris, all_nodes)) and not document.is_recursive()
+    return all(map(_has_plain_uris, all_nodes)) and not document.in_place_cycle()
 
 
 def _has_plain_uris(node: Schema) -> bool:

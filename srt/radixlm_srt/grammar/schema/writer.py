@@ -58,7 +58,7 @@ class Writer:
         return options[0] if len(options) == 1 else {"anyOf": options}
 
     def _options(self, formula: Formula) -> list[Schema]:
-        """The drafts that have values. A kind may be lost whole only where no type was asked for."""
+        """The drafts that have values. A kind may be lost whole only where no type was named."""
         options = []
         kinds = 0
         loss = None

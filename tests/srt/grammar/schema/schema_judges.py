@@ -1,7 +1,7 @@
 """Two judges of a document: the grammar that a schema becomes, and `jsonschema`."""
 
 import json
-from decimal import Decimal
+from decimal import Decimal, localcontext
 from itertools import islice, permutations, product
 
 import jsonschema
@@ -38,7 +38,8 @@ def read_exactly(text):
 
 
 def is_valid(schema, text):
-    return Oracle(read_exactly(json.dumps(schema))).is_valid(read_exactly(text))
+    with localcontext(prec=LONGEST_SAMPLE):
+        return Oracle(read_exactly(json.dumps(schema))).is_valid(read_exactly(text))
 
 
 class Grammar:

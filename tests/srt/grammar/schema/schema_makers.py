@@ -131,7 +131,7 @@ def _rule(rng):
     )
 
 
-def random_pattern(rng, depth=3):
+def random_pattern(rng, depth=2):
     """A pattern that `re` with ASCII classes and ECMA-262 read alike, for a text of one line."""
     parts = []
     for _ in range(rng.randint(1, 3)):

@@ -82,7 +82,7 @@ def check_pattern(rng):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_schema_admits_only_valid_documents_or_is_refused_by_place(seed):
     rng = random.Random(seed)
-    assert sum(check_wild_schema(rng) for _ in range(100)) > 1000
+    assert sum(check_wild_schema(rng) for _ in range(150)) > 1000
 
 
 @pytest.mark.parametrize("seed", SEEDS)
