@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .formulas import FALSE, TRUE, Formula, Object, Scalar, one_of_values
 from .limits import UnenforceableError, check_alternatives
 from .patterns.native import is_native
-from .patterns.tree import Choice, Sequence
+from .patterns.tree import ANY, END, START, Choice, Repeat, Sequence, write
 from .probe import UNSATISFIABLE, objection
 from .solver import Solver
 from .strings import certain_values, none_of, string_tree
@@ -107,7 +107,10 @@ def _pattern(key_class: KeyClass, names: list[str], solver: Solver) -> str:
 
 
 def _own_pattern(keys: list[Scalar]) -> str | None:
-    """The schema's pattern, if it is all that there is to the class and llguidance takes it."""
+    """A pattern that needs no automaton, if the class is only a length or a native pattern."""
+    least, most = keys[0].least, keys[0].most
+    if keys == [Scalar(least=least, most=most)]:
+        return write(Sequence((START, Repeat(ANY, least, most), END)))
     for match in keys[0].matches[:1]:
         is_alone = keys == [Scalar(matches=(match,))]
         if is_alone and match.holds and not match.is_format and is_native(match.source):

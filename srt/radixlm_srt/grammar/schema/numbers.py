@@ -16,7 +16,7 @@ def number_drafts(shape: Scalar) -> Drafts:
     for off_step in shape.off_steps:
         multiples = _multiples(shape, off_step)
         if multiples is None:
-            reason = f"can be negated only between bounds with at most {MAX_ALTERNATIVES} multiples"
+            reason = f"must fail here, which needs bounds with at most {MAX_ALTERNATIVES} matches"
             return [UnenforceableError(reason, off_step.place)]
         holes.update(multiples)
 

@@ -163,4 +163,6 @@ def _contradiction(reader: Reader, solver: Solver, closing: bool) -> Unenforceab
     if place.keyword in ("properties", "additionalProperties") and node.get("required"):
         place = place._replace(keyword="required")
         reason = "names a key that can have no value, or only an endless one"
+    elif place.keyword == "$ref" and not others:
+        reason = "leads to no value, or only to an endless one"
     return UnenforceableError(reason, place)

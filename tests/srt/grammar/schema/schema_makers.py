@@ -142,8 +142,8 @@ def random_pattern(rng, depth=2):
             options = f"{random_pattern(rng, depth - 1)}|{random_pattern(rng, depth - 1)}"
             parts.append(f"(?:{options}){rng.choice(['', '?', '{1,2}'])}")
         elif draw < 0.55:
-            parts.append(rng.choice(["^", "$", r"\b", "(?<!a)", "(?<=[b1])"]))
+            parts.append(rng.choice(["^", "$", r"\b", "(?<!a)", "(?<=[b1])", "(?!b)"]))
         else:
             atom = rng.choice(["a", "b", ".", r"\d", "[^a]", "[a-c]", r"\.", r"\w"])
-            parts.append(atom + rng.choice(["", "", "*", "+", "?", "{2}", "+?"]))
+            parts.append(atom + rng.choice(["", "", "*", "+", "?", "{2}", "{1,3}", "+?"]))
     return rng.choice(["", "", "^"]) + "".join(parts)

@@ -66,6 +66,11 @@ SERVED = {
         [{"abc": 1}],
         [{"abcd": 1}, {"A": 1}],
     ),
+    "keys by length": (
+        {"type": "object", "propertyNames": {"minLength": 1, "maxLength": 4096}},
+        [{"é" * 4096: 1}],
+        [{"": 1}, {"a" * 4097: 1}],
+    ),
     "look-ahead": (text(pattern=r"^(?!\.)[a-z.]+$"), ["a.b"], [".a", "", "A"]),
     "Zod's email": (
         text(format="email", pattern=ZOD_EMAIL),
@@ -73,6 +78,11 @@ SERVED = {
         [".a@c.org", "a..b@c.org"],
     ),
     "Pydantic's decimal": (text(pattern=PYDANTIC_DECIMAL), ["923.37", "-1"], ["", "+.", "--"]),
+    "domain": (
+        text(pattern=r"^((?!-)[a-z0-9-]{1,63}(?<!-)\.)+[a-z]{2,6}$"),
+        ["a.org", "a-b.c.org", "a" * 63 + ".org"],
+        ["-a.org", "a-.org", "a.-.org", "a" * 64 + ".org"],
+    ),
     "password": (text(pattern=PASSWORD), ["aB3$efgh"], ["aB3$efg", "ab3$efgh", "aB3defgh"]),
     "path": (text(format="path"), ["/tmp/a b"], [1]),
     "binary": (text(format="binary"), ["any text"], [1]),
@@ -234,7 +244,7 @@ def test_dropping_a_keyword_under_not_forbids_nothing_more():
 
 
 def test_a_document_that_cannot_end_is_refused():
-    with pytest.raises(RequestError, match=r'"required" at #/required .* endless'):
+    with pytest.raises(RequestError, match=r"at #/properties/a/\$ref .* endless"):
         Grammar(record(a={"$ref": "#"}))
     assert Grammar(record(a={"$ref": "#"}), strict=False).accepts({})
 

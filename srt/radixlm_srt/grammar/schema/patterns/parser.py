@@ -3,6 +3,7 @@
 import re
 
 from ..limits import Budget, UnenforceableError
+from .folding import folded
 from .tree import (
     END,
     LAST_CHARACTER,
@@ -84,6 +85,7 @@ class _Parser:
         while self._peek() not in ("", "|", ")"):
             part = self._repeated(self._atom())
             parts += part.parts if isinstance(part, Sequence) else [part]
+        parts = folded(parts)
         return parts[0] if len(parts) == 1 else Sequence(tuple(parts))
 
     def _repeated(self, part: Regex) -> Regex:
