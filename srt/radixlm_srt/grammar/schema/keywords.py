@@ -33,6 +33,7 @@ WITH_SUBSCHEMAS = WITH_SCHEMA | WITH_LISTED_SCHEMAS | WITH_NAMED_SCHEMAS
 FOREIGN = {
     *("not", "if", "then", "else", *DEPENDENCIES, "propertyNames"),
     *("contains", "minContains", "maxContains", "uniqueItems"),
+    *("$dynamicAnchor", "$recursiveAnchor"),
 }
 
 

@@ -89,8 +89,8 @@ def _has_free_keys(node: Schema) -> bool:
 def _move_bound_inward(node: Schema, key: str, split_units: set[int]) -> None:
     """``split_units`` are the whole parts of the schema's bounds that have a fraction."""
     bound, inward = node[key], BOUNDS[key]
-    if type(bound) not in (int, float):
-        return
+    if type(bound) not in (int, float) or inward * bound > LARGEST_BOUND:
+        return  # It is where nothing leads, or llguidance refuses it.
     is_exclusive = key.startswith("exclusive") or node.get(f"exclusive{key.title()}") is True
     if inward * bound < -LARGEST_BOUND:
         node[key] = -inward * LARGEST_BOUND

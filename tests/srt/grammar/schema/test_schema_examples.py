@@ -246,7 +246,7 @@ def test_dropping_a_keyword_under_not_forbids_nothing_more():
 def test_a_document_that_cannot_end_is_refused():
     with pytest.raises(RequestError, match=r"at #/properties/a/\$ref .* endless"):
         Grammar(record(a={"$ref": "#"}))
-    assert Grammar(record(a={"$ref": "#"}), strict=False).accepts({})
+    assert Grammar(record(a={"$ref": "#"}), strict=False).accepts({"a": 1})
 
 
 @pytest.mark.parametrize(
@@ -254,7 +254,7 @@ def test_a_document_that_cannot_end_is_refused():
     [
         ({"dependentRequired": {f"k{i}": [f"v{i}"] for i in range(30)}}, "256 alternatives"),
         (text(**{"not": {"pattern": "a.{30}$"}}), "2000 states|1 s to rewrite"),
-        (text(pattern="(?!a)b{999999}"), "10000 steps"),
+        (text(pattern="(?!aa)b{999999}"), "10000 steps"),
     ],
 )
 def test_work_is_bounded(field, limit):
