@@ -8,15 +8,20 @@ from .drafts import UNIQUE_MARK
 from .formulas import AllOf, Formula
 from .graph import Graph
 from .limits import MAX_SUBSCHEMAS, Budget, OutOfTimeError, Schema, UnenforceableError
+from .probe import can_probe, objection
 from .reader import Reader
+from .recent import RecentTexts
 from .relax import drop, drop_all_costly, keep_first, outline
 from .solver import Solver
 from .tighten import may_close, subschemas, tighten
-from .triage import is_doubtful, is_foreign
+from .triage import is_foreign, is_plain
 from .writer import Writer
 
 MAX_REWRITTEN_LENGTH = 2**19  # characters
 FEW_SUBSCHEMAS = 500  # that are kept of a schema that is not strict, when it is too much
+REMEMBERED_LENGTH = 2**23  # characters, of schemas and what they became
+
+_recent = RecentTexts(REMEMBERED_LENGTH)
 
 
 class Enforceable(NamedTuple):
@@ -24,12 +29,21 @@ class Enforceable(NamedTuple):
     has_free_keys: bool  # whether an object has keys that could be spelled like its named ones
 
 
-def enforceable(schema: Schema, strict: bool) -> Enforceable:
-    """A schema that llguidance enforces, and that admits nothing more than the given one.
+def enforceable(text: str, strict: bool) -> Enforceable:
+    """A schema that llguidance enforces, and that admits nothing more than the one in a JSON text.
 
-    The given one is changed. A keyword that cannot be enforced raises UnenforceableError if
-    ``strict``, and else is dropped.
+    A keyword that cannot be enforced raises UnenforceableError if ``strict``, and else is dropped.
     """
+    key = f"{strict} {text}"
+    remembered = _recent.get(key)
+    if remembered:
+        return Enforceable(*json.loads(remembered))
+    result = _enforceable(json.loads(text), strict)
+    _recent.put(key, json.dumps(result))
+    return result
+
+
+def _enforceable(schema: Schema, strict: bool) -> Enforceable:
     if strict:
         nodes = _native_nodes(schema, strict=True, budget=Budget())
     else:
@@ -82,21 +96,33 @@ def _native_nodes(schema: Schema, strict: bool, budget: Budget) -> list[Schema]:
     for node in document.nodes:
         node.pop(UNIQUE_MARK, None)
 
-    must_rewrite = len(nodes) > MAX_SUBSCHEMAS or is_foreign(document, budget)
-    if not must_rewrite and not is_doubtful(document, nodes, strict, budget):
+    must_rewrite = len(nodes) > MAX_SUBSCHEMAS or any(map(is_foreign, document.nodes))
+    must_rewrite = must_rewrite or document.may_be_endless()
+    if not must_rewrite and is_plain(document, nodes):
         return nodes
+    if not must_rewrite and can_probe(document.nodes):
+        if not _objection_once_tightened(schema):
+            return nodes
+        must_rewrite = True
     try:
-        return list(subschemas(_rewritten(document, may_close(nodes), budget)))
+        return _rewritten(document, may_close(nodes), budget)
     except OutOfTimeError:
         if must_rewrite or not strict:
             raise
-        return nodes  # llguidance may manage.
+        return nodes  # It was too large to probe, and llguidance may manage.
     except RecursionError:
         reason = "refers to itself for the same value, or through too long a chain of $ref"
         raise UnenforceableError(reason, document.in_place_cycle()) from None
 
 
-def _rewritten(document: Document, closing: bool, budget: Budget) -> Schema:
+def _objection_once_tightened(schema: Schema) -> str:
+    copy = json.loads(json.dumps(schema))
+    copy.pop("x-guidance", None)  # Its options could make llguidance lenient.
+    tighten(list(subschemas(copy)))
+    return objection(copy)
+
+
+def _rewritten(document: Document, closing: bool, budget: Budget) -> list[Schema]:
     reader = Reader(document)
     solver = Solver(budget)
     root = reader.formula(document.root)
@@ -106,7 +132,11 @@ def _rewritten(document: Document, closing: bool, budget: Budget) -> Schema:
         raise _contradiction(reader, solver, closing)
     if len(json.dumps(schema)) > MAX_REWRITTEN_LENGTH:
         raise UnenforceableError(f"is over {MAX_REWRITTEN_LENGTH} characters once it is rewritten")
-    return schema
+    nodes = list(subschemas(schema))
+    reason = can_probe(nodes) and _objection_once_tightened(schema)
+    if reason:
+        raise UnenforceableError(f"is too much for the grammar engine: {reason}")
+    return nodes
 
 
 def _contradiction(reader: Reader, solver: Solver, closing: bool) -> UnenforceableError:
@@ -118,7 +148,7 @@ def _contradiction(reader: Reader, solver: Solver, closing: bool) -> Unenforceab
     node = reader.document.root
     seen = {id(node)}
     while True:
-        inner = [child for child in _needed(node, reader.document) if id(child) not in seen]
+        inner = [child for child in reader.document.needed(node) if id(child) not in seen]
         dead = next((child for child in inner if not is_live(reader.formula(child))), None)
         if dead is None:
             break
@@ -133,15 +163,6 @@ def _contradiction(reader: Reader, solver: Solver, closing: bool) -> Unenforceab
     if place.keyword in ("properties", "additionalProperties") and node.get("required"):
         place = place._replace(keyword="required")
         reason = "names a key that can have no value, or only an endless one"
+    elif place.keyword == "$ref" and not others:
+        reason = "leads to no value, or only to an endless one"
     return UnenforceableError(reason, place)
-
-
-def _needed(node: Schema, document: Document) -> list[Schema]:
-    """Subschemas that leave a schema without a value if they have none."""
-    properties = node.get("properties", {})
-    found = [properties.get(name) for name in node.get("required", [])] + node.get("allOf", [])
-    if "$ref" in node:
-        found.append(document.target(node))
-    if node.get("minItems"):
-        found.append(node.get("items"))
-    return [child for child in found if isinstance(child, dict)]
