@@ -17,6 +17,7 @@ from .compiler import COMPILE_SECONDS, MAX_GRAMMAR_BYTES, Compiled, Compiler, Gr
 from .python_types import Parser, from_type
 from .reply import Thought, reply_grammar
 from .subgrammars import Subgrammar, make_subgrammar
+from .tool_schemas import compile_loosening
 
 QUEUE_POLL_SECONDS = 0.05
 
@@ -74,11 +75,18 @@ class Constraints:
             body, parse = _read_constraint(params, field)
             if thought != "none":
                 parse = partial(_parse_after_thought, parse, thought)
-        grammar = reply_grammar(
-            lead, body, tools, thought, params.whitespace_pattern, self._tokenizer
-        )
+        spacing = params.whitespace_pattern
 
-        shortest = self._compile(grammar, params.close_within_budget, field).shortest
+        def compile_reply(tools: Tools | None) -> tuple[str, Compiled]:
+            grammar = reply_grammar(lead, body, tools, thought, spacing, self._tokenizer)
+            return grammar, self._compile(grammar, params.close_within_budget, field)
+
+        def compile_calls(tools: Tools) -> None:
+            grammar = reply_grammar("", None, tools, "none", spacing, self._tokenizer)
+            self._compile(grammar, closable=False, field="tools")
+
+        grammar, compiled = compile_loosening(tools, compile_reply, compile_calls)
+        shortest = compiled.shortest
         if params.close_within_budget and shortest is None:
             raise RequestError(
                 f"close_within_budget cannot be promised: no way to finish this {field} was found",

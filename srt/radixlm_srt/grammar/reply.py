@@ -11,7 +11,8 @@ from ..common.errors import RequestError
 from ..text.reasoning import CLOSE, OPEN
 from ..text.tokenizer import Tokenizer
 from ..text.tool_calls import LLAMA_TAG, Tools
-from .subgrammars import Subgrammar, lark_literal, schema_subgrammar
+from .subgrammars import Subgrammar, lark_literal
+from .tool_schemas import tool_subgrammars
 from .vocabulary import token_name
 
 # The reply has no thought, may open one, or starts inside one that the prompt has opened.
@@ -102,8 +103,8 @@ def _start(writer: GrammarWriter, lead: str, thought: Thought) -> str:
 def _add_calls(writer: GrammarWriter, tools: Tools, whitespace_pattern: str | None) -> None:
     """Add the rule `calls`, for all that follows the format's `start`."""
     form = tools.format
-    for i, (name, schema) in enumerate(tools.schemas.items()):
-        writer.add_subgrammar(f"tool_{i}", schema_subgrammar(schema, whitespace_pattern, "tools"))
+    for i, (name, subgrammar) in enumerate(tool_subgrammars(tools, whitespace_pattern)):
+        writer.add_subgrammar(f"tool_{i}", subgrammar)
         writer.add_rule(f"call_{i}", f"{writer.exactly(name + form.after_name)} @tool_{i}")
     writer.add_rule("call", " | ".join(f"call_{i}" for i in range(len(tools.schemas))))
 

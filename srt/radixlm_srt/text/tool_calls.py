@@ -77,6 +77,7 @@ class Tools(NamedTuple):
     schemas: dict[str, Any]  # the JSON Schema of each tool's arguments, by the tool's name
     required: bool  # the reply must be a call
     parallel: bool  # the reply may hold several calls
+    strict: frozenset[str] = frozenset()  # the tools whose schemas must be enforced in full
 
 
 class CallPart(NamedTuple):

@@ -10,9 +10,14 @@ from ...text.tool_calls import MISTRAL, CallPart, ToolFormat, Tools
 from ..service import Json
 from .bodies import ChatBody
 
-MAX_TOOLS = 128
+MAX_TOOLS = 1024
 MISTRAL_ID_LENGTH = 9  # Mistral's templates refuse any call id but nine letters and digits.
-NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+# With one of these, an object may have keys though its `properties` are empty.
+OTHER_KEYS = (
+    *("required", "minProperties", "additionalProperties", "unevaluatedProperties"),
+    *("patternProperties", "propertyNames", "$ref", "allOf", "anyOf", "oneOf", "if", "not"),
+    *("const", "enum"),
+)
 
 
 class ToolEntry(msgspec.Struct):
@@ -27,6 +32,7 @@ class Function(msgspec.Struct):
 
     name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,128}\Z")]
     parameters: Any = None
+    strict: Any = None
 
 
 def read_tools(body: ChatBody, form: ToolFormat) -> Tools | None:
@@ -43,7 +49,9 @@ def read_tools(body: ChatBody, form: ToolFormat) -> Tools | None:
         parallel = False
     if not schemas:
         raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
-    return Tools(form, schemas, required=choice != "auto", parallel=parallel)
+    functions = [tool["function"] for tool in body.tools]
+    strict = frozenset(function["name"] for function in functions if function.get("strict"))
+    return Tools(form, schemas, required=choice != "auto", parallel=parallel, strict=strict)
 
 
 def tool_schemas(tools: list[Json]) -> dict[str, Any]:
@@ -56,12 +64,27 @@ def tool_schemas(tools: list[Json]) -> dict[str, Any]:
         function = _read_function(tool, where)
         if function.name in schemas:
             raise RequestError(f"Two tools are named {function.name!r}", f"{where}.function.name")
-        schema = function.parameters or NO_ARGUMENTS
-        if not isinstance(schema, dict) or schema.get("type", "object") != "object":
-            message = f"The parameters of {function.name!r} must be a schema of type object"
-            raise RequestError(message, f"{where}.function.parameters")
-        schemas[function.name] = schema | {"type": "object"}
+        if not isinstance(function.strict, bool | None):
+            message = f"strict must be true or false in the tool {function.name!r}"
+            raise RequestError(message, f"{where}.function.strict")
+        schemas[function.name] = _arguments_schema(function, where)
     return schemas
+
+
+def _arguments_schema(function: Function, where: str) -> Json:
+    """A function's parameters, narrowed to an object. If they list none, it is `{}`."""
+    schema = function.parameters or {"properties": {}}
+    types = schema.get("type", "object") if isinstance(schema, dict) else None
+    if "object" not in (types if isinstance(types, list) else [types]):
+        message = f"The parameters of {function.name!r} must be a schema of type object"
+        raise RequestError(message, f"{where}.function.parameters")
+
+    schema = schema | {"type": "object"}
+    schema.pop("nullable", None)
+    has_other_keys = any(schema.get(keyword, []) != [] for keyword in OTHER_KEYS)
+    if schema.get("properties") == {} and not has_other_keys:
+        schema["additionalProperties"] = False
+    return schema
 
 
 def _read_function(fields: Json, where: str) -> Function:

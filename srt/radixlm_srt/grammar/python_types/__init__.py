@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, Literal, NamedTuple, get_args, get_origin
 
-from ..common.errors import RequestError
+from ...common.errors import RequestError
 
 Parser = Callable[[str], Any]
 
@@ -23,21 +23,24 @@ def from_type(kind: Any) -> TypeConstraint:
     """The constraint for a term of outlines, a set of words, or any type that Pydantic knows."""
     if type(kind).__module__.startswith("outlines."):
         return _from_outlines(kind)
-    members = _members_by_value(kind)
-    if members and all(isinstance(value, str) for value in members):
+    members = _members_by_word(kind)
+    if members:
         return TypeConstraint("choices", list(members), partial(_choose, members))
     return _from_pydantic(kind)
 
 
-def _members_by_value(kind: Any) -> dict[Any, Any]:
-    """The members of an Enum or a Literal. Other types have none."""
+def _members_by_word(kind: Any) -> dict[str, Any]:
+    """The members of an Enum or a Literal, if they are all strings. Other types have none."""
     if isinstance(kind, enum.EnumType):
         members: list[Any] = list(kind)
     elif get_origin(kind) is Literal:
         members = list(get_args(kind))
     else:
         return {}
-    return {member.value if isinstance(member, enum.Enum) else member: member for member in members}
+    values = [member.value if isinstance(member, enum.Enum) else member for member in members]
+    if not all(isinstance(value, str) for value in values):
+        return {}
+    return dict(zip(values, members, strict=True))
 
 
 def _choose(members: dict[str, Any], text: str) -> Any:
@@ -47,15 +50,20 @@ def _choose(members: dict[str, Any], text: str) -> Any:
 
 
 def _from_pydantic(kind: Any) -> TypeConstraint:
+    # Imported here, since Pydantic is slow to load and few requests need it.
     from pydantic import TypeAdapter
 
+    from .core import RefusedTypeError
+    from .generator import ParsableSchema
+
+    subject = f"output_type {kind!r:.100}"
     try:
         adapter = TypeAdapter(kind)
-        schema = adapter.json_schema()
+        schema = adapter.json_schema(schema_generator=ParsableSchema)
+    except RefusedTypeError as error:
+        raise RequestError(f"{subject} is refused: {error.message}", "output_type") from error
     except Exception as error:  # Pydantic raises several unrelated kinds.
-        raise RequestError(
-            f"output_type {kind!r:.100} has no JSON schema: {error}", "output_type"
-        ) from error
+        raise RequestError(f"{subject} has no JSON schema: {error}", "output_type") from error
 
     # Forbid other keys. Pydantic would drop them, so the model should not spend tokens on them.
     definitions = schema.get("$defs", {})
