@@ -69,13 +69,17 @@ def with_limits(node: Core, limits: Mapping[str, Any]) -> Core:
     return merged
 
 
+def choices_of(union: Core) -> list[Core]:
+    """A union's nodes, without the labels that some have."""
+    return [one[0] if isinstance(one, tuple) else one for one in union["choices"]]
+
+
 def map_leaves(node: Core, change: Callable[[Core], Core], is_leaf: Callable[[Core], bool]) -> Core:
     """A copy in which each node that reads the JSON value itself has been changed."""
     # With its name, Pydantic would take the copy for the original.
     copy = {key: value for key, value in node.items() if key != "ref"}
     if node["type"] == "union":
-        choices = [one[0] if isinstance(one, tuple) else one for one in node["choices"]]
-        return copy | {"choices": [map_leaves(one, change, is_leaf) for one in choices]}
+        return copy | {"choices": [map_leaves(one, change, is_leaf) for one in choices_of(node)]}
     if node["type"] not in WRAPPERS or is_leaf(node):
         return change(copy)
     key = WRAPPERS[node["type"]]

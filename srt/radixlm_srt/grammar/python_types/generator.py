@@ -6,6 +6,7 @@ Pydantic's own schema leaves out much that it checks, such as a Decimal's digits
 import json
 import re
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
@@ -16,6 +17,7 @@ from . import numbers, texts, times
 from .core import (
     Core,
     RefusedTypeError,
+    choices_of,
     limits_checked_after,
     limits_of,
     map_leaves,
@@ -27,6 +29,7 @@ from .core import (
 
 JSON_SCALAR = {"type": ["string", "number", "boolean", "null"]}
 UNHASHABLE = ("list", "set", "dict", "deque", "ordered-dict", "counter", "typed-dict")
+TAKES_LIMITS = ("int", "float", "str", "bytes", "tuple", "frozenset", "generator", *UNHASHABLE)
 SPELLED_ONE_WAY = ("str", "int", "bool", "none", "bytes", "enum", "literal", "date")
 # To Pydantic, but not to JSON Schema, \w and \d take in all of Unicode. So their opposites differ.
 NEGATED_CLASS = re.compile(r"\\[WDbB]|\[\^[^\]]*\\[wd]")
@@ -67,7 +70,9 @@ OWN_SCHEMAS: dict[str, Callable[[Core], Schema]] = {
     "url": texts.url_schema,
     "multi-host-url": texts.url_schema,
     "EmailStr._validate": texts.email_schema,
-    "NameEmail._validate": texts.named_email_schema,
+    "NameEmail._validate": partial(texts.email_schema, named=True),
+    "pattern_either_validator": texts.regex_schema,
+    "pattern_str_validator": texts.regex_schema,
     "validate_str_is_valid_iana_tz": texts.zone_schema,
     "EncodedBytes.decode": _encoded,
     "EncodedStr.decode_str": _encoded,
@@ -82,6 +87,7 @@ REFUSALS = {
     "import_string": "ImportString would import whatever the model names",
     "PaymentCardNumber.validate": "PaymentCardNumber has a check digit",
     "json": "Json is a document inside a string. Use the inner type",
+    "pattern_bytes_validator": "Pattern[bytes] cannot be read from JSON",
     "is-subclass": "a type cannot be read from JSON",
     "callable": "a Callable cannot be read from JSON",
 }
@@ -99,6 +105,11 @@ def _kind(node: Core) -> str:
 
 def _is_known(node: Core) -> bool:
     return _kind(node) in OWN_SCHEMAS or _kind(node) in REFUSALS
+
+
+def _is_secret(node: Core) -> bool:
+    reader = node.get("lax_schema", {}).get("json_schema", {})
+    return own_validator(reader) in ("SecretStr", "SecretBytes")
 
 
 def _without_metadata(node: Core, key: str) -> Core:
@@ -127,7 +138,7 @@ class ParsableSchema(GenerateJsonSchema):
             raise RefusedTypeError(REFUSALS[kind])
         if limits_checked_after(schema):
             schema = _without_metadata(schema, "pydantic_js_updates")  # It would repeat them.
-        elif kind in OWN_SCHEMAS:
+        elif kind in OWN_SCHEMAS or _is_secret(schema):
             schema = _without_metadata(schema, "pydantic_js_functions")  # They would replace ours.
         return super().generate_inner(schema)
 
@@ -170,9 +181,13 @@ class ParsableSchema(GenerateJsonSchema):
         return self._limited(first, limits)
 
     def _limited(self, node: Core, limits: dict[str, Any]) -> Schema:
-        if limits:
-            node = self._map_leaves(node, lambda leaf: with_limits(leaf, limits))
-        return self.generate_inner(node)
+        def limit(leaf: Core) -> Core:
+            is_callers = leaf["type"] == "function-plain" and not own_validator(leaf)
+            if is_callers or _is_known(leaf) or leaf["type"] in TAKES_LIMITS:
+                return with_limits(leaf, limits)
+            raise RefusedTypeError(f"this {_kind(leaf)} cannot be held to {', '.join(limits)}")
+
+        return self.generate_inner(self._map_leaves(node, limit) if limits else node)
 
     # Scalars
 
@@ -271,6 +286,12 @@ class ParsableSchema(GenerateJsonSchema):
         elif result.get("type", "string") == "string" or result == JSON_SCALAR:
             return leaf
         raise RefusedTypeError(f"Pydantic cannot read a dict's key from JSON as this {_kind(leaf)}")
+
+    def union_schema(self, schema: Any) -> Schema:
+        result = super().union_schema(schema)
+        if result.get("anyOf") == []:
+            self.generate_inner(choices_of(schema)[0])  # It raises, with the reason.
+        return result
 
     def tagged_union_schema(self, schema: Any) -> Schema:
         """The tag is always written, so no document can fit two branches."""

@@ -1,7 +1,7 @@
 """Schemas for the kinds of number, each admitting only what Pydantic parses."""
 
 import math
-from decimal import Decimal
+from decimal import Context, Decimal
 from fractions import Fraction
 
 from ..schema import Schema
@@ -12,6 +12,7 @@ WHOLE = r"(0|[1-9]\d*)"
 UNSIGNED = rf"{WHOLE}(\.\d+)?"
 DOUBLE_DIGITS = 15  # that survive being read as a double
 LARGEST = 10**DOUBLE_DIGITS
+INFINITY = Decimal("inf")
 TINY = 1e-30  # stands for the first float after 0, whose 324 digits would all be in the grammar
 # Pydantic wants a multiple to within 1e-9, which larger doubles can miss by their rounding.
 LARGEST_ROUNDED_MULTIPLE = 4_000_000
@@ -88,25 +89,43 @@ def _decimal_multiple(node: Core) -> Schema:
 
 def narrow_float(schema: Schema, finite: bool) -> Schema:
     """Keep a float's text from being rounded onto a bound, to infinity, or off a multiple."""
-    if "exclusiveMinimum" in schema:
-        bound = schema.pop("exclusiveMinimum")
-        above = math.nextafter(bound, math.inf) if bound else TINY
-        schema["minimum"] = max(above, schema.get("minimum", above))
-    if "exclusiveMaximum" in schema:
-        bound = schema.pop("exclusiveMaximum")
-        below = math.nextafter(bound, -math.inf) if bound else -TINY
-        schema["maximum"] = min(below, schema.get("maximum", below))
-
-    if finite:
-        schema.setdefault("minimum", -LARGEST)
-        schema.setdefault("maximum", LARGEST)
     if "multipleOf" in schema:
         step = Fraction(str(schema["multipleOf"]))
         is_exact = step == Fraction(schema["multipleOf"])
         largest = LARGEST // step.denominator if is_exact else LARGEST_ROUNDED_MULTIPLE
         schema["minimum"] = max(-largest, schema.get("minimum", -largest))
         schema["maximum"] = min(largest, schema.get("maximum", largest))
-    return schema
+        return schema
+
+    if "exclusiveMinimum" in schema:
+        above = _beside(schema.pop("exclusiveMinimum"), 1)
+        schema["minimum"] = max(above, schema.get("minimum", above))
+    if "exclusiveMaximum" in schema:
+        below = _beside(schema.pop("exclusiveMaximum"), -1)
+        schema["maximum"] = min(below, schema.get("maximum", below))
+    if finite:
+        schema.setdefault("minimum", -LARGEST)
+        schema.setdefault("maximum", LARGEST)
+    return _with_shortened_bounds(schema)
+
+
+def _with_shortened_bounds(schema: Schema) -> Schema:
+    """Name the numbers that a bound begins with. Under a maximum of 0.99, llguidance bars 0.9."""
+    least = schema.get("minimum", -math.inf)
+    most = schema.get("maximum", math.inf)
+    missed = set()
+    for bound in (min(least, 0), max(most, 0)):
+        whole, _, fraction = f"{Decimal(str(bound)):f}".partition(".")
+        missed |= {float(f"{whole}.{fraction[:count]}") for count in range(1, len(fraction))}
+    values = sorted(value for value in missed if least <= value <= most)
+    return {"anyOf": [schema, {"type": "number", "enum": values}]} if values else schema
+
+
+def _beside(bound: float, direction: int) -> float:
+    """The next number of 15 digits. llguidance may round one of more back onto the bound."""
+    if bound == 0:
+        return direction * TINY
+    return float(Context(prec=DOUBLE_DIGITS).next_toward(Decimal(str(bound)), direction * INFINITY))
 
 
 def fraction_schema(node: Core) -> Schema:

@@ -20,15 +20,17 @@ SHORT_RUN = f"({HEXTET}(:{HEXTET}){{0,2}})?"
 HOST = rf"({DOMAIN}|{IPV4}|\[({SHORT_RUN}::{SHORT_RUN}|{HEXTET}(:{HEXTET}){{7}})\])"
 PORT = r"(:([1-9]\d{0,3}|[1-5]\d{4}|6[0-4]\d{3}|65[0-4]\d\d|655[0-2]\d|6553[0-5]))?"
 ESCAPE = f"%{HEX}{HEX}"
-USER = rf"(([\w.~-]|{ESCAPE})+(:([\w.~!$*+=-]|{ESCAPE})+)?@)?"
+USER = rf"(([\w.~-]|{ESCAPE})+(:([\w.~!$*+-]|{ESCAPE})+)?@)?"
 URL_CHAR = rf"([\w.~!$&()*+,;=:@/-]|{ESCAPE})"
 QUERY = rf"(\?({URL_CHAR}|\?)*)?(#({URL_CHAR}|\?)*)?"
 PATH = f"/{URL_CHAR}*"
 WITHOUT_HOST = rf"(mailto|urn|tel|data):\w{URL_CHAR}*"
 
-MAX_EMAIL = 254
 RESERVED_DOMAINS = ("arpa", "example", "invalid", "local", "localhost", "onion", "test")
-MAIL_LABEL = "[a-z0-9]{1,30}(-[a-z0-9]{1,15}){0,2}"  # at most 63 characters
+# The counts keep an address within 254 characters, 64 of them before the @.
+MAILBOX = r"([\w+-]{1,64}|[\w+-]{1,31}\.[\w+-]{1,32}|[\w+-]{1,15}(\.[\w+-]{1,15}){2,3})"
+MAIL_LABELS = r"([a-z0-9]{1,24}(-[a-z0-9]{1,12}){0,2}\.){1,3}"
+PERSON = "[a-zA-Z]{1,30}( [a-zA-Z]{1,30}){0,5}"
 BYTE_SIZE = r"\d{1,15}(\.\d{1,3})? ?(B|[KMGTPE]i?B)"
 
 
@@ -73,28 +75,18 @@ def _word_other_than(words: Collection[str], may_end: bool = False) -> str:
     return "(" + "|".join(options) + (")?" if may_end else ")")
 
 
-def _email() -> str:
-    last_label = _word_other_than(RESERVED_DOMAINS)
-    return rf"[\w+-]+(\.[\w+-]+)*@({MAIL_LABEL}\.){{1,4}}{last_label}"
-
-
-def email_schema(node: Core) -> Schema:
-    schema = string_matching(_email()) | {"format": "email"}
-    return _with_lengths(schema, node, MAX_EMAIL)
-
-
-def named_email_schema(node: Core) -> Schema:
-    name = "[a-zA-Z]+( [a-zA-Z]+)*"
-    schema = string_matching(f"{name} <{_email()}>", "[^<]*<[^@]{1,64}@.*")
-    return _with_lengths(schema, node, MAX_EMAIL)
-
-
-def _with_lengths(schema: Schema, node: Core, most: int) -> Schema:
+def email_schema(node: Core, named: bool = False) -> Schema:
     if node.get("pattern") is not None:
         raise RefusedTypeError("an email address cannot be held to a pattern")
-    if node.get("min_length"):
-        schema["minLength"] = node["min_length"]
-    return schema | {"maxLength": min(most, node.get("max_length", most))}
+    address = f"{MAILBOX}@{MAIL_LABELS}{_word_other_than(RESERVED_DOMAINS)}"
+    schema = string_matching(f"{PERSON} <{address}>" if named else address)
+    lengths = {"min_length": "minLength", "max_length": "maxLength"}
+    return schema | {keyword: node[name] for name, keyword in lengths.items() if name in node}
+
+
+def regex_schema(node: Core) -> Schema:
+    """Without control characters: llguidance takes a class that has them all to have `\\` too."""
+    return string_matching(r"[^\x00-\x1f]*") | {"format": "regex"}
 
 
 def zone_schema(node: Core) -> Schema:
