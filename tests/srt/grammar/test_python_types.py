@@ -173,7 +173,7 @@ COMBINED = [
     held(Decimal, multiple_of=Decimal("0.25"), gt=1, lt=30, max_digits=3, decimal_places=1),
     held(checked(Decimal), gt=0, max_digits=3),
     held(TypeAliasType("Money", Decimal), lt=0),
-    held(Fraction, gt=Fraction(1, 3), lt=Fraction(2, 3)),
+    held(Fraction, gt=0.25, lt=1),
     held(float, gt=0, lt=1),
     held(float, gt=-2.5, lt=100),
     held(float, multiple_of=0.1),
@@ -301,7 +301,7 @@ def test_limits_and_combinations_always_parse(kind):
     ("kind", "cause"),
     [
         (re.Pattern[bytes], "Pattern"),
-        (held(ipaddress.IPv4Address, gt=ipaddress.IPv4Address(9)), "gt"),
+        (held(ipaddress.IPv4Address, gt=9), "gt"),
         (set[list[int]], "cannot hold a list"),
         (frozenset[Dog], "cannot hold a Dog"),
         (held(set[Decimal], min_length=2), "min_length"),

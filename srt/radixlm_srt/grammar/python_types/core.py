@@ -34,7 +34,9 @@ class RefusedTypeError(PydanticInvalidForJsonSchema):
 
 def own_validator(node: Core) -> str:
     """The name of the function with which a node validates, if it is one of Pydantic's own."""
-    function = node.get("function", {}).get("function")
+    if not node.get("type", "").startswith("function-"):
+        return ""
+    function = node["function"]["function"]
     if isinstance(function, partial):
         function = function.func
     if not (getattr(function, "__module__", None) or "").startswith("pydantic."):
@@ -83,6 +85,7 @@ def map_leaves(node: Core, change: Callable[[Core], Core], is_leaf: Callable[[Co
     if node["type"] not in WRAPPERS or is_leaf(node):
         return change(copy)
     key = WRAPPERS[node["type"]]
+    copy.pop("strict", None)  # With it, Pydantic would describe the other branch.
     return copy | {key: map_leaves(node[key], change, is_leaf)}
 
 

@@ -95,12 +95,12 @@ REFUSALS = {
 
 def _kind(node: Core) -> str:
     """A node's key in the two tables."""
-    name = own_validator(node)
+    name = own_validator(node) or own_validator(node.get("lax_schema", {}))
     if name.startswith("Encoded"):
         encoder = node["function"]["function"].__self__.encoder
         if not encoder.__module__.startswith("pydantic."):
-            return node["type"]  # the caller's own code, like any validator
-    return name or node["type"]
+            name = ""  # the caller's own code, like any validator
+    return name or str(node["type"])
 
 
 def _is_known(node: Core) -> bool:
@@ -143,7 +143,7 @@ class ParsableSchema(GenerateJsonSchema):
         return super().generate_inner(schema)
 
     def build_schema_type_to_method(self) -> Any:
-        """Put our tables before each of Pydantic's methods. A caller's WithJsonSchema still wins."""
+        """Put our table before Pydantic's methods. A caller's WithJsonSchema still wins."""
 
         def ours_or(method: Callable[[Any], Schema]) -> Callable[[Any], Schema]:
             return lambda node: OWN_SCHEMAS.get(_kind(node), method)(node)
@@ -172,7 +172,7 @@ class ParsableSchema(GenerateJsonSchema):
     def chain_schema(self, schema: Any) -> Schema:
         """Pydantic checks a pattern in a later step if the first is not a plain string."""
         first, *later = schema["steps"]
-        limits = {}
+        limits: dict[str, Any] = {}
         for step in later:
             if step["type"] == "is-instance" and first["type"] == "any":  # Hashable
                 return dict(JSON_SCALAR)

@@ -87,7 +87,7 @@ def _is_naive(node: Core, bounds: list[tuple[str, Any]]) -> bool:
     if isinstance(zone, int):
         raise RefusedTypeError("a time cannot be held to one offset from UTC")
     if zone:
-        return zone == "naive"
+        return bool(zone == "naive")
     return bool(bounds) and not any(bound.tzinfo for _, bound in bounds)
 
 
@@ -99,7 +99,7 @@ def _moment(name: str, bound: datetime, is_naive: bool) -> str:
     """The text of the first or last moment that a bound allows."""
     if bound.tzinfo and not is_naive:
         bound = bound.astimezone(UTC)
-    moment = _inclusive(name, bound, MICROSECOND).replace(tzinfo=None)
+    moment: datetime = _inclusive(name, bound, MICROSECOND).replace(tzinfo=None)
     return moment.isoformat(timespec="microseconds").rstrip("0").rstrip(".")
 
 
