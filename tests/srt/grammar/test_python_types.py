@@ -26,6 +26,7 @@ import pydantic.types
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, ConfigDict, Field
+from pydantic.json_schema import SkipJsonSchema
 from typing_extensions import TypeAliasType, TypedDict
 
 from radixlm_srt import RequestError, SamplingParams
@@ -365,6 +366,8 @@ def test_a_field_with_a_default_is_asked_for():
     assert schema["required"] == list(Invoice.model_fields)
     assert schema["properties"]["colors"]["uniqueItems"]
     assert from_type(Point).value["required"] == ["x", "y"]
+    skipping = pydantic.create_model("Skipping", asked=(int, 1), left=(SkipJsonSchema[int], 2))
+    assert from_type(skipping).value["required"] == ["asked"]
 
 
 def test_a_schema_that_the_caller_gives_is_kept():

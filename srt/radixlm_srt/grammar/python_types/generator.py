@@ -71,8 +71,6 @@ OWN_SCHEMAS: dict[str, Callable[[Core], Schema]] = {
     "multi-host-url": texts.url_schema,
     "EmailStr._validate": texts.email_schema,
     "NameEmail._validate": partial(texts.email_schema, named=True),
-    "pattern_either_validator": texts.regex_schema,
-    "pattern_str_validator": texts.regex_schema,
     "validate_str_is_valid_iana_tz": texts.zone_schema,
     "EncodedBytes.decode": _encoded,
     "EncodedStr.decode_str": _encoded,

@@ -84,11 +84,6 @@ def email_schema(node: Core, named: bool = False) -> Schema:
     return schema | {keyword: node[name] for name, keyword in lengths.items() if name in node}
 
 
-def regex_schema(node: Core) -> Schema:
-    """Without control characters: llguidance takes a class that has them all to have `\\` too."""
-    return string_matching(r"[^\x00-\x1f]*") | {"format": "regex"}
-
-
 def zone_schema(node: Core) -> Schema:
     if not _zones():
         raise RefusedTypeError("ZoneInfo needs a time zone database, such as the package tzdata")
