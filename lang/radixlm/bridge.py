@@ -54,19 +54,50 @@ def split_thought(prompt: str, begun_reply: str, text: str) -> SplitReply:
     return SplitReply(thought, closing, answer)
 
 
-class ModelTemplate:
-    """A model's chat template, compiled once for the runs that give it different variables."""
+def as_marked(text: str) -> str:
+    """Raw text, in the marked form that the runtime takes from a program."""
+    from radixlm_srt.text import marks
 
-    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+    return marks.as_marked(text)
+
+
+def marked_after(marked: str, count: int) -> str:
+    """What follows the first ``count`` characters of a marked text."""
+    from radixlm_srt.text import marks
+
+    return marks.marked_after(marked, count)
+
+
+class ModelTemplate:
+    """A model's chat template, compiled once for the runs that give it different variables.
+
+    It is also the `Marks` of what it renders.
+    """
+
+    def __init__(self, source: str, tokens: Mapping[str, str], controls: Sequence[str]) -> None:
         from radixlm_srt import RequestError
+        from radixlm_srt.text import marks
         from radixlm_srt.text.chat_template import ChatTemplate
 
-        self._compiled = ChatTemplate(source, tokens)
+        self._compiled = ChatTemplate(source, tokens, controls)
+        self._marks = marks
         self._refusal = RequestError
         self._plain = self._bind(variables=None)
 
     def with_variables(self, variables: Json | None) -> Template:
         return self._bind(variables) if variables else self._plain
+
+    def content(self, text: str, role: str) -> str:
+        try:
+            return self._compiled.mark_content(text, role)
+        except self._refusal as error:
+            raise BackendError(str(error)) from error
+
+    def raw(self, text: str) -> str:
+        return self._marks.as_marked(text)
+
+    def remove(self, marked: str) -> str:
+        return self._marks.unmarked(marked)
 
     def _bind(self, variables: Json | None) -> Template:
         def render(
@@ -82,7 +113,7 @@ class ModelTemplate:
             except self._refusal as error:
                 raise BackendError(str(error)) from error
 
-        return Template(render)
+        return Template(render, marks=self)
 
 
 class LocalServer:

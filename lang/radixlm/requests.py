@@ -17,12 +17,18 @@ SEED_BYTES = 7
 def make_input(call: Call, template: Template | None, program: str, lease: str) -> CallInput:
     """Render the text before a call, and find how much of it has known token ids."""
     transcript = Transcript.of(call.before)
-    text = transcript.text(template)
+    if template is None:
+        text = marked = transcript.text(template)
+    else:
+        marked = transcript.marked_text(template)
+        text = template.marks.remove(marked)
     # A gen writes the space that opens a reply for itself. A select's choices may lack it.
     lacks_space = isinstance(call.op, Select) and not call.op.choices[0].startswith(" ")
     if lacks_space and template and transcript.opens_reply:
         text += template.reply_gap
-    return CallInput(transcript, text, _latest_checkpoint(call, text), program, lease)
+        marked += template.reply_gap
+    checkpoint = _latest_checkpoint(call, text)
+    return CallInput(transcript, template, text, marked, checkpoint, program, lease)
 
 
 def _latest_checkpoint(call: Call, text: str) -> Checkpoint:

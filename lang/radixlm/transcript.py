@@ -24,11 +24,40 @@ class Render(Protocol):
     ) -> str: ...
 
 
-class Template:
-    """A chat template, with its variables fixed."""
+class Marks(Protocol):
+    """Keeps the control tokens that a message spells apart from those that a template writes.
 
-    def __init__(self, render: Render) -> None:
+    It does so by marks in the text, which only the runtime's tokenizer is to see.
+    """
+
+    def content(self, text: str, role: str) -> str:
+        """Mark the words of a message."""
+
+    def raw(self, text: str) -> str:
+        """Make text outside any role fit to stand beside marked text."""
+
+    def remove(self, marked: str) -> str: ...
+
+
+class NoMarks:
+    """For a backend that is sent the messages themselves."""
+
+    def content(self, text: str, role: str) -> str:
+        return text
+
+    def raw(self, text: str) -> str:
+        return text
+
+    def remove(self, marked: str) -> str:
+        return marked
+
+
+class Template:
+    """A chat template, with its variables fixed. What it renders has the marks of ``marks``."""
+
+    def __init__(self, render: Render, marks: Marks | None = None) -> None:
         self.render = render
+        self.marks = marks or NoMarks()
 
     @cached_property
     def reply_gap(self) -> str:
@@ -95,6 +124,10 @@ class Transcript(NamedTuple):
         return self.messages[:-1] if self.is_open else self.messages
 
     @property
+    def open_role(self) -> str | None:
+        return self.messages[-1]["role"] if self.is_open else None
+
+    @property
     def opens_reply(self) -> bool:
         """Whether it ends where an assistant's message has just begun."""
         return self.is_open and self.messages[-1] == {"role": "assistant", "content": ""}
@@ -107,19 +140,23 @@ class Transcript(NamedTuple):
         return self.loose.get(len(self.messages), "")
 
     def text(self, template: Template | None) -> str:
-        """The text that the model is given.
-
-        The whole conversation is rendered each time, since a template may rewrite earlier turns.
-        """
+        """The text that the model is given."""
         if not self.messages:
             return self.loose.get(0, "")
         assert template is not None
+        return template.marks.remove(self.marked_text(template))
+
+    def marked_text(self, template: Template) -> str:
+        """The text of a conversation, with its marks.
+
+        All of it is rendered each time, since a template may rewrite earlier turns.
+        """
         text = _render(self.messages, template, is_open=self.is_open)
         offsets = {count: self._offset_after(count, text, template) for count in self.loose}
         # From the last to the first, so that no insertion moves the place of another.
         for count in sorted(offsets, reverse=True):
             offset = offsets[count]
-            text = text[:offset] + self.loose[count] + text[offset:]
+            text = text[:offset] + template.marks.raw(self.loose[count]) + text[offset:]
         return text
 
     def _offset_after(self, count: int, text: str, template: Template) -> int:
@@ -157,7 +194,7 @@ def _render(messages: Sequence[Message], template: Template, *, is_open: bool) -
     opening = template.render(messages[:-1], add_generation_prompt=True)
     if not last["content"]:
         return opening
-    return opening + gap + messages[-1]["content"]
+    return opening + gap + template.marks.content(messages[-1]["content"], "assistant")
 
 
 def _without_gap(message: Message, gap: str) -> Message:

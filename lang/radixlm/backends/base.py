@@ -18,7 +18,9 @@ class CallInput(NamedTuple):
     """What a call continues, and the run that it belongs to."""
 
     transcript: Transcript
+    template: Template | None  # if the transcript has messages
     text: str
+    marked_text: str  # the same, with the template's marks
     checkpoint: Checkpoint  # the longest beginning of the text whose ids are known
     program: str  # the same for all the calls of a run
     lease: str  # under which the runtime keeps the text cached; empty for none

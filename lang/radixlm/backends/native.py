@@ -29,7 +29,7 @@ TEMPLATE_SECONDS = 2
 
 
 class NativeBackend(Backend):
-    """Makes the calls of radixlm_srt/api/program.py. A subclass says how, by calling `_attach`."""
+    """Makes the calls of radixlm_srt/api/program. A subclass says how, by calling `_attach`."""
 
     def _attach(self, post: Post, post_release: Post) -> None:
         self._post = post
@@ -47,7 +47,7 @@ class NativeBackend(Backend):
     async def _fetch_template(self) -> None:
         file = await self._ask("template", {})
         if file != self._template_file:
-            self._model_template = bridge.ModelTemplate(file["source"], file["tokens"])
+            self._model_template = bridge.ModelTemplate(**file)
             self._template_file = file
         self._template_fetched_at = time.monotonic()
 
@@ -77,7 +77,7 @@ class NativeBackend(Backend):
         self, source: CallInput, choices: tuple[str, ...], unconditional: bool, options: Json
     ) -> Result:
         fields = self._common_fields(source, options, ROUTING)
-        fields["choices"] = choices
+        fields["choices"] = [_marked_choice(source, choice) for choice in choices]
         fields["unconditional"] = unconditional
         reply = await self._ask("select", fields)
         return _result(source, text="", reply=reply)
@@ -94,7 +94,7 @@ class NativeBackend(Backend):
             self._leases.hold(source.lease)
         fields = {name: options[name] for name in passed_on if name in options}
         fields["ids"] = source.checkpoint.ids
-        fields["text"] = source.text[len(source.checkpoint.text) :]
+        fields["text"] = _marked_new_text(source)
         fields["chat"] = bool(source.transcript.messages)
         fields["program"] = source.program
         fields["lease"] = source.lease
@@ -105,6 +105,21 @@ class NativeBackend(Backend):
         replies: list[Json] = []
         await self._post(name, fields, replies.append)
         return replies[0]
+
+
+def _marked_new_text(source: CallInput) -> str:
+    """The text after the checkpoint, as the runtime takes it."""
+    settled = len(source.checkpoint.text)
+    if source.template is None:
+        return bridge.as_marked(source.text[settled:])
+    return bridge.marked_after(source.marked_text, settled)
+
+
+def _marked_choice(source: CallInput, choice: str) -> str:
+    role = source.transcript.open_role
+    if source.template and role:
+        return source.template.marks.content(choice, role)
+    return bridge.as_marked(choice)
 
 
 def _result(source: CallInput, text: str, reply: Json) -> Result:

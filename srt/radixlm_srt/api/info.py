@@ -69,10 +69,11 @@ def tokenize(service: Service, fields: Json) -> Json:
         message = f"At most {MAX_CHARACTERS} characters can be tokenised in one request"
         raise RequestError(message, "prompt")
 
+    is_chat = body.messages is not None
     add_special_tokens = body.add_special_tokens
     if add_special_tokens is None:
-        add_special_tokens = body.messages is None  # A chat template writes its own.
-    batch = service.frontend.tokenizer.encode(texts, add_special_tokens)
+        add_special_tokens = not is_chat  # A chat template writes its own.
+    batch = service.frontend.tokenizer.encode(texts, add_special_tokens, marked=is_chat)
 
     limit = service.frontend.limits.context_length
     if isinstance(body.prompt, list):

@@ -95,6 +95,11 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
         help="run Python code from the model's repository",
     )
     add(
+        "--trust-messages",
+        action="store_true",
+        help="let messages write special tokens by spelling them",
+    )
+    add(
         "--random-weights",
         action="store_true",
         help="for timing: only config.json and a tokenizer are read",

@@ -82,6 +82,7 @@ class EngineConfig:
     lease_seconds: Annotated[float, SECONDS] = 300
     speculate: Annotated[int, DRAFT_LENGTH] = 0
     trust_remote_code: Annotated[bool, BOOLEAN] = False
+    trust_messages: Annotated[bool, BOOLEAN] = False
     random_weights: Annotated[bool, BOOLEAN] = False
     overlap: Annotated[bool, BOOLEAN] = True
     prefix_cache: Annotated[bool, BOOLEAN] = True

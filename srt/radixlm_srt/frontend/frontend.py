@@ -17,6 +17,8 @@ from ..grammar.constraints import Constraint, Constraints
 from ..grammar.vocabulary import load_vocabulary
 from ..text.continuation import Continuations
 from ..text.healing import Healer
+from ..text.length_bound import LengthBound
+from ..text.marks import unmarked
 from ..text.tool_calls import Tools
 from ..worker.start import Start
 from .choice import Choice, PromptScores
@@ -29,6 +31,9 @@ from .startup_block import startup_block
 Prompt = str | Sequence[int]
 # The constraints that one call has built, by the id of their params and the state of the thought.
 BuiltConstraints = dict[tuple[int, str], Constraint]
+
+# Up to so many characters cost little, and the error can then give the number of tokens.
+ALWAYS_TOKENISED = 2**15
 
 logger = logging.getLogger("radixlm")
 
@@ -57,6 +62,7 @@ class Frontend:
                 load_vocabulary, self.tokenizer, vocab, self.defaults.eos_ids
             )
             healer = thread.submit(Healer, self.tokenizer, vocab)
+            length_bound = thread.submit(LengthBound, self.tokenizer)
             self.core = _start_core(config, files)
         self.close = weakref.finalize(self, self.core.close)
         self.limits = self.core.ready.limits
@@ -64,6 +70,7 @@ class Frontend:
         self.constraints = Constraints(Compiler(vocabulary.result()), self.tokenizer, self.template)
         self.continuations = Continuations(self.tokenizer)
         self.healer = healer.result()
+        self.length_bound = length_bound.result()
         self._announce(seconds=time.perf_counter() - began)
 
     def encode(
@@ -79,20 +86,28 @@ class Frontend:
 
     def encode_chat(self, rendered: str) -> list[int]:
         """Tokenise a rendered conversation, whose template wrote the special tokens, even BOS."""
-        (ids,) = self.encode([rendered], add_special_tokens=False)
-        return list(ids)
+        if not rendered:
+            raise RequestError("The prompt is empty", "prompt")
+        self.check_lengths([unmarked(rendered)])
+        (ids,) = self.tokenizer.encode([rendered], add_special_tokens=False, marked=True)
+        return ids
 
     def check_lengths(self, texts: Sequence[str]) -> None:
         """Refuse text that cannot fit the context, unread: tokenising megabytes takes seconds."""
         context = self.limits.context_length
-        longest = max(map(len, texts), default=0)
-        # The first test spares most requests the search for the longest token.
-        if longest > context and longest > context * self.tokenizer.longest_token:
-            message = (
-                f"The prompt has {longest} characters, "
-                f"and the maximum context length is {context} tokens"
+        for text in texts:
+            if len(text) <= max(context, ALWAYS_TOKENISED):
+                continue
+            is_too_long = (
+                self.length_bound.fewest_tokens(text, enough=context) > context
+                or len(text) > context * self.tokenizer.longest_token
             )
-            raise RequestError(message, "prompt", TOO_LONG)
+            if is_too_long:
+                message = (
+                    f"The prompt has {len(text)} characters, "
+                    f"and the maximum context length is {context} tokens"
+                )
+                raise RequestError(message, "prompt", TOO_LONG)
 
     def prepare(
         self,

@@ -39,7 +39,9 @@ def read_model_files(config: EngineConfig) -> ModelFiles:
 
     tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
     tokenizer = Tokenizer(tokenizer_folder)
-    template = load_template(tokenizer_folder, tokenizer, config.chat_template)
+    template = load_template(
+        tokenizer_folder, tokenizer, config.chat_template, config.trust_messages
+    )
     defaults = read_defaults(folder, model.vocab, tokenizer.named_id("eos_token"))
 
     weights = [] if config.random_weights else find_weights(config.model, folder, config.quiet)

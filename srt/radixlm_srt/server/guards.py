@@ -1,4 +1,4 @@
-"""What stands around every route: errors in OpenAI's shape, the key, CORS and a count of responses.
+"""What stands around every route: errors in OpenAI's shape, who may call, and a count of responses.
 
 The middleware is plain ASGI. Starlette's BaseHTTPMiddleware would hide a client's hang-up.
 """
@@ -16,6 +16,7 @@ from ..api.errors import ApiError
 from ..common.errors import EngineError, RequestError
 from .config import ServerConfig
 from .http import error_response
+from .pages import EVERY_ADDRESS, RefusePages
 
 
 def add_guards(app: FastAPI, config: ServerConfig, responses: Counter) -> None:
@@ -33,6 +34,9 @@ def add_guards(app: FastAPI, config: ServerConfig, responses: Counter) -> None:
             allow_methods=["*"],
             allow_headers=["*"],
         )
+    origins = config.allow_origin or []
+    if not config.api_key and config.host not in EVERY_ADDRESS and "*" not in origins:
+        app.add_middleware(RefusePages, allowed=origins)
     app.add_middleware(CountResponses, counter=responses)
 
 

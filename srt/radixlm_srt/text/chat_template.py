@@ -14,6 +14,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..common.errors import RequestError, StartupError
 from ..common.params import check_text
+from .marks import unmarked
+from .shield import Markers, Shield, control_spellings
 from .tokenizer import Tokenizer
 from .tool_prompts import Turn, as_plain_text
 
@@ -27,11 +29,18 @@ GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 class ChatTemplate:
     """A compiled template. With an empty source, it refuses every conversation."""
 
-    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
-        """``tokens`` are the variables bos_token, eos_token and the like."""
+    def __init__(
+        self, source: str, tokens: Mapping[str, str], controls: Sequence[str] = ()
+    ) -> None:
+        """``tokens`` are the variables bos_token, eos_token and the like.
+
+        ``controls`` are the tokens that stay text where a conversation spells them.
+        """
         self.source = source
+        self.controls = controls
         self._tokens = tokens
-        self._template = _compile(source)
+        self._template, syntax = _compile(source)
+        self._markers = Markers(controls, syntax)
 
     def render(
         self,
@@ -41,7 +50,7 @@ class ChatTemplate:
         variables: Mapping[str, Any] | None = None,
         tools: Sequence[Mapping[str, Any]] | None = None,
     ) -> str:
-        """Check a conversation and write it as a prompt, or raise RequestError."""
+        """Check a conversation and write it as marked text (marks.py), or raise RequestError."""
         if not self.source:
             raise RequestError(
                 "This model has no chat template. "
@@ -53,14 +62,25 @@ class ChatTemplate:
         _check_variables(variables)
 
         turns = [self._normalise(message, f"messages[{i}]") for i, message in enumerate(messages)]
+        shield = Shield(self._markers)
+        try:
+            turns = [shield.turn(turn) for turn in turns]
+            tools = shield.data(tools)
+            variables = {name: shield.data(value) for name, value in (variables or {}).items()}
+        except RecursionError:
+            raise RequestError("The messages are nested too deeply", "messages") from None
         if self._needs_plain_text(has_tools=bool(tools)):
             turns = as_plain_text(turns, tools)
-        context = {"tools": tools or None, "documents": None, **self._tokens, **(variables or {})}
+        context = {"tools": tools or None, "documents": None, **self._tokens, **variables}
         if continue_final_message:
             text = self._render_unfinished(turns, context)
         else:
             text = self._run(turns, context, add_generation_prompt)
         return check_text(text, "messages")
+
+    def mark_content(self, text: str, role: str) -> str:
+        """Marked text for words of ``role`` that are added to a prompt without the template."""
+        return Shield(self._markers).content(text, role)
 
     def reply_opening(self) -> str:
         """What the template writes to begin a reply. Empty if it refuses a plain question."""
@@ -97,9 +117,8 @@ class ChatTemplate:
                 context, messages=turns, add_generation_prompt=add_generation_prompt
             )
         except Exception as error:  # A template is a program: on odd input it may raise anything.
-            raise RequestError(
-                f"The model's chat template refused the messages: {error}", "messages"
-            ) from error
+            message = f"The model's chat template refused the messages: {unmarked(str(error))}"
+            raise RequestError(message, "messages") from error
 
     def _normalise(self, message: object, where: str) -> Turn:
         """Check a message, and copy it without its nulls and with its content as one string.
@@ -162,9 +181,17 @@ def _with_parsed_arguments(function: Any) -> dict[str, Any]:
     return copy
 
 
-def load_template(folder: Path, tokenizer: Tokenizer, override: str | None) -> ChatTemplate:
-    """The model's template, or else ``override``, which is Jinja text or the path of a file."""
-    return ChatTemplate(_find_source(folder, tokenizer, override), tokenizer.named)
+def load_template(
+    folder: Path, tokenizer: Tokenizer, override: str | None, trust_messages: bool = False
+) -> ChatTemplate:
+    """The model's template, or else ``override``, which is Jinja text or the path of a file.
+
+    The tokenizer is made ready for what the template renders.
+    """
+    source = _find_source(folder, tokenizer, override)
+    controls = [] if trust_messages else control_spellings(tokenizer, source)
+    tokenizer.expect_marks(controls)
+    return ChatTemplate(source, tokenizer.named, controls)
 
 
 def _find_source(folder: Path, tokenizer: Tokenizer, override: str | None) -> str:
@@ -191,7 +218,7 @@ def _read_source(path: Path) -> str:
         ) from error
 
 
-def _compile(source: str) -> jinja2.Template:
+def _compile(source: str) -> tuple[jinja2.Template, jinja2.nodes.Template]:
     """Compile in a sandbox, with the settings and functions that transformers gives templates."""
     environment = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
@@ -202,7 +229,7 @@ def _compile(source: str) -> jinja2.Template:
     # {% generation %} only marks the text to train on. An empty {% with %} renders the same.
     source = GENERATION_TAG.sub(r"\1with\2", source)
     try:
-        return environment.from_string(source)
+        return environment.from_string(source), environment.parse(source)
     except jinja2.TemplateSyntaxError as error:
         raise StartupError(
             f"The chat template has an error on line {error.lineno}: {error}. "

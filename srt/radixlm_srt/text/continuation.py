@@ -2,7 +2,7 @@
 
 A long text is tokenised in cached chunks, so a beginning that calls share is read only once.
 Text is only ever cut at the space between two words, and only where its own tokenisation has a
-boundary, so the ids are those of the whole text.
+boundary, so the ids are those of the whole text. All text here is marked text (marks.py).
 """
 
 from __future__ import annotations  # array[int] cannot be evaluated before Python 3.12.
@@ -81,14 +81,16 @@ class Continuations:
         """Tokenise short texts, without the cache."""
         if start == "more" and self._tokenizer.drops_first_space:
             return [self._encode_behind_anchor(text) for text in texts]
-        encoded = self._tokenizer.encode(texts, add_special_tokens=start == "plain", together=True)
+        encoded = self._tokenizer.encode(
+            texts, add_special_tokens=start == "plain", together=True, marked=True
+        )
         return [array("i", ids) for ids in encoded]
 
     def _encode_behind_anchor(self, text: str) -> array[int]:
         """Tokenise without the space that SentencePiece puts first: an anchor takes it instead."""
         for anchor in ANCHORS:
             anchor_ids, ids = self._tokenizer.encode(
-                [anchor, anchor + text], add_special_tokens=False
+                [anchor, anchor + text], add_special_tokens=False, marked=True
             )
             if ids[: len(anchor_ids)] == anchor_ids:
                 return array("i", ids[len(anchor_ids) :])

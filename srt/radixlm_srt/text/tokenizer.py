@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ import tokenizers
 
 from ..checkpoint.hub import read_json
 from ..common.errors import StartupError
+from .marked_backend import marked_backend
+from .marks import MARK, Spellings, unmarked
 
 THINKING_TAGS = ("<think>", "</think>")
 # These must reach the text even where a model calls them special: a reply is split at them.
@@ -30,6 +32,7 @@ class Tokenizer:
         named: The text of bos_token, eos_token and the like.
         special_ids: The tokens that `skip_special_tokens` leaves out.
         control_ids: The tokens that are never part of constrained text, special or not.
+        is_byte_level: Whether its pieces spell bytes. Otherwise it is SentencePiece.
         drops_first_space: Whether encoding puts a space before a text's first word, which decoding
             takes away again. SentencePiece does.
         token_bytes: Gives the bytes that a token stands for.
@@ -52,8 +55,17 @@ class Tokenizer:
 
         decoders = _read_decoders(self.backend)
         self._byte_of = _alphabet(decoders, path)
+        self.is_byte_level = self._byte_of is not None
         self.drops_first_space = _drops_first_space(decoders)
         self.token_bytes = cache(self._token_bytes)
+        self._marked_backend = self.backend
+        self._markable = Spellings(())
+
+    def expect_marks(self, spellings: Iterable[str]) -> None:
+        """Prepare to encode text in which these control tokens may be marked as text."""
+        controls = {self.backend.token_to_id(text): text for text in spellings}
+        self._marked_backend = marked_backend(self.backend, controls, self.is_byte_level)
+        self._markable = Spellings(controls.values())
 
     @cached_property
     def longest_token(self) -> int:
@@ -69,21 +81,33 @@ class Tokenizer:
         return self.special_ids if skip_special_tokens else frozenset()
 
     def encode(
-        self, texts: Sequence[str], add_special_tokens: bool = True, together: bool = False
+        self,
+        texts: Sequence[str],
+        add_special_tokens: bool = True,
+        together: bool = False,
+        marked: bool = False,
     ) -> list[list[int]]:
         """The ids of each text.
 
         ``together`` encodes them in the library's thread pool. It is for short texts only, since
-        a long batch there makes the next one wait.
+        a long batch there makes the next one wait. ``marked`` texts are as marks.py describes.
         """
-        batches = [list(texts)] if together and texts else [[text] for text in texts]
-        results = []
-        for batch in batches:
-            # The batch call, unlike encode(), releases the GIL.
-            encodings = self.backend.encode_batch_fast(batch, add_special_tokens=add_special_tokens)
-            for encoding in encodings:
-                results.append(_with_one_bos(encoding) if add_special_tokens else encoding.ids)
-        return results
+        if marked and any(MARK in text for text in texts):
+            return [self._encode_marked(text, add_special_tokens) for text in texts]
+        if together and texts:
+            return _encode(self.backend, list(texts), add_special_tokens)
+        return [_encode(self.backend, [text], add_special_tokens)[0] for text in texts]
+
+    def _encode_marked(self, text: str, add_special_tokens: bool) -> list[int]:
+        plain = unmarked(text)
+        # Some marks are only a precaution, and turn out to lie in no control token.
+        if self._markable.count(plain) == self._markable.count(text):
+            return _encode(self.backend, [plain], add_special_tokens)[0]
+        return _encode(self._marked_backend, [text], add_special_tokens)[0]
+
+    def all_token_bytes(self) -> Iterator[bytes]:
+        """The bytes of every token, without filling the cache of `token_bytes`."""
+        return map(self._token_bytes, self.backend.get_vocab().values())
 
     def decode(self, ids: Iterable[int], skip_special_tokens: bool = False) -> str:
         skipped = self.skipped_ids(skip_special_tokens)
@@ -139,6 +163,16 @@ def _sentencepiece_bytes(piece: str) -> bytes:
     if byte := BYTE_TOKEN.fullmatch(piece):
         return bytes.fromhex(byte[1])
     return piece.replace("▁", " ").encode()
+
+
+def _encode(
+    backend: tokenizers.Tokenizer, texts: list[str], add_special_tokens: bool
+) -> list[list[int]]:
+    # The batch call, unlike encode(), releases the GIL.
+    encodings = backend.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+    if add_special_tokens:
+        return [_with_one_bos(encoding) for encoding in encodings]
+    return [encoding.ids for encoding in encodings]
 
 
 def _with_one_bos(encoding: tokenizers.Encoding) -> list[int]:

@@ -4,6 +4,7 @@ from ...common.errors import RequestError
 from ...common.outputs import Logprob, Output
 from ...common.params import SamplingParams
 from ...text.chat_template import content_text
+from ...text.marks import unmarked
 from ...text.reasoning import ReasoningSplitter, starts_thinking
 from ...text.tool_calls import ToolCallParser, tool_format
 from ..errors import UNSUPPORTED
@@ -39,7 +40,7 @@ def chat_call(service: Service, fields: Json) -> Prepared:
     splitters = []
     # Calls are looked for only after the thought, so with tools it is always set apart.
     if frontend.constraints.thinks and (body.separate_reasoning or tools):
-        splitters = _reasoning_splitters(body, prompt)
+        splitters = _reasoning_splitters(body, unmarked(prompt))
     parsers = []
     if tools:
         after_text = params._constraint is None

@@ -2,7 +2,8 @@
 
 A program's text is settled ids, which its last reply held, and then text that has yet to be
 tokenised. Each reply gives the new ids, and how many characters at the end of the text they leave
-out: those are "unsettled".
+out: those are "unsettled". A call's text and choices are marked text (text/marks.py), and no count
+of characters includes the marks.
 """
 
 from ...common.params import CONSTRAINTS
@@ -45,7 +46,11 @@ def is_quick(fields: Json) -> bool:
 def template(service: Service, fields: Json) -> Json:
     """Give the chat template and its special tokens, with which a program renders its own text."""
     frontend = service.frontend
-    return {"source": frontend.template.source, "tokens": frontend.tokenizer.named}
+    return {
+        "source": frontend.template.source,
+        "tokens": frontend.tokenizer.named,
+        "controls": frontend.template.controls,
+    }
 
 
 def release(service: Service, fields: Json) -> Json:

@@ -7,6 +7,7 @@ from ...common.params import SamplingParams
 from ...frontend.choice import Choice
 from ...frontend.jobs import Hints
 from ...text.healing import Healing
+from ...text.marks import unmarked
 from ...text.pipeline import TextPipeline
 from ...text.tokenizer import Tokenizer
 from ..service import Json, Prepared, Service
@@ -37,7 +38,7 @@ def gen_call(service: Service, fields: Json) -> Prepared:
     # Only a token of the new text can be taken back, and the prompt must keep at least one.
     healing = None
     if body.heal and new_ids and len(prompt) > 1:
-        healing = _healing(service, body.text, params, last_token=prompt[-1])
+        healing = _healing(service, unmarked(body.text), params, last_token=prompt[-1])
     (choice,) = service.prepare([prompt], [params], hints=Hints(body.lease, healing))
 
     speller = frontend.tokenizer if body.return_text_in_logprobs else None

@@ -12,6 +12,7 @@ from ...common.errors import RequestError
 from ...common.outputs import Output
 from ...common.params import MAX_CHOICES, SamplingParams
 from ...frontend.jobs import Hints
+from ...text.marks import unmarked
 from ...text.tokenizer import Tokenizer
 from ..service import MAX_TOKENS_PER_REQUEST, Json, Prepared, Service
 from .bodies import SelectBody
@@ -57,7 +58,8 @@ def select_call(service: Service, fields: Json) -> Prepared:
 def _tokenize(service: Service, body: SelectBody) -> Selection:
     continuations = service.frontend.continuations
     before = read_settled(service, body)
-    service.frontend.check_lengths([check_text(choice, "choices") for choice in body.choices])
+    choices = [unmarked(check_text(choice, "choices")) for choice in body.choices]
+    service.frontend.check_lengths(choices)
     new_ids, rest, rest_start = continuations.split(body.text, before.text_start, body.cache_salt)
     settled = before.ids + new_ids
     if (len(settled) + len(rest)) * len(body.choices) > MAX_TOKENS_PER_REQUEST:
@@ -76,7 +78,7 @@ def _tokenize(service: Service, body: SelectBody) -> Selection:
     unconditional = []
     if body.unconditional:
         unconditional = [Scored(ending[common:], start=0) for ending in endings]
-    return Selection(settled, len(rest), conditional, unconditional)
+    return Selection(settled, len(unmarked(rest)), conditional, unconditional)
 
 
 def _common_length(sequences: "list[array[int]]") -> int:

@@ -10,6 +10,7 @@ from ...common.errors import RequestError
 from ...common.messages import ID_BYTES
 from ...frontend.jobs import check_ids
 from ...text.continuation import TextStart
+from ...text.marks import unmarked
 from ...text.tokenizer import Tokenizer
 from ..service import Service
 from .bodies import MAX_LEASE_LENGTH, ProgramBody
@@ -24,7 +25,7 @@ def read_settled(service: Service, body: ProgramBody) -> Settled:
     """Check the fields that every call has, and unpack its ids."""
     if len(body.ids) % ID_BYTES or len(body.lease) > MAX_LEASE_LENGTH:
         raise RequestError("ids or lease is not one that this server gave", "ids")
-    service.frontend.check_lengths([check_text(body.text, "text")])
+    service.frontend.check_lengths([unmarked(check_text(body.text, "text"))])
     ids = check_ids(array("i", body.ids), service.frontend.model.vocab, "ids")
     if ids:
         return Settled(ids, "more")
