@@ -5,8 +5,10 @@ Each function imports the runtime for itself, so that `import radixlm` does not.
 
 import asyncio
 import os
+import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol, cast
 
 import aiohttp
 
@@ -15,6 +17,7 @@ from .ir import Json
 from .transcript import Message, Template
 
 OnEvent = Callable[[Json], None]  # takes a whole reply, or each event of a streamed one
+CACHED_PATTERNS = 64
 
 
 def read_events(content: aiohttp.StreamReader) -> AsyncGenerator[Any, None]:
@@ -52,6 +55,37 @@ def split_thought(prompt: str, begun_reply: str, text: str) -> SplitReply:
         _, tag, after_tag = text.partition(CLOSE)
         closing = tag + after_tag.removesuffix(answer)
     return SplitReply(thought, closing, answer)
+
+
+class Scanner(Protocol):
+    """Passes on text up to the first match of some patterns."""
+
+    matched: str | None
+
+    def push(self, text: str) -> str:
+        """Returns the text that became certain."""
+
+    def flush(self) -> str:
+        """End the text."""
+
+
+def pattern_scanner(patterns: Sequence[re.Pattern[str]]) -> Scanner | None:
+    """A scanner that reads each character once, or None if a pattern needs backtracking."""
+    from radixlm_srt.text.stop_regex.automaton import NotLinear
+    from radixlm_srt.text.stop_regex.scanner import PatternScanner, Steps
+
+    try:
+        automata = [_automaton(pattern) for pattern in patterns]
+    except NotLinear:
+        return None
+    return PatternScanner(automata, Steps(), stops=(), include_stop=False)
+
+
+@lru_cache(CACHED_PATTERNS)
+def _automaton(pattern: re.Pattern[str]) -> Any:
+    from radixlm_srt.text.stop_regex.automaton import Automaton
+
+    return Automaton(pattern.pattern, pattern.flags)
 
 
 def as_marked(text: str) -> str:

@@ -96,11 +96,10 @@ async def _generate(
         sampling["stop"] = [*sampling.get("stop", ()), *own_stop]
     patterns = sampling.pop("stop_regex", None)
 
-    # What may yet be cut from the text is not streamed.
+    if op.separates_thought:
+        on_text = None  # What may yet be cut from the text is not streamed.
     if patterns:
-        result = await generate_until_match(backend, source, sampling, patterns)
-    elif op.separates_thought:
-        result = await backend._generate(source, sampling, on_text=None)
+        result = await generate_until_match(backend, source, sampling, patterns, on_text)
     else:
         result = await backend._generate(source, sampling, on_text)
     if op.separates_thought:

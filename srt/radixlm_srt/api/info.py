@@ -8,10 +8,11 @@ from ..common.errors import RequestError
 from ..frontend.jobs import check_ids
 from .openai.bodies import DetokenizeBody, TokenizeBody
 from .openai.tools import tool_schemas
-from .service import Json, Service, check_batch_size, prompt_batch
+from .service import Json, Service, check_batch_size, check_message_count, prompt_batch
 
 MAX_CHARACTERS = 2**21  # to tokenise in one request
 MAX_IDS = 2**20  # to detokenise in one request
+MAX_TEXT_BYTES = 8 * 2**20  # that those ids may spell
 
 
 def package_version() -> str:
@@ -86,6 +87,7 @@ def _texts_to_tokenize(service: Service, body: TokenizeBody) -> list[str]:
     if body.prompt is not None and body.messages is None:
         return [body.prompt] if isinstance(body.prompt, str) else body.prompt
     if body.messages is not None and body.prompt is None:
+        check_message_count(body.messages)
         tool_schemas(body.tools)  # only to check them
         text = service.frontend.template.render(
             body.messages,
@@ -107,9 +109,10 @@ def detokenize(service: Service, fields: Json) -> Json:
         raise RequestError(f"At most {MAX_IDS} ids can be detokenised in one request", "tokens")
 
     frontend = service.frontend
-    texts = []
-    for given in batch:
-        ids = check_ids(given, frontend.model.vocab, "tokens")
-        texts.append(frontend.tokenizer.decode(ids, body.skip_special_tokens))
+    checked = [check_ids(given, frontend.model.vocab, "tokens") for given in batch]
+    if sum(map(frontend.tokenizer.count_bytes, checked)) > MAX_TEXT_BYTES:
+        message = f"At most {MAX_TEXT_BYTES // 2**20} MiB of text can be detokenised in one request"
+        raise RequestError(message, "tokens")
+    texts = [frontend.tokenizer.decode(ids, body.skip_special_tokens) for ids in checked]
     text = texts[0] if single else texts
     return {"prompt": text, "text": text}  # vLLM's name, and SGLang's

@@ -44,6 +44,7 @@ else:
 def shared_values(body: SharedSampling) -> dict[str, Any]:
     """A body's shared fields, as arguments of `SamplingParams`."""
     values = {field.name: getattr(body, field.name) for field in SHARED}
-    if not values["stop"]:  # Over HTTP, an empty string means no stop.
-        values["stop"] = None
+    for name in ("stop", "stop_regex"):
+        if not values[name]:  # Over HTTP, an empty string means no stop.
+            values[name] = None
     return values

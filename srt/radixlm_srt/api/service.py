@@ -18,10 +18,11 @@ from ..frontend.jobs import Hints
 from ..text.tool_calls import Tools
 from .body import BodyReader
 from .errors import ApiError
+from .json_pieces import JsonList
+from .request_size import MAX_TOKENS_PER_REQUEST, check_prompt_tokens, fit_request
 
 MAX_CHOICES_PER_REQUEST = 2048  # prompts times n
-# In all its choices' prompts. A scored token's alternatives count too.
-MAX_TOKENS_PER_REQUEST = 2**21
+MAX_MESSAGES = 2**14  # Some templates read all the messages again for each.
 
 Json = dict[str, Any]
 
@@ -29,8 +30,8 @@ Json = dict[str, Any]
 class Writer(Protocol):
     """Puts one request's outputs into its API's shapes."""
 
-    def whole(self, outputs: list[Output]) -> Json | list[Json]:
-        """The reply to a request that is not streamed."""
+    def whole(self, outputs: list[Output]) -> Json | list[Json] | JsonList:
+        """The reply to a request that is not streamed. `json_pieces.encode` makes text of it."""
 
     def events(self, output: Output) -> list[Json]:
         """The events for one part of a stream."""
@@ -64,27 +65,29 @@ class Service:
             )
             raise ApiError(404, message, param="model", code="model_not_found")
 
+    def encode(
+        self, prompts: Sequence[Prompt], add_special_tokens: bool = True
+    ) -> list[Sequence[int]]:
+        """Tokenise a request's prompts, unless together they are clearly too many tokens."""
+        texts = [prompt for prompt in prompts if isinstance(prompt, str)]
+        if sum(map(len, texts)) > MAX_TOKENS_PER_REQUEST:
+            self.frontend.check_lengths(texts)
+            check_prompt_tokens(sum(map(self.frontend.length_bound.fewest_tokens, texts)))
+        return self.frontend.encode(prompts, add_special_tokens)
+
     def prepare(
         self,
         prompts: Sequence[Sequence[int]],
         params: Sequence[SamplingParams],
         tools: Tools | None = None,
         hints: Hints | None = None,
+        repeated_bytes: int = 0,
     ) -> list[Choice]:
         """Validate a request and make its choices, unless it is too large.
 
-        A few kilobytes with a large n could otherwise ask for a reply of gigabytes.
+        ``repeated_bytes`` is how much the reply gives back of the request itself.
         """
-        size = 0
-        for prompt, own in zip(prompts, params, strict=True):
-            alternatives = own.prompt_logprobs or 0
-            size += len(prompt) * own.n * (1 + alternatives)
-        if size > MAX_TOKENS_PER_REQUEST:
-            raise RequestError(
-                f"Prompt tokens times n, with their logprobs' alternatives, come to {size}. "
-                f"The most in one request is {MAX_TOKENS_PER_REQUEST}: split it.",
-                "prompt",
-            )
+        params = fit_request(prompts, params, self.frontend.limits.context_length, repeated_bytes)
         return self.frontend.prepare(prompts, params, tools, hints)
 
 
@@ -109,6 +112,11 @@ def check_batch_size(choices: int, name: str) -> None:
     if choices > MAX_CHOICES_PER_REQUEST:
         limit = f"the most in one request is {MAX_CHOICES_PER_REQUEST}"
         raise RequestError(f"Prompts times n is {choices}, and {limit}", name)
+
+
+def check_message_count(messages: list[Json]) -> None:
+    if len(messages) > MAX_MESSAGES:
+        raise RequestError(f"messages has more than {MAX_MESSAGES} entries", "messages")
 
 
 @contextmanager

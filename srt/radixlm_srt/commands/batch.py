@@ -15,6 +15,7 @@ from tqdm import tqdm
 
 from ..api.body import parse_json
 from ..api.errors import ApiError
+from ..api.json_pieces import encode
 from ..api.openai.chat import chat_call
 from ..api.openai.completions import completion_call
 from ..api.service import Json, Service
@@ -147,7 +148,8 @@ class Batch:
         if call.stream:
             raise RequestError("stream cannot be used in a batch", "stream")
         mailbox = self._service.frontend.core.submit(call.choices)
-        return call.writer.whole(await mailbox.get_async(whole=True))
+        reply = call.writer.whole(await mailbox.get_async(whole=True))
+        return orjson.Fragment(b"".join(encode(reply)))
 
 
 def _describe_error(cause: ApiError | RequestError | GenerationError, line: Line) -> Json:

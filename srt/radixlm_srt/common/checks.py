@@ -13,6 +13,7 @@ from .errors import RequestError
 
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
+MAX_STOP_PATTERNS = 32
 MAX_LISTED_TOKENS = 1024  # in logit_bias, and in stop_token_ids
 MAX_SALT_LENGTH = 1024
 
@@ -75,6 +76,15 @@ def check_stops(value: object, name: str) -> tuple[str, ...]:
             message = f"each stop string must have 1 to {MAX_STOP_LENGTH} characters"
             raise RequestError(message, name)
     return tuple(stops)
+
+
+def check_stop_patterns(value: object, name: str) -> tuple[str, ...]:
+    """Takes one pattern, or a list of them. Their syntax is checked as they are compiled."""
+    patterns = [value] if isinstance(value, str) else _check_list(value, name, MAX_STOP_PATTERNS)
+    for pattern in patterns:
+        if not 0 < len(check_text(pattern, name)) <= MAX_STOP_LENGTH:
+            raise RequestError(f"{name} must have 1 to {MAX_STOP_LENGTH} characters", name)
+    return tuple(patterns)
 
 
 def check_token_ids(value: object, name: str) -> tuple[int, ...]:

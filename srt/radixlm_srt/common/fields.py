@@ -5,12 +5,15 @@ msgspec's constraints would not do: they refuse numpy's numbers, and take no mes
 """
 
 from collections.abc import Callable
+from copy import copy
 from dataclasses import fields
 from functools import cache
-from typing import Annotated, Any, NamedTuple, get_args, get_origin
+from typing import Annotated, Any, NamedTuple, TypeVar, get_args, get_origin
 
 # Takes a value and its field's name. Returns the value to keep, or raises.
 Check = Callable[[Any, str], Any]
+
+T = TypeVar("T")
 
 
 class Declaration(NamedTuple):
@@ -43,3 +46,23 @@ def check_fields(instance: object, kind: type) -> None:
         for check in checks:
             value = check(value, name)
         object.__setattr__(instance, name, value)  # The instance is frozen.
+
+
+def with_fields(instance: T, **values: Any) -> T:
+    """A copy with other values in some fields, where None means the default.
+
+    Only those are checked, and each by itself, so the rest stay the very objects that they were.
+    """
+    changed = copy(instance)
+    kind: type = type(instance)
+    for name, _, default, checks in declarations(kind):
+        if name not in values:
+            continue
+        value = values[name]
+        if value is None:
+            value = default
+        else:
+            for check in checks:
+                value = check(value, name)
+        object.__setattr__(changed, name, value)
+    return changed

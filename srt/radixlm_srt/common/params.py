@@ -14,6 +14,7 @@ from .checks import (
     check_choices,
     check_flag,
     check_salt,
+    check_stop_patterns,
     check_stops,
     check_token_ids,
 )
@@ -51,6 +52,7 @@ class SamplingParams:
     seed: Annotated[int | None, Range(int, -(2**63), 2**64 - 1)] = None
 
     stop: Annotated[str | Sequence[str], check_stops] = ()
+    stop_regex: Annotated[str | Sequence[str], check_stop_patterns] = ()
     stop_token_ids: Annotated[Sequence[int], check_token_ids] = ()
     include_stop: Annotated[bool, check_flag] = False
     ignore_eos: Annotated[bool, check_flag] = False

@@ -13,6 +13,8 @@ from ..common.params import SamplingParams
 from ..grammar.constraints import Constraint
 from ..grammar.python_types import Parser
 from ..text.pipeline import TextPipeline
+from ..text.stop_regex.scanner import PatternScanner
+from ..text.stop_regex.steps import TooSlow
 from ..text.tokenizer import Tokenizer
 
 
@@ -49,12 +51,15 @@ class Choice:
         tokenizer: Tokenizer,
         scores: PromptScores | None,
         constraint: Constraint | None,
+        stops: PatternScanner | None = None,
     ) -> None:
         self.index = index
         self.job = job
         self.constraint = constraint
         self._include_stop = params.include_stop
-        self._pipeline = TextPipeline(tokenizer, prompt, params, healed=job.healed is not None)
+        self._pipeline = TextPipeline(
+            tokenizer, prompt, params, healed=job.healed is not None, stops=stops
+        )
 
         # How far it has come.
         self.forced: list[bool] = []  # for each token so far, whether a grammar dictated it
@@ -91,16 +96,36 @@ class Choice:
                 self._matched_stop = token
             if self._matched_stop is None or self._include_stop:
                 may_stop = self.token_count > self.job.min_tokens
-                self._text.append(self._pipeline.push(token, may_stop=may_stop))
-            if stop_string := self._pipeline.stops.matched:
-                self.finish_reason = "stop"
-                self._matched_stop = stop_string
+                try:
+                    self._text.append(self._pipeline.push(token, may_stop=may_stop))
+                except TooSlow as error:
+                    self._fail(error)
+                    return
+            if self._pipeline.stops.matched is not None:
+                self._stop_at_match()
                 return
 
         if update.finish:
+            self._finish(update)
+
+    def _finish(self, update: Update) -> None:
+        self.finish_reason = update.finish
+        self.error = update.error
+        try:
             self._text.append(self._pipeline.flush())
-            self.finish_reason = update.finish
-            self.error = update.error
+        except TooSlow as error:
+            self._fail(error)
+        # A pattern may match at the very end.
+        if self._pipeline.stops.matched is not None and self.finish_reason in ("stop", "length"):
+            self._stop_at_match()
+
+    def _stop_at_match(self) -> None:
+        self.finish_reason = "stop"
+        self._matched_stop = self._pipeline.stops.matched
+
+    def _fail(self, error: TooSlow) -> None:
+        self.finish_reason = "error"
+        self.error = str(error)
 
     def take(self) -> Output:
         """Return what is new since the last call, and forget it."""

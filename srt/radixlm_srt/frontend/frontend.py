@@ -6,6 +6,7 @@ import time
 import weakref
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from itertools import count
 
 from ..common.config import EngineConfig
@@ -19,6 +20,7 @@ from ..text.continuation import Continuations
 from ..text.healing import Healer
 from ..text.length_bound import LengthBound
 from ..text.marks import unmarked
+from ..text.stop_regex.request import StopPatterns
 from ..text.tool_calls import Tools
 from ..worker.start import Start
 from .choice import Choice, PromptScores
@@ -29,13 +31,25 @@ from .model_files import ModelFiles, read_model_files
 from .startup_block import startup_block
 
 Prompt = str | Sequence[int]
-# The constraints that one call has built, by the id of their params and the state of the thought.
-BuiltConstraints = dict[tuple[int, str], Constraint]
+# No constraint depends on these, which the prompts of a call may each have their own of.
+NOT_IN_CONSTRAINTS = ("cache_salt", "logprobs", "prompt_logprobs", "prompt_logprobs_start")
 
 # Up to so many characters cost little, and the error can then give the number of tokens.
 ALWAYS_TOKENISED = 2**15
 
 logger = logging.getLogger("radixlm")
+
+
+class Compiled:
+    """What one call has compiled, so that its prompts need not each do so."""
+
+    def __init__(self) -> None:
+        # By the state of the thought, and the identity of each value in the params.
+        self.constraints: dict[tuple[object, ...], Constraint] = {}
+
+    @cached_property
+    def stop_patterns(self) -> StopPatterns:
+        return StopPatterns()
 
 
 class Frontend:
@@ -118,12 +132,12 @@ class Frontend:
     ) -> list[Choice]:
         """Tokenise and validate a whole call, so that none of it runs unless all of it can."""
         choices: list[Choice] = []
-        built: BuiltConstraints = {}
+        compiled = Compiled()
         requests = zip(self.encode(prompts), params, strict=True)
         for number, (prompt, own_params) in enumerate(requests):
             try:
                 choices += self._choices(
-                    prompt, own_params, tools, hints, built, first_index=len(choices)
+                    prompt, own_params, tools, hints, compiled, first_index=len(choices)
                 )
             except RequestError as error:
                 message = f"Prompt {number}: {error}" if len(prompts) > 1 else str(error)
@@ -147,14 +161,14 @@ class Frontend:
         params: SamplingParams,
         tools: Tools | None,
         hints: Hints | None,
-        built: BuiltConstraints,
+        compiled: Compiled,
         first_index: int,
     ) -> list[Choice]:
         """Validate one request, and make its ``n`` choices."""
         packed, max_tokens = check_prompt(prompt, params, self.model.vocab, self.limits)
         constraint = None
         if params._constraint or tools:
-            constraint = self._constraint(prompt, params, tools, hints, built)
+            constraint = self._constraint(prompt, params, tools, hints, compiled)
         jobs = make_jobs(
             packed, max_tokens, params, constraint, hints, self.defaults, self._job_ids
         )
@@ -162,10 +176,12 @@ class Frontend:
         scores = None
         if params.prompt_logprobs is not None:
             scores = PromptScores(len(prompt), params.prompt_logprobs_start)
-        return [
-            Choice(index, job, prompt, params, self.tokenizer, scores, constraint)
-            for index, job in enumerate(jobs, first_index)
-        ]
+        choices = []
+        for index, job in enumerate(jobs, first_index):
+            stops = compiled.stop_patterns.scanner(params) if params.stop_regex else None
+            choice = Choice(index, job, prompt, params, self.tokenizer, scores, constraint, stops)
+            choices.append(choice)
+        return choices
 
     def _constraint(
         self,
@@ -173,12 +189,14 @@ class Frontend:
         params: SamplingParams,
         tools: Tools | None,
         hints: Hints | None,
-        built: BuiltConstraints,
+        compiled: Compiled,
     ) -> Constraint:
         """Build a request's constraint, unless an earlier request of the call has the same one."""
         # A program's constraint is for the whole of its variable, so no thought may come first.
         thought = "none" if hints else self.constraints.thought(prompt)
-        key = (id(params), thought)
+        values = [value for name, value in vars(params).items() if name not in NOT_IN_CONSTRAINTS]
+        key = (thought, *map(id, values))
+        built = compiled.constraints
         if key not in built:
             healed_text = hints.healing.text if hints and hints.healing else ""
             built[key] = self.constraints.build(params, tools, thought, healed_text)

@@ -166,11 +166,16 @@ class Relay(Response):
                     self._traffic.served_at = time.monotonic()
                 if chunk.status in (429, 503) and not is_last:
                     return
-                if len(self._unsent) > MOST_UNSENT:
+                if len(self._unsent) > MOST_UNSENT and not self._has_known_length():
                     limit = f"{MOST_UNSENT // 2**20} MiB"
                     self.fail(EngineError(f"The client is over {limit} behind the stream"))
                     return
                 self._buffer(chunk)
+
+    def _has_known_length(self) -> bool:
+        """Whether the reply is a whole one. That has a limit of its own, and comes all at once."""
+        head = self._first_chunk
+        return head is not None and b"content-length" in dict(head.headers)
 
     async def _call_replica(self, ticket: Ticket) -> AsyncGenerator[ReplyChunk, None]:
         """Give Ray the request, and yield the reply. Closing this early cancels the request."""

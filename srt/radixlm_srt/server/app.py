@@ -28,7 +28,21 @@ from .openapi import request_body
 
 T = TypeVar("T")
 
-API_INLINE = Inline(most_bytes=4096, is_quick=COMPILED_FIELDS.isdisjoint)
+QUICK_CHOICES = 16
+
+
+def _is_quick(fields: Json) -> bool:
+    """Whether a small request compiles nothing and has few choices. Nothing is checked yet."""
+    n = fields.get("n")
+    choices = n if isinstance(n, int | float) else 1
+    for name in ("prompt", "text", "input_ids"):
+        prompts = fields.get(name)
+        if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
+            choices *= len(prompts)
+    return choices <= QUICK_CHOICES and COMPILED_FIELDS.isdisjoint(fields)
+
+
+API_INLINE = Inline(most_bytes=4096, is_quick=_is_quick)
 PROGRAM_INLINE = Inline(most_bytes=2**17, is_quick=program.is_quick)
 
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Iterable
 
-import orjson
-
 from ..api.errors import ApiError
+from ..api.json_pieces import encode
 from ..api.service import Json
 
 HEADERS = (
@@ -15,8 +14,15 @@ HEADERS = (
 DONE = b"data: [DONE]\n\n"
 
 
+def event_pieces(events: Iterable[Json]) -> list[bytes]:
+    pieces = []
+    for event in events:
+        pieces += [b"data: ", *encode(event), b"\n\n"]
+    return pieces
+
+
 def encode_events(events: Iterable[Json]) -> bytes:
-    return b"".join(b"data: %b\n\n" % orjson.dumps(event) for event in events)
+    return b"".join(event_pieces(events))
 
 
 def error_events(error: Exception) -> bytes:

@@ -1,22 +1,22 @@
 """The response to a request that runs the model."""
 
 import asyncio
-from collections.abc import Callable
-from typing import TypeVar
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ..api.json_pieces import CHUNK_BYTES, encode, in_chunks
 from ..api.service import Prepared
 from ..common.errors import EngineError, GenerationError
 from ..common.outputs import Output
 from ..frontend.mailbox import Mailbox
-from .events import DONE, HEADERS, encode_events, error_events
-from .http import error_response, json_response, wait_for_hang_up
+from .events import DONE, HEADERS, encode_events, error_events, event_pieces
+from .http import JSON_TYPE, error_response, wait_for_hang_up
 
-INLINE_LOGPROBS = 512  # the most that are written on the event loop
-
-T = TypeVar("T")
+# The most that is written on the event loop at once, a few milliseconds' worth. The rest goes to a
+# thread, to keep other streams moving.
+INLINE_LOGPROBS = 2048  # alternatives included
+INLINE_CHOICES = 16
 
 
 class GenerationResponse(Response):
@@ -36,8 +36,7 @@ class GenerationResponse(Response):
             if self._call.stream:
                 await self._stream(send)
             else:
-                response = await self._whole()
-                await response(scope, receive, send)
+                await self._whole(scope, receive, send)
         finally:
             watcher.cancel()
             self._mailbox.abort()
@@ -46,36 +45,75 @@ class GenerationResponse(Response):
         await wait_for_hang_up(receive)
         self._mailbox.abort()
 
-    async def _whole(self) -> Response:
+    async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
             outputs = await self._mailbox.get_async(whole=True)
         except (EngineError, GenerationError) as error:
-            return error_response(error)
-        return json_response(await _write(self._call.writer.whole, outputs))
+            await error_response(error)(scope, receive, send)
+            return
+        if len(outputs) > INLINE_CHOICES or sum(map(_count_logprobs, outputs)) > INLINE_LOGPROBS:
+            pieces = await asyncio.to_thread(self._encode_whole, outputs)
+        else:
+            pieces = self._encode_whole(outputs)
+
+        length = sum(map(len, pieces))
+        headers = [(b"content-length", b"%d" % length), (b"content-type", JSON_TYPE.encode())]
+        await send({"type": "http.response.start", "status": 200, "headers": headers})
+        await _send_pieces(send, pieces, more=False)
+
+    def _encode_whole(self, outputs: list[Output]) -> list[bytes]:
+        pieces = encode(self._call.writer.whole(outputs))
+        while outputs:  # One at a time, since freeing them holds the GIL too.
+            outputs.pop()
+        return pieces
 
     async def _stream(self, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(HEADERS)})
         try:
             while parts := await self._mailbox.get_async(whole=False):
-                body = await _write(self._encode, parts)
-                if body:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                await self._send_parts(send, parts)
             ending = encode_events(self._call.writer.last_events()) + DONE
         except (EngineError, GenerationError) as error:
             ending = error_events(error)
         await send({"type": "http.response.body", "body": ending})
 
-    def _encode(self, parts: list[Output]) -> bytes:
-        """Encode each part's events before the next part is written, which may change them."""
-        writer = self._call.writer
-        return encode_events(event for part in parts for event in writer.events(part))
+    async def _send_parts(self, send: Send, parts: list[Output]) -> None:
+        """Send the parts' events together, or a chunk at a time if they come to more than one."""
+        unsent: list[bytes] = []
+        size = 0
+        for part in parts:
+            if _count_logprobs(part) > INLINE_LOGPROBS:
+                pieces = await asyncio.to_thread(self._encode_part, part)
+            else:
+                pieces = self._encode_part(part)
+            unsent += pieces
+            size += sum(map(len, pieces))
+            if size > CHUNK_BYTES:
+                await _send_pieces(send, unsent, more=True)
+                unsent = []
+                size = 0
+        if unsent:
+            await send({"type": "http.response.body", "body": b"".join(unsent), "more_body": True})
+
+    def _encode_part(self, part: Output) -> list[bytes]:
+        return event_pieces(self._call.writer.events(part))
 
 
-async def _write(write: Callable[[list[Output]], T], outputs: list[Output]) -> T:
-    """Write outputs: in a thread if they hold many logprobs, to keep other streams moving."""
-    logprobs = 0
-    for output in outputs:
-        logprobs += len(output.logprobs or ()) + len(output.prompt_logprobs or ())
-    if logprobs > INLINE_LOGPROBS:
-        return await asyncio.to_thread(write, outputs)
-    return write(outputs)
+async def _send_pieces(send: Send, pieces: list[bytes], more: bool) -> None:
+    """Send some of a body, and let other tasks run between its chunks."""
+    unsent = sum(map(len, pieces))
+    for chunk in in_chunks(pieces):
+        unsent -= len(chunk)
+        more_body = more or unsent > 0
+        await send({"type": "http.response.body", "body": chunk, "more_body": more_body})
+        if more_body:
+            await asyncio.sleep(0)  # A send waits only if the client is behind.
+
+
+def _count_logprobs(output: Output) -> int:
+    count = 0
+    for scores in (output.logprobs, output.prompt_logprobs):
+        if scores:
+            last = scores[-1]  # Each has as many alternatives.
+            count += len(scores) * (1 + len(last.top) if last else 1)
+    return count

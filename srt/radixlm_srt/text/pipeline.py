@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from ..common.params import SamplingParams
 from .scanners import StopScanner
+from .stop_regex.scanner import PatternScanner
 from .tokenizer import Tokenizer
 
 MAX_UNFINISHED_BYTES = 3  # of a character, which has up to four in UTF-8
@@ -22,9 +23,13 @@ class TextPipeline:
         prompt: Sequence[int],
         params: SamplingParams,
         healed: bool = False,
+        stops: PatternScanner | None = None,
     ) -> None:
-        """If ``healed``, the output begins by spelling the prompt's last token again."""
-        self.stops = StopScanner(params.stop, params.include_stop)
+        """If ``healed``, the output begins by spelling the prompt's last token again.
+
+        ``stops`` is for a request that has patterns, and finds its stop strings too.
+        """
+        self.stops = stops or StopScanner(params.stop, params.include_stop)
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.skipped_ids(params.skip_special_tokens)
         self._begun = False  # whether any token of the output has been decoded
@@ -66,4 +71,4 @@ class TextPipeline:
 
         An unfinished character that only the prompt has written is no part of the output.
         """
-        return self.stops.held + self._utf8.decode(b"", final=self._begun)
+        return self.stops.flush(self._utf8.decode(b"", final=self._begun))

@@ -94,3 +94,7 @@ class StopScanner:
         certain_length = len(text) - max(overlaps)
         self.held = text[certain_length:]
         return text[:certain_length]
+
+    def flush(self, last_text: str = "") -> str:
+        """End the text, and return all that has not been passed on."""
+        return self.held + last_text

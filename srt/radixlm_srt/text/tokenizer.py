@@ -115,6 +115,10 @@ class Tokenizer:
         text = data.decode(errors="replace")
         return text.removeprefix(" ") if self.drops_first_space else text
 
+    def count_bytes(self, ids: Iterable[int]) -> int:
+        """The size of the tokens' text, without making it."""
+        return sum(len(self.token_bytes(token)) for token in ids)
+
     def _token_bytes(self, token_id: int) -> bytes:
         """The bytes of a token: none for an id that pads the model's vocabulary past ours."""
         piece: str = self.backend.id_to_token(token_id) or ""

@@ -83,7 +83,7 @@ def test_model_and_server_info(tiny_server, tiny_model):
         ({"input_ids": [-1]}, "input_ids"),
         ({"text": ["a", "b"], "sampling_params": [{}]}, "sampling_params"),
         ({"text": "a", "sampling_params": {"max_new_tokens": -1}}, "max_new_tokens"),
-        ({"text": "a", "sampling_params": {"stop_regex": "a+"}}, "sampling_params.stop_regex"),
+        ({"text": "a", "sampling_params": {"stop_regex": "a("}}, "stop_regex"),
         ({"text": "a", "image_data": "cat.png"}, "image_data"),
     ],
 )

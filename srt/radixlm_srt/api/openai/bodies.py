@@ -70,7 +70,6 @@ class GenerationBody(SharedSampling, kw_only=True):
         "return_tokens_as_token_ids": unless(False),
         "session_id": ALWAYS,
         "session_params": ALWAYS,
-        "stop_regex": ALWAYS,
         "structural_tag": ALWAYS,
         "thinking": ALWAYS,
         "truncate_prompt_tokens": ALWAYS,

@@ -8,7 +8,8 @@ from ...text.marks import unmarked
 from ...text.reasoning import ReasoningSplitter, starts_thinking
 from ...text.tool_calls import ToolCallParser, tool_format
 from ..errors import UNSUPPORTED
-from ..service import Json, Prepared, Service, wire_names
+from ..json_pieces import json_list
+from ..service import Json, Prepared, Service, check_message_count, wire_names
 from .bodies import ChatBody
 from .constraint_fields import ConstraintFields, constraint_fields
 from .params import sampling_params
@@ -22,6 +23,7 @@ def chat_call(service: Service, fields: Json) -> Prepared:
     service.check_model(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+    check_message_count(body.messages)
     variables = _template_variables(body, frontend.template.source)
     constraint = constraint_fields(body)
     tools = read_tools(body, tool_format(frontend.template.source))
@@ -170,7 +172,7 @@ class ChatWriter(OpenAIWriter):
     def _logprobs(self, output: Output) -> Json | None:
         if output.logprobs is None:
             return None
-        content = [self._scored_token(score) for score in output.logprobs]
+        content = json_list(self._scored_token, output.logprobs)
         return {"content": content, "refusal": None}
 
     def _scored_token(self, score: Logprob) -> Json:

@@ -6,7 +6,9 @@ from collections.abc import Sequence
 from ...common.errors import RequestError
 from ...common.outputs import Logprob, Output
 from ...frontend.frontend import Prompt
+from ...frontend.jobs import check_ids
 from ..errors import UNSUPPORTED
+from ..json_pieces import json_list
 from ..service import Json, Prepared, Service, check_batch_size, prompt_batch, wire_names
 from .bodies import CompletionBody
 from .constraint_fields import constraint_fields
@@ -34,11 +36,24 @@ def completion_call(service: Service, fields: Json) -> Prepared:
         )
         prompts = prompt_batch(body.prompt, "prompt").prompts
         check_batch_size(len(prompts) * body.n, "prompt")
-        prompt_ids = service.frontend.encode(prompts, body.add_special_tokens)
-        choices = service.prepare(prompt_ids, [params] * len(prompt_ids))
+        prompt_ids = service.encode(prompts, body.add_special_tokens)
+        echoed = body.n * _text_bytes(service, prompts) if body.echo else 0
+        choices = service.prepare(prompt_ids, [params] * len(prompt_ids), repeated_bytes=echoed)
 
     writer = CompletionWriter(service, body, prompts, prompt_ids, params.skip_special_tokens)
     return Prepared(choices, writer, body.stream)
+
+
+def _text_bytes(service: Service, prompts: Sequence[Prompt]) -> int:
+    frontend = service.frontend
+    size = 0
+    for prompt in prompts:
+        if isinstance(prompt, str):
+            size += len(prompt.encode())
+        else:
+            ids = check_ids(prompt, frontend.model.vocab, "prompt")
+            size += frontend.tokenizer.count_bytes(ids)
+    return size
 
 
 class TextOffsets:
@@ -145,15 +160,17 @@ class CompletionWriter(OpenAIWriter):
         return {
             "tokens": [token_text(token_bytes(token)) for token in tokens],
             "token_logprobs": [score.logprob if score else None for score in scores],
-            "top_logprobs": [self._alternatives(score) if score else None for score in scores],
+            "top_logprobs": json_list(self._alternatives, scores),
             "text_offset": offsets,
         }
 
-    def _alternatives(self, score: Logprob) -> dict[str, float]:
+    def _alternatives(self, score: Logprob | None) -> dict[str, float] | None:
         """The likeliest tokens and the chosen one, by spelling.
 
         Where two ids have one spelling, the likelier keeps it.
         """
+        if score is None:
+            return None
         listed: dict[str, float] = {}
         chosen = (score.token_id, score.logprob)
         for token, logprob in (*score.top, chosen):

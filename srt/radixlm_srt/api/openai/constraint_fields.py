@@ -34,7 +34,14 @@ STRUCTURED_OUTPUTS = {
 IGNORED_OPTIONS = ("disable_any_whitespace", "disable_fallback")  # of `structured_outputs`
 # A request with one of these may have to wait for a compiler.
 COMPILED_FIELDS = frozenset(
-    {*FLAT_FIELDS, "response_format", "structured_outputs", "tools", "sampling_params"}
+    {
+        *FLAT_FIELDS,
+        "response_format",
+        "structured_outputs",
+        "stop_regex",
+        "tools",
+        "sampling_params",
+    }
 )
 
 

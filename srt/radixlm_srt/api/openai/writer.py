@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from typing import ClassVar
 
 from ...common.outputs import Output
+from ..json_pieces import json_list
 from ..service import Json, Service
 from .bodies import GenerationBody, StreamOptions
 
@@ -83,7 +84,7 @@ class OpenAIWriter(ABC):
     def whole(self, outputs: list[Output]) -> Json:
         for output in outputs:
             self._usage.add(output)
-        choices = [self.choice(output) for output in outputs]
+        choices = json_list(self.choice, outputs, at_once=1)
         return {**self._envelope, "choices": choices, "usage": self._usage.json()}
 
     def events(self, output: Output) -> list[Json]:

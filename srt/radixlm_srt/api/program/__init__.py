@@ -17,7 +17,7 @@ __all__ = ["ANSWERS", "CALLS", "gen_call", "is_quick", "select_call"]
 
 QUICK_CHOICES = 16
 QUICK_CHARACTERS = 2**16  # up to 30 ms of tokenising on two CPUs, if none of it has been seen
-CONSTRAINT_NAMES = [RENAMED.get(name, name) for name in CONSTRAINTS]
+COMPILED_NAMES = [RENAMED.get(name, name) for name in (*CONSTRAINTS, "stop_regex")]
 
 
 def is_quick(fields: Json) -> bool:
@@ -28,7 +28,7 @@ def is_quick(fields: Json) -> bool:
     its text.
     """
     sampling = fields.get("sampling_params")
-    if isinstance(sampling, dict) and not sampling.keys().isdisjoint(CONSTRAINT_NAMES):
+    if isinstance(sampling, dict) and not sampling.keys().isdisjoint(COMPILED_NAMES):
         return False  # It may have to wait for a compiler.
 
     choices = fields.get("choices")

@@ -11,7 +11,7 @@ from ...text.marks import unmarked
 from ...text.pipeline import TextPipeline
 from ...text.tokenizer import Tokenizer
 from ..service import Json, Prepared, Service
-from ..sglang.params import native_params
+from ..sglang.params import native_params, read_sampling
 from ..sglang.result import Result
 from .bodies import GenBody
 from .settled import count_characters, pack_ids, read_settled
@@ -24,8 +24,7 @@ def gen_call(service: Service, fields: Json) -> Prepared:
     body = service.read(fields, GenBody)
     settled = read_settled(service, body)
     params = native_params(
-        service,
-        body.sampling_params | {"n": 1},
+        read_sampling(service, body.sampling_params | {"n": 1}),
         return_logprob=body.return_logprob,
         logprob_start_len=body.logprob_start_len,
         top_logprobs_num=body.top_logprobs_num,
@@ -42,7 +41,7 @@ def gen_call(service: Service, fields: Json) -> Prepared:
     (choice,) = service.prepare([prompt], [params], hints=Hints(body.lease, healing))
 
     speller = frontend.tokenizer if body.return_text_in_logprobs else None
-    result = Result(body.lease, prompt, params, speller)
+    result = Result(body.lease, prompt, params, speller, new_list=list)
     return Prepared([choice], GenWriter(choice, prompt, result, frontend.tokenizer), body.stream)
 
 

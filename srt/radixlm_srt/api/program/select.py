@@ -14,7 +14,8 @@ from ...common.params import MAX_CHOICES, SamplingParams
 from ...frontend.jobs import Hints
 from ...text.marks import unmarked
 from ...text.tokenizer import Tokenizer
-from ..service import MAX_TOKENS_PER_REQUEST, Json, Prepared, Service
+from ..request_size import MAX_TOKENS_PER_REQUEST
+from ..service import Json, Prepared, Service
 from .bodies import SelectBody
 from .settled import count_characters, pack_ids, read_settled
 

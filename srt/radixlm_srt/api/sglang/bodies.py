@@ -31,7 +31,6 @@ class SamplingBody(SharedSampling, kw_only=True):
         "beam_width": unless(1),
         "custom_params": unless({}),
         "response_format": ALWAYS,
-        "stop_regex": unless([]),
         "structural_tag": ALWAYS,
         "structured_outputs": ALWAYS,
         "watermark": ALWAYS,

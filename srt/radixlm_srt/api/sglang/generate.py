@@ -4,22 +4,19 @@ import uuid
 from collections.abc import Sequence
 from typing import Any
 
+import orjson
+
 from ...common.errors import RequestError
 from ...common.outputs import Output
 from ...common.params import SamplingParams
+from ..json_pieces import JsonList, json_list
 from ..service import Json, Prepared, Service, check_batch_size, prompt_batch, wire_names
 from .bodies import RENAMED, GenerateBody
-from .params import native_params
+from .params import native_params, read_sampling
 from .result import Result
 
 # The fields that may hold a value for each prompt, and are arguments of `native_params`.
-PER_PROMPT = (
-    "sampling_params",
-    "return_logprob",
-    "logprob_start_len",
-    "top_logprobs_num",
-    "cache_salt",
-)
+PER_PROMPT = ("return_logprob", "logprob_start_len", "top_logprobs_num", "cache_salt")
 SCORING_NAMES = {"logprobs": "top_logprobs_num", "prompt_logprobs_start": "logprob_start_len"}
 
 
@@ -34,8 +31,8 @@ def generate_call(service: Service, fields: Json) -> Prepared:
     with wire_names({**RENAMED, "prompt": prompt_field, **SCORING_NAMES}):
         params = _params_of_each(service, body, len(prompts))
         check_batch_size(sum(own.n for own in params), prompt_field)
-        prompt_ids = service.frontend.encode(prompts)
-        choices = service.prepare(prompt_ids, params)
+        prompt_ids = service.encode(prompts)
+        choices = service.prepare(prompt_ids, params, repeated_bytes=_id_bytes(body, params))
 
     results = _results(service, body, prompt_ids, params)
     writer = GenerateWriter(results, single=single and len(results) == 1)
@@ -57,10 +54,32 @@ def _params_of_each(
 ) -> list[SamplingParams]:
     columns = {name: _for_each_prompt(body, name, prompt_count) for name in PER_PROMPT}
     params = []
-    for index in range(prompt_count):
+    for index, sampling in enumerate(_sampling_of_each(service, body, prompt_count)):
         own = {name: column[index] for name, column in columns.items()}
-        params.append(native_params(service, **own, priority=body.priority))
+        params.append(native_params(sampling, **own, priority=body.priority))
     return params
+
+
+def _sampling_of_each(
+    service: Service, body: GenerateBody, prompt_count: int
+) -> list[SamplingParams]:
+    """Equal `sampling_params` are read once, so that their constraint is built once."""
+    if isinstance(body.sampling_params, dict):
+        return [read_sampling(service, body.sampling_params)] * prompt_count
+    by_text: dict[bytes, SamplingParams] = {}
+    each = []
+    for given in _for_each_prompt(body, "sampling_params", prompt_count):
+        text = orjson.dumps(given)
+        if text not in by_text:
+            by_text[text] = read_sampling(service, given)
+        each.append(by_text[text])
+    return each
+
+
+def _id_bytes(body: GenerateBody, params: Sequence[SamplingParams]) -> int:
+    """The size of the `rid`s in the reply, where each choice has its prompt's."""
+    given_ids = _for_each_prompt(body, "rid", len(params))
+    return sum(own.n * len(rid or "") for rid, own in zip(given_ids, params, strict=True))
 
 
 def _results(
@@ -76,7 +95,7 @@ def _results(
     for given_id, prompt, own in zip(given_ids, prompts, params, strict=True):
         for _ in range(own.n):
             request_id = given_id or uuid.uuid4().hex
-            results.append(Result(request_id, prompt, own, tokenizer))
+            results.append(Result(request_id, prompt, own, tokenizer, new_list=JsonList))
     return results
 
 
@@ -87,15 +106,19 @@ class GenerateWriter:
         self._results = results
         self._single = single
 
-    def whole(self, outputs: list[Output]) -> Json | list[Json]:
-        results = [self._results[output.index].add(output) for output in outputs]
-        return results[0] if self._single else results
+    def whole(self, outputs: list[Output]) -> Json | list[Json] | JsonList:
+        if self._single:
+            return self._add(outputs[0])
+        return json_list(self._add, outputs, at_once=1)
 
     def events(self, output: Output) -> list[Json]:
-        event = self._results[output.index].add(output)
+        event = self._add(output)
         if not self._single:
             event["index"] = output.index
         return [event]
 
     def last_events(self) -> list[Json]:
         return []
+
+    def _add(self, output: Output) -> Json:
+        return self._results[output.index].add(output)

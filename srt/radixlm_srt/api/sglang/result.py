@@ -1,11 +1,12 @@
 """Gathers a choice's outputs into SGLang's result."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from ...common.outputs import Logprob, Output
 from ...common.params import SamplingParams
 from ...text.tokenizer import Tokenizer
+from ..json_pieces import JsonList
 from ..service import Json
 
 # A token's logprob, id and text. It is a plain tuple because orjson cannot write a named one.
@@ -21,8 +22,13 @@ class Result:
         prompt: Sequence[int],
         params: SamplingParams,
         tokenizer: Tokenizer | None,
+        new_list: Callable[[], list[object] | JsonList],
     ) -> None:
-        """With a ``tokenizer``, each scored token is given with its text."""
+        """With a ``tokenizer``, each scored token is given with its text.
+
+        ``new_list`` makes a list for logprobs. A `JsonList` is not encoded again for each event.
+        """
+        self._new_list = new_list
         self._prompt = prompt
         self._first_scored = params.prompt_logprobs_start
         self._has_alternatives = bool(params.logprobs)
@@ -66,18 +72,18 @@ class Result:
 
     def _add_scores(self, side: str, ids: Sequence[int], scores: Sequence[Logprob | None]) -> None:
         """Extend the lists of logprobs of one side: "input" or "output"."""
-        entries = self._meta.setdefault(f"{side}_token_logprobs", [])
-        for token, score in zip(ids, scores, strict=True):
-            entries.append(self._entry(token, score.logprob if score else None))
+        entries = self._meta.setdefault(f"{side}_token_logprobs", self._new_list())
+        logprobs = [score.logprob if score else None for score in scores]
+        entries.extend(map(self._entry, ids, logprobs))
 
         if self._has_alternatives:
-            alternatives = self._meta.setdefault(f"{side}_top_logprobs", [])
-            for score in scores:
-                if score is None:
-                    alternatives.append(None)
-                else:
-                    top = [self._entry(token, logprob) for token, logprob in score.top]
-                    alternatives.append(top)
+            alternatives = self._meta.setdefault(f"{side}_top_logprobs", self._new_list())
+            alternatives.extend(map(self._alternatives, scores))
+
+    def _alternatives(self, score: Logprob | None) -> list[ScoreEntry] | None:
+        if score is None:
+            return None
+        return [self._entry(token, logprob) for token, logprob in score.top]
 
     def _entry(self, token: int, logprob: float | None) -> ScoreEntry:
         if self._tokenizer is None:
