@@ -1,7 +1,7 @@
 """Marked text: a prompt in which some spellings of control tokens are known to be only text.
 
-A mark follows the first character of such a spelling, so the tokenizer does not find the token
-there. It drops the marks just afterwards, and the model sees the characters as they were given.
+A mark stands inside such a spelling, so the tokenizer does not find the token there. It drops the
+marks just afterwards, and the model sees the characters as they were given.
 """
 
 import re

@@ -66,11 +66,12 @@ class Marker:
             unindented = text.lstrip()
             if unindented.startswith(self._endings) or unindented.rstrip() in self._names:
                 yield len(text) - len(unindented)
-        for first in self._firsts:
-            if first in text:
-                yield from self._whole.starts(text)
-                yield from self._unfinished(text.rstrip())  # A template may trim it.
-                return
+        if any(first in text for first in self._firsts):
+            yield from self._whole.starts(text)
+            trimmed = text.rstrip()  # as a template may have it
+            # This is ordinary text so far. A mark inside it could hide it from a template's tests.
+            if list(self._unfinished(trimmed)):
+                yield len(trimmed) - 1
 
     def _unfinished(self, text: str) -> Iterable[int]:
         """Where a spelling begins that the end of the text cuts short."""

@@ -1,6 +1,7 @@
 """A server on loopback without a key refuses web pages, and no other client."""
 
 import asyncio
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -86,7 +87,7 @@ def test_a_server_with_a_key_or_on_another_address_does_not_look(ask):
 
 
 def test_the_front_of_replicas_refuses_pages_too():
-    front = pytest.importorskip("radixlm_srt.replicas.front").Front(None, ServerConfig())
+    front = pytest.importorskip("radixlm_srt.replicas.front").Front(Mock(), ServerConfig())
 
     async def request(method, headers):
         async with httpx.AsyncClient(transport=httpx.ASGITransport(front.app)) as client:

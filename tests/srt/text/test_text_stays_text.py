@@ -146,6 +146,12 @@ def test_a_spelling_has_the_ids_of_ordinary_text(tmp_path, make):
     assert chat.ids([{"role": "user", "content": text}]) == [*plain.encode(text).ids, END_OF_TURN]
 
 
+def test_a_template_still_sees_what_only_begins_a_spelling(tmp_path):
+    source = "{{ messages[0].content.replace('<|', '< |') }}"
+    chat = Chat(write_tokenizer(tmp_path, byte_level_tokenizer(), source))
+    assert chat.tokenizer.decode(chat.ids([{"role": "user", "content": "a<|"}])) == "a< |"
+
+
 def test_a_replayed_reply_keeps_its_own_tags(folder):
     chat = Chat(folder)
     reply = {"role": "assistant", "content": "<think>hm</think>the<|end|><tool_call>"}
