@@ -66,7 +66,7 @@ class ChatTemplate:
         try:
             turns = [shield.turn(turn) for turn in turns]
             tools = shield.data(tools)
-            variables = {name: shield.data(value) for name, value in (variables or {}).items()}
+            variables = {name: shield.variable(value) for name, value in (variables or {}).items()}
         except RecursionError:
             raise RequestError("The messages are nested too deeply", "messages") from None
         if self._needs_plain_text(has_tools=bool(tools)):

@@ -54,6 +54,10 @@ class Spellings:
     def count(self, text: str) -> int:
         return sum(1 for _ in self.starts(text))
 
+    def make_up(self, text: str) -> bool:
+        """Whether the text has nothing else but whitespace."""
+        return len(text) <= SEARCHED_AT_ONCE and not self._pattern.sub("", text).strip()
+
 
 def _trie_pattern(ordered: list[str]) -> str:
     """A pattern for the shortest of some sorted strings, which reads what they share only once."""

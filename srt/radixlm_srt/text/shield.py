@@ -43,7 +43,7 @@ class Marker:
 
     def __init__(self, spellings: set[str], constants: set[str]) -> None:
         """``constants`` are the strings and the attributes' names that the template has."""
-        self._whole = Spellings(spellings)
+        self.whole = Spellings(spellings)
         self._beginnings = {text[:end] for text in spellings for end in range(1, len(text))}
         self._longest = max(map(len, spellings), default=0)
         self._firsts = {text[0] for text in spellings}
@@ -67,7 +67,7 @@ class Marker:
             if unindented.startswith(self._endings) or unindented.rstrip() in self._names:
                 yield len(text) - len(unindented)
         if any(first in text for first in self._firsts):
-            yield from self._whole.starts(text)
+            yield from self.whole.starts(text)
             trimmed = text.rstrip()  # as a template may have it
             # This is ordinary text so far. A mark inside it could hide it from a template's tests.
             if list(self._unfinished(trimmed)):
@@ -134,6 +134,12 @@ class Shield:
     def content(self, text: str, role: str) -> str:
         marker = self._markers.reply if role == "assistant" else self._markers.data
         return self._mark(text, marker)
+
+    def variable(self, value: Any) -> Any:
+        """One that is only control tokens, such as a bos_token, is a setting and not text."""
+        if isinstance(value, str) and self._markers.data.whole.make_up(value):
+            return value
+        return self.data(value)
 
     def data(self, value: Any) -> Any:
         """Mark every string in a value, the keys too."""

@@ -63,7 +63,9 @@ class Tokenizer:
 
     def expect_marks(self, spellings: Iterable[str]) -> None:
         """Prepare to encode text in which these control tokens may be marked as text."""
-        controls = {self.backend.token_to_id(text): text for text in spellings}
+        wanted = set(spellings)
+        added = self.backend.get_added_tokens_decoder().items()
+        controls = {token_id: token.content for token_id, token in added if token.content in wanted}
         self._marked_backend = marked_backend(self.backend, controls, self.is_byte_level)
         self._markable = Spellings(controls.values())
 

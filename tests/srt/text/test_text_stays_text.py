@@ -93,7 +93,7 @@ def conversation(say):
             {"role": "tool", "content": parts},
         ],
         "tools": [{"function": {"description": say(), say(): {say(): say()}}}],
-        "variables": {"note": say()},
+        "variables": {"note": "x" + say()},
     }
 
 
@@ -150,6 +150,14 @@ def test_a_template_still_sees_what_only_begins_a_spelling(tmp_path):
     source = "{{ messages[0].content.replace('<|', '< |') }}"
     chat = Chat(write_tokenizer(tmp_path, byte_level_tokenizer(), source))
     assert chat.tokenizer.decode(chat.ids([{"role": "user", "content": "a<|"}])) == "a< |"
+
+
+def test_a_variable_of_control_tokens_alone_is_a_setting(folder):
+    def written(note):
+        return Chat(folder).controls([{"role": "user", "content": "?"}], variables={"note": note})
+
+    assert written("<think>\n</think>")[1:3] == ["<think>", "</think>"]
+    assert written("<think>the") == written(["<think>"]) == written("")
 
 
 def test_a_replayed_reply_keeps_its_own_tags(folder):
