@@ -5,8 +5,10 @@ Each function imports the runtime for itself, so that `import radixlm` does not.
 
 import asyncio
 import os
+import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from functools import lru_cache
+from typing import Any, NamedTuple, Protocol, cast
 
 import aiohttp
 
@@ -15,6 +17,7 @@ from .ir import Json
 from .transcript import Message, Template
 
 OnEvent = Callable[[Json], None]  # takes a whole reply, or each event of a streamed one
+CACHED_PATTERNS = 64
 
 
 def read_events(content: aiohttp.StreamReader) -> AsyncGenerator[Any, None]:
@@ -54,19 +57,81 @@ def split_thought(prompt: str, begun_reply: str, text: str) -> SplitReply:
     return SplitReply(thought, closing, answer)
 
 
-class ModelTemplate:
-    """A model's chat template, compiled once for the runs that give it different variables."""
+class Scanner(Protocol):
+    """Passes on text up to the first match of some patterns."""
 
-    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+    matched: str | None
+
+    def push(self, text: str) -> str:
+        """Returns the text that became certain."""
+
+    def flush(self) -> str:
+        """End the text."""
+
+
+def pattern_scanner(patterns: Sequence[re.Pattern[str]]) -> Scanner | None:
+    """A scanner that reads each character once, or None if a pattern needs backtracking."""
+    from radixlm_srt.text.stop_regex.automaton import NotLinear
+    from radixlm_srt.text.stop_regex.scanner import PatternScanner, Steps
+
+    try:
+        automata = [_automaton(pattern) for pattern in patterns]
+    except NotLinear:
+        return None
+    return PatternScanner(automata, Steps(), stops=(), include_stop=False)
+
+
+@lru_cache(CACHED_PATTERNS)
+def _automaton(pattern: re.Pattern[str]) -> Any:
+    from radixlm_srt.text.stop_regex.automaton import Automaton
+
+    return Automaton(pattern.pattern, pattern.flags)
+
+
+def as_marked(text: str) -> str:
+    """Raw text, in the marked form that the runtime takes from a program."""
+    from radixlm_srt.text import marks
+
+    return marks.as_marked(text)
+
+
+def marked_after(marked: str, count: int) -> str:
+    """What follows the first ``count`` characters of a marked text."""
+    from radixlm_srt.text import marks
+
+    return marks.marked_after(marked, count)
+
+
+class ModelTemplate:
+    """A model's chat template, compiled once for the runs that give it different variables.
+
+    It is also the `Marks` of what it renders.
+    """
+
+    def __init__(self, source: str, tokens: Mapping[str, str], controls: Sequence[str]) -> None:
         from radixlm_srt import RequestError
+        from radixlm_srt.text import marks
         from radixlm_srt.text.chat_template import ChatTemplate
 
-        self._compiled = ChatTemplate(source, tokens)
+        self._compiled = ChatTemplate(source, tokens, controls)
+        self._marks = marks
         self._refusal = RequestError
         self._plain = self._bind(variables=None)
 
     def with_variables(self, variables: Json | None) -> Template:
         return self._bind(variables) if variables else self._plain
+
+    def content(self, text: str, role: str) -> str:
+        try:
+            return self._compiled.mark_content(text, role)
+        except self._refusal as error:
+            raise BackendError(str(error)) from error
+
+    def raw(self, text: str) -> str:
+        return self._marks.as_marked(text)
+
+    def remove(self, marked: str) -> str:
+        return self._marks.unmarked(marked)
 
     def _bind(self, variables: Json | None) -> Template:
         def render(
@@ -82,7 +147,7 @@ class ModelTemplate:
             except self._refusal as error:
                 raise BackendError(str(error)) from error
 
-        return Template(render)
+        return Template(render, marks=self)
 
 
 class LocalServer:
