@@ -18,6 +18,7 @@ from .compiler import Compiler
 from .python_types import Parser, from_type
 from .reply import Thought, reply_grammar
 from .subgrammars import Subgrammar, make_subgrammar
+from .tool_schemas import compile_loosening
 
 MAX_GRAMMAR_BYTES = 2**20
 
@@ -86,11 +87,17 @@ class Constraints:
             body, parse = _read_constraint(params, field)
             if thought != "none":
                 parse = partial(_parse_after_thought, parse, thought)
-        grammar = reply_grammar(
-            lead, body, tools, thought, params.whitespace_pattern, self._tokenizer
-        )
+        spacing = params.whitespace_pattern
 
-        verdict = self._compile(grammar, params.close_within_budget, field)
+        def compile_reply(tools: Tools | None) -> tuple[str, Verdict]:
+            grammar = reply_grammar(lead, body, tools, thought, spacing, self._tokenizer)
+            return grammar, self._compile(grammar, params.close_within_budget, field)
+
+        def compile_calls(tools: Tools) -> None:
+            grammar = reply_grammar("", None, tools, "none", spacing, self._tokenizer)
+            self._compile(grammar, closable=False, field="tools")
+
+        grammar, verdict = compile_loosening(tools, compile_reply, compile_calls)
         if params.close_within_budget and verdict.shortest is None:
             raise RequestError(
                 f"close_within_budget cannot be promised: no way to finish this {field} was found",

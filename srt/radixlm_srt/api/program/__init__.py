@@ -2,7 +2,8 @@
 
 A program's text is settled ids, which its last reply held, and then text that has yet to be
 tokenised. Each reply gives the new ids, and how many characters at the end of the text they leave
-out: those are "unsettled".
+out: those are "unsettled". A call's text and choices are marked text (text/marks.py), and no count
+of characters includes the marks.
 """
 
 from ...common.params import CONSTRAINTS
@@ -16,7 +17,7 @@ __all__ = ["ANSWERS", "CALLS", "gen_call", "is_quick", "select_call"]
 
 QUICK_CHOICES = 16
 QUICK_CHARACTERS = 2**16  # up to 30 ms of tokenising on two CPUs, if none of it has been seen
-CONSTRAINT_NAMES = [RENAMED.get(name, name) for name in CONSTRAINTS]
+COMPILED_NAMES = [RENAMED.get(name, name) for name in (*CONSTRAINTS, "stop_regex")]
 
 
 def is_quick(fields: Json) -> bool:
@@ -27,7 +28,7 @@ def is_quick(fields: Json) -> bool:
     its text.
     """
     sampling = fields.get("sampling_params")
-    if isinstance(sampling, dict) and not sampling.keys().isdisjoint(CONSTRAINT_NAMES):
+    if isinstance(sampling, dict) and not sampling.keys().isdisjoint(COMPILED_NAMES):
         return False  # It may have to wait for a compiler.
 
     choices = fields.get("choices")
@@ -45,7 +46,11 @@ def is_quick(fields: Json) -> bool:
 def template(service: Service, fields: Json) -> Json:
     """Give the chat template and its special tokens, with which a program renders its own text."""
     frontend = service.frontend
-    return {"source": frontend.template.source, "tokens": frontend.tokenizer.named}
+    return {
+        "source": frontend.template.source,
+        "tokens": frontend.tokenizer.named,
+        "controls": frontend.template.controls,
+    }
 
 
 def release(service: Service, fields: Json) -> Json:

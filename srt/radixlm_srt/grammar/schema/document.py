@@ -1,6 +1,7 @@
 """Walks the part of a schema that applies to something, follows its references, and checks it."""
 
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote, urljoin
 
@@ -10,8 +11,6 @@ from .keywords import (
     KEYWORDS_WITH_DATA,
     KEYWORDS_WITH_NAMES,
     NEGATING,
-    REFERENCES,
-    UNEVALUATED,
     WITH_SUBSCHEMAS,
     children,
     escape,
@@ -31,33 +30,44 @@ class Document:
     def __init__(self, root: Schema) -> None:
         self.root = root
         self.nodes: list[Schema] = []  # those that can be reached
-        self.unevaluated: list[Schema] = []  # those of them with an unevaluated… keyword
         self.faults: list[UnenforceableError] = []
         self.negators: dict[int, Place] = {}  # the outermost "not", "if" or "oneOf" above each
         self._pointers: dict[int, str] = {}
-        self._targets: dict[tuple[int, str], Schema | bool] = {}
+        self._targets: dict[int, Schema | bool] = {}
         self._index: _Index | None = None
         self._walk()
 
     def place(self, node: Schema, keyword: str) -> Place:
         return Place(node, self._pointers[id(node)], keyword)
 
-    def target(self, node: Schema, keyword: str = "$ref") -> Schema | bool:
-        return self._targets[id(node), keyword]
+    def target(self, node: Schema) -> Schema | bool:
+        return self._targets[id(node)]
 
-    def is_recursive(self) -> bool:
-        return bool(self._on_or_after_a_cycle(WITH_SUBSCHEMAS))
+    def needed(self, node: Schema) -> list[Schema]:
+        """Subschemas that may leave a schema without a value if they have none."""
+        properties = node.get("properties", {})
+        found = [properties.get(name) for name in node.get("required", [])]
+        found += [*node.get("allOf", []), self._targets.get(id(node))]
+        if node.get("minItems"):
+            found.append(node.get("items"))
+        return [child for child in found if isinstance(child, dict)]
+
+    def may_be_endless(self) -> bool:
+        """Whether a subschema needs itself. llguidance would write such a value for ever."""
+        return bool(self._on_or_after_a_cycle(self.needed))
 
     def in_place_cycle(self) -> Place | None:
         """A reference that may lead back to itself without going into an array or an object."""
-        for node in self._on_or_after_a_cycle(IN_PLACE):
-            for keyword in node.keys() & REFERENCES:
-                return self.place(node, keyword)
+        for node in self._on_or_after_a_cycle(self._in_place):
+            if "$ref" in node:
+                return self.place(node, "$ref")
         return None
 
-    def _on_or_after_a_cycle(self, keywords: set[str]) -> list[Schema]:
+    def _on_or_after_a_cycle(self, leads_to: Callable[[Schema], list[Schema]]) -> list[Schema]:
         """The subschemas that are left when those that nothing leads to are peeled off."""
-        below = {id(node): self._below(node, keywords) for node in self.nodes}
+        if not self._targets:
+            return []
+        below = {id(node): list(map(id, leads_to(node))) for node in self.nodes}
         parents = Counter(key for keys in below.values() for key in keys)
         peeled = [key for key in below if not parents[key]]
         for key in peeled:  # The list grows.
@@ -67,11 +77,11 @@ class Document:
                     peeled.append(child)
         return [node for node in self.nodes if parents[id(node)]]
 
-    def _below(self, node: Schema, keywords: set[str]) -> list[int]:
-        found: list[Any] = [self._targets.get((id(node), keyword)) for keyword in REFERENCES]
-        for keyword in node.keys() & keywords:
+    def _in_place(self, node: Schema) -> list[Schema]:
+        found: list[Any] = [self._targets.get(id(node))]
+        for keyword in node.keys() & IN_PLACE:
             found += [child for _, child in children(keyword, node[keyword])]
-        return [id(child) for child in found if isinstance(child, dict)]
+        return [child for child in found if isinstance(child, dict)]
 
     def _walk(self) -> None:
         """Visit each subschema once, and once more if it is then found under a negation."""
@@ -91,8 +101,8 @@ class Document:
                     above = negator or (self.place(node, keyword) if keyword in NEGATING else None)
                     for path, child in children(keyword, value):
                         queue.append((child, f"{pointer}/{keyword}{path}", above))
-                elif keyword in REFERENCES and isinstance(value, str):
-                    target, place = self._follow(node, keyword, report=is_new)
+                elif keyword == "$ref" and isinstance(value, str):
+                    target, place = self._follow(node, report=is_new)
                     if isinstance(target, dict):
                         queue.append((target, place, negator))
 
@@ -107,22 +117,18 @@ class Document:
                 reason = f"has more than {MAX_PROPERTIES} properties"
             if reason:
                 self.faults.append(UnenforceableError(reason, self.place(node, keyword)))
-            elif keyword in UNEVALUATED:
-                self.unevaluated.append(node)
             elif keyword in COUNTS:
                 node[keyword] = int(value)
 
-    def _follow(self, node: Schema, keyword: str, report: bool) -> tuple[Any, str]:
+    def _follow(self, node: Schema, report: bool) -> tuple[Any, str]:
         self._index = self._index or _Index(self.root)
         try:
-            if keyword != "$ref" and self._index.has_inner_resources:
-                raise UnenforceableError("cannot be followed in a schema with several $id")
-            target, pointer = self._index.resolve(node, node[keyword])
+            target, pointer = self._index.resolve(node, node["$ref"])
         except UnenforceableError as error:
             if report:
-                self.faults.append(error.at(self.place(node, keyword)))
+                self.faults.append(error.at(self.place(node, "$ref")))
             return None, ""
-        self._targets[id(node), keyword] = target
+        self._targets[id(node)] = target
         return target, pointer
 
 
@@ -130,7 +136,6 @@ class _Index:
     """The identifiers and anchors in a schema, and the base URI of each reference."""
 
     def __init__(self, root: Schema) -> None:
-        self.has_inner_resources = False
         self._bases: dict[int, str] = {}
         self._named: dict[tuple[str, str], tuple[Schema, str]] = {(ROOT_URI, ""): (root, "#")}
         id_keyword = "id" if "draft-04" in str(root.get("$schema")) else "$id"
@@ -152,9 +157,7 @@ class _Index:
         """Note the names of a subschema, and return its base URI."""
         anchors = [node.get(keyword) for keyword in ANCHORS]
         if isinstance(identifier, str):
-            uri, anchor = _join(base, identifier)
-            self.has_inner_resources |= uri != base and pointer != "#"
-            base = uri
+            base, anchor = _join(base, identifier)
             anchors += ["", anchor]
         for name in anchors:
             if isinstance(name, str):

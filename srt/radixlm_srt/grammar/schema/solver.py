@@ -29,7 +29,7 @@ from .formulas import (
     Shape,
 )
 from .limits import Budget, UnenforceableError, check_alternatives
-from .patterns import Patterns
+from .patterns.native import Patterns
 from .scalars import merge_scalars, smaller, united
 
 CONTAINERS = KINDS[:2]
@@ -273,9 +273,9 @@ class Solver:
             return None
         changed = {*second.required, *(name for name, _ in second.values)}
         for name in shape.required:
-            if second.rules or name in changed:
-                if self.is_hollow(self.ruled(shape, name, values.get(name, TRUE))):
-                    return None
+            is_affected = second.rules or name in changed
+            if is_affected and self.is_hollow(self.ruled(shape, name, values.get(name, TRUE))):
+                return None
         return shape
 
 
