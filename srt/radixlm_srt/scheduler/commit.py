@@ -59,6 +59,7 @@ class Committer:
             request.grammar = grammar
         assert grammar is not None
         grammar.waiting = True
+        self._roster.ration(request)
         request.report.held_draw = (drawn, logprob)
 
         tokens = request.tokens

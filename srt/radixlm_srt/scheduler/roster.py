@@ -6,7 +6,8 @@
 
 A request is leaving while its row and slots are held for a step in flight. Finish, abort and
 preemption all take this one path, so `release` runs once, after the last such step has committed.
-One that would wait is parked instead, until its grammar's sandbox has answered.
+One that would wait is parked instead, until its grammar's sandbox has answered and its turn among
+the requests with slow grammars has come.
 """
 
 from bisect import insort
@@ -29,6 +30,10 @@ class Roster:
         self.parked: set[Request] = set()
         self.free_rows = list(reversed(range(row_count)))
         self.blocked = False  # admission found no room, and nothing has changed since
+        # Requests with slow grammars keep a row while they sit out steps, so they get only half.
+        self._most_slow = max(row_count // 2, 1)
+        self._slow: set[Request] = set()
+        self._deferred: dict[Request, None] = {}  # the others that are slow, the oldest first
         self._cache = cache
         self._leases = leases
         self._sharing = sharing
@@ -41,6 +46,17 @@ class Roster:
         if request in self.parked:
             self.parked.remove(request)
             self._queue(request)
+
+    def ration(self, request: Request) -> None:
+        """Count a request among those with slow grammars. If they are too many, it must wait."""
+        if request in self._slow or request in self._deferred:
+            return
+        if len(self._slow) < self._most_slow:
+            self._slow.add(request)
+            return
+        self._deferred[request] = None
+        if request.row.index != NO_ROW and request not in self.leaving:
+            self.stop(request)
 
     def start(self, request: Request) -> None:
         """Give a waiting request a row."""
@@ -55,6 +71,8 @@ class Roster:
     def finish(self, request: Request) -> None:
         """End a request for good, wherever it is. The caller sends its terminal update."""
         request.finished = True
+        if request.grammar:
+            self._end_ration(request)
         if request.row.index == NO_ROW:
             if request in self.parked:
                 self.parked.remove(request)
@@ -98,8 +116,17 @@ class Roster:
         else:
             self._queue(request)
 
+    def _end_ration(self, request: Request) -> None:
+        self._deferred.pop(request, None)
+        self._slow.discard(request)
+        if self._deferred and len(self._slow) < self._most_slow:
+            oldest = next(iter(self._deferred))
+            del self._deferred[oldest]
+            self._slow.add(oldest)
+            self.unpark(oldest)
+
     def _queue(self, request: Request) -> None:
-        if request.awaits_answer:
+        if request.awaits_answer or request in self._deferred:
             self.parked.add(request)
         else:
             self.waiting.add(request)

@@ -113,7 +113,7 @@ def random_jobs(rng, vocabulary):
 @pytest.mark.parametrize(
     "options",
     [
-        {"kv_tokens": 160, "step_tokens": 24},
+        {"kv_tokens": 160, "step_tokens": 24, "max_running": 6},
         {"speculate": 4, "jump_forward": False},
         {"overlap": False, "prefix_cache": False},
     ],
@@ -216,6 +216,20 @@ def test_a_request_sits_out_steps_while_its_sandbox_is_silent(cores, own_checker
     driver.run()
     assert tokens_of([driver.results[slow.id]]) == wanted
     eventually(lambda: set(sandboxes_of(own_checker.sandboxes)) <= before)
+
+
+def test_slow_grammars_leave_rows_for_others(cores, own_checker):
+    slow = regex_jobs("[a-z]{90}", count=8, max_tokens=20)
+    wanted = tokens_of(cores().run(*slow))
+    driver = cores(max_running=4)
+    for each in slow:
+        driver.core.add(each, each.grammar, heavy=True)
+    step_until(driver, lambda: driver.results[0].tokens)
+    driver.add(job(9, [9], 2))
+    step_until(driver, lambda: driver.results[9].finish)
+    assert not any(driver.results[each.id].finish for each in slow)
+    driver.run()
+    assert tokens_of(driver.results[each.id] for each in slow) == wanted
 
 
 def test_slow_masks_leave_the_core(cores, moved, monkeypatch):
