@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
 from starlette.requests import Request
@@ -10,6 +11,9 @@ from ..api.body import parse_json
 from ..api.errors import queue_full
 from ..api.service import Json, Service
 from .http import read_body
+
+# Far more than there are processors, since a thread may only be waiting for a grammar's verdict.
+THREADS = 64
 
 T = TypeVar("T")
 
@@ -31,6 +35,7 @@ class Intake:
         self.core = service.frontend.core
         self._service = service
         self._max_queue = max_queue
+        self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="radixlm-intake")
         self._in_threads = 0
 
     def check_room(self, choices: int) -> None:
@@ -58,6 +63,6 @@ class Intake:
         self.check_room(choices=1)
         self._in_threads += 1
         try:
-            return await asyncio.to_thread(work)
+            return await asyncio.get_running_loop().run_in_executor(self._threads, work)
         finally:
             self._in_threads -= 1
