@@ -1,6 +1,6 @@
 """Picks each kernel once, from the device and the model's shape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from . import reference
 from .attention.interface import Heads
+from .experts.interface import Expert, Experts, Gate, Router
+from .experts.plain import PlainExperts
 from .linear.plain import Joined, Linear, OneDnnLinear, has_onednn
 from .linear.quantized import Quantized, QuantizedLinear, stack
 
@@ -24,6 +26,7 @@ class Kernels:
 
     linear: type[Linear]
     quantized_linear: Callable[[Quantized, Tensor | None], Linear]
+    experts: Callable[[Router, Iterable[Expert], Gate], Experts]
     rope_store: RopeStore
     mask: Callable[[Tensor, Tensor, Tensor], None]
     pick: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
@@ -52,6 +55,7 @@ class Kernels:
 TORCH_KERNELS = Kernels(
     linear=Linear,
     quantized_linear=QuantizedLinear,
+    experts=PlainExperts,
     rope_store=reference.rope_store,
     mask=reference.mask,
     pick=reference.pick,
@@ -83,6 +87,7 @@ def _triton_kernels(
     kernels = Kernels(
         linear=CublasLinear,
         quantized_linear=QuantizedLinear,
+        experts=PlainExperts,
         rope_store=rope_store,
         mask=mask,
         pick=pick,
