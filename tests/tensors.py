@@ -40,6 +40,10 @@ def assert_same_linear(ours, plain, inputs, outputs, token_counts, dtype):
         residual = randn(tokens + 1, outputs, dtype=dtype)  # Its last row must stay as it is.
         assert_close(ours.normed(x, norm), plain.normed(x.float(), norm))
         assert_close(ours.gated(x, norm) / 2, plain.gated(x.float(), norm) / 2)
+        if outputs < 100:  # The interpreter is slow, and these two share their kernels with others.
+            assert_close(ours(x), plain(x.float()))
+            by_gelu = plain.gated(x.float(), norm, gelu=True)
+            assert_close(ours.gated(x, norm, gelu=True) / 2, by_gelu / 2)
 
         wanted = residual.to(torch.float32, copy=True)
         ours.add_to(residual[:tokens], x)

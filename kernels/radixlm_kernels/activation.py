@@ -1,4 +1,4 @@
-"""`reference.silu_mul` in Triton."""
+"""`reference.gate_mul` and `reference.soft_cap` in Triton."""
 
 import triton
 import triton.language as tl
@@ -8,23 +8,40 @@ from .arrays import ceil_div
 from .launch import await_inputs, early_launch, release_next
 
 BLOCK = 1024
+CAP_BLOCK = 2048
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
+def gate_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
     tokens = gate_up.shape[0]
     width = gate_up.shape[1] // 2
     out = gate_up.new_empty(tokens, width)
     grid = (tokens * ceil_div(width, BLOCK),)
-    _silu_mul[grid](gate_up, out, WIDTH=width, BLOCK=BLOCK, **early_launch(out.device))
+    _gate_mul[grid](gate_up, out, WIDTH=width, BLOCK=BLOCK, GELU=gelu, **early_launch(out.device))
     return out
 
 
+def soft_cap(logits: Tensor, cap: float) -> None:
+    tokens, width = logits.shape
+    grid = (tokens * ceil_div(width, CAP_BLOCK),)
+    _soft_cap[grid](logits, cap, WIDTH=width, BLOCK=CAP_BLOCK, **early_launch(logits.device))
+
+
 @triton.jit
-def _silu_mul(
+def openness(gate: tl.tensor, GELU: tl.constexpr) -> tl.tensor:
+    """What SiLU multiplies its input by, or GELU in its tanh approximation."""
+    if GELU:
+        # (1 + tanh(y)) / 2 is sigmoid(2y), and the first factor is 2 * sqrt(2 / pi).
+        gate = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
+    return tl.sigmoid(gate)
+
+
+@triton.jit
+def _gate_mul(
     gate_up: tl.tensor,
     out: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    GELU: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Compute one block of one token's columns."""
@@ -37,4 +54,22 @@ def _silu_mul(
     await_inputs(EARLY)
     gate = tl.load(gate_up + token * 2 * WIDTH + columns, inside).to(tl.float32)
     up = tl.load(gate_up + (token * 2 + 1) * WIDTH + columns, inside).to(tl.float32)
-    tl.store(out + token * WIDTH + columns, gate * tl.sigmoid(gate) * up, inside)
+    tl.store(out + token * WIDTH + columns, gate * openness(gate, GELU) * up, inside)
+
+
+@triton.jit
+def _soft_cap(
+    logits: tl.tensor, cap: float, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    """Cap one block of one token's logits."""
+    release_next(EARLY)
+    blocks: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
+    token = (tl.program_id(0) // blocks).to(tl.int64)
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    cells = logits + token * WIDTH + columns
+
+    await_inputs(EARLY)
+    values = tl.load(cells, inside, 0).to(tl.float32)
+    tanh = 2 * tl.sigmoid(values * (2 / cap)) - 1
+    tl.store(cells, cap * tanh, inside)

@@ -17,7 +17,10 @@ from .linear.quantized import Quantized, QuantizedLinear, stack
 
 AMPERE = (8, 0)  # the first with bfloat16, and with the matrix instructions that Triton uses
 
-RopeStore = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, float, Tensor, Tensor], Tensor]
+RopeStore = Callable[
+    [Tensor, Tensor, Tensor, Tensor, Tensor | None, float, Tensor, Tensor, reference.Projected],
+    Tensor,
+]
 
 
 @dataclass(frozen=True)
@@ -28,9 +31,11 @@ class Kernels:
     quantized_linear: Callable[[Quantized, Tensor | None], Linear]
     experts: Callable[[Router, Iterable[Expert], Gate], Experts]
     rope_store: RopeStore
+    add_normed: Callable[[Tensor, Tensor, Tensor | None, Tensor, float, float], None]
+    soft_cap: Callable[[Tensor, float], None]
     mask: Callable[[Tensor, Tensor, Tensor], None]
     pick: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
-    name: str  # of what runs the last three
+    name: str  # of what runs the last five
     gpu_attention: bool = False  # and with it CUDA graphs; otherwise attention is torch's
     warning: str | None = None  # why a GPU is not on its fast path
 
@@ -57,6 +62,8 @@ TORCH_KERNELS = Kernels(
     quantized_linear=QuantizedLinear,
     experts=PlainExperts,
     rope_store=reference.rope_store,
+    add_normed=reference.add_normed,
+    soft_cap=reference.soft_cap,
     mask=reference.mask,
     pick=reference.pick,
     name="torch",
@@ -78,9 +85,11 @@ def _triton_kernels(
     heads: Heads, dtype: torch.dtype, device: torch.device, fuse_linear: bool
 ) -> Kernels:
     # These import Triton, which may not be installed.
+    from .activation import soft_cap
     from .launch import early_launch
     from .linear.fused import CublasLinear, FusedLinear
     from .linear.fused_quantized import FusedQuantizedLinear
+    from .norm import add_normed
     from .rope import rope_store
     from .sampling import mask, pick
 
@@ -89,6 +98,8 @@ def _triton_kernels(
         quantized_linear=QuantizedLinear,
         experts=PlainExperts,
         rope_store=rope_store,
+        add_normed=add_normed,
+        soft_cap=soft_cap,
         mask=mask,
         pick=pick,
         name="Triton",

@@ -1,6 +1,6 @@
 """The kernels in plain torch: the CPU's path, and the definition that Triton's are tested by."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,10 +11,34 @@ from torch import Tensor
 from .draws import CELL, POSITION, SEED_HIGH, SEED_LOW, TEMPERATURE
 
 
-def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+class Projected(NamedTuple):
+    """What follows the queries in a layer's product, and so what `rope_store` writes."""
+
+    keys: bool = True  # Without them it writes nothing: the layer reads another's keys and values.
+    values: bool = True  # Without them the keys serve as values, as they are before their norm.
+    norms_values: bool = False  # whether each value head is normed, with no weights
+
+
+QKV = Projected()
+
+
+def rms_norm(x: Tensor, weight: Tensor | float, eps: float) -> Tensor:
     wide = x.float()
     scale = torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
     return (wide * scale).mul_(weight).to(x.dtype)
+
+
+def add_normed(
+    residual: Tensor, x: Tensor, other: Tensor | None, weights: Tensor, eps: float, factor: float
+) -> None:
+    """Add the RMS norm of ``x`` by ``weights[0]`` to ``residual``, and multiply that by ``factor``.
+
+    With ``other``, ``x`` first becomes the sum of the two's norms, by the next rows of ``weights``.
+    """
+    wide = x.float()
+    if other is not None:
+        wide = rms_norm(wide, weights[1], eps) + rms_norm(other.float(), weights[2], eps)
+    residual.copy_(rms_norm(wide, weights[0], eps).add_(residual).mul_(factor))
 
 
 def rope_store(
@@ -26,27 +50,33 @@ def rope_store(
     eps: float,
     keys: Tensor,
     values: Tensor,
+    projected: Projected = QKV,
 ) -> Tensor:
     """Rotate queries and keys, write keys and values to their slots, and return the queries.
 
     ``rotations[position]`` holds the cosines, then the sines. ``head_norms``, if given, holds the
-    weights of an RMS norm over each query head, then those of one over each key head.
+    weights of an RMS norm over each query head, then those of one over each key head, if any.
     """
     _, kv_heads, size = keys.shape
     heads = qkv.unflatten(1, (-1, size))
-    qk = heads[:, :-kv_heads].float()
-    if head_norms is not None:
-        query_gains, key_gains = head_norms
-        q = rms_norm(qk[:, :-kv_heads], query_gains, eps)
-        k = rms_norm(qk[:, -kv_heads:], key_gains, eps)
-        qk = torch.cat([q, k], 1)
-
     cos, sin = rotations[positions].unsqueeze(1).chunk(2, -1)
-    low, high = qk.chunk(2, -1)
-    qk = torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
-    store(keys, slots, qk[:, -kv_heads:])
-    store(values, slots, heads[:, -kv_heads:])
-    return qk[:, :-kv_heads]
+
+    def rotated(vectors: Tensor, norm_index: int) -> Tensor:
+        wide = vectors.float()
+        if head_norms is not None:
+            wide = rms_norm(wide, head_norms[norm_index], eps)
+        low, high = wide.chunk(2, -1)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
+
+    if not projected.keys:
+        return rotated(heads, norm_index=0)
+    first_key = heads.shape[1] - (2 if projected.values else 1) * kv_heads
+    store(keys, slots, rotated(heads[:, first_key : first_key + kv_heads], norm_index=1))
+    new_values = heads[:, -kv_heads:]
+    if projected.norms_values:
+        new_values = rms_norm(new_values, 1.0, eps)
+    store(values, slots, new_values)
+    return rotated(heads[:, :first_key], norm_index=0)
 
 
 def store(pool: Tensor, slots: Tensor, vectors: Tensor) -> None:
@@ -66,10 +96,16 @@ def gather(pool: Tensor, slots: Tensor, dtype: torch.dtype) -> Tensor:
     return bits.index_select(0, slots).view(pool.dtype).to(dtype)
 
 
-def silu_mul(gate_up: Tensor) -> Tensor:
-    """SiLU of the first half of the columns, times the second half."""
+def gate_mul(gate_up: Tensor, gelu: bool = False) -> Tensor:
+    """SiLU of the first half of the columns, or their GELU by tanh, times the second half."""
     gate, up = gate_up.chunk(2, -1)
-    return F.silu(gate).mul_(up)
+    activated = F.gelu(gate, approximate="tanh") if gelu else F.silu(gate)
+    return activated.mul_(up)
+
+
+def soft_cap(logits: Tensor, cap: float) -> None:
+    """Make each logit ``cap * tanh(logit / cap)``, in place."""
+    logits.copy_((logits.float() / cap).tanh_().mul_(cap))
 
 
 def mask(logits: Tensor, indices: Tensor, bits: Tensor) -> None:

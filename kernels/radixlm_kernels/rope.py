@@ -6,8 +6,10 @@ from torch import Tensor
 
 from .arrays import ceil_div
 from .launch import await_inputs, early_launch, release_next
+from .reference import QKV, Projected
 
 BLOCK_HEADS = 16
+BLOCK_NUMBERS = 2048  # A block takes fewer heads where they are large.
 
 
 def rope_store(
@@ -19,13 +21,16 @@ def rope_store(
     eps: float,
     keys: Tensor,
     values: Tensor,
+    projected: Projected = QKV,
 ) -> Tensor:
-    _, kv_heads, size = keys.shape
+    size = keys.shape[2]
+    kv_heads = keys.shape[1] if projected.keys else 0
     tokens, width = qkv.shape
-    all_heads = width // size
-    query_heads = all_heads - 2 * kv_heads
+    query_heads = width // size - (2 if projected.values else 1) * kv_heads
+    padded_half = triton.next_power_of_2(size // 2)
+    block_heads = min(BLOCK_HEADS, max(BLOCK_NUMBERS // (2 * padded_half), 1))
     q = qkv.new_empty(tokens, query_heads, size)
-    _rope_store[(tokens, ceil_div(all_heads, BLOCK_HEADS))](
+    _rope_store[(tokens, ceil_div(query_heads + 2 * kv_heads, block_heads))](
         qkv,
         positions,
         slots,
@@ -38,8 +43,10 @@ def rope_store(
         QUERY_HEADS=query_heads,
         KV_HEADS=kv_heads,
         SIZE=size,
-        BLOCK_HEADS=BLOCK_HEADS,
-        PADDED_HALF=triton.next_power_of_2(size // 2),
+        BLOCK_HEADS=block_heads,
+        PADDED_HALF=padded_half,
+        OWN_VALUES=projected.values,
+        NORMS_VALUES=projected.norms_values,
         **early_launch(qkv.device),
     )
     return q
@@ -62,6 +69,8 @@ def _rope_store(
     SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     PADDED_HALF: tl.constexpr,
+    OWN_VALUES: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Handle some of one token's heads, which run queries, keys, values. Each is in two halves."""
@@ -86,14 +95,24 @@ def _rope_store(
         high_gains = tl.load(gains + half, inside)
 
     await_inputs(EARLY)
-    source = qkv + (token * all_heads + head) * SIZE + column
+    if OWN_VALUES:
+        source = qkv + (token * all_heads + head) * SIZE + column
+    else:
+        source_head = tl.where(is_value, head - KV_HEADS, head)
+        source = qkv + (token * (all_heads - KV_HEADS) + source_head) * SIZE + column
     low = tl.load(source, inside, 0).to(tl.float32)
     high = tl.load(source + half, inside, 0).to(tl.float32)
 
-    # Values are stored as they are.
+    if NORMS_VALUES:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / SIZE + eps)[:, None]
+        value_low = low * scale
+        value_high = high * scale
+    else:
+        value_low = low
+        value_high = high
     target = values + (slot * KV_HEADS + head - QUERY_HEADS - KV_HEADS) * SIZE + column
-    tl.store(target, low, inside & is_value)
-    tl.store(target + half, high, inside & is_value)
+    tl.store(target, value_low, inside & is_value)
+    tl.store(target + half, value_high, inside & is_value)
 
     # Queries and keys are normalised and rotated first.
     if head_norms is not None:

@@ -7,13 +7,14 @@ import pytest
 import torch
 
 from radixlm_kernels import reference, sampling
-from radixlm_kernels.activation import silu_mul
+from radixlm_kernels.activation import gate_mul, soft_cap
 from radixlm_kernels.attention.interface import Heads
 from radixlm_kernels.attention.pages import gather_pages
 from radixlm_kernels.draws import CELL, FIELDS, TEMPERATURE
 from radixlm_kernels.linear import fused
 from radixlm_kernels.linear.plain import Linear, OneDnnLinear, has_onednn
-from radixlm_kernels.norm import rms_norm
+from radixlm_kernels.norm import add_normed, rms_norm
+from radixlm_kernels.reference import QKV, Projected
 from radixlm_kernels.rope import rope_store
 from tensors import (  # noqa: F401
     DEVICE,
@@ -65,24 +66,53 @@ def test_fused_linear(inputs, outputs, biased, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("width", [80, 1536])
-def test_silu_mul(width, dtype):
+@pytest.mark.parametrize(("width", "gelu"), [(80, False), (1536, False), (2112, True)])
+def test_gate_mul(width, gelu, dtype):
     gate_up = randn(3, 2 * width, dtype=dtype)
-    assert_close(silu_mul(gate_up), reference.silu_mul(gate_up))
+    assert_close(gate_mul(gate_up, gelu), reference.gate_mul(gate_up, gelu))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("pair", [False, True])
+def test_add_normed(pair, dtype):
+    residual, x, other = randn(3, 3, 2816, dtype=dtype)
+    weights = randn(3 if pair else 1, 2816)
+    wanted = residual.clone()
+    add_normed(residual, x, other if pair else None, weights, 1e-6, 0.7)
+    reference.add_normed(wanted, x, other if pair else None, weights, 1e-6, 0.7)
+    assert_close(residual, wanted)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_soft_cap(dtype):
+    logits = randn(3, 4100, dtype=dtype) * 40
+    wanted = 30 * (logits.float() / 30).tanh()
+    soft_cap(logits, 30.0)
+    assert_close(logits, wanted)
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
-    ("heads", "normed"),
-    [(Heads(9, 3, 64), False), (Heads(16, 8, 128), True), (Heads(7, 1, 96), True)],
+    ("heads", "normed", "projected"),
+    [
+        (Heads(9, 3, 64), False, QKV),
+        (Heads(16, 8, 128), True, QKV),
+        (Heads(7, 1, 96), True, QKV),
+        (Heads(16, 8, 256), True, Projected(norms_values=True)),
+        (Heads(16, 2, 512), True, Projected(values=False, norms_values=True)),
+        (Heads(8, 1, 256), True, Projected(keys=False, values=False)),
+    ],
 )
-def test_rope_store_writes_only_its_slots(heads, normed, dtype):
-    qkv = randn(3, (heads.query + 2 * heads.kv) * heads.size, dtype=dtype)
+def test_rope_store_writes_only_its_slots(heads, normed, projected, dtype):
+    all_heads = heads.query + (projected.keys + projected.values) * heads.kv
+    qkv = randn(3, all_heads * heads.size, dtype=dtype)
     norms = randn(2, heads.size, dtype=dtype) if normed else None
     arguments = rope_arguments(qkv, heads.size, norms)
     pool = randn(2, 10, heads.kv, heads.size, dtype=dtype)
     wanted = pool.clone()
-    assert_close(rope_store(*arguments, *pool), reference.rope_store(*arguments, *wanted))
+    queries = rope_store(*arguments, *pool, projected)
+    assert queries.shape == (3, heads.query, heads.size)
+    assert_close(queries, reference.rope_store(*arguments, *wanted, projected))
     assert_close(pool, wanted)
 
 

@@ -8,7 +8,7 @@ import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from ..activation import silu_mul
+from ..activation import gate_mul
 from ..arrays import ceil_div
 from ..launch import HOPPER, early_launch
 from ..norm import rms_norm
@@ -33,8 +33,8 @@ class CublasLinear(Linear):
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
         return self(rms_norm(x, norm.weight, norm.eps), out)
 
-    def gated(self, x: Tensor, norm: Norm) -> Tensor:
-        return silu_mul(self.normed(x, norm))
+    def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
+        return gate_mul(self.normed(x, norm), gelu)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         residual.addmm_(x, self.weight.T)
@@ -63,18 +63,23 @@ class FusedLinear(CublasLinear):
 
     name = "cuBLAS and fused Triton"
 
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if _suits_vector_product(x):
+            return self._vector_product(x, out=out)
+        return super().__call__(x, out)
+
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
         if _suits_vector_product(x):
             return self._vector_product(x, norm, out)
         return super().normed(x, norm, out)
 
-    def gated(self, x: Tensor, norm: Norm) -> Tensor:
+    def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
         if _suits_vector_product(x):
-            return self._vector_product(x, norm, gated=True)
+            return self._vector_product(x, norm, gated=True, gelu=gelu)
         tile = self._gated_tile(x)
         if tile is None:
-            return super().gated(x, norm)
-        return self._gated_product(x, norm, tile)
+            return super().gated(x, norm, gelu)
+        return self._gated_product(x, norm, tile, gelu)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         if _suits_vector_product(x):
@@ -88,6 +93,7 @@ class FusedLinear(CublasLinear):
         norm: Norm | None = None,
         out: Tensor | None = None,
         gated: bool = False,
+        gelu: bool = False,
         add: bool = False,
     ) -> Tensor:
         tokens, inputs = x.shape
@@ -111,6 +117,7 @@ class FusedLinear(CublasLinear):
             BLOCK_OUTPUTS=block_outputs,
             PADDED_INPUTS=padded_inputs,
             GATED=gated,
+            GELU=gelu,
             ADD=add,
             num_warps=min(max(padded_inputs // 1024, 1), 16),
             **early_launch(x.device),
@@ -134,7 +141,7 @@ class FusedLinear(CublasLinear):
         # In between, cuBLAS's finer choice of tiles wins.
         return LARGE_TILE if tokens >= LARGE_TILE_FROM else None
 
-    def _gated_product(self, x: Tensor, norm: Norm, tile: _GatedTile) -> Tensor:
+    def _gated_product(self, x: Tensor, norm: Norm, tile: _GatedTile, gelu: bool) -> Tensor:
         tokens, inputs = x.shape
         outputs = len(self.weight) // 2
         normed = rms_norm(x, norm.weight, norm.eps)
@@ -150,6 +157,7 @@ class FusedLinear(CublasLinear):
             TILE_TOKENS=tile.tokens,
             TILE_OUTPUTS=tile.outputs,
             TILE_INPUTS=tile.inputs,
+            GELU=gelu,
             num_warps=tile.warps,
             num_stages=tile.stages,
             **early_launch(x.device),

@@ -6,6 +6,7 @@ A gated matrix has the gate's outputs first, and then as many that they multiply
 import triton
 import triton.language as tl
 
+from ..activation import openness
 from ..launch import await_inputs, release_next
 
 
@@ -23,6 +24,7 @@ def vector_product(
     BLOCK_OUTPUTS: tl.constexpr,
     PADDED_INPUTS: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     ADD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -60,7 +62,7 @@ def vector_product(
             up = tl.sum(up_weights.to(tl.float32) * vector, 1) * scale
             if bias is not None:
                 up += tl.load(bias + OUTPUTS + clamped).to(tl.float32)
-            result *= tl.sigmoid(result) * up
+            result *= openness(result, GELU) * up
         if ADD:
             result += residual
         tl.store(out + token * OUTPUTS + outputs, result, outputs < OUTPUTS)
@@ -77,6 +79,7 @@ def gated_product(
     TILE_TOKENS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    GELU: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Multiply by a gated matrix on the tensor cores. Each block stays, and takes many tiles."""
@@ -102,7 +105,7 @@ def gated_product(
         gate, up = total.reshape(TILE_TOKENS, 2, TILE_OUTPUTS).permute(0, 2, 1).split()
         first_token = down * TILE_TOKENS
         first_output = across * TILE_OUTPUTS
-        out.store([first_token, first_output], (gate * tl.sigmoid(gate) * up).to(out.dtype))
+        out.store([first_token, first_output], (gate * openness(gate, GELU) * up).to(out.dtype))
 
 
 @triton.jit

@@ -75,6 +75,12 @@ class FusedQuantizedLinear(Linear):
         self._vector_tile = _vector_tile(units, matrix.bits)
         self._ordered_gains: Tensor | None = None
 
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        x = self._ordered(x)
+        if len(x) >= WIDEN_FROM:
+            return self._widened(x)(x, out)
+        return self._product(x, out=out)
+
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
         x = self._ordered(x)
         norm = self._ordered_norm(norm)
@@ -82,12 +88,12 @@ class FusedQuantizedLinear(Linear):
             return self._widened(x).normed(x, norm, out)
         return self._product(x, norm, out)
 
-    def gated(self, x: Tensor, norm: Norm) -> Tensor:
+    def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
         x = self._ordered(x)
         norm = self._ordered_norm(norm)
         if len(x) >= WIDEN_FROM:
-            return self._widened(x).gated(x, norm)
-        return self._product(x, norm, gated=True)
+            return self._widened(x).gated(x, norm, gelu)
+        return self._product(x, norm, gated=True, gelu=gelu)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         x = self._ordered(x)
@@ -123,6 +129,7 @@ class FusedQuantizedLinear(Linear):
         norm: Norm | None = None,
         out: Tensor | None = None,
         gated: bool = False,
+        gelu: bool = False,
         add: bool = False,
     ) -> Tensor:
         """Multiply without widening the matrix in memory."""
@@ -131,7 +138,8 @@ class FusedQuantizedLinear(Linear):
         outputs = self._lines // halves
         if out is None:
             out = x.new_empty(tokens, outputs)
-        common = {"OUTPUTS": outputs, "GATED": gated, "ADD": add, **early_launch(x.device)}
+        around = {"GATED": gated, "GELU": gelu, "ADD": add}
+        common = {"OUTPUTS": outputs, **around, **early_launch(x.device)}
 
         if tokens <= FEW_TOKENS:
             tile = self._vector_tile

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..reference import rms_norm, silu_mul
+from ..reference import gate_mul, rms_norm
 
 PACKED_FOR_TOKENS = 16  # the batch size for which oneDNN lays its weights out
 
@@ -36,9 +36,9 @@ class Linear:
         """The product with the normalised ``x``."""
         return self(rms_norm(x, norm.weight, norm.eps), out)
 
-    def gated(self, x: Tensor, norm: Norm) -> Tensor:
-        """SiLU of the first half of `normed`, times its second half."""
-        return silu_mul(self.normed(x, norm))
+    def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
+        """SiLU or GELU of the first half of `normed`, times its second half."""
+        return gate_mul(self.normed(x, norm), gelu)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         """Add the product to ``residual``, in place."""

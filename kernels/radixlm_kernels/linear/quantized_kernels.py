@@ -8,6 +8,7 @@ words, or 128 bits. A chunk is four units. GROUP columns share a scale and a zer
 import triton
 import triton.language as tl
 
+from ..activation import openness
 from ..launch import await_inputs, release_next
 
 SIGN_AND_MAGNITUDE = tl.constexpr(-0x78100000)  # 0x87F00000: a float8's bits, placed in a float32
@@ -26,6 +27,7 @@ def vector_product(
     BITS: tl.constexpr,
     GROUP: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     ADD: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
@@ -92,7 +94,7 @@ def vector_product(
         result += tl.load(bias + lines).to(tl.float32)
     if GATED:
         gate, up = result.reshape(2, block_outputs).T.split()
-        result = gate * tl.sigmoid(gate) * up
+        result = gate * openness(gate, GELU) * up
     outputs = block * block_outputs + tl.arange(0, block_outputs)
     if ADD:
         result += tl.load(out + token * OUTPUTS + outputs, outputs < OUTPUTS).to(tl.float32)
@@ -190,6 +192,7 @@ def sum_partials(
     OUTPUTS: tl.constexpr,
     BLOCK: tl.constexpr,
     GATED: tl.constexpr,
+    GELU: tl.constexpr,
     ADD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -214,7 +217,7 @@ def sum_partials(
         if GATED:
             up += tl.load(bias + OUTPUTS + outputs, inside).to(tl.float32)
     if GATED:
-        result *= tl.sigmoid(result) * up
+        result *= openness(result, GELU) * up
     if ADD:
         result += tl.load(out + token * OUTPUTS + outputs, inside).to(tl.float32)
     tl.store(out + token * OUTPUTS + outputs, result, inside)
