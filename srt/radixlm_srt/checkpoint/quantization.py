@@ -14,7 +14,7 @@ COMPRESSED_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pa
 class Quantization(msgspec.Struct, frozen=True):
     """How a checkpoint stores its layers' matrices."""
 
-    method: Literal["gptq", "awq", "fp8", "compressed-tensors"]
+    method: Literal["gptq", "awq", "fp8", "compressed-tensors", "mxfp4"]
     bits: int
     floating: bool = False
     group: int | None = None  # the columns that share a scale; None for a whole row
@@ -22,10 +22,16 @@ class Quantization(msgspec.Struct, frozen=True):
     zero_offset: int = 0  # GPTQ's first layout stores each zero point less one
 
     @property
+    def only_experts(self) -> bool:
+        return self.method == "mxfp4"
+
+    @property
     def bytes_per_weight(self) -> float:
         """With its share of its group's scale and zero point."""
         if not self.group:
             return self.bits / 8
+        if self.method == "mxfp4":
+            return self.bits / 8 + 1 / self.group
         group_bytes = 4 if self.floating else 3  # a float32 scale, or a 16-bit one and a zero point
         return self.bits / 8 + group_bytes / self.group
 
@@ -48,7 +54,7 @@ def read_quantization(given: Config) -> Quantization:
 
 
 def _check_bits(method: str, bits: int, floating: bool) -> None:
-    if floating and bits != 8:
+    if floating and bits != 8 and method != "mxfp4":
         _refuse(method, f"{bits}-bit floats")
     supported = (4,) if method == "awq" else (4, 8)
     if bits not in supported:
@@ -136,4 +142,14 @@ def _compressed_scheme(weights: Config) -> dict[str, Any]:
     }
 
 
-READERS = {"gptq": _gptq, "awq": _awq, "fp8": _fp8, "compressed-tensors": _compressed_tensors}
+def _mxfp4(given: Config) -> dict[str, Any]:
+    return {"bits": 4, "floating": True, "group": 32}
+
+
+READERS = {
+    "gptq": _gptq,
+    "awq": _awq,
+    "fp8": _fp8,
+    "compressed-tensors": _compressed_tensors,
+    "mxfp4": _mxfp4,
+}

@@ -12,6 +12,7 @@ REQUIRED = {
     "linear": ("factor",),
     "llama3": ("factor", "low_freq_factor", "high_freq_factor"),
     "yarn": (),
+    "proportional": (),
 }
 
 
@@ -30,6 +31,7 @@ class Rope(msgspec.Struct, frozen=True):
     attention_factor: float | None = None
     mscale: float | None = None
     mscale_all_dim: float | None = None
+    partial_rotary_factor: float = 1.0
 
     @property
     def stretched_length(self) -> int:
@@ -39,7 +41,7 @@ class Rope(msgspec.Struct, frozen=True):
         return int(self.factor * self.original_max_position_embeddings)
 
 
-def read_rope(config: Config, longest: int) -> Rope:
+def read_rope(config: Config, longest: int, default_theta: float = DEFAULT_THETA) -> Rope:
     """The model's RoPE. ``longest`` is its `max_position_embeddings`."""
     given = config.get("rope_scaling") or config.get("rope_parameters") or {}
     rope = {name: value for name, value in given.items() if value is not None}
@@ -50,7 +52,7 @@ def read_rope(config: Config, longest: int) -> Rope:
     rope.setdefault("factor", longest / rope[TRAINED_LENGTH])
     # A rope_scaling added by hand to a newer file leaves the theta in rope_parameters.
     newer = config.get("rope_parameters") or {}
-    theta = config.get("rope_theta") or newer.get("rope_theta", DEFAULT_THETA)
+    theta = config.get("rope_theta") or newer.get("rope_theta", default_theta)
     rope.setdefault("rope_theta", theta)
     return msgspec.convert(rope, Rope)
 
@@ -62,7 +64,8 @@ def _check_supported(rope: Config, config: Config) -> None:
     if kind not in REQUIRED:
         refuse(f"uses the RoPE type {kind!r}", f"The supported types are {', '.join(REQUIRED)}.")
     rotated_share = rope.get("partial_rotary_factor", config.get("partial_rotary_factor"))
-    if rotated_share not in (None, 1):
+    is_read = kind == "proportional" and "partial_rotary_factor" in rope
+    if rotated_share not in (None, 1) and not is_read:
         refuse("rotates only part of each head (partial_rotary_factor)")
     for name in REQUIRED[kind]:
         if name not in rope:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from radixlm_kernels.attention.interface import Attention
 from radixlm_kernels.choose import Kernels
+from radixlm_kernels.experts.interface import Experts
 
 from .specs.model import ModelSpec
 
@@ -26,6 +27,7 @@ class Model(Protocol):
     dtype: torch.dtype
     device: torch.device
     kernel_names: dict[str, str]  # for the start-up block, where it does a task its own way
+    experts: Sequence[Experts]  # those that our kernels run
 
     def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Tensor]) -> Tensor:
         """Write each token's keys and values to ``kv[layer][:, slot]``; return the last states.

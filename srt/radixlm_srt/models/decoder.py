@@ -2,21 +2,31 @@
 
 from collections.abc import Sequence
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from radixlm_kernels.experts.interface import Experts
+
 from .base import Places
 from .blocks import block_type
+from .blocks.base import Conditions, Needs
+from .blocks.layer_input import INPUT_BYTES, LayerInputBlock, LayerInputs
 from .loader import Loader
-from .specs.model import LayerSpec
+from .specs.model import LayerSpec, ModelSpec
 
 
 class Layer:
-    """A mixer and an MLP, loaded."""
+    """A layer's blocks, loaded."""
 
     def __init__(self, spec: LayerSpec, loader: Loader, prefix: str) -> None:
         self.mixer = block_type(spec.mixer)(spec.mixer, loader, prefix)
         self.mlp = block_type(spec.mlp)(spec.mlp, loader, prefix)
+        self.blocks = [self.mixer, self.mlp]
+        self.own_input = None
+        if spec.own_input:
+            self.own_input = LayerInputBlock(spec.own_input, loader, prefix)
+            self.blocks.append(self.own_input)
 
 
 class Decoder:
@@ -34,23 +44,51 @@ class Decoder:
         self.norm = loader.norm("model.norm")
         self.dtype = self.embedding.dtype
         self.device = self.embedding.device
-        self.kernel_names = {"linear": self._linear_names()}
+        own_input = loader.spec.layers[0].own_input
+        self._layer_inputs = LayerInputs(own_input.width, loader) if own_input else None
+        self._embedding_scale = loader.rounded(loader.decoder.embedding_scale)
+        self._logit_cap = loader.decoder.logit_cap
 
-    def embed(self, tokens: Tensor) -> Tensor:
-        return F.embedding(tokens, self.embedding)
+        blocks = [block for layer in self.layers for block in layer.blocks]
+        linears = [linear for block in blocks for linear in block.linears]
+        self.experts: Sequence[Experts] = [each for block in blocks for each in block.experts]
+        self.kernel_names = {"linear": _each_once([linear.name for linear in linears])}
+        if self.experts:
+            self.kernel_names["experts"] = _each_once([each.name for each in self.experts])
+
+    def look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
+        return F.embedding(tokens, table)
 
     def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Tensor]) -> Tensor:
-        residual = self.embed(tokens)
-        for layer, own_places, cache in zip(self.layers, places, kv, strict=True):
-            layer.mixer.add_to(residual, own_places, cache)
-            layer.mlp.add_to(residual, own_places, cache)
+        residual = self.look_up(tokens, self.embedding)
+        if self._embedding_scale != 1:
+            residual *= self._embedding_scale
+        if self._layer_inputs:
+            inputs = self._layer_inputs(tokens, residual, self.look_up)
+        for index, layer in enumerate(self.layers):
+            layer.mixer.add_to(residual, places[index], kv[index])
+            layer.mlp.add_to(residual, places[index], kv[index])
+            if layer.own_input:
+                layer.own_input.add_to(residual, places[index], inputs[index])
         return residual
 
     def logits(self, hidden: Tensor, out: Tensor | None = None) -> Tensor:
-        return self.head.normed(hidden, self.norm, out)
+        logits = self.head.normed(hidden, self.norm, out)
+        if self._logit_cap:
+            self.kernels.soft_cap(logits, self._logit_cap)
+        return logits
 
-    def _linear_names(self) -> str:
-        """What multiplies the layers' matrices, each kind once."""
-        blocks = [block for layer in self.layers for block in (layer.mixer, layer.mlp)]
-        names = [linear.name for block in blocks for linear in block.linears]
-        return "; or ".join(dict.fromkeys(names))
+
+def shared_needs(spec: ModelSpec, conditions: Conditions) -> Needs:
+    """The memory for what outlasts a layer: RoPE's tables, and the layers' own inputs."""
+    tables = {(layer.mixer.rope, layer.mixer.head_size) for layer in spec.layers}
+    input_widths = sum(layer.own_input.width for layer in spec.layers if layer.own_input)
+    return Needs(
+        activations=conditions.step_tokens * input_widths * INPUT_BYTES,
+        largest_matrix=input_widths * spec.hidden * conditions.itemsize,
+        per_position=sum(head_size for _, head_size in tables) * torch.float32.itemsize,
+    )
+
+
+def _each_once(names: list[str]) -> str:
+    return "; or ".join(dict.fromkeys(names))

@@ -1,19 +1,38 @@
 """Gives blocks their weights, ready for the device's kernels."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 
 from radixlm_kernels.choose import Kernels
+from radixlm_kernels.experts.interface import Expert, Experts, Gate, Router
 from radixlm_kernels.linear.plain import Linear, Norm
+from radixlm_kernels.linear.quantized import QuantizedLinear
 
 from ..checkpoint.rope import Rope
 from .rope import rotation_table
 from .specs.base import Matrix
+from .specs.experts import ExpertsSpec
 from .specs.model import ModelSpec
 from .weights.base import ALL, Cut, Weights
+from .weights.experts import check_alike
 
 EMBEDDING = "model.embed_tokens"
 HEAD = "lm_head"
+
+
+class OutNorm:
+    """The norm of a block's result, with its addition to the residual: one kernel."""
+
+    def __init__(self, kernels: Kernels, weights: Tensor, eps: float, factor: float) -> None:
+        self._add_normed = kernels.add_normed
+        self._weights = weights
+        self._eps = eps
+        self._factor = factor
+
+    def add_to(self, residual: Tensor, result: Tensor, other: Tensor | None = None) -> None:
+        self._add_normed(residual, result, other, self._weights, self._eps, self._factor)
 
 
 class Loader:
@@ -28,19 +47,50 @@ class Loader:
         self.kernels = kernels
         self.context_length = context_length
         self.token_ids = ALL  # the rows to load of the embedding and the head
-        self._decoder = spec.decoder
+        self.decoder = spec.decoder
         self._rotations: dict[tuple[Rope, int], Tensor] = {}
 
     def vector(self, name: str, size: int) -> Tensor:
         return self.weights.tensor(name, (size,))
 
+    def own_part(self, name: str, heads: int) -> Tensor:
+        """Of a vector with a number for each head, the part for this rank's heads."""
+        return self.vector(name, heads)
+
+    def gains(self, name: str, size: int) -> Tensor:
+        """A norm's weights. Any offset is added in float32, as 16 bits would round the sum."""
+        stored = self.vector(f"{name}.weight", size)
+        offset = self.decoder.norm_offset
+        return stored.float() + offset if offset else stored
+
     def norm(self, name: str) -> Norm:
         """An RMS norm over the hidden state."""
-        return Norm(self.vector(f"{name}.weight", self.spec.hidden), self._decoder.norm_eps)
+        return Norm(self.gains(name, self.spec.hidden), self.decoder.norm_eps)
+
+    def out_norm(self, prefix: str, *names: str, scaled: bool = False) -> OutNorm:
+        """``names`` are in the order of `reference.add_normed`'s weights."""
+        weights = torch.stack([self.gains(f"{prefix}.{name}", self.spec.hidden) for name in names])
+        factor = self.vector(f"{prefix}.layer_scalar", 1).item() if scaled else 1.0
+        return OutNorm(self.kernels, weights, self.decoder.norm_eps, factor)
+
+    def rounded(self, scale: float) -> float:
+        """An embedding's scale, rounded to the model's dtype as transformers rounds it."""
+        return torch.tensor(scale, dtype=self.weights.dtype).item()
 
     def linear(self, prefix: str, *matrices: Matrix) -> Linear:
         """Matrices of one input, as one product with their outputs side by side."""
         return self._stacked(prefix, {matrix: Cut() for matrix in matrices})
+
+    def widened(self, name: str, shape: tuple[int, int]) -> Tensor:
+        """A small matrix in the model's dtype, however it is stored."""
+        matrix = self.weights.matrix(name, shape, Cut(), in_layer=False)
+        if isinstance(matrix, Tensor):
+            return matrix
+        identity = torch.eye(shape[1], dtype=self.weights.dtype, device=self.weights.device)
+        return QuantizedLinear(matrix, None)(identity).T.contiguous()
+
+    def experts(self, name: str, spec: ExpertsSpec, router: Router) -> Experts:
+        return self._experts(name, spec, router, units=slice(0, spec.units))
 
     def rotations(self, rope: Rope, head_size: int) -> Tensor:
         """RoPE's table, which layers with the same settings share."""
@@ -51,8 +101,11 @@ class Loader:
         return self._rotations[key]
 
     def embedding(self) -> Tensor:
-        name = EMBEDDING if self._is_stored(EMBEDDING) else HEAD
-        shape = (self.spec.vocab, self.spec.hidden)
+        return self.table(EMBEDDING if self._is_stored(EMBEDDING) else HEAD, self.spec.hidden)
+
+    def table(self, name: str, width: int) -> Tensor:
+        """A row for each of this rank's token ids."""
+        shape = (self.spec.vocab, width)
         return self.weights.tensor(f"{name}.weight", shape, cut=(self.token_ids,))
 
     def head(self, embedding: Tensor) -> Linear:
@@ -67,7 +120,7 @@ class Loader:
 
     def _is_stored(self, name: str) -> bool:
         """A tied checkpoint may store its one matrix under either name, or under both."""
-        return not self._decoder.tied or self.weights.has(name)
+        return not self.decoder.tied or self.weights.has(name)
 
     def _stacked(self, prefix: str, cuts: dict[Matrix, Cut]) -> Linear:
         weights = []
@@ -77,6 +130,19 @@ class Loader:
             weights.append(self.weights.matrix(name, shape, cut, in_layer=True))
         biases = [self._bias(prefix, matrix, cut) for matrix, cut in cuts.items()]
         return self.kernels.stacked(weights, biases)
+
+    def _experts(self, name: str, spec: ExpertsSpec, router: Router, units: slice) -> Experts:
+        def one_by_one() -> Iterator[Expert]:
+            first = None
+            for index in range(spec.count):
+                expert = self.weights.expert(name, spec, index, units)
+                first = first or expert
+                check_alike(name, expert, first)
+                if units.start and expert.down_bias is not None:
+                    expert.down_bias.zero_()  # The ranks' results are summed.
+                yield expert
+
+        return self.kernels.experts(router, one_by_one(), Gate(spec.gate, spec.alpha, spec.limit))
 
     def _bias(self, prefix: str, matrix: Matrix, cut: Cut) -> Tensor | None:
         if not matrix.bias:

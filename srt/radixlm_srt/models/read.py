@@ -21,25 +21,43 @@ def read_spec(folder: Path, trust_remote_code: bool = False) -> ModelSpec:
     """By the model's family if it is one of ours, and otherwise by transformers."""
     config = read_config(folder)
     with blaming_config(folder):
-        family = config["model_type"]
-        if family in FAMILIES:
-            return read_family(FAMILIES[family], config)
-    if config["quantization_config"]:
-        refuse(f"is a quantised {family}", f"Only these types may be: {OWN_FAMILIES}.")
-    return ask_transformers(folder, trust_remote_code)
+        model_type = config["model_type"]
+        family = FAMILIES.get(model_type)
+    is_quantized = bool(config["quantization_config"])
+    if family is None:
+        if is_quantized:
+            refuse(f"is a quantised {model_type}", f"Only these types may be: {OWN_FAMILIES}.")
+        return ask_transformers(folder, trust_remote_code)
+
+    has_bridge = family.has_bridge and not is_quantized
+    if has_bridge and trust_remote_code and config.get("auto_map"):
+        return ask_transformers(folder, trust_remote_code)
+    try:
+        with blaming_config(folder):
+            return read_family(family, config)
+    except StartupError:
+        if not has_bridge:
+            raise
+    return ask_transformers(folder, trust_remote_code)  # It may know the setting that we do not.
 
 
 def check_options(spec: ModelSpec, config: EngineConfig) -> None:
     """Refuse the engine's options that this model cannot take."""
     if config.quantize and (spec.quantization or not spec.decoder):
-        cause = "is quantised already" if spec.quantization else f"is a {spec.family}"
+        cause = "is quantised already" if spec.quantization else _bridged(spec)
         raise StartupError(
             f"quantize takes only 16-bit {OWN_FAMILIES} models, and this one {cause}."
         )
     if config.tp > 1 and not spec.decoder:
-        raise StartupError(f"tp takes only {OWN_FAMILIES} models, and this one is a {spec.family}.")
+        raise StartupError(f"tp takes only {OWN_FAMILIES} models, and this one {_bridged(spec)}.")
     spec.shard(config.tp)  # Raises if it does not divide among so many ranks.
     spec.context_length(config.context_length)  # Raises if that is more than it allows.
+
+
+def _bridged(spec: ModelSpec) -> str:
+    if spec.family in FAMILIES:
+        return "has a setting that only transformers' code can run"
+    return f"is a {spec.family}"
 
 
 def ask_transformers(folder: Path, trust_remote_code: bool) -> ModelSpec:

@@ -14,6 +14,8 @@ def rotation_table(rope: Rope, head_size: int, positions: int, device: torch.dev
     speeds = 1.0 / rope.rope_theta**exponents
     slowed = _slowed_share(rope, speeds)
     speeds = speeds / rope.factor * slowed + speeds * (1 - slowed)
+    if rope.rope_type == "proportional":  # The slower pairs do not turn at all.
+        speeds[int(rope.partial_rotary_factor * head_size // 2) :] = 0
     each_position = torch.arange(positions, dtype=torch.float32, device=device)
     angles = torch.outer(each_position, speeds.to(device))
     return torch.cat([angles.cos(), angles.sin()], 1) * _amplitude(rope)
@@ -22,7 +24,7 @@ def rotation_table(rope: Rope, head_size: int, positions: int, device: torch.dev
 def _slowed_share(rope: Rope, speeds: Tensor) -> Tensor:
     """For each pair of dimensions: 0 keeps its trained speed, and 1 divides that by the factor."""
     match rope.rope_type:
-        case "linear":
+        case "linear" | "proportional":
             return torch.ones_like(speeds)
         case "llama3":
             return _llama3_share(rope, speeds)

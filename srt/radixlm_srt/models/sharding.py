@@ -11,11 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from radixlm_kernels.choose import Kernels
-from radixlm_kernels.linear.plain import Linear
+from radixlm_kernels.experts.interface import Experts, Router, Usage
+from radixlm_kernels.linear.plain import Linear, Norm
 
 from .decoder import Decoder
 from .loader import Loader
 from .specs.base import Matrix
+from .specs.experts import ExpertsSpec
 from .specs.model import ModelSpec
 from .weights.base import Cut, Weights, divide_up
 
@@ -50,7 +52,16 @@ class ShardLoader(Loader):
         self.token_ids = _share(spec.vocab, ranks.rank, ranks.size)
         self.joining_matrices = 0  # those that had to be split by outputs instead
 
+    def own_part(self, name: str, heads: int) -> Tensor:
+        return self.weights.tensor(name, (heads,), cut=(self._own(heads, heads),))
+
+    def experts(self, name: str, spec: ExpertsSpec, router: Router) -> Experts:
+        units = spec.own_units(self.ranks.rank, self.ranks.size)
+        return SummingExperts(self._experts(name, spec, router, units), self.ranks)
+
     def linear(self, prefix: str, *matrices: Matrix) -> Linear:
+        if matrices[0].split == "none":
+            return super().linear(prefix, *matrices)
         if matrices[0].split == "inputs":
             (matrix,) = matrices
             return self._split_by_inputs(prefix, matrix)
@@ -88,11 +99,11 @@ class ShardedDecoder(Decoder):
             description += f", {loader.joining_matrices} matrices split by outputs"
         self.kernel_names["ranks"] = description
 
-    def embed(self, tokens: Tensor) -> Tensor:
+    def look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
         """Each rank embeds the tokens that it has and gives zeros for the rest, to be summed."""
         first = self._token_ids.start
         nearest = tokens.clamp(first, self._token_ids.stop - 1)
-        embedded = super().embed(nearest - first)
+        embedded = super().look_up(nearest - first, table)
         embedded.masked_fill_((nearest != tokens)[:, None], 0)
         self._ranks.sum(embedded)
         return embedded
@@ -142,6 +153,27 @@ class Joining(Summing):
         own = residual[:, columns].clone(memory_format=torch.contiguous_format)
         self._linear.add_to(own, ranks.join(x))
         residual.copy_(ranks.join(own))
+
+
+class SummingExperts(Experts):
+    """Every rank routes alike and runs its own units of each expert, and all are summed."""
+
+    def __init__(self, experts: Experts, ranks: Collectives) -> None:
+        super().__init__(experts.router, experts.gate)
+        self.name = experts.name
+        self._experts = experts
+        self._ranks = ranks
+
+    def normed(self, x: Tensor, norm: Norm) -> Tensor:
+        result = self._experts.normed(x, norm)
+        self._ranks.sum(result)
+        return result
+
+    def working_bytes(self, tokens: int) -> int:
+        return self._experts.working_bytes(tokens)
+
+    def usage(self) -> Usage:
+        return self._experts.usage()
 
 
 def _share(width: int, index: int, shares: int) -> slice:

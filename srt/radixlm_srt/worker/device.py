@@ -50,13 +50,17 @@ def _check_gpus(name: str, first: int, ranks: int) -> None:
     )
 
 
-def choose_dtype(name: str, stored: str | None, device: torch.device) -> torch.dtype:
+def choose_dtype(
+    name: str, stored: str | None, device: torch.device, overflows_float16: bool = False
+) -> torch.dtype:
     """The dtype named, or for "auto" the fastest that suits the checkpoint's ``stored`` one."""
     if name != "auto":
         dtype: torch.dtype = getattr(torch, name)
         return dtype
     if device.type == "cuda":
         has_bfloat16 = torch.cuda.get_device_capability(device) >= AMPERE
+        if overflows_float16:
+            return torch.bfloat16 if has_bfloat16 else torch.float32
         return torch.bfloat16 if has_bfloat16 and stored != "float16" else torch.float16
     # Without these instructions bfloat16 is emulated, many times slower than float32.
     has_bfloat16 = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()

@@ -9,6 +9,7 @@ from ..common.errors import StartupError
 from ..common.messages import Limits
 from ..models.blocks import block_type
 from ..models.blocks.base import Conditions, Needs
+from ..models.decoder import shared_needs
 from ..models.specs.model import ModelSpec
 from ..scheduler.speculation import MOST_DRAFTED
 from .logprobs import ROWS_AT_ONCE
@@ -113,20 +114,23 @@ class MemoryPlanner:
         for layer in set(self._model.layers):
             blocks = [block_type(spec).needs(spec, conditions) for spec in layer.blocks]
             of_layers.append(Needs.together(blocks))
-        return Needs.largest(of_layers)
+        return Needs.together([Needs.largest(of_layers), shared_needs(self._model, conditions)])
 
     def _weight_bytes(self, stored_bytes: int) -> int:
         model = self._model
         parameters = model.parameters
         if model.decoder and model.decoder.tied and not self._on_gpu:
             parameters += model.vocab * model.hidden  # On a CPU the output head is a packed copy.
-        weights = int(parameters * self._itemsize - model.layer_parameters * self._bytes_saved())
+        expert_bytes = model.bytes_per_expert_weight(self._itemsize, self._config.quantize)
+        saved = model.dense_parameters * self._bytes_saved()
+        saved += model.expert_parameters * (self._itemsize - expert_bytes)
+        weights = int(parameters * self._itemsize - saved)
         if model.quantization:
             return max(weights, stored_bytes)  # It may have left some matrices as they were.
         return weights
 
     def _bytes_saved(self) -> float:
-        """What quantisation saves on each weight of the layers' matrices."""
+        """What quantisation saves on each weight of the layers' matrices, experts apart."""
         return self._itemsize - self._model.bytes_per_weight(self._itemsize, self._config.quantize)
 
     def _working_bytes(self, needs: Needs) -> int:

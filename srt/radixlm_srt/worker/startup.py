@@ -68,7 +68,8 @@ class Rank:
 
         attention = self._spec.attention
         self._heads = Heads(attention.heads, attention.kv_heads, attention.head_size)
-        self._dtype = choose_dtype(config.dtype, self._spec.stored_dtype, self._device)
+        overflows = bool(self._spec.decoder and self._spec.decoder.overflows_float16)
+        self._dtype = choose_dtype(config.dtype, self._spec.stored_dtype, self._device, overflows)
         self._kernels: Kernels = choose_kernels(
             self._heads, self._dtype, self._device, config.fused_linear
         )

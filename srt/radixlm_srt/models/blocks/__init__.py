@@ -4,14 +4,21 @@ from typing import Any
 
 from ..specs.attention import AttentionSpec
 from ..specs.base import BlockSpec
+from ..specs.experts import ExpertsSpec, MlpAndExpertsSpec
+from ..specs.layer_input import LayerInputSpec
 from ..specs.mlp import MlpSpec
 from .attention import AttentionBlock
 from .base import Block
+from .experts import ExpertsBlock, MlpAndExpertsBlock
+from .layer_input import LayerInputBlock
 from .mlp import MlpBlock
 
 BLOCKS: dict[type, type[Block[Any]]] = {
     AttentionSpec: AttentionBlock,
     MlpSpec: MlpBlock,
+    ExpertsSpec: ExpertsBlock,
+    MlpAndExpertsSpec: MlpAndExpertsBlock,
+    LayerInputSpec: LayerInputBlock,
 }
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from radixlm_kernels.attention.interface import GATHERED_TOKENS, Variant
 from radixlm_kernels.attention.plain import QUERY_BLOCK
+from radixlm_kernels.reference import Projected
 
 from ...common.errors import StartupError
 from ..base import Places
@@ -25,15 +26,25 @@ class AttentionBlock(Block[AttentionSpec]):
         assert spec.rope is not None
         self.norm = loader.norm(f"{prefix}.input_layernorm")
         self.qkv = loader.linear(prefix, *spec.qkv)
+        own_keys = spec.shares_with is None
+        self._projected = Projected(own_keys, own_keys and spec.own_values, spec.value_norm)
         self.head_norms = None
         if spec.head_norms:
-            query_norm = loader.vector(f"{prefix}.self_attn.q_norm.weight", spec.head_size)
-            key_norm = loader.vector(f"{prefix}.self_attn.k_norm.weight", spec.head_size)
-            self.head_norms = torch.stack([query_norm, key_norm])
+            names = ["q_norm", "k_norm"] if own_keys else ["q_norm"]
+            gains = [loader.gains(f"{prefix}.self_attn.{name}", spec.head_size) for name in names]
+            self.head_norms = torch.stack(gains)
         self.out = loader.linear(prefix, spec.out)
         self.linears = (self.qkv, self.out)
+        self.out_norm = None
+        if spec.out_norm:
+            self.out_norm = loader.out_norm(prefix, "post_attention_layernorm")
+
+        sinks = None
+        if spec.sinks:
+            sinks = loader.own_part(f"{prefix}.self_attn.sinks", spec.heads).float()
+        window = spec.window_within(loader.context_length)
+        self._variant = Variant(window, spec.softcap, spec.scale, sinks)
         self._rotations = loader.rotations(spec.rope, spec.head_size)
-        self._variant = Variant(spec.window_within(loader.context_length), spec.softcap)
         self._rope_store = loader.kernels.rope_store
 
     def add_to(self, residual: Tensor, places: Places, cache: Tensor) -> None:
@@ -49,15 +60,19 @@ class AttentionBlock(Block[AttentionSpec]):
             self.norm.eps,
             keys,
             values,
+            self._projected,
         )
         attended = residual.new_empty(queries.shape)
         places.attention(queries, keys, values, attended, self._variant)
-        self.out.add_to(residual, attended.flatten(1))
+        if self.out_norm:
+            self.out_norm.add_to(residual, self.out(attended.flatten(1)))
+        else:
+            self.out.add_to(residual, attended.flatten(1))
 
     @staticmethod
     def needs(spec: AttentionSpec, conditions: Conditions) -> Needs:
         tokens, itemsize, gpu_attention = conditions
-        per_position = spec.head_size * torch.float32.itemsize  # RoPE's table
+        per_position = 0
         buffers = 0
         if gpu_attention:
             # FlashInfer reads long prompts' keys and values from a copy.

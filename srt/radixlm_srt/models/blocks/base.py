@@ -5,6 +5,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from radixlm_kernels.experts.interface import Experts
 from radixlm_kernels.linear.plain import Linear
 
 from ..base import Places
@@ -48,7 +49,8 @@ class Needs(NamedTuple):
 class Block(ABC, Generic[Spec]):
     """Norms the residual stream, computes something from it, and adds that back."""
 
-    linears: tuple[Linear, ...]
+    linears: tuple[Linear, ...] = ()
+    experts: tuple[Experts, ...] = ()
 
     @abstractmethod
     def __init__(self, spec: Spec, loader: Loader, prefix: str) -> None:

@@ -1,4 +1,4 @@
-"""The gated MLP: SiLU of one projection, times another, projected back."""
+"""The gated MLP: SiLU or GELU of one projection, times another, projected back."""
 
 from torch import Tensor
 
@@ -14,13 +14,24 @@ class MlpBlock(Block[MlpSpec]):
     """Two products. The first makes the gate and what it multiplies, side by side."""
 
     def __init__(self, spec: MlpSpec, loader: Loader, prefix: str) -> None:
-        self.norm = loader.norm(f"{prefix}.post_attention_layernorm")
+        # Where results are normed, the usual name is that of the norm of attention's result.
+        norm_name = "pre_feedforward_layernorm" if spec.out_norm else "post_attention_layernorm"
+        self.norm = loader.norm(f"{prefix}.{norm_name}")
         self.gate_up = loader.linear(prefix, *spec.gate_up)
         self.down = loader.linear(prefix, spec.down)
         self.linears = (self.gate_up, self.down)
+        self._gelu = spec.gelu
+        self.out_norm = None
+        if spec.out_norm:
+            name = "post_feedforward_layernorm"
+            self.out_norm = loader.out_norm(prefix, name, scaled=spec.scaled)
 
     def add_to(self, residual: Tensor, places: Places, cache: Tensor) -> None:
-        self.down.add_to(residual, self.gate_up.gated(residual, self.norm))
+        units = self.gate_up.gated(residual, self.norm, self._gelu)
+        if self.out_norm:
+            self.out_norm.add_to(residual, self.down(units))
+        else:
+            self.down.add_to(residual, units)
 
     @staticmethod
     def needs(spec: MlpSpec, conditions: Conditions) -> Needs:

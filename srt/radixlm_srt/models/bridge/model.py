@@ -15,6 +15,7 @@ from radixlm_kernels import reference
 from radixlm_kernels.attention.interface import Spans, Variant
 from radixlm_kernels.attention.plain import TorchAttention
 from radixlm_kernels.choose import Kernels
+from radixlm_kernels.experts.interface import Experts
 
 from ...checkpoint.config import refuse
 from ..base import Places
@@ -33,6 +34,7 @@ class TransformersModel:
         self.dtype = model.dtype
         self.device = model.device
         self.kernel_names = {"linear": "transformers", "norm, RoPE, activation": "transformers"}
+        self.experts: Sequence[Experts] = ()
         self._model = model
 
         texts = self._trial_texts()

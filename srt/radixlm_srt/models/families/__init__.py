@@ -5,14 +5,26 @@ that transformers assumes, and `layer` names its blocks.
 """
 
 from .base import Family
+from .gemma3 import Gemma3
+from .gemma4 import Gemma4
+from .gpt_oss import GptOss
 from .llama import Llama
 from .mistral import Mistral
+from .mixtral import Mixtral
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
+from .qwen3_moe import Qwen3Moe
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
     "mistral": Mistral,
     "qwen2": Qwen2,
     "qwen3": Qwen3,
+    "qwen3_moe": Qwen3Moe,
+    "mixtral": Mixtral,
+    "gpt_oss": GptOss,
+    "gemma3": Gemma3,
+    "gemma3_text": Gemma3,
+    "gemma4": Gemma4,
+    "gemma4_text": Gemma4,
 }

@@ -1,15 +1,16 @@
 """The settings that all families share, and how they become a spec."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import msgspec
 
 from ...checkpoint.config import Config, refuse
-from ...checkpoint.quantization import read_quantization
-from ...checkpoint.rope import Rope, read_rope
+from ...checkpoint.quantization import Quantization, read_quantization
+from ...checkpoint.rope import DEFAULT_THETA, Rope, read_rope
 from ..specs.attention import AttentionSpec
+from ..specs.experts import ExpertsSpec
 from ..specs.mlp import MlpSpec
-from ..specs.model import DecoderSpec, LayerSpec, ModelSpec, count_parameters
+from ..specs.model import DecoderSpec, LayerSpec, ModelSpec, count_met, count_stored
 
 Flag = bool | int | None  # Some files write 0, 1 or null.
 
@@ -34,20 +35,35 @@ class Family(msgspec.Struct, kw_only=True):
     torch_dtype: str | None = None  # its older name
     quantization_config: dict[str, Any] | None = None
 
+    default_theta: ClassVar[float] = DEFAULT_THETA
+    has_bridge: ClassVar[bool] = False  # whether transformers' code may run what ours cannot
+    renames: ClassVar[tuple[tuple[str, str], ...]] = ()  # as in `DecoderSpec`
+
+    @classmethod
+    def text_settings(cls, config: Config) -> Config:
+        """The language model's settings, where config.json describes more than that."""
+        return config
+
+    @classmethod
+    def architectures(cls, model_type: str) -> list[str]:
+        """The names of transformers' classes that have a language model's head, in lower case."""
+        return [model_type.replace("_", "") + "forcausallm"]
+
+    def decoder(self) -> DecoderSpec:
+        """What lies around the layers."""
+        tied = bool(self.tie_word_embeddings)
+        return DecoderSpec(self.rms_norm_eps, tied, renames=self.renames)
+
+    def rope(self, config: Config, index: int) -> Rope:
+        """The RoPE of one layer."""
+        return read_rope(config, self.max_position_embeddings, self.default_theta)
+
     def layer(self, index: int, rope: Rope) -> LayerSpec:
         """The blocks of one layer."""
         raise NotImplementedError
 
-    def attention(
-        self,
-        rope: Rope,
-        *,
-        window: int = 0,
-        qkv_bias: bool = False,
-        out_bias: bool = False,
-        head_norms: bool = False,
-    ) -> AttentionSpec:
-        """An attention block of this model's sizes."""
+    def attention(self, rope: Rope, **options: Any) -> AttentionSpec:
+        """An attention block of this model's sizes. ``options`` are the spec's other fields."""
         heads = self.num_attention_heads
         kv_heads = self.num_key_value_heads or heads
         size = self.head_dim or self.hidden_size // heads
@@ -59,17 +75,23 @@ class Family(msgspec.Struct, kw_only=True):
             kv_heads=kv_heads,
             head_size=size,
             rope=rope,
-            window=window,
-            qkv_bias=qkv_bias,
-            out_bias=out_bias,
-            head_norms=head_norms,
+            **options,
         )
 
     def mlp(self, bias: bool = False) -> MlpSpec:
         """A gated MLP of this model's sizes."""
+        self.require_silu()
+        return MlpSpec(hidden=self.hidden_size, units=self.intermediate_size, bias=bias)
+
+    def experts(self, units: int, count: int, top: int, **options: Any) -> ExpertsSpec:
+        """A block of routed experts. ``options`` are the spec's other fields."""
+        if not 0 < top <= count or units <= 0:
+            refuse(f"routes a token to {top} of {count} experts of {units} units")
+        return ExpertsSpec(hidden=self.hidden_size, units=units, count=count, top=top, **options)
+
+    def require_silu(self) -> None:
         if self.hidden_act not in ("silu", "swish"):
             refuse(f"uses the activation {self.hidden_act!r}")
-        return MlpSpec(hidden=self.hidden_size, units=self.intermediate_size, bias=bias)
 
     def slides(self, index: int, default: bool) -> bool:
         """Whether a layer has a window: as `layer_types` says, or else ``default``."""
@@ -80,38 +102,48 @@ class Family(msgspec.Struct, kw_only=True):
         return self.layer_types[index] == "sliding_attention"
 
 
-def read_family(family: type[Family], config: Config) -> ModelSpec:
+def read_family(family: type[Family], whole: Config) -> ModelSpec:
     """The spec of a model of this family. A missing setting raises KeyError."""
-    _check_architecture(config)
+    _check_architecture(family, whole)
+    config = family.text_settings(whole)
     for field in msgspec.structs.fields(family):
         if field.required and field.name not in config:
             raise KeyError(field.name)
     settings = msgspec.convert(config, family)
-    rope = read_rope(config, settings.max_position_embeddings)
-    layers = tuple(settings.layer(index, rope) for index in range(settings.num_hidden_layers))
+    decoder = settings.decoder()
+    ropes = [settings.rope(config, index) for index in range(settings.num_hidden_layers)]
+    layers = tuple(settings.layer(index, rope) for index, rope in enumerate(ropes))
 
-    tied = bool(settings.tie_word_embeddings)
     embedding = settings.vocab_size * settings.hidden_size
-    head = 0 if tied else embedding
-    in_layers = count_parameters(layers)
-    quantization = settings.quantization_config
+    head = 0 if decoder.tied else embedding
+    input_widths = sum(layer.own_input.width for layer in layers if layer.own_input)
+    for_inputs = (settings.vocab_size + settings.hidden_size) * input_widths
     return ModelSpec(
         family=settings.model_type,
         vocab=settings.vocab_size,
         hidden=settings.hidden_size,
-        positions=max(settings.max_position_embeddings, rope.stretched_length),
+        positions=max(settings.max_position_embeddings, *(rope.stretched_length for rope in ropes)),
         layers=layers,
-        layer_parameters=in_layers,
-        parameters=embedding + in_layers + head,
+        layer_parameters=count_met(layers),
+        parameters=embedding + for_inputs + count_stored(layers) + head,
         stored_dtype=settings.dtype or settings.torch_dtype,
-        quantization=read_quantization(quantization) if quantization else None,
-        decoder=DecoderSpec(settings.rms_norm_eps, tied),
+        quantization=_read_quantization(settings, layers),
+        decoder=decoder,
     )
 
 
-def _check_architecture(config: Config) -> None:
+def _read_quantization(settings: Family, layers: tuple[LayerSpec, ...]) -> Quantization | None:
+    if not settings.quantization_config:
+        return None
+    scheme = read_quantization(settings.quantization_config)
+    if scheme.only_experts and not any(layer.mlp.experts for layer in layers):
+        refuse(f"is quantised with {scheme.method} and has no experts")
+    return scheme
+
+
+def _check_architecture(family: type[Family], config: Config) -> None:
     """Refuse a model with another head than a language model's, such as a classifier's."""
     names = config.get("architectures")
-    expected = config["model_type"].replace("_", "") + "forcausallm"
-    if names and expected not in [name.lower() for name in names]:
+    expected = family.architectures(config["model_type"])
+    if names and not any(name.lower() in expected for name in names):
         refuse(f"is a {names[0]}", "Use the family's plain ForCausalLM model.")

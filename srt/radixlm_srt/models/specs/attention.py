@@ -15,10 +15,15 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     head_size: int
     window: int = 0  # how many keys a query sees, or 0 for all
     softcap: float = 0.0  # the bound that scores are squeezed under, or 0 for none
+    scale: float = 0.0  # of the scores, or 0 for one over the root of the head size
+    sinks: bool = False  # whether each head has a score of its own that takes weight from the keys
     rope: Rope | None = None  # None where transformers' code rotates the heads
     qkv_bias: bool = False
     out_bias: bool = False
     head_norms: bool = False  # whether each query and key head is normed before it is rotated
+    value_norm: bool = False  # whether each value head is normed
+    own_values: bool = True  # If not, the keys' projection gives the values too.
+    out_norm: bool = False  # whether the result is normed before it is added
     shares_with: int | None = None  # an earlier layer, whose keys and values this one reads
 
     @property
@@ -27,11 +32,13 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
             outputs = heads * self.head_size
             return Matrix(name, outputs, self.hidden, self.qkv_bias, split="outputs", units=heads)
 
-        return (
-            projection("self_attn.q_proj", self.heads),
-            projection("self_attn.k_proj", self.kv_heads),
-            projection("self_attn.v_proj", self.kv_heads),
-        )
+        queries = projection("self_attn.q_proj", self.heads)
+        if self.shares_with is not None:
+            return (queries,)
+        keys = projection("self_attn.k_proj", self.kv_heads)
+        if not self.own_values:
+            return (queries, keys)
+        return (queries, keys, projection("self_attn.v_proj", self.kv_heads))
 
     @property
     def out(self) -> Matrix:

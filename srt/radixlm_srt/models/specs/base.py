@@ -7,14 +7,14 @@ class Matrix(NamedTuple):
     """One matrix of a block, and how ranks split it.
 
     Split by ``outputs``, each rank makes some of the outputs. Split by ``inputs``, each multiplies
-    the inputs that it made, and the products are summed.
+    the inputs that it made, and the products are summed. With ``none``, each has all of it.
     """
 
     name: str  # in the checkpoint, after its layer's prefix
     outputs: int
     inputs: int
     bias: bool
-    split: Literal["outputs", "inputs"]
+    split: Literal["outputs", "inputs", "none"]
     units: int  # what that side is made of, such as heads. No unit is cut in two.
 
 

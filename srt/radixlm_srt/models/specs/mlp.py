@@ -11,6 +11,9 @@ class MlpSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     hidden: int
     units: int
     bias: bool = False
+    gelu: bool = False  # whether the gate is GELU, by its tanh approximation, and not SiLU
+    out_norm: bool = False  # whether the result is normed before it is added
+    scaled: bool = False  # whether the residual is then multiplied by the layer's scalar
 
     @property
     def gate_up(self) -> tuple[Matrix, ...]:
@@ -28,6 +31,10 @@ class MlpSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         return (*self.gate_up, self.down)
+
+    @property
+    def experts(self) -> None:
+        return None
 
     def indivisible(self, ranks: int) -> str | None:
         return f"{self.units} MLP units" if self.units % ranks else None

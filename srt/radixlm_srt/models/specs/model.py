@@ -10,6 +10,8 @@ from ...checkpoint.quantization import Quantization
 from ...common.errors import StartupError
 from .attention import AttentionSpec
 from .base import BlockSpec, LayerKind
+from .experts import ExpertsSpec, MlpAndExpertsSpec
+from .layer_input import LayerInputSpec
 from .mlp import MlpSpec
 
 
@@ -20,14 +22,16 @@ class LayerSpec(msgspec.Struct, frozen=True):
     """
 
     mixer: AttentionSpec
-    mlp: MlpSpec
+    mlp: MlpSpec | ExpertsSpec | MlpAndExpertsSpec
+    own_input: LayerInputSpec | None = None  # a third block, in a few models
 
     @property
     def blocks(self) -> tuple[BlockSpec, ...]:
-        return (self.mixer, self.mlp)
+        both = (self.mixer, self.mlp)
+        return (*both, self.own_input) if self.own_input else both
 
     def shard(self, ranks: int) -> "LayerSpec":
-        return LayerSpec(self.mixer.shard(ranks), self.mlp.shard(ranks))
+        return LayerSpec(self.mixer.shard(ranks), self.mlp.shard(ranks), self.own_input)
 
 
 class DecoderSpec(msgspec.Struct, frozen=True):
@@ -35,6 +39,13 @@ class DecoderSpec(msgspec.Struct, frozen=True):
 
     norm_eps: float
     tied: bool  # whether the output head is the embedding
+    norm_offset: float = 0.0  # what is added to each norm's stored weights
+    embedding_scale: float = 1.0
+    logit_cap: float = 0.0  # the bound that logits are squeezed under, or 0 for none
+    overflows_float16: bool = False  # whether real weights give activations beyond its range
+    # Patterns and their replacements, which turn a checkpoint's names into the blocks'.
+    renames: tuple[tuple[str, str], ...] = ()
+    ignored: tuple[str, ...] = ()  # patterns for the tensors, once renamed, that text does not need
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
@@ -44,7 +55,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     positions: int  # the longest context
     layers: tuple[LayerSpec, ...]
     layer_parameters: int  # the weights in the layers' matrices that one token meets
-    parameters: int
+    parameters: int  # all that are stored
     stored_dtype: str | None
     quantization: Quantization | None = None
     decoder: DecoderSpec | None = None  # Without it, transformers runs the model.
@@ -77,13 +88,33 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         """The numbers in one token's queries, over all layers."""
         return sum(layer.mixer.heads * layer.mixer.head_size for layer in self.layers)
 
+    @property
+    def experts(self) -> list[ExpertsSpec]:
+        """Those of each layer that has any."""
+        return _experts(self.layers)
+
+    @property
+    def expert_parameters(self) -> int:
+        """The weights of all the experts."""
+        return sum(each.count * each.expert_weights for each in self.experts)
+
+    @property
+    def dense_parameters(self) -> int:
+        """The weights in the layers' matrices that every token meets."""
+        return self.layer_parameters - sum(each.top * each.expert_weights for each in self.experts)
+
     def has_plain_attention(self, context_length: int) -> bool:
         """Whether no layer soft-caps its scores, or has a window that a request could outgrow."""
         mixers = [layer.mixer for layer in self.layers]
         return not any(mixer.softcap or mixer.window_within(context_length) for mixer in mixers)
 
     def bytes_per_weight(self, itemsize: int, quantize: str | None) -> float:
-        """The size of a weight in the layers' matrices, once loaded."""
+        """The size of one of `dense_parameters`, once loaded."""
+        if self.quantization and self.quantization.only_experts:
+            return itemsize
+        return self.bytes_per_expert_weight(itemsize, quantize)
+
+    def bytes_per_expert_weight(self, itemsize: int, quantize: str | None) -> float:
         if self.quantization:
             return self.quantization.bytes_per_weight
         return 1 if quantize else itemsize
@@ -108,10 +139,10 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
                 f"tp may be one of {possible}."
             )
         layers = tuple(layer.shard(ranks) for layer in self.layers)
-        in_layers = count_parameters(layers)
-        outside_layers = (self.parameters - self.layer_parameters) // ranks
+        outside_layers = (self.parameters - count_stored(self.layers)) // ranks
+        parameters = count_stored(layers) + outside_layers
         return msgspec.structs.replace(
-            self, layers=layers, layer_parameters=in_layers, parameters=in_layers + outside_layers
+            self, layers=layers, layer_parameters=count_met(layers), parameters=parameters
         )
 
     def _caching_layers(self) -> list[LayerSpec]:
@@ -130,7 +161,20 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return f"{self.hidden} hidden units" if self.hidden % ranks else None
 
 
-def count_parameters(layers: Sequence[LayerSpec]) -> int:
-    """The weights in the layers' matrices."""
+def count_met(layers: Sequence[LayerSpec]) -> int:
+    """The weights in the layers' matrices that one token meets."""
+    return _count_dense(layers) + sum(each.top * each.expert_weights for each in _experts(layers))
+
+
+def count_stored(layers: Sequence[LayerSpec]) -> int:
+    """The weights in the layers' matrices, with every expert's."""
+    return _count_dense(layers) + sum(each.count * each.expert_weights for each in _experts(layers))
+
+
+def _experts(layers: Sequence[LayerSpec]) -> list[ExpertsSpec]:
+    return [layer.mlp.experts for layer in layers if layer.mlp.experts]
+
+
+def _count_dense(layers: Sequence[LayerSpec]) -> int:
     blocks = [block for layer in layers for block in layer.blocks]
     return sum(matrix.outputs * matrix.inputs for block in blocks for matrix in block.matrices)

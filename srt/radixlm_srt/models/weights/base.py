@@ -5,7 +5,10 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from radixlm_kernels.experts.interface import Expert
 from radixlm_kernels.linear.quantized import Quantized
+
+from ..specs.experts import ExpertsSpec
 
 ALL = slice(0, None)
 
@@ -21,6 +24,7 @@ class Weights(Protocol):
     """Each shape is that of the whole tensor, whatever is cut from it."""
 
     device: torch.device
+    dtype: torch.dtype  # the model's
 
     def has(self, matrix: str) -> bool: ...
 
@@ -31,6 +35,9 @@ class Weights(Protocol):
         self, name: str, shape: tuple[int, int], cut: Cut, in_layer: bool
     ) -> Tensor | Quantized:
         """A matrix, quantised if it is stored so. `quantize` rounds only those ``in_layer``."""
+
+    def expert(self, name: str, spec: ExpertsSpec, index: int, units: slice) -> Expert:
+        """Some units of one of the experts under ``name``."""
 
     def can_cut(self, name: str, inputs: int, width: int) -> bool:
         """Whether each run of ``width`` columns is a matrix by itself."""

@@ -1,7 +1,7 @@
 """Reads tensors from safetensors files, and checks each against what config.json calls for."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -9,11 +9,14 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 from tqdm import tqdm
 
+from radixlm_kernels.experts.interface import Expert
 from radixlm_kernels.linear.quantized import Quantized
 
-from ...checkpoint.quantization import Quantization
 from ...common.errors import StartupError
+from ..specs.experts import ExpertsSpec
+from ..specs.model import DecoderSpec, ModelSpec
 from .base import Cut
+from .experts import StackedExpert, read_single
 from .formats import FLOATS, FP8_ROWS, Dtypes, StoredMatrix, cuts_evenly, round_to_fp8
 
 # RoPE's frequencies, which the config gives too, and what only quantised activations or keys need.
@@ -29,72 +32,85 @@ class Checkpoint:
     def __init__(
         self,
         files: Sequence[str],
-        scheme: Quantization | None,
+        spec: ModelSpec,
         quantize: bool,
         dtype: torch.dtype,
         device: torch.device,
         progress: "tqdm[Any]",
     ) -> None:
+        assert spec.decoder is not None
         self.device = device
-        self._scheme = scheme
+        self.scheme = spec.quantization
         self._quantize = quantize
-        self._dtype = dtype
+        self.dtype = dtype
         self._progress = progress
-        self._file_of: dict[str, Any] = {}  # by a tensor's name
+        # By the blocks' name for a tensor: its file, and its name there.
+        self._stored: dict[str, tuple[Any, str]] = {}
         for path in files:
             try:
                 file = safe_open(path, "pt")
             except (SafetensorError, OSError) as error:
                 raise StartupError(f"{path} is damaged ({error}). Download it again.") from error
-            self._file_of.update(dict.fromkeys(file.keys(), file))
-        self._unread = set(self._file_of)
-        progress.reset(total=len(self._file_of))
+            for name, stored_name in _needed_names(file.keys(), spec.decoder):
+                self._stored[name] = (file, stored_name)
+        self._unread = set(self._stored)
+        progress.reset(total=len(self._stored))
 
     def has(self, matrix: str) -> bool:
-        return any(f"{matrix}.{suffix}" in self._file_of for suffix in WEIGHT_SUFFIXES)
+        return any(f"{matrix}.{suffix}" in self._stored for suffix in WEIGHT_SUFFIXES)
 
     def tensor(self, name: str, shape: tuple[int, ...], cut: tuple[slice, ...] = ()) -> Tensor:
-        return self.read(name, FLOATS, shape, cut).to(self._dtype)
+        return self.read(name, FLOATS, shape, cut).to(self.dtype)
 
     def matrix(
         self, name: str, shape: tuple[int, int], cut: Cut, in_layer: bool
     ) -> Tensor | Quantized:
-        if self._scheme:
-            stored = StoredMatrix(self, name, self._scheme)
+        if self.scheme:
+            stored = StoredMatrix(self, name, self.scheme)
             if stored.is_quantized:  # A checkpoint may leave some matrices in 16 bits.
                 return stored.load(shape, cut)
         weight = self.tensor(f"{name}.weight", shape, cut)
-        if self._quantize and in_layer:
-            return round_to_fp8(name, weight)
-        return weight
+        return self.as_asked(name, weight) if in_layer else weight
+
+    def as_asked(self, name: str, weight: Tensor) -> Tensor | Quantized:
+        """A layer's 16-bit matrix, rounded if `quantize` asks for that."""
+        return round_to_fp8(name, weight) if self._quantize else weight
+
+    def expert(self, name: str, spec: ExpertsSpec, index: int, units: slice) -> Expert:
+        if self.has(f"{name}.0.gate_proj"):
+            return read_single(self, f"{name}.{index}", spec, units)
+        return StackedExpert(self, spec, index).load(name, units)
 
     def can_cut(self, name: str, inputs: int, width: int) -> bool:
-        scheme = FP8_ROWS if self._quantize else self._scheme
-        if scheme is None:
+        scheme = FP8_ROWS if self._quantize else self.scheme
+        if scheme is None or scheme.only_experts:
             return True
         if not cuts_evenly(scheme, inputs, width):
             return False
         return StoredMatrix(self, name, scheme).column_order(inputs) is None
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        if name not in self._file_of:
+        if name not in self._stored:
             return None
-        return tuple(self._file_of[name].get_slice(name).get_shape())
+        file, stored_name = self._stored[name]
+        return tuple(file.get_slice(stored_name).get_shape())
 
     def read(
         self, name: str, dtypes: Dtypes, shape: tuple[int, ...], cut: tuple[slice, ...] = ()
     ) -> Tensor:
         """A cut of a tensor, on the device. The whole must have this shape and such a dtype."""
-        if name not in self._file_of:
+        if name not in self._stored:
             raise StartupError(
                 f"The checkpoint lacks the tensor {name}. Download it again, or check config.json."
             )
-        tensor: Tensor = self._file_of[name].get_tensor(name)
+        tensor = self._mapped(name)
         if tensor.shape != shape or tensor.dtype not in dtypes:
+            _, stored_name = self._stored[name]
             expected = "unquantised floats" if dtypes is FLOATS else dtypes[0]
             raise StartupError(
-                f"The tensor {name} is {tensor.dtype} {list(tensor.shape)}, where config.json "
-                f"calls for {expected} {list(shape)}. Check that the two belong together."
+                f"The tensor {stored_name} is {tensor.dtype} {list(tensor.shape)}, where "
+                f"config.json calls for {expected} {list(shape)}. "
+                "Check that the two belong together."
             )
         if name in self._unread:
             self._unread.remove(name)
@@ -111,4 +127,19 @@ class Checkpoint:
         """GPTQ gives every matrix a bias, and a symmetric scheme may store its zero points."""
         if not name.endswith((".bias", "_zero_point")):
             return False
-        return not self._file_of[name].get_tensor(name).float().any()
+        return not self._mapped(name).float().any()
+
+    def _mapped(self, name: str) -> Tensor:
+        file, stored_name = self._stored[name]
+        tensor: Tensor = file.get_tensor(stored_name)
+        return tensor
+
+
+def _needed_names(stored_names: list[str], decoder: DecoderSpec) -> Iterator[tuple[str, str]]:
+    """Each tensor that text may need: the blocks' name for it, and the file's."""
+    for stored_name in stored_names:
+        name = stored_name
+        for pattern, replacement in decoder.renames:
+            name = re.sub(pattern, replacement, name)
+        if not any(re.search(pattern, name) for pattern in decoder.ignored):
+            yield name, stored_name

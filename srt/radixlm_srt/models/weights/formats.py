@@ -1,5 +1,6 @@
 """Reads one matrix from each quantised format's tensors, into the kernels' one layout."""
 
+from math import gcd
 from typing import NamedTuple, Protocol
 
 import torch
@@ -52,25 +53,26 @@ class StoredMatrix:
         return self._has("qweight" if self._is_gptq_like else self._scale_suffix())
 
     def load(self, shape: tuple[int, int], cut: Cut) -> Quantized:
-        """A cut of the matrix. Columns may be cut only where `Weights.can_cut` allows it."""
+        """A cut of the matrix. With an order, the columns are cut once they are in that order."""
         outputs, inputs = shape
         bits = self._scheme.bits
         group = _group_size(self._scheme, inputs)
         read = self._read_gptq_like if self._is_gptq_like else self._read_scaled
-        fields, scales, zeros = read(outputs, inputs, divide_up(inputs, group), cut)
-
-        check_width(self._name, inputs, bits)
         order = self.column_order(inputs)
+        stored_cut = cut if order is None else Cut(rows=cut.rows)
+        fields, scales, zeros = read(outputs, inputs, divide_up(inputs, group), stored_cut)
         if order is not None:
+            order = order[cut.columns]
             fields = fields[:, order]
-        first_column, last_column, _ = cut.columns.indices(inputs)
-        groups = slice(first_column // group, divide_up(last_column, group))
-        scales = _copy(scales[cut.rows, groups])
+        check_width(self._name, fields.shape[1], bits)
+
+        first, last, _ = cut.columns.indices(inputs)
+        own_group = _group_within(group, first, last, inputs)
+        groups = torch.arange(first, last, own_group, device=scales.device) // group
+        scales = scales[cut.rows].index_select(1, groups)
         if zeros is not None:
-            zeros = _copy(zeros[cut.rows, groups])
-        if scales.shape[1] == 1:
-            group = WHOLE_ROW
-        return Quantized(pack(fields, bits), scales, zeros, bits, group, order)
+            zeros = zeros[cut.rows].index_select(1, groups)
+        return Quantized(pack(fields, bits), scales, zeros, bits, own_group, order)
 
     def column_order(self, inputs: int) -> Tensor | None:
         """The order that brings each group's columns together, where act-order scattered them."""
@@ -207,6 +209,8 @@ def _group_size(scheme: Quantization, inputs: int) -> int:
     return min(scheme.group or inputs, inputs)
 
 
-def _copy(view: Tensor) -> Tensor:
-    """Copy even a contiguous view, which would keep the whole tensor alive."""
-    return view.clone(memory_format=torch.contiguous_format)
+def _group_within(group: int, first: int, last: int, inputs: int) -> int:
+    """The size of a group in the columns ``first:last``: smaller if the cut parts a stored one."""
+    if first // group == (last - 1) // group:
+        return WHOLE_ROW
+    return gcd(group, first) if last == inputs else gcd(group, first, last)

@@ -29,7 +29,7 @@ def open_weights(
         yield RandomWeights(scheme, dtype, device)
         return
     with tqdm(desc="Loading weights", unit=" tensors", leave=False, disable=quiet) as progress:
-        checkpoint = Checkpoint(files, spec.quantization, quantize, dtype, device, progress)
+        checkpoint = Checkpoint(files, spec, quantize, dtype, device, progress)
         yield checkpoint
     unused = checkpoint.unused()
     if unused:

@@ -3,45 +3,74 @@
 import torch
 from torch import Tensor
 
+from radixlm_kernels.experts.interface import MXFP4_GROUP, Expert, Matrix, Mxfp4
 from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized
 
 from ...checkpoint.quantization import Quantization
+from ..specs.experts import ExpertsSpec
 from .base import Cut, divide_up
 from .formats import check_width, cuts_evenly, round_to_fp8
 
 LARGEST = 1e-3
+MXFP4_SCALE = 127 - 13  # the power of two that brings the largest 4-bit float, 6, under LARGEST
+# Random biases would add up to more than a token's embedding, and random scalars would shrink it to
+# nothing. Either way every token would take the same experts, which is far too quick.
+NEUTRAL = {"bias": 0.0, "layer_scalar": 1.0}
 
 
 class RandomWeights:
-    """`Weights` that are never zeros, which a GPU multiplies faster than real data."""
+    """`Weights` whose matrices are never zeros, which a GPU multiplies faster than real data."""
 
     def __init__(
         self, scheme: Quantization | None, dtype: torch.dtype, device: torch.device
     ) -> None:
         self.device = device
         self._scheme = scheme
-        self._dtype = dtype
+        self.dtype = dtype
         self._generator = torch.Generator(device).manual_seed(0)
 
     def has(self, matrix: str) -> bool:
         return False
 
     def tensor(self, name: str, shape: tuple[int, ...], cut: tuple[slice, ...] = ()) -> Tensor:
-        tensor = torch.empty(_cut_shape(shape, cut), dtype=self._dtype, device=self.device)
+        tensor = torch.empty(_cut_shape(shape, cut), dtype=self.dtype, device=self.device)
+        _, _, kind = name.rpartition(".")
+        if kind in NEUTRAL:
+            return tensor.fill_(NEUTRAL[kind])
         return tensor.uniform_(-LARGEST, LARGEST, generator=self._generator)
 
     def matrix(
         self, name: str, shape: tuple[int, int], cut: Cut, in_layer: bool
     ) -> Tensor | Quantized:
-        if not in_layer or not self._scheme:
+        if not in_layer or not self._scheme or self._scheme.only_experts:
             return self.tensor(name, shape, cut)
         if self._scheme.floating:
             return round_to_fp8(name, self.tensor(name, shape, cut))
         outputs, inputs = _cut_shape(shape, cut)
         return self._integers(name, outputs, inputs, self._scheme)
 
+    def expert(self, name: str, spec: ExpertsSpec, index: int, units: slice) -> Expert:
+        width = units.stop - units.start
+        shapes = [(width, spec.hidden), (width, spec.hidden), (spec.hidden, width)]
+        gate, up, down = (self._expert_matrix(name, shape) for shape in shapes)
+        if not spec.bias:
+            return Expert(gate, up, down)
+        biases = (self.tensor(f"{name}.bias", (outputs,)) for outputs, _ in shapes)
+        return Expert(gate, up, down, *biases)
+
     def can_cut(self, name: str, inputs: int, width: int) -> bool:
-        return not self._scheme or cuts_evenly(self._scheme, inputs, width)
+        scheme = self._scheme
+        return not scheme or scheme.only_experts or cuts_evenly(scheme, inputs, width)
+
+    def _expert_matrix(self, name: str, shape: tuple[int, int]) -> Matrix:
+        if not self._scheme or self._scheme.method != "mxfp4":
+            return self.matrix(name, shape, Cut(), in_layer=True)
+        outputs, inputs = shape
+        check_width(name, inputs, bits=4)
+        groups = (outputs, inputs // MXFP4_GROUP)
+        blocks = torch.empty(*groups, MXFP4_GROUP // 2, dtype=torch.uint8, device=self.device)
+        scales = blocks.new_full(groups, MXFP4_SCALE)
+        return Mxfp4(blocks.random_(generator=self._generator), scales)
 
     def _integers(self, name: str, outputs: int, inputs: int, scheme: Quantization) -> Quantized:
         check_width(name, inputs, scheme.bits)

@@ -1,0 +1,78 @@
+"""Routed experts: in an MLP's place, or beside one."""
+
+import torch
+from torch import Tensor
+
+from radixlm_kernels.experts.interface import Router
+
+from ..base import Places
+from ..loader import Loader
+from ..specs.experts import ExpertsSpec, MlpAndExpertsSpec
+from .base import Block, Conditions, Needs
+from .mlp import MlpBlock
+
+TILE_ROWS = 128  # A kernel pads each expert's tokens to a multiple of so many, at most.
+LIVE_UNITS = 3  # tensors as wide as an expert: the gate, the other half, and their product
+
+
+class ExpertsBlock(Block[ExpertsSpec]):
+    """One call routes each token, and sums what its experts give."""
+
+    def __init__(self, spec: ExpertsSpec, loader: Loader, prefix: str) -> None:
+        self.norm = loader.norm(f"{prefix}.post_attention_layernorm")
+        name = f"{prefix}.mlp.gate"
+        router = Router(
+            weight=loader.widened(name, (spec.count, spec.hidden)),
+            top=spec.top,
+            renormalize=spec.renormalize,
+            bias=loader.vector(f"{name}.bias", spec.count) if spec.bias else None,
+        )
+        self.routed = loader.experts(f"{prefix}.mlp.experts", spec, router)
+        self.experts = (self.routed,)
+
+    def add_to(self, residual: Tensor, places: Places, cache: Tensor) -> None:
+        self.routed.add_to(residual, self.norm)
+
+    @staticmethod
+    def needs(spec: ExpertsSpec, conditions: Conditions) -> Needs:
+        rows = conditions.step_tokens * spec.top + spec.count * TILE_ROWS
+        row_bytes = LIVE_UNITS * spec.units * conditions.itemsize
+        row_bytes += spec.hidden * torch.float32.itemsize  # its result, before the sum
+        return Needs(activations=rows * row_bytes, largest_matrix=0)
+
+
+class MlpAndExpertsBlock(Block[MlpAndExpertsSpec]):
+    """The MLP, the router and the experts each norm the residual in their own way."""
+
+    def __init__(self, spec: MlpAndExpertsSpec, loader: Loader, prefix: str) -> None:
+        mlp = spec.mlp
+        experts = spec.experts
+        self.norm = loader.norm(f"{prefix}.pre_feedforward_layernorm")
+        self.gate_up = loader.linear(prefix, *mlp.gate_up)
+        self.down = loader.linear(prefix, mlp.down)
+        self.linears = (self.gate_up, self.down)
+        self._gelu = mlp.gelu
+
+        router_gains = loader.vector(f"{prefix}.router.scale", experts.hidden).float()
+        router = Router(
+            weight=loader.widened(f"{prefix}.router.proj", (experts.count, experts.hidden)),
+            top=experts.top,
+            expert_scales=loader.vector(f"{prefix}.router.per_expert_scale", experts.count),
+            gains=router_gains * experts.hidden**-0.5,
+        )
+        self.experts_norm = loader.norm(f"{prefix}.pre_feedforward_layernorm_2")
+        self.routed = loader.experts(f"{prefix}.experts", experts, router)
+        self.experts = (self.routed,)
+
+        last = "post_feedforward_layernorm"
+        self.out_norm = loader.out_norm(prefix, last, f"{last}_1", f"{last}_2", scaled=mlp.scaled)
+
+    def add_to(self, residual: Tensor, places: Places, cache: Tensor) -> None:
+        dense = self.down(self.gate_up.gated(residual, self.norm, self._gelu))
+        routed = self.routed.normed(residual, self.experts_norm)
+        self.out_norm.add_to(residual, dense, routed)
+
+    @staticmethod
+    def needs(spec: MlpAndExpertsSpec, conditions: Conditions) -> Needs:
+        dense = MlpBlock.needs(spec.mlp, conditions)
+        return Needs.together([dense, ExpertsBlock.needs(spec.experts, conditions)])

@@ -1,0 +1,69 @@
+"""What Gemma 3 and 4 share: a norm on each side of each block, and a text half in a larger file."""
+
+from msgspec.structs import replace
+
+from ...checkpoint.config import Config, refuse
+from ..specs.mlp import MlpSpec
+from ..specs.model import DecoderSpec
+from .base import Family, Flag
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+OTHER_SENSES = r"^(model\.)?((vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\."
+
+
+class Gemma(Family, kw_only=True):
+    # A multimodal checkpoint may leave out any setting that is at its default.
+    hidden_size: int = 2304
+    intermediate_size: int = 9216
+    num_attention_heads: int = 8
+    num_key_value_heads: int | None = 4
+    head_dim: int | None = 256
+    max_position_embeddings: int = 131072
+    tie_word_embeddings: Flag = True
+    attention_bias: Flag = False
+    hidden_activation: str = "gelu_pytorch_tanh"
+    sliding_window_pattern: int = 6  # Every so many layers see all keys.
+    final_logit_softcapping: float | None = None
+    use_bidirectional_attention: Flag | str = None  # "vision" leaves text causal.
+
+    renames = (
+        (r"^language_model\.lm_head\.", "lm_head."),
+        (r"^(model\.)?language_model\.(model\.)?", "model."),
+    )
+
+    @classmethod
+    def text_settings(cls, config: Config) -> Config:
+        if config["model_type"].endswith("_text"):
+            return config
+        outer = ("model_type", "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+        given = {name: config[name] for name in outer if config.get(name) is not None}
+        return (config.get("text_config") or {}) | given
+
+    @classmethod
+    def architectures(cls, model_type: str) -> list[str]:
+        name = model_type.removesuffix("_text")
+        return [f"{name}forcausallm", f"{name}forconditionalgeneration"]
+
+    def decoder(self) -> DecoderSpec:
+        if self.use_bidirectional_attention and self.use_bidirectional_attention != "vision":
+            refuse(f"attends in both directions ({self.model_type})")
+        return replace(
+            super().decoder(),
+            embedding_scale=self.hidden_size**0.5,
+            logit_cap=self.final_logit_softcapping or 0.0,
+            overflows_float16=True,
+            ignored=(OTHER_SENSES,),
+        )
+
+    def layer_type(self, index: int) -> str:
+        for other in sorted(set(self.layer_types or []) - {FULL, SLIDING}):
+            refuse(f"has layers of the type {other} ({self.model_type})")
+        slides = self.slides(index, default=(index + 1) % self.sliding_window_pattern > 0)
+        return SLIDING if slides else FULL
+
+    def gelu_mlp(self, units: int, scaled: bool = False) -> MlpSpec:
+        if self.hidden_activation != "gelu_pytorch_tanh":
+            refuse(f"uses the activation {self.hidden_activation!r}")
+        hidden = self.hidden_size
+        return MlpSpec(hidden=hidden, units=units, gelu=True, out_norm=True, scaled=scaled)
