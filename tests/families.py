@@ -1,0 +1,130 @@
+"""Tiny checkpoints of the families with experts and windows, saved by transformers itself."""
+
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+from tiny import VOCAB, edit_json, make_model, reference_model
+
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+WINDOW = 9
+WIDTHS = {"hidden_size": 64, "intermediate_size": 96, "pad_token_id": None}
+GEMMA = {"sliding_window": WINDOW, "layer_types": [SLIDING, FULL], "final_logit_softcapping": 3.0}
+GEMMA4 = {**GEMMA, "global_head_dim": 32, "hidden_size_per_layer_input": 0}
+VALUES_FROM_KEYS = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EXPERTS = {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 96}
+
+# By a name for tests: the `model_type`, and its settings.
+KINDS = {
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            "num_experts": 6,
+            "num_experts_per_tok": 2,
+            "moe_intermediate_size": 96,
+            "norm_topk_prob": True,
+        },
+    ),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": WINDOW}),
+    "gpt_oss": (
+        "gpt_oss",
+        {
+            "num_local_experts": 6,
+            "num_experts_per_tok": 2,
+            "sliding_window": WINDOW,
+            "max_position_embeddings": 131072,
+        },
+    ),
+    "gemma3": ("gemma3_text", {**GEMMA, "query_pre_attn_scalar": 24}),
+    "gemma4": ("gemma4_text", GEMMA4 | VALUES_FROM_KEYS),
+    "gemma4_experts": (
+        "gemma4_text",
+        {**GEMMA4, **VALUES_FROM_KEYS, **GEMMA4_EXPERTS, "enable_moe_block": True},
+    ),
+    "gemma4_small": (
+        "gemma4_text",
+        {
+            **GEMMA4,
+            "num_hidden_layers": 5,
+            "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL],
+            "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": True,
+            "hidden_size_per_layer_input": 16,
+            "vocab_size_per_layer_input": VOCAB,
+        },
+    ),
+}
+
+
+def make_kind(folder, kind, **changes):
+    family, settings = KINDS[kind]
+    make_model(folder, family, **WIDTHS | settings | changes)
+    generator = torch.Generator().manual_seed(0)
+
+    def unusual(name, tensor):
+        """Bring out what `make_model` would leave without effect, or make too sharp."""
+        if name.endswith("layer_scalar"):
+            return 0.5 + torch.rand(1, generator=generator)
+        if name.endswith(("per_expert_scale", "router.scale")):
+            return 1 + tensor
+        if name.endswith("router.proj.weight"):
+            return tensor * 8
+        if name.endswith("sinks"):
+            return tensor * 6
+        if family == "gpt_oss" and name.endswith("gate_up_proj"):
+            return tensor * 3  # so that some gates pass their limit
+        if family == "gpt_oss" and name.endswith("down_proj"):
+            return tensor / 8
+        if family == "gemma4_text" and name.endswith("k_norm.weight"):
+            return tensor * len(tensor) ** -0.5
+        return tensor
+
+    edit_tensors(folder, lambda name, tensor: {name: unusual(name, tensor)})
+    return folder
+
+
+def edit_tensors(folder, edit):
+    """Replace each tensor by those in the dictionary ``edit(name, tensor)``."""
+    path = folder / "model.safetensors"
+    edited = {}
+    for name, tensor in load_file(path).items():
+        edited |= edit(name, tensor)
+    copies = {name: each.contiguous().clone() for name, each in edited.items()}
+    save_file(copies, path, metadata={"format": "pt"})
+
+
+def reference(folder, dtype=torch.float32, device="cpu"):
+    model = reference_model(folder, dtype, device)
+    model.set_attn_implementation("eager")  # The others leave out soft-capping, or sinks.
+    model.set_experts_implementation("eager")
+    return model
+
+
+def add_other_senses(folder):
+    """Save a Gemma again as the text half of a multimodal model."""
+    text_model = reference_model(folder)
+    text = text_model.config.to_dict()
+    tower = {
+        "hidden_size": 16,
+        "intermediate_size": 16,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 1,
+    }
+    if text["model_type"] == "gemma3_text":
+        config = transformers.Gemma3Config(text_config=text, vision_config=tower)
+        model = transformers.Gemma3ForConditionalGeneration(config)
+    else:
+        vision = tower | {"num_key_value_heads": 1, "position_embedding_size": 16}
+        audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}
+        config = transformers.Gemma4Config(
+            text_config=text, vision_config=vision, audio_config=audio
+        )
+        model = transformers.Gemma4ForConditionalGeneration(config)
+    model.model.language_model.load_state_dict(text_model.model.state_dict())
+    model.save_pretrained(folder)
+    return folder
+
+
+def set_quantization(folder, **settings):
+    edit_json(folder / "config.json", quantization_config=settings)
