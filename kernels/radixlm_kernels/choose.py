@@ -78,6 +78,7 @@ def _triton_kernels(
     heads: Heads, dtype: torch.dtype, device: torch.device, fuse_linear: bool
 ) -> Kernels:
     # These import Triton, which may not be installed.
+    from .experts.fused import FusedExperts
     from .launch import early_launch
     from .linear.fused import CublasLinear, FusedLinear
     from .linear.fused_quantized import FusedQuantizedLinear
@@ -101,7 +102,13 @@ def _triton_kernels(
     fuses = fuse_linear and early_launch(device)["EARLY"]
     linear = FusedLinear if fuses else CublasLinear
     quantized_linear = partial(FusedQuantizedLinear, dense=linear)
-    return replace(kernels, linear=linear, quantized_linear=quantized_linear, gpu_attention=True)
+    return replace(
+        kernels,
+        linear=linear,
+        quantized_linear=quantized_linear,
+        experts=FusedExperts,
+        gpu_attention=True,
+    )
 
 
 def _attention_obstacle(heads: Heads, dtype: torch.dtype, device: torch.device) -> str | None:

@@ -1,0 +1,177 @@
+"""The Triton kernel that multiplies each pair by its expert's matrix.
+
+`routing_kernels` says what a pair is, and `stack` how the matrices lie.
+"""
+
+import triton
+import triton.language as tl
+
+from ..launch import await_inputs, release_next
+from .routing_kernels import COUNT_STRIDE, load_fresh, rank
+from .widening import float_tile, quantized_tile
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def product(
+    x: tl.tensor,
+    out: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    line_scales: tl.tensor,
+    bias: tl.tensor,
+    order: tl.tensor,
+    logits: tl.tensor,
+    chosen: tl.tensor,
+    counts: tl.tensor,
+    lists: tl.tensor,
+    tokens: int,
+    alpha: float,
+    limit: float,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    TOP: tl.constexpr,
+    GATE: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    KIND: tl.constexpr,
+    CHUNK: tl.constexpr,
+    GROUP: tl.constexpr,
+    PAIRED: tl.constexpr,
+    TILE_PAIRS: tl.constexpr,
+    TILE_LINES: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,
+    STAGES: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Multiply some of one expert's pairs by some of its lines, into ``out[pair]``.
+
+    With a GATE this is the first product, and ``x`` has a row for each token. Without, it is the
+    second, and ``x`` has one for each pair. Without ``lists``, a block has one pair, and finds that
+    pair's expert from the logits, which spares a launch.
+
+    Lines take the tensor cores' wide side, so a few pairs cost little more than the weights' read.
+    """
+    gated: tl.constexpr = GATE is not None
+    all_strips: tl.constexpr = ((2 * OUTPUTS if gated else OUTPUTS) + 15) // 16
+    tile_strips: tl.constexpr = TILE_LINES // 16
+    line_tiles: tl.constexpr = (all_strips + tile_strips - 1) // tile_strips
+    chunks: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
+    tile_chunks: tl.constexpr = TILE_INPUTS // CHUNK
+
+    # Each product lets the next kernel start only after its own wait. So the routing is final when
+    # the second starts, and that can find its work while the first still runs.
+    if gated:
+        await_inputs(EARLY)
+        release_next(EARLY)
+    if lists is None:
+        pair = tl.program_id(0) // line_tiles
+        line_tile = tl.program_id(0) % line_tiles
+        places = rank(logits + pair // TOP * EXPERTS, EXPERTS, PADDED_EXPERTS)
+        expert = tl.sum(tl.where(places == pair % TOP, tl.arange(0, PADDED_EXPERTS), 0))
+        pairs = pair + tl.arange(0, TILE_PAIRS)
+        present = pairs == pair
+        if gated:
+            tl.store(chosen + pair, expert, line_tile == 0)
+            tl.store(counts + expert * COUNT_STRIDE, 1, line_tile == 0)
+    else:
+        expert, line_tile, pairs, present = _listed_work(
+            counts, lists, tokens, EXPERTS, PADDED_EXPERTS, TILE_PAIRS, line_tiles
+        )
+        if expert >= EXPERTS:
+            return
+    if not gated:
+        await_inputs(EARLY)
+        release_next(EARLY)
+
+    if KIND == "float":
+        strips = tl.arange(0, TILE_LINES) // 16
+    else:
+        strips = tl.arange(0, tile_chunks * tile_strips) % tile_strips
+    strips = tl.minimum(line_tile * tile_strips + strips, all_strips - 1)
+    first_strip = expert.to(tl.int64) * all_strips
+    rows = x + (pairs // TOP if gated else pairs).to(tl.int64)[:, None] * INPUTS
+    total = tl.zeros((TILE_LINES, TILE_PAIRS), tl.float32)
+    for chunk in tl.range(0, chunks, tile_chunks, num_stages=STAGES):
+        columns = chunk * CHUNK + tl.arange(0, TILE_INPUTS)[None, :]
+        wanted = present[:, None]
+        if INPUTS % TILE_INPUTS:
+            wanted &= columns < INPUTS
+        if order is not None:
+            columns = tl.load(order + expert * INPUTS + columns, columns < INPUTS, 0)
+        vectors = tl.load(rows + columns, wanted, 0)
+        if KIND == "float":
+            tile = float_tile(weights, first_strip + strips, chunk, chunks, tile_chunks)
+        else:
+            tile = quantized_tile(
+                weights,
+                scales,
+                first_strip + strips,
+                chunk,
+                INPUTS,
+                KIND,
+                CHUNK,
+                GROUP,
+                tile_chunks,
+                PAIRED,
+            )
+        total = tl.dot(tile.to(vectors.dtype), vectors.T, total, input_precision="ieee")
+
+    lines = tl.minimum(line_tile * TILE_LINES + tl.arange(0, TILE_LINES), 16 * all_strips - 1)
+    if line_scales is not None:
+        total *= tl.load(line_scales + 16 * first_strip + lines)[:, None]
+    if bias is not None:
+        total += tl.load(bias + 16 * first_strip + lines).to(tl.float32)[:, None]
+    if gated:
+        halves = total.reshape(tile_strips, 2, 8, TILE_PAIRS).permute(0, 2, 3, 1)
+        gates, ups = halves.reshape(TILE_LINES // 2, TILE_PAIRS, 2).split()
+        total = _activate(gates, ups, alpha, limit, GATE)
+    outputs = line_tile * total.shape[0] + tl.arange(0, total.shape[0])[None, :]
+    cells = out + pairs.to(tl.int64)[:, None] * OUTPUTS + outputs
+    tl.store(cells, total.to(out.dtype.element_ty).T, present[:, None] & (outputs < OUTPUTS))
+
+
+@triton.jit
+def _listed_work(
+    counts: tl.tensor,
+    lists: tl.tensor,
+    tokens: int,
+    EXPERTS: tl.constexpr,
+    PADDED_EXPERTS: tl.constexpr,
+    TILE_PAIRS: tl.constexpr,
+    LINE_TILES: tl.constexpr,
+) -> tl.tuple:
+    """This block's expert, its tile of lines, its pairs, and which of those are real.
+
+    Blocks that read the same weights are neighbours, so all but one find them in the L2 cache. The
+    launch is sized for the worst routing: a block left over gets an expert past the last.
+    """
+    experts = tl.arange(0, PADDED_EXPERTS)
+    all_counts = load_fresh(counts + experts * COUNT_STRIDE, experts < EXPERTS, 0)
+    blocks = tl.cdiv(all_counts, TILE_PAIRS) * LINE_TILES
+    earlier = tl.cumsum(blocks) <= tl.program_id(0)
+    expert = tl.sum(earlier.to(tl.int32))
+    block = tl.program_id(0) - tl.sum(tl.where(earlier, blocks, 0))
+    count = tl.sum(tl.where(experts == expert, all_counts, 0))
+
+    pair_tiles = tl.maximum(tl.cdiv(count, TILE_PAIRS), 1)
+    slots = block % pair_tiles * TILE_PAIRS + tl.arange(0, TILE_PAIRS)
+    present = slots < count
+    pairs = load_fresh(lists + expert * tokens + slots, present, 0)
+    return expert, block // pair_tiles, pairs, present
+
+
+@triton.jit
+def _activate(
+    gates: tl.tensor, ups: tl.tensor, alpha: float, limit: float, GATE: tl.constexpr
+) -> tl.tensor:
+    """`plain.activate`. Each kind is the gate times a sigmoid, times the other half."""
+    if GATE == "silu":
+        slope = gates
+    elif GATE == "gelu_tanh":
+        # 1 + tanh(y) is 2 * sigmoid(2 * y), and the factor is 2 * sqrt(2 / pi).
+        slope = 1.5957691216 * (gates + 0.044715 * gates * gates * gates)
+    else:
+        gates = tl.minimum(gates, limit, propagate_nan=tl.PropagateNan.ALL)
+        ups = tl.clamp(ups, -limit, limit) + 1
+        slope = alpha * gates
+    return gates * tl.sigmoid(slope) * ups

@@ -1,0 +1,67 @@
+"""How the experts' products are launched. `bench/experts.py --tune` times other choices."""
+
+from functools import cache
+from math import inf
+from typing import NamedTuple
+
+import torch
+
+from .stack import Layout
+
+FEW_TOKENS = 2  # So many are not sorted by expert.
+INTERPRETER_SHARED_MEMORY = 99 * 1024
+
+
+class Tile(NamedTuple):
+    """What one block multiplies at a time."""
+
+    pairs: int
+    lines: int
+    inputs: int
+    warps: int
+    stages: int
+
+
+# Each row: up to how many pairs an expert has on average, the first product's tile, the second's.
+# The row of 0 is for FEW_TOKENS.
+FLOAT_TILES = [
+    (0, Tile(16, 64, 128, 4, 5), Tile(16, 64, 128, 4, 4)),
+    (6, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 3)),
+    (18, Tile(32, 64, 128, 4, 3), Tile(32, 128, 64, 4, 3)),
+    (48, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
+    (inf, Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 4, 3)),
+]
+QUANTIZED_TILES = [
+    (0, Tile(16, 64, 256, 4, 4), Tile(16, 64, 256, 4, 4)),
+    (10, Tile(16, 128, 128, 4, 4), Tile(16, 64, 128, 4, 4)),
+    (22, Tile(32, 128, 128, 4, 3), Tile(32, 128, 128, 4, 3)),
+    (100, Tile(64, 128, 128, 4, 3), Tile(64, 128, 128, 4, 3)),
+    (inf, Tile(128, 128, 64, 4, 4), Tile(128, 128, 64, 4, 4)),
+]
+
+
+def choose_tiles(kind: str, tokens: int, pairs_per_expert: float) -> tuple[Tile, Tile]:
+    rows = FLOAT_TILES if kind == "float" else QUANTIZED_TILES
+    load = 0 if tokens <= FEW_TOKENS else pairs_per_expert
+    return next((first, second) for most, first, second in rows if load <= most)
+
+
+def fit(tile: Tile, layout: Layout, itemsize: int, room: int) -> Tile:
+    """The tile, cut down until it fits in so many bytes of shared memory."""
+    weight_bits = layout.bits if layout.kind == "float" else 2 * layout.bits  # with their scales
+    while True:
+        stage = tile.inputs * (tile.pairs * itemsize + tile.lines * weight_bits // 8)
+        if tile.stages * stage <= room:
+            return tile
+        if tile.stages > 2:
+            tile = tile._replace(stages=tile.stages - 1)
+        else:
+            tile = tile._replace(lines=tile.lines // 2)
+
+
+@cache
+def shared_memory(device: torch.device) -> int:
+    """How many bytes a block may have."""
+    if device.type != "cuda":
+        return INTERPRETER_SHARED_MEMORY
+    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
