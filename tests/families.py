@@ -46,6 +46,7 @@ KINDS = {
         "gemma4_text",
         {
             **GEMMA4,
+            "pad_token_id": VOCAB - 1,  # The multimodal model needs one.
             "num_hidden_layers": 5,
             "layer_types": [SLIDING, SLIDING, FULL, SLIDING, FULL],
             "num_kv_shared_layers": 2,

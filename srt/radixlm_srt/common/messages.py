@@ -137,7 +137,7 @@ class Release(msgspec.Struct, tag=True):
     leases: list[str]
 
 
-Command = Literal["flush_cache", "start_profile", "stop_profile", "measure_device"]
+Command = Literal["flush_cache", "start_profile", "stop_profile", "measure_device", "count_experts"]
 
 
 class Query(msgspec.Struct, tag=True):

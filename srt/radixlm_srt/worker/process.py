@@ -117,6 +117,9 @@ class CoreService:
             case "measure_device":
                 model = self._runner.model
                 return measure_device(model.kernels.linear, model.dtype, model.device)
+            case "count_experts":
+                by_layer = [layer.usage() for layer in self._runner.model.experts]
+                return [sum(counts) for counts in zip(*by_layer, strict=True)]
             case "start_profile":
                 self._profiler.start()
             case "stop_profile":

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 import pytest
 
+from families import make_kind
 from radixlm_srt import RequestError, SamplingParams
 from radixlm_srt.commands import batch
 from radixlm_srt.commands.batch_files import keep_finished, read_lines
@@ -238,6 +239,21 @@ def test_bench_times_and_traces_prompts_of_a_given_size_on_random_4_bit_weights(
     assert json.loads(trace.read_text())["traceEvents"]
 
 
+@pytest.mark.parametrize("kind", ["gpt_oss", "gemma4_experts"])
+def test_bench_counts_experts_which_random_weights_spread_as_chance_would(tmp_path, capsys, kind):
+    count = {"num_local_experts" if kind == "gpt_oss" else "num_experts": 32}
+    make_kind(tmp_path, kind)
+    deep = {"num_hidden_layers": 16, "layer_types": None, "drop": ["per_layer_config"]}
+    edit_json(tmp_path / "config.json", **count, **deep)
+    flags = ["--random-weights", "--requests", "12", "--prompt-tokens", "2", "--output-tokens", "6"]
+    assert main(["bench", str(tmp_path), *SMALL, *flags]) == 0
+    heading, line = capsys.readouterr().out.splitlines()[-2:]
+    assert heading.endswith("experts a step  by chance")
+    touched, by_chance = map(float, line.split()[-2:])
+    assert by_chance > 10
+    assert touched == pytest.approx(by_chance, rel=0.1)
+
+
 def test_bench_loads_a_server(wide_model, capsys):
     with serving(wide_model, "--kv-tokens", 2048) as server:
         sizes = ["--requests", "9", "--prompt-tokens", "7", "--output-tokens", "5"]
@@ -256,11 +272,23 @@ def test_bench_loads_a_server(wide_model, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "seconds"), [("single", [2.48]), ("long", [6.50, 3.68]), ("shared", [1.45])]
+    ("shape", "name", "seconds"),
+    [
+        ("llama-8b", "single", [2.48]),
+        ("llama-8b", "long", [6.50, 3.68]),
+        ("llama-8b", "shared", [1.45]),
+        ("qwen3-30b-a3b", "single", [1.00]),
+        ("qwen3-30b-a3b", "mixed", [24.36]),
+        ("gpt-oss-20b", "mixed", [6.37]),
+        ("gpt-oss-20b", "shared", [0.98]),
+        ("gemma-4-26b-a4b", "single", [1.27]),
+        ("gemma-4-26b-a4b", "docs", [5.37]),
+    ],
 )
-def test_the_floor_of_llama_8b_on_an_h100(request, name, seconds):
-    model = read_spec(request.config.rootpath / "bench/models/llama-8b")
-    sizes = Sizes(layer_weight=2, head_weight=2, kv=2)
+def test_the_floor_on_an_h100(request, shape, name, seconds):
+    model = read_spec(request.config.rootpath / "bench/models" / shape)
+    expert_weight = model.bytes_per_expert_weight(2, quantize=None)
+    sizes = Sizes(layer_weight=2, expert_weight=expert_weight, head_weight=2, kv=2)
     floor = Floor(model, sizes, flops=790e12, bytes_per_s=3.105e12)
     floors = []
 

@@ -21,13 +21,15 @@ from tiny import (
 GPT2 = "openai-community/gpt2"
 NO_PADDING = {"pad_token_id": None}
 GEMMA = {"sliding_window": 9, "query_pre_attn_scalar": 24, **NO_PADDING}
+RELU = {"hidden_act": "relu", "hidden_activation": "relu"}
 FAMILIES = {
     "gpt2": {"num_key_value_heads": 4, "head_dim": 12, "scale_attn_by_inverse_layer_idx": True},
     "gemma2": {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0, **GEMMA},
-    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], **GEMMA},
+    # Our own decoder takes these two, but not with such an activation.
+    "gemma3_text": {"layer_types": ["sliding_attention", "full_attention"], **GEMMA, **RELU},
+    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32, **RELU},
     "phi3": {"sliding_window": 11, "head_dim": 12, **NO_PADDING},
     "olmo2": {"sliding_window": 9, **NO_PADDING},  # a setting that its code ignores
-    "qwen3_moe": {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32},
     "granite": {"logits_scaling": 3.0, "attention_multiplier": 0.4},
     "gpt_neox": {"num_key_value_heads": 4, "head_dim": 12},
 }
@@ -59,6 +61,7 @@ def assert_logprobs_match(scores, wanted):
 def test_a_family_matches_transformers_past_its_window(tmp_path, family):
     folder = make_family(tmp_path, family)
     driver = load(folder, step_tokens=16)
+    assert driver.ready.kernels["linear"] == "transformers"
     model = reference(folder)
     rng = random.Random(0)
     trunk = random_ids(rng, 30)
@@ -130,7 +133,7 @@ def test_longrope_ends_where_its_angles_would_change(tmp_path):
         ),
         ("diffllama", {}, "once in each layer"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "layers of the type conv"),
-        ("gpt_oss", {"num_local_experts": 4}, "adds s_aux"),
+        ("granite_swa", {}, "adds s_aux"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "both directions"),
     ],
 )

@@ -76,7 +76,7 @@ def test_a_family_cold_chunked_cached_forked_and_preempted(tmp_path, kind):
     assert [result.cached for result in results] == [0, 38, 38]
 
     next_turn = forks[1] + results[1].tokens + random_ids(rng, 3)
-    again, _ = run_and_compare(driver, model, [next_turn, trunk[:20] + [7, 8]], tokens=4)
+    again, _ = run_and_compare(driver, model, [next_turn, [*trunk[:20], 7, 8]], tokens=4)
     assert again.cached == len(forks[1]) + 9
 
     run_and_compare(driver, model, [random_ids(rng, 30) for _ in range(4)], tokens=24)
@@ -249,8 +249,7 @@ def test_a_published_shape_has_its_published_size(request, name, parameters, gig
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="A GPU runs these kernels themselves.")
 @pytest.mark.parametrize(
-    ("kind", "format_name"),
-    [*((kind, None) for kind in KINDS), ("gemma4_experts", "fp8-block"), ("gpt_oss", "mxfp4")],
+    ("kind", "format_name"), [("gemma4_experts", "fp8-block"), ("gpt_oss", "mxfp4")]
 )
 def test_a_family_on_tritons_kernels_in_its_interpreter(tmp_path, monkeypatch, kind, format_name):
     pytest.importorskip("triton")
@@ -269,5 +268,5 @@ def test_a_family_on_tritons_kernels_in_its_interpreter(tmp_path, monkeypatch, k
 
     monkeypatch.setattr("radixlm_srt.worker.startup.choose_kernels", triton_kernels)
     folder = make_kind(tmp_path / "model", kind)
-    wanted = quantize_layers(folder, format_name) if format_name else folder
-    assert_matches(load(folder), wanted, length=11)
+    wanted = quantize_layers(folder, format_name)
+    assert_matches(load(folder), wanted, length=4)

@@ -12,7 +12,9 @@ import psutil
 import pytest
 import torch
 
+from families import KINDS, make_kind
 from harness import read_spec_here
+from quantizers import quantize_layers
 from radixlm_kernels.attention.interface import Heads, Spans
 from radixlm_kernels.attention.plain import TorchAttention
 from radixlm_kernels.choose import choose_kernels
@@ -102,7 +104,11 @@ def run_model(folder, ranks=None, quantize=False, files=True):
     attention = TorchAttention(torch.float32, slots[None], share=False)
     rows, starts, ends = torch.tensor([[0], [0], [length]], dtype=torch.int32).numpy()
     attention.plan(Spans(rows, starts, ends), (), length)
-    kv = [torch.zeros(2, length, heads.kv, heads.size) for _ in own.layers]
+    kv = []
+    for layer in own.layers:
+        mixer = layer.mixer
+        own_cache = torch.zeros(2, length, mixer.kv_heads, mixer.head_size)
+        kv.append(own_cache if mixer.shares_with is None else kv[mixer.shares_with])
     tokens = positions * (spec.vocab - 1) // (length - 1)
     hidden = model.forward(tokens, [Places(positions, slots, attention)] * len(kv), kv)
     return Run(model, model.logits(hidden))
@@ -136,6 +142,28 @@ def test_shards_add_up_to_the_model(tmp_path, family, size, settings):
         torch.testing.assert_close(logits, wanted, atol=1e-4, rtol=0)
         assert model.spec.attention.kv_heads == max(whole.spec.attention.kv_heads // size, 1)
         assert model.embedding.untyped_storage().nbytes() < 1.02 * whole.embedding.nbytes / size
+
+
+@pytest.mark.parametrize(
+    ("kind", "format_name", "size"),
+    [
+        *((kind, None, 2) for kind in KINDS),
+        ("qwen3_moe", None, 4),
+        ("qwen3_moe", "awq", 2),
+        ("mixtral", "gptq-act-order", 2),
+        ("gpt_oss", "mxfp4", 2),
+        ("gemma4_experts", "fp8-block", 2),
+    ],
+)
+def test_shards_of_experts_and_of_gemma_add_up(tmp_path, kind, format_name, size):
+    # Two ranks take 96 and 64 of an expert's 160 units, which parts a group of 64.
+    units = {"intermediate_size": 160, "moe_intermediate_size": 160}
+    folder = make_kind(tmp_path / "model", kind, **units)
+    if format_name:
+        quantize_layers(folder, format_name)
+    wanted = run_model(folder).logits
+    for _, logits in run_ranks(folder, size):
+        torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
 
 
 def assert_holds_its_share(own, whole, size):

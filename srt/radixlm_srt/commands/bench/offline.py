@@ -1,5 +1,6 @@
 """Runs the reference workloads through an engine in this process, and prints a table."""
 
+import operator
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,6 +18,8 @@ from .workloads import Request, Workload
 CALL_NAMES = {"long": ("long-prefill", "long-decode")}
 COLUMNS = ("workload", "seconds", "output tok/s", "all tok/s", "cache hits", "floor s", "of limit")
 TABLE_LINE = "{:14}{:>9}{:>14}{:>12}{:>12}{:>9}{:>10}"
+EXPERT_COLUMNS = ("experts a step", "by chance")
+EXPERTS_LINE = "{:>16}{:>11}"
 
 
 class Timing(NamedTuple):
@@ -27,6 +30,10 @@ class Timing(NamedTuple):
     prompt_tokens: float
     cached_tokens: float
     output_tokens: float
+    # Sums over the steps, and over the layers that have experts.
+    routed_layers: float = 0
+    experts_touched: float = 0
+    experts_by_chance: float = 0  # as many as tokens that chose at random would have touched
 
     @classmethod
     def total(cls, timings: list["Timing"]) -> "Timing":
@@ -42,10 +49,15 @@ class Timer:
         self.timings: list[Timing] = []
 
     def __call__(self, requests: list[Request]) -> list[list[int]]:
-        vocab = self._frontend.model.vocab
+        model = self._frontend.model
+        vocab = model.vocab
         if vocab < workloads.ID_LIMIT:
             requests = [_within_vocab(request, vocab) for request in requests]
+        if model.experts and self._frontend.config.random_weights:
+            # Greedy rows of a random model would all repeat one token, and take the same experts.
+            requests = [_sampling(request) for request in requests]
 
+        counts_before = self._count_experts()
         start = time.perf_counter()
         prompts = [request.prompt for request in requests]
         params = [_params(request) for request in requests]
@@ -54,12 +66,16 @@ class Timer:
 
         output_ids = [output.token_ids for output in outputs]
         workloads.check_lengths(requests, output_ids)
+        routed, touched, by_chance = map(operator.sub, self._count_experts(), counts_before)
         timing = Timing(
             seconds=seconds,
             floor=self._floor.seconds(requests, output_ids),
             prompt_tokens=sum(output.prompt_tokens for output in outputs),
             cached_tokens=sum(output.cached_tokens for output in outputs),
             output_tokens=sum(len(ids) for ids in output_ids),
+            routed_layers=routed,
+            experts_touched=touched,
+            experts_by_chance=by_chance,
         )
         self.timings.append(timing)
         return output_ids
@@ -71,6 +87,15 @@ class Timer:
         if name in CALL_NAMES:
             return dict(zip(CALL_NAMES[name], self.timings, strict=True))
         return {name: Timing.total(self.timings)}
+
+    def _count_experts(self) -> list[float]:
+        """The last three fields of `Timing`, since the engine started."""
+        counts: list[float] = self._frontend.core.call("count_experts")
+        return counts or [0, 0, 0]
+
+
+def _sampling(request: Request) -> Request:
+    return request._replace(temperature=request.temperature or workloads.SAMPLING_TEMPERATURE)
 
 
 def _within_vocab(request: Request, vocab: int) -> Request:
@@ -114,7 +139,8 @@ def run(
 
     if profile:
         frontend.core.call("start_profile")
-    print(TABLE_LINE.format(*COLUMNS))
+    experts_heading = EXPERTS_LINE.format(*EXPERT_COLUMNS) if frontend.model.experts else ""
+    print(TABLE_LINE.format(*COLUMNS) + experts_heading)
     any_ran = False
     all_valid = True
     for name in names:
@@ -160,7 +186,7 @@ def _run_workload(timer: Timer, name: str, workload: Workload, repeat: int) -> N
 
 def _table_line(name: str, timing: Timing) -> str:
     all_tokens = timing.prompt_tokens + timing.output_tokens
-    return TABLE_LINE.format(
+    line = TABLE_LINE.format(
         name,
         f"{timing.seconds:.2f}",
         f"{timing.output_tokens / timing.seconds:,.0f}",
@@ -168,6 +194,12 @@ def _table_line(name: str, timing: Timing) -> str:
         f"{timing.cached_tokens / timing.prompt_tokens:.1%}",
         f"{timing.floor:.2f}",
         f"{timing.floor / timing.seconds:.0%}",
+    )
+    if not timing.routed_layers:
+        return line
+    return line + EXPERTS_LINE.format(
+        f"{timing.experts_touched / timing.routed_layers:.1f}",
+        f"{timing.experts_by_chance / timing.routed_layers:.1f}",
     )
 
 

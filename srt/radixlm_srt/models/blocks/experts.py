@@ -11,8 +11,8 @@ from ..specs.experts import ExpertsSpec, MlpAndExpertsSpec
 from .base import Block, Conditions, Needs
 from .mlp import MlpBlock
 
-TILE_ROWS = 128  # A kernel pads each expert's tokens to a multiple of so many, at most.
-LIVE_UNITS = 3  # tensors as wide as an expert: the gate, the other half, and their product
+ROUTING_BYTES = 8  # for each token and expert: a logit, and a place in the expert's list
+LIVE_UNITS = 4  # In torch, at worst, one expert takes every token and has so many temporaries.
 
 
 class ExpertsBlock(Block[ExpertsSpec]):
@@ -35,10 +35,12 @@ class ExpertsBlock(Block[ExpertsSpec]):
 
     @staticmethod
     def needs(spec: ExpertsSpec, conditions: Conditions) -> Needs:
-        rows = conditions.step_tokens * spec.top + spec.count * TILE_ROWS
-        row_bytes = LIVE_UNITS * spec.units * conditions.itemsize
-        row_bytes += spec.hidden * torch.float32.itemsize  # its result, before the sum
-        return Needs(activations=rows * row_bytes, largest_matrix=0)
+        # Each of a token's experts has its units, and its result before the sum.
+        token_bytes = spec.top * (spec.units + spec.hidden) * conditions.itemsize
+        if not conditions.gpu_attention:
+            token_bytes += LIVE_UNITS * spec.units * torch.float32.itemsize
+        token_bytes += spec.count * ROUTING_BYTES
+        return Needs(activations=conditions.step_tokens * token_bytes, largest_matrix=0)
 
 
 class MlpAndExpertsBlock(Block[MlpAndExpertsSpec]):

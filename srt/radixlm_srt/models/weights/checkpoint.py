@@ -21,7 +21,7 @@ from .formats import FLOATS, FP8_ROWS, Dtypes, StoredMatrix, cuts_evenly, round_
 
 # RoPE's frequencies, which the config gives too, and what only quantised activations or keys need.
 NOT_NEEDED = re.compile(
-    r"\.(inv_freq|weight_shape|input_zero_point|(input|activation|q|k|v|kv)_scale)$"
+    r"\.(inv_freq|weight_shape|input_zero_point|(q|k|v|kv)_scale)$|[._](input|activation)_scale$"
 )
 WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
 
