@@ -83,12 +83,8 @@ def product(
         await_inputs(EARLY)
         release_next(EARLY)
 
-    if KIND == "float":
-        strips = tl.arange(0, TILE_LINES) // 16
-    else:
-        strips = tl.arange(0, tile_chunks * tile_strips) % tile_strips
-    strips = tl.minimum(line_tile * tile_strips + strips, all_strips - 1)
-    first_strip = expert.to(tl.int64) * all_strips
+    first_strip = expert * all_strips + line_tile * tile_strips
+    last_strip = expert * all_strips + all_strips - 1
     rows = x + (pairs // TOP if gated else pairs).to(tl.int64)[:, None] * INPUTS
     total = tl.zeros((TILE_LINES, TILE_PAIRS), tl.float32)
     for chunk in tl.range(0, chunks, tile_chunks, num_stages=STAGES):
@@ -100,27 +96,29 @@ def product(
             columns = tl.load(order + expert * INPUTS + columns, columns < INPUTS, 0)
         vectors = tl.load(rows + columns, wanted, 0)
         if KIND == "float":
-            tile = float_tile(weights, first_strip + strips, chunk, chunks, tile_chunks)
+            tile = float_tile(weights, first_strip, last_strip, chunk, chunks, tile_strips, tile_chunks)
         else:
             tile = quantized_tile(
                 weights,
                 scales,
-                first_strip + strips,
+                first_strip,
+                last_strip,
                 chunk,
                 INPUTS,
                 KIND,
                 CHUNK,
                 GROUP,
+                tile_strips,
                 tile_chunks,
                 PAIRED,
             )
         total = tl.dot(tile.to(vectors.dtype), vectors.T, total, input_precision="ieee")
 
-    lines = tl.minimum(line_tile * TILE_LINES + tl.arange(0, TILE_LINES), 16 * all_strips - 1)
+    lines = tl.minimum(16 * first_strip + tl.arange(0, TILE_LINES), 16 * last_strip + 15)
     if line_scales is not None:
-        total *= tl.load(line_scales + 16 * first_strip + lines)[:, None]
+        total *= tl.load(line_scales + lines)[:, None]
     if bias is not None:
-        total += tl.load(bias + 16 * first_strip + lines).to(tl.float32)[:, None]
+        total += tl.load(bias + lines).to(tl.float32)[:, None]
     if gated:
         halves = total.reshape(tile_strips, 2, 8, TILE_PAIRS).permute(0, 2, 3, 1)
         gates, ups = halves.reshape(TILE_LINES // 2, TILE_PAIRS, 2).split()

@@ -124,22 +124,26 @@ def choose(
 @triton.jit
 def rank(logits: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr) -> tl.tensor:
     """Each expert's place, from the largest logit down. Even with NaNs, no two have the same."""
-    experts = tl.arange(0, PADDED_EXPERTS)
-    own = _comparable_logits(logits, experts, EXPERTS)[None, :]
+    own = _keys(logits, tl.arange(0, PADDED_EXPERTS), EXPERTS, PADDED_EXPERTS)
     places = tl.zeros((PADDED_EXPERTS,), tl.int32)
-    rivals_at_once: tl.constexpr = min(PADDED_EXPERTS, 128)
-    for first in range(0, PADDED_EXPERTS, rivals_at_once):
-        rivals = first + tl.arange(0, rivals_at_once)
-        theirs = _comparable_logits(logits, rivals, EXPERTS)[:, None]
-        ahead = tl.where(rivals[:, None] < experts[None, :], theirs >= own, theirs > own)
-        places += tl.sum(ahead.to(tl.int32), 0)
+    at_once: tl.constexpr = min(PADDED_EXPERTS, 128)
+    for first in range(0, PADDED_EXPERTS, at_once):
+        rivals = _keys(logits, first + tl.arange(0, at_once), EXPERTS, PADDED_EXPERTS)
+        # Keys are under 2**30 in size, so a difference's sign bit says which is larger.
+        differences = own[None, :] - rivals[:, None]
+        places += tl.sum(differences.to(tl.uint32) >> 31, 0).to(tl.int32)
     return places
 
 
 @triton.jit
-def _comparable_logits(logits: tl.tensor, experts: tl.tensor, EXPERTS: tl.constexpr) -> tl.tensor:
-    values = load_fresh(logits + experts, experts < EXPERTS, -float("inf"))
-    return tl.where(values == values, values, -float("inf"))
+def _keys(
+    logits: tl.tensor, experts: tl.tensor, EXPERTS: tl.constexpr, PADDED_EXPERTS: tl.constexpr
+) -> tl.tensor:
+    """Integers in the logits' order. The expert's number takes the lowest bits, and breaks ties."""
+    bits = load_fresh(logits + experts, experts < EXPERTS, 0).to(tl.int32, bitcast=True)
+    ordered = tl.where(bits < 0, bits ^ 0x7FFFFFFF, bits) >> 1
+    ordered = tl.where(experts < EXPERTS, ordered, -(2**30))
+    return (ordered | (PADDED_EXPERTS - 1)) - experts
 
 
 @triton.jit

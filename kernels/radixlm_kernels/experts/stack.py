@@ -13,6 +13,7 @@ A chunk of plain floats is [line, 64 columns]. A quantised chunk is four words f
 So a word has one scale, and one shift and one mask take two neighbouring weights from it.
 """
 
+from itertools import product
 from typing import NamedTuple
 
 import torch
@@ -24,6 +25,10 @@ from .interface import MXFP4_GROUP, Expert, Matrix, Mxfp4
 
 STRIP_LINES = 16
 FLOAT_CHUNK = 64  # columns
+
+# In MXFP4, the bits of a word that hold each field of its low 16, from the mantissa to the sign.
+# Those of the high 16 are 16 further round. So placed, all eight widen in twelve instructions.
+FLOAT4_PLACES = ((6, 7, 8, 15), (9, 10, 11, 18), (12, 13, 14, 21), (3, 4, 0, 1))
 
 
 class Layout(NamedTuple):
@@ -155,11 +160,23 @@ def _pack(layout: Layout, lines: _Lines, order: Tensor | None) -> Stack:
     # In the letters above: [strip, r, g, chunk, h, p, q, low or high].
     fields = fields.reshape(strips, 2, 8, -1, 2, 16 // layout.bits, 4, 2)
     fields = fields.permute(0, 3, 2, 6, 4, 1, 7, 5)
-    if layout.bits == 4:
-        fields = fields[..., 0::2] | fields[..., 1::2] << 4
-    words = fields.reshape(strips, -1).view(torch.int32)
+    if layout.kind == "mxfp4":
+        words = _scatter_float4s(fields).flatten(1)
+    else:
+        data = fields[..., 0::2] | fields[..., 1::2] << 4 if layout.bits == 4 else fields
+        words = data.reshape(strips, -1).view(torch.int32)
     scales, line_scales = _pack_scales(layout, lines.scales, lines.zeros)
     return Stack(layout, words, scales, line_scales, lines.bias, order)
+
+
+def _scatter_float4s(fields: Tensor) -> Tensor:
+    """The words that hold ``fields[..., low or high, p]``."""
+    words = torch.zeros_like(fields[..., 0, 0], dtype=torch.int32)
+    for half, field in product(range(2), range(4)):
+        nibbles = fields[..., half, field].int()
+        for bit, place in enumerate(FLOAT4_PLACES[field]):
+            words |= (nibbles >> bit & 1) << (place + 16 * half) % 32
+    return words
 
 
 def _pack_scales(

@@ -1,7 +1,7 @@
 """Reads a tile of a `Stack` as [line, column]. `stack` has the layout, and its letters.
 
 Each thread loads the words that hold its own operands, so the reshaping here moves no data.
-``strips`` counts from the first expert's first strip.
+Strips are numbered through all the experts. Past ``last_strip``, a tile repeats that one.
 """
 
 import triton
@@ -16,57 +16,66 @@ BOTH_HALVES = tl.constexpr(0x00010001)
 @triton.jit
 def float_tile(
     weights: tl.tensor,
-    strips: tl.tensor,
+    first_strip: tl.tensor,
+    last_strip: tl.tensor,
     first_chunk: tl.tensor,
     CHUNKS: tl.constexpr,
+    TILE_STRIPS: tl.constexpr,
     TILE_CHUNKS: tl.constexpr,
 ) -> tl.tensor:
-    """``strips`` has an element for each line."""
-    lines = tl.arange(0, strips.shape[0])
-    columns = tl.arange(0, TILE_CHUNKS * 64)[None, :]
-    starts = weights + strips * (CHUNKS * 1024) + lines % 16 * 64
-    cells = starts[:, None] + (columns // 64 * 1024 + columns % 64) + first_chunk * 1024
-    if CHUNKS % TILE_CHUNKS:
-        tile = tl.load(cells, columns < (CHUNKS - first_chunk) * 64, 0)
-    else:
-        tile = tl.load(cells)
-    return tile
+    lines = tl.arange(0, 16 * TILE_STRIPS)[:, None]
+    columns = tl.arange(0, 64 * TILE_CHUNKS)[None, :]
+    strips = tl.minimum(lines // 16, last_strip - first_strip)
+    start = weights + (first_strip.to(tl.int64) * CHUNKS + first_chunk) * 1024
+    line_starts = strips * (CHUNKS * 1024) + lines % 16 * 64
+    cells = start + (line_starts + (columns // 64 * 1024 + columns % 64))
+    inside = columns // 64 < (CHUNKS - first_chunk if CHUNKS % TILE_CHUNKS else TILE_CHUNKS)
+    return tl.load(cells, inside, 0)
 
 
 @triton.jit
 def quantized_tile(
     weights: tl.tensor,
     scales: tl.tensor,
-    strips: tl.tensor,
+    first_strip: tl.tensor,
+    last_strip: tl.tensor,
     first_chunk: tl.tensor,
     INPUTS: tl.constexpr,
     KIND: tl.constexpr,
     CHUNK: tl.constexpr,
     GROUP: tl.constexpr,
+    TILE_STRIPS: tl.constexpr,
     TILE_CHUNKS: tl.constexpr,
     PAIRED: tl.constexpr,
 ) -> tl.tensor:
-    """``strips`` has an element for each chunk and strip. PAIRED is as `_widen` takes it."""
+    """PAIRED is as `_widen` takes it."""
     all_chunks: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
-    tile_strips: tl.constexpr = strips.shape[0] // TILE_CHUNKS
-    chunks = first_chunk + tl.arange(0, strips.shape[0]) // tile_strips
-    if all_chunks % TILE_CHUNKS:
-        chunks = tl.minimum(chunks, all_chunks - 1)  # The inputs there are zeros.
+    threads = tl.arange(0, TILE_CHUNKS * TILE_STRIPS * 32)  # as [chunk, strip, g, q]
+    strips = tl.minimum(threads // 32 % TILE_STRIPS, last_strip - first_strip)
+    chunks = threads // (32 * TILE_STRIPS)
+    inside = chunks < (all_chunks - first_chunk if all_chunks % TILE_CHUNKS else TILE_CHUNKS)
+    first_strip = first_strip.to(tl.int64)
+    first_place = first_strip * all_chunks + first_chunk
     places = strips * all_chunks + chunks
-    threads = tl.arange(0, 32)[None, :]
-    word = tl.arange(0, 4)[None, None, :]
-    words = tl.load(weights + (places[:, None] * 128 + threads * 4)[:, :, None] + word)
+    word = tl.arange(0, 4)[None, :]
+    first_words = places * 128 + threads % 32 * 4
+    words = tl.load(weights + first_place * 128 + (first_words[:, None] + word), inside[:, None], 0)
 
+    g = threads % 32 // 4
     if KIND == "mxfp4":
-        exponents = tl.load(scales + places[:, None] * 8 + threads // 4)
-        word_scales = (exponents[:, :, None] >> (8 * word)) & 255
+        exponents = tl.load(scales + first_place * 8 + (places * 8 + g), inside, 0)
+        word_scales = (exponents[:, None] >> (8 * word)) & 255
     else:
-        word_scales = _group_scales(scales, strips, chunks * CHUNK, INPUTS, GROUP)
-        later_scales = word_scales
-        if GROUP % CHUNK and GROUP < INPUTS:
-            later_columns = tl.minimum(chunks * CHUNK + CHUNK // 2, INPUTS - 1)
-            later_scales = _group_scales(scales, strips, later_columns, INPUTS, GROUP)
-        word_scales = tl.join(word_scales, later_scales).permute(0, 1, 3, 2).reshape(words.shape)
+        groups: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+        cells = scales + first_strip * groups * 16 + (strips * groups * 16 + g * 2)[:, None]
+        cells += tl.arange(0, 2)[None, :]
+        columns = (first_chunk + chunks)[:, None] * CHUNK
+        early = tl.load(cells + columns // GROUP * 16, inside[:, None], 0)
+        late = early
+        if GROUP % CHUNK and groups > 1:  # A chunk's halves may be in different groups.
+            columns += CHUNK // 2
+            late = tl.load(cells + columns // GROUP * 16, columns < INPUTS, 0)
+        word_scales = tl.join(early, late).permute(0, 2, 1).reshape(words.shape)
 
     fields = _widen(words, word_scales, 0, KIND, PAIRED)
     if CHUNK == 32:
@@ -78,22 +87,8 @@ def quantized_tile(
         fields = tl.join(evens, odds)
 
     # From [chunk, strip, g, q, h, r, low or high, p] to [strip, r, g, chunk, h, p, q, low or high].
-    fields = fields.reshape(TILE_CHUNKS, tile_strips, 8, 4, 2, 2, 2, CHUNK // 16)
-    return fields.permute(1, 5, 2, 0, 4, 7, 3, 6).reshape(16 * tile_strips, TILE_CHUNKS * CHUNK)
-
-
-@triton.jit
-def _group_scales(
-    scales: tl.tensor,
-    strips: tl.tensor,
-    columns: tl.tensor,
-    INPUTS: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> tl.tensor:
-    """The scales at one column of each strip, as [strip, thread, r]."""
-    groups: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    starts = (strips * groups + columns // GROUP)[:, None] * 16 + tl.arange(0, 32)[None, :] // 4 * 2
-    return tl.load(scales + starts[:, :, None] + tl.arange(0, 2)[None, None, :])
+    fields = fields.reshape(TILE_CHUNKS, TILE_STRIPS, 8, 4, 2, 2, 2, CHUNK // 16)
+    return fields.permute(1, 5, 2, 0, 4, 7, 3, 6).reshape(16 * TILE_STRIPS, TILE_CHUNKS * CHUNK)
 
 
 @triton.jit
@@ -109,10 +104,7 @@ def _widen(
     PAIRED is a 16-bit type in which one instruction works on both, or None to work in float32.
     """
     if KIND == "mxfp4":
-        # The product holds two copies of a field: one gives the sign, and one the magnitude.
-        shift: tl.constexpr = FIELD % 2 * 4
-        nibbles = (words >> (FIELD // 2 * 8)) & (0x000F000F << shift)
-        pairs = (nibbles * (0x1040 >> shift)) & FLOAT4_BITS
+        pairs = _float4_pairs(words.to(tl.uint32), FIELD).to(tl.int32) & FLOAT4_BITS
         scale = (scales << 23).to(tl.float32, bitcast=True)
     else:
         scale = (scales & -256).to(tl.float32, bitcast=True)
@@ -130,10 +122,10 @@ def _widen(
             # The bits of 2**23 + n. The conversion instruction is several times slower.
             bits = tl.join(pairs & 0xFFFF, pairs >> 16) | 0x4B000000
             zero = ((scales & 255) | 0x4B000000).to(tl.float32, bitcast=True)
-            values = bits.to(tl.float32, bitcast=True) - zero[:, :, :, None]
+            values = bits.to(tl.float32, bitcast=True) - zero[:, :, None]
         else:
             values = tl.join(pairs << 16, pairs & -0x10000).to(tl.float32, bitcast=True)
-        weights = values * scale[:, :, :, None]
+        weights = values * scale[:, :, None]
     else:
         if is_integer:
             base: tl.constexpr = 0x43004300 if PAIRED == tl.bfloat16 else 0x64006400  # 128 or 1024
@@ -147,6 +139,18 @@ def _widen(
         pairs = multiply_add_pairs(pairs, scale_pairs, SIGNS, PAIRED)
         weights = tl.join(pairs.to(tl.int16), (pairs >> 16).to(tl.int16)).to(PAIRED, bitcast=True)
     return weights
+
+
+@triton.jit
+def _float4_pairs(words: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    """Move that field's bits from `FLOAT4_PLACES` to where two bfloat16s have them."""
+    if FIELD == 0:
+        moved = words
+    elif FIELD < 3:
+        moved = (words >> (3 * FIELD)) | (words << (32 - 3 * FIELD))  # one instruction
+    else:
+        moved = (words & 0x001B001B) * 0x4108  # three shifted copies, which do not overlap
+    return moved
 
 
 @triton.jit
