@@ -103,9 +103,11 @@ def _attention_obstacle(heads: Heads, dtype: torch.dtype, device: torch.device) 
     """Why the GPU's attention kernels cannot run this model, or None if they can."""
     if dtype == torch.float32:
         return "The dtype is float32 (use bfloat16 or float16)"
-    largest_head = 256 if torch.cuda.get_device_capability(device) >= AMPERE else 128
+    largest_head = 512 if torch.cuda.get_device_capability(device) >= AMPERE else 128
     if heads.size > largest_head:
         return f"The head size is over {largest_head}"
+    if heads.size > 256 and heads.per_kv > 16:  # One token would overfill a tile.
+        return "The head size is over 256, with over 16 query heads to a KV head"
     return None
 
 

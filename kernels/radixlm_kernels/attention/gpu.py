@@ -6,35 +6,53 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
+from ..choose import AMPERE
 from .interface import GATHERED_TOKENS, LONG_SPAN, PLAIN, Attention, Groups, Heads, Spans, Variant
-from .tree import TreeAttention, choose_tiling
-from .tree_plan import TreePlanner
+from .prompt import PromptAttention
+from .tiles import prompt_tiles, tree_tiles
+from .tree import TreeAttention
 
-FLASHINFER_HEAD_SIZES = (64, 128)
+FLASHINFER_HEAD_SIZES = (64, 128, 256)
 
 
 class GpuAttention:
-    """Holds a model's attention for eager steps, and makes that for each graph.
+    """Holds one kind of layer's attention for eager steps, and makes that for each graph.
 
-    Tree attention takes every span, until `use_flashinfer` hands some of them over.
+    Triton takes every span, until `use_flashinfer` hands some of them over. With ``window``, the
+    table holds only each row's window.
     """
 
     def __init__(
-        self, heads: Heads, dtype: torch.dtype, table: Tensor, step_tokens: int, fp8: bool = False
+        self,
+        heads: Heads,
+        dtype: torch.dtype,
+        table: Tensor,
+        step_tokens: int,
+        fp8: bool = False,
+        window: int = 0,
     ) -> None:
         self._heads = heads
         self._dtype = dtype
         self._table = table
         self._fp8 = fp8
-        kv_itemsize = 1 if fp8 else 2
-        tiling = choose_tiling(heads, kv_itemsize, table.device)
-        self._tree = TreeAttention(heads, TreePlanner(tiling, step_tokens), table)
+        self._window = window
+        capability = torch.cuda.get_device_capability(table.device)
+        major, _ = capability
+        tiles = tree_tiles(heads.size, fp8, major)
+        self._tree = TreeAttention(heads, tiles, table, step_tokens, window)
         self.eager: Attention = self._tree
+        if capability >= AMPERE:
+            prompt = PromptAttention(heads, prompt_tiles(heads.size, fp8, major), table)
+            self.eager = SplitAttention(
+                self._tree, prompt, long_from=LONG_SPAN, fewest_tokens=prompt.fewest_tokens
+            )
         self.mixed_graphs = True  # whether a graph takes spans of several tokens
         self.name = "Triton"
 
     def use_flashinfer(self, decode: bool) -> None:
-        """Give FlashInfer the long spans or, with ``decode``, every span."""
+        """Give FlashInfer the long spans or, with ``decode``, every span, if it suits the kind."""
+        if _stays_on_triton(self._heads, self._window):
+            return
         from . import paged  # It needs FlashInfer.
 
         device = self._table.device
@@ -69,37 +87,45 @@ class GpuAttention:
 class SplitAttention:
     """Gives a step's short spans to one kernel, and those of ``long_from`` tokens on to another.
 
-    If ``most_keys`` is set and the long spans have more keys in all, ``short`` takes them too.
+    ``short`` takes the long spans too if they have fewer than ``fewest_tokens`` in all or, where
+    ``most_keys`` is set, more keys than that.
     """
 
-    plan_reads_table = True
-
     def __init__(
-        self, short: Attention, long: Attention, long_from: int, most_keys: int = 0
+        self,
+        short: Attention,
+        long: Attention,
+        long_from: int,
+        most_keys: int = 0,
+        fewest_tokens: int = 0,
     ) -> None:
+        self.plan_reads_table = short.plan_reads_table or long.plan_reads_table
         self._short = short
         self._long = long
         self._long_from = long_from
         self._most_keys = most_keys
-        self._short_tokens = 0
+        self._fewest_tokens = fewest_tokens
+        self._long_tokens = 0
 
     def plan(self, spans: Spans, groups: Groups, tokens: int) -> None:
         lengths = spans.ends - spans.starts
         first_long = int(lengths.searchsorted(self._long_from))
-        if self._most_keys and spans.ends[first_long:].sum() > self._most_keys:
+        self._long_tokens = int(lengths[first_long:].sum())
+        too_many_keys = self._most_keys and spans.ends[first_long:].sum() > self._most_keys
+        if too_many_keys or self._long_tokens < self._fewest_tokens:
             first_long = len(lengths)
-        self._short_tokens = int(lengths[:first_long].sum())
-        if first_long > 0:
+            self._long_tokens = 0
+        if self._long_tokens < tokens:
             short_spans = Spans(*(column[:first_long] for column in spans))
-            self._short.plan(short_spans, groups, self._short_tokens)
-        if first_long < len(lengths):
+            self._short.plan(short_spans, groups, tokens - self._long_tokens)
+        if self._long_tokens:
             long_spans = Spans(*(column[first_long:] for column in spans))
-            self._long.plan(long_spans, (), tokens - self._short_tokens)
+            self._long.plan(long_spans, (), self._long_tokens)
 
     def __call__(
         self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN
     ) -> None:
-        split = self._short_tokens
+        split = len(q) - self._long_tokens
         if split > 0:
             self._short(q[:split], keys, values, out[:split], variant)
         if split < len(q):
@@ -107,7 +133,7 @@ class SplitAttention:
 
 
 class FlashInferBuild:
-    """Builds FlashInfer's kernels on ``threads``, if it can serve the model.
+    """Builds FlashInfer's kernels on ``threads``, if it suits a kind of layer.
 
     It starts at once: a first build takes minutes, in which the rest can load and compile.
     """
@@ -120,9 +146,13 @@ class FlashInferBuild:
         plain: bool,
         decode: bool,
         threads: Executor,
+        window: int = 0,
     ) -> None:
-        """``plain`` says that no layer has a window or a cap. ``decode`` adds that kernel."""
+        """``plain`` says that no variant has a window or a cap. ``decode`` adds that kernel."""
         self._builds: list[Future[None]] = []
+        self._obstacle: str | None = None
+        if _stays_on_triton(heads, window):
+            return
         self._obstacle = _flashinfer_obstacle(heads, plain)
         if self._obstacle:
             return
@@ -136,7 +166,7 @@ class FlashInferBuild:
             self._builds.append(threads.submit(build, Decode, heads, dtype, device))
 
     def obstacle(self) -> str | None:
-        """Wait for every build, and say why FlashInfer cannot be used, or None if it can.
+        """Wait for every build, and say why FlashInfer is wanted and cannot be used, or None.
 
         Any error counts: a missing nvcc, an old GPU and a broken install each raise their own kind.
         """
@@ -147,12 +177,20 @@ class FlashInferBuild:
         return self._obstacle
 
 
+def _stays_on_triton(heads: Heads, window: int) -> bool:
+    """Whether FlashInfer has nothing to offer such a kind, so that its absence is no fault.
+
+    A window leaves too little work to repay a build, and fa3 has no kernel for larger heads.
+    """
+    return window > 0 or heads.size > max(FLASHINFER_HEAD_SIZES)
+
+
 def _flashinfer_obstacle(heads: Heads, plain: bool) -> str | None:
     """Why no build should be tried, or None if one should."""
     if not plain:
         return "The model has sliding windows or soft-capping, for which FlashInfer is not used"
     if heads.size not in FLASHINFER_HEAD_SIZES:
-        return f"The model's head size is {heads.size}, and FlashInfer is used for 64 and 128 only"
+        return f"The model's head size is {heads.size}, and FlashInfer takes 64, 128 and 256"
     if find_spec("flashinfer") is None:
         return "FlashInfer is not installed (install radixlm's `cuda` extra)"
     return None

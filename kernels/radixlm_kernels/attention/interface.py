@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
 from ..arrays import Ints
@@ -24,6 +25,11 @@ class Heads(NamedTuple):
     kv: int
     size: int
 
+    @property
+    def per_kv(self) -> int:
+        """How many query heads read one KV head."""
+        return self.query // self.kv
+
 
 class Spans(NamedTuple):
     """Span i computes positions ``starts[i]:ends[i]`` of row ``rows[i]``, the shortest first."""
@@ -31,6 +37,12 @@ class Spans(NamedTuple):
     rows: Ints
     starts: Ints
     ends: Ints
+
+    def oldest(self, window: int) -> Ints:
+        """The position of the first key that each span sees."""
+        if not window:
+            return np.zeros_like(self.starts)
+        return np.maximum(self.starts - (window - 1), 0)
 
 
 class Variant(NamedTuple):

@@ -3,6 +3,9 @@
 The decode kernel serves only where tree attention does not. To FlashInfer, a slot is a page.
 """
 
+import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import flashinfer
@@ -84,6 +87,16 @@ def _paging(table: Tensor, rows: Ints, ends: Ints, buffer: Tensor) -> _Paging:
     )
 
 
+def _run_with_sinks(run: Callable[..., Any], out: Tensor, sinks: Tensor | None) -> None:
+    """Run a kernel that knows no sinks, and then leave the keys only their share of the weight."""
+    if sinks is None:
+        run(out=out)
+        return
+    _, log2_weights = run(out=out, return_lse=True)
+    shares = torch.sigmoid(log2_weights * math.log(2) - sinks)
+    out.mul_(shares.unsqueeze(2))
+
+
 class Prefill:
     """Attention for spans of several tokens.
 
@@ -101,6 +114,8 @@ class Prefill:
         self._paged = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=backend)
         self._ragged = flashinfer.BatchPrefillWithRaggedKVCacheWrapper(workspace, backend=backend)
         self._gathered: Tensor | None = None  # the slots to copy, in a step that copies them
+        self._plan: Callable[..., None]  # the step's call to a wrapper, but for the scale
+        self._scale = PLAIN.scale_for(setup.heads.size)
 
     def plan(self, spans: Spans, groups: Groups, tokens: int) -> None:
         heads, dtype, _, table = self._setup
@@ -110,22 +125,28 @@ class Prefill:
         copy_pays = tokens >= GATHER_FROM * len(spans.rows)
         if self._fp8 or (copy_fits and copy_pays):
             self._gathered = paging.pages
-            self._ragged.plan(query_bounds, paging.bounds, *heads, causal=True, q_data_type=dtype)
+            plan = partial(self._ragged.plan, query_bounds, paging.bounds, *heads)
         else:
             self._gathered = None
-            self._paged.plan(
-                query_bounds, *paging, *heads, PAGE_SIZE, causal=True, q_data_type=dtype
-            )
+            plan = partial(self._paged.plan, query_bounds, *paging, *heads, PAGE_SIZE)
+        self._plan = partial(plan, causal=True, q_data_type=dtype)
+        self._plan(sm_scale=self._scale)
 
     def __call__(
         self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN
     ) -> None:
+        # FlashInfer takes the scale with the plan, so the first layer to differ plans again.
+        scale = variant.scale_for(q.shape[-1])
+        if scale != self._scale:
+            self._scale = scale
+            self._plan(sm_scale=scale)
         if self._gathered is None:
-            self._paged.run(q, (keys, values), out=out)
+            run = partial(self._paged.run, q, (keys, values))
         else:
             copied_keys = gather(keys, self._gathered, q.dtype)
             copied_values = gather(values, self._gathered, q.dtype)
-            self._ragged.run(q, copied_keys, copied_values, out=out)
+            run = partial(self._ragged.run, q, copied_keys, copied_values)
+        _run_with_sinks(run, out, variant.sinks)
 
 
 class Decode:
@@ -169,4 +190,7 @@ class Decode:
     def __call__(
         self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN
     ) -> None:
-        self._wrapper.run(q, (keys, values), out=out)
+        size = q.shape[-1]
+        factor = variant.scale_for(size) / PLAIN.scale_for(size)
+        run = partial(self._wrapper.run, q, (keys, values), q_scale=factor)
+        _run_with_sinks(run, out, variant.sinks)

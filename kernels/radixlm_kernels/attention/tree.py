@@ -9,34 +9,15 @@ import torch
 from torch import Tensor
 
 from ..arrays import ceil_div, staged
-from ..launch import dot_side, early_launch
+from ..launch import dot_side, early_launch, multiprocessors
 from .interface import PLAIN, Groups, Heads, Spans, Variant
+from .tiles import TreeTiles
 from .tree_kernels import attend, merge
 from .tree_plan import TreePlanner
 from .work_list import Tiling
 
-# A tile has a line for each of its tokens' query heads that read one KV head.
-NARROW_LINES = 16
-WIDE_LINES = 64
-BLOCKS_PER_MULTIPROCESSOR = 2
 SMALL_STEP_TOKENS = 16  # In a step of no more, each token is cut into many partials.
-
-
-def choose_tiling(heads: Heads, kv_itemsize: int, device: torch.device) -> Tiling:
-    """The tiles for a model on a GPU, as measured on an H100."""
-    properties = torch.cuda.get_device_properties(device)
-    # Other GPUs than Hopper and its successor have less shared memory for keys.
-    keys = (128 if properties.major in (9, 10) else 64) // kv_itemsize
-    if heads.size > 128:
-        keys //= 2
-    heads_per_kv = heads.query // heads.kv
-    blocks = BLOCKS_PER_MULTIPROCESSOR * properties.multi_processor_count
-    return Tiling(
-        narrow=max(NARROW_LINES // heads_per_kv, 1),
-        wide=max(WIDE_LINES // heads_per_kv, 1),
-        keys=keys,
-        crews=max(blocks // heads.kv, 1),
-    )
+MERGED_COLUMNS = 128  # by each warp
 
 
 class TreeAttention:
@@ -44,10 +25,20 @@ class TreeAttention:
 
     plan_reads_table = False
 
-    def __init__(self, heads: Heads, planner: TreePlanner, table: Tensor) -> None:
+    def __init__(
+        self, heads: Heads, tiles: TreeTiles, table: Tensor, most_tokens: int, window: int = 0
+    ) -> None:
         self._heads = heads
-        self._planner = planner
+        self._tiles = tiles
         self._table = table
+        tiling = Tiling(
+            narrow=tiles.narrow.tokens(heads),
+            wide=tiles.wide.tokens(heads),
+            keys=tiles.narrow.keys,
+            crews=max(tiles.blocks * multiprocessors(table.device) // heads.kv, 1),
+        )
+        planner = TreePlanner(tiling, most_tokens, window)
+        self._planner = planner
         self._plan = table.new_zeros(planner.most_ints)
         partials = planner.most_partials
         self._sums = table.new_empty(partials, heads.query, heads.size, dtype=torch.float32)
@@ -63,7 +54,7 @@ class TreeAttention:
         heads = self._heads
         tiling = self._planner.tiling
         tokens = len(q)
-        heads_per_kv = heads.query // heads.kv
+        narrow, wide, warps, _ = self._tiles
         padded_size = dot_side(heads.size)
         early = early_launch(q.device)
 
@@ -78,16 +69,18 @@ class TreeAttention:
             table_width=self._table.stride(0),
             WINDOW=variant.window,
             SOFTCAP=variant.softcap,
+            SCALE=variant.scale_for(heads.size),
             KV_HEADS=heads.kv,
-            HEADS_PER_KV=heads_per_kv,
+            HEADS_PER_KV=heads.per_kv,
             SIZE=heads.size,
             PADDED_SIZE=padded_size,
-            NARROW_KEYS=tiling.keys,
-            NARROW_QUERIES=dot_side(tiling.narrow * heads_per_kv),
-            WIDE_KEYS=tiling.keys // 2 if keys.itemsize == 1 else tiling.keys,
-            WIDE_QUERIES=dot_side(tiling.wide * heads_per_kv) if tokens > tiling.narrow else 0,
-            num_warps=4,
-            num_stages=3,
+            NARROW_KEYS=narrow.keys,
+            NARROW_QUERIES=dot_side(tiling.narrow * heads.per_kv),
+            NARROW_STAGES=narrow.stages,
+            WIDE_KEYS=wide.keys,
+            WIDE_QUERIES=dot_side(tiling.wide * heads.per_kv) if tokens > tiling.narrow else 0,
+            WIDE_STAGES=wide.stages,
+            num_warps=warps,
             **early,
         )
 
@@ -98,12 +91,13 @@ class TreeAttention:
             self._scales,
             self._plan,
             out,
+            variant.sinks,
             partials_at=self._planner.partials_at,
             QUERY_HEADS=heads.query,
             SIZE=heads.size,
             PADDED_SIZE=padded_size,
             BLOCK_PARTIALS=block_partials,
             BLOCK_HEADS=block_heads,
-            num_warps=1,
+            num_warps=ceil_div(padded_size, MERGED_COLUMNS),
             **early,
         )

@@ -5,15 +5,13 @@ some values, and ``scales[partial, head]`` the largest score (the peak) and the 
 them. Scores are in base 2.
 """
 
-import math
-
 import triton
 import triton.language as tl
 
 from ..launch import await_inputs, release_next
 from . import work_list
+from .softmax import LOG2_E, NO_PEAK, SMALLEST_TILE, load_queries, running_softmax
 
-LOG2_E = tl.constexpr(math.log2(math.e))
 PEAK = tl.constexpr(0)
 WEIGHT = tl.constexpr(1)
 SCALE_FIELDS = tl.constexpr(2)
@@ -47,14 +45,17 @@ def attend(
     table_width: int,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEADS_PER_KV: tl.constexpr,
     SIZE: tl.constexpr,
     PADDED_SIZE: tl.constexpr,
     NARROW_KEYS: tl.constexpr,
     NARROW_QUERIES: tl.constexpr,
+    NARROW_STAGES: tl.constexpr,
     WIDE_KEYS: tl.constexpr,
     WIDE_QUERIES: tl.constexpr,
+    WIDE_STAGES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Run one crew's items for one KV head. WIDE_QUERIES is 0 if no item can be wide."""
@@ -69,17 +70,19 @@ def attend(
             if turn == wide_turn:
                 _attend_items(
                     tensors, table_width, crew + CREW_WIDE_START, WIDE_KEYS, WIDE_QUERIES,
-                    WINDOW, SOFTCAP, KV_HEADS, HEADS_PER_KV, SIZE, PADDED_SIZE, EARLY,
+                    WIDE_STAGES, WINDOW, SOFTCAP, SCALE, KV_HEADS, HEADS_PER_KV, SIZE,
+                    PADDED_SIZE, EARLY,
                 )
             else:
                 _attend_items(
                     tensors, table_width, crew + CREW_NARROW_START, NARROW_KEYS, NARROW_QUERIES,
-                    WINDOW, SOFTCAP, KV_HEADS, HEADS_PER_KV, SIZE, PADDED_SIZE, EARLY,
+                    NARROW_STAGES, WINDOW, SOFTCAP, SCALE, KV_HEADS, HEADS_PER_KV, SIZE,
+                    PADDED_SIZE, EARLY,
                 )
     else:
         _attend_items(
             tensors, table_width, crew + CREW_NARROW_START, NARROW_KEYS, NARROW_QUERIES,
-            WINDOW, SOFTCAP, KV_HEADS, HEADS_PER_KV, SIZE, PADDED_SIZE, EARLY,
+            NARROW_STAGES, WINDOW, SOFTCAP, SCALE, KV_HEADS, HEADS_PER_KV, SIZE, PADDED_SIZE, EARLY,
         )
     # fmt: on
     await_inputs(EARLY)  # Even with no work: the next kernel waits for this one alone.
@@ -92,8 +95,10 @@ def _attend_items(
     bounds: tl.tensor,
     KEYS: tl.constexpr,
     QUERIES: tl.constexpr,
+    STAGES: tl.constexpr,
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
+    SCALE: tl.constexpr,
     KV_HEADS: tl.constexpr,
     HEADS_PER_KV: tl.constexpr,
     SIZE: tl.constexpr,
@@ -105,19 +110,17 @@ def _attend_items(
     A tile has QUERIES lines, each for one head of one query, and reads KEYS keys at a time.
     """
     q, keys, values, table, plan, sums, scales = tensors
-    # The smallest tile masks every block of keys. A larger one is bound by arithmetic too, so it
-    # masks only the blocks that some of its queries do not see whole.
-    is_large: tl.constexpr = QUERIES > 16
     no_position: tl.constexpr = 2**30  # of an unused line, so that it lowers no minimum
-    no_peak: tl.constexpr = -1e30  # finite, since a query may see none of an item's keys
-    scale: tl.constexpr = LOG2_E * (SOFTCAP if SOFTCAP > 0 else SIZE**-0.5)
     kv_head = tl.program_id(0) % KV_HEADS
     lines = tl.arange(0, QUERIES)
     columns = tl.arange(0, PADDED_SIZE)[None, :]
     head = kv_head * HEADS_PER_KV + lines % HEADS_PER_KV
     in_head = columns < SIZE
 
-    for item in range(tl.load(bounds), tl.load(bounds + 1), ITEM_FIELDS):
+    # Large heads leave no registers for what the compiler would hoist out of the loop.
+    for item in tl.range(
+        tl.load(bounds), tl.load(bounds + 1), ITEM_FIELDS, disable_licm=SIZE > 128
+    ):
         # Read the item and its queries' records, which need no wait for the kernel ahead.
         row = table + tl.load(plan + item + ITEM_ROW).to(tl.int64) * table_width
         start = tl.load(plan + item + ITEM_START)
@@ -128,61 +131,28 @@ def _attend_items(
         token = tl.load(query + QUERY_TOKEN, used, 0)
         position = tl.load(query + QUERY_POSITION, used, no_position)
         last_seen = tl.minimum(position, end - 1)
+        oldest = tl.where(used, position - WINDOW + 1, 0)
         if WINDOW:
+            # An advanced plan's items start too early, at cells that may no longer be valid.
             start = tl.maximum(start, tl.min(position) - WINDOW + 1)
         partial = tl.load(query + QUERY_PARTIAL, used, 0) * KV_HEADS * HEADS_PER_KV + head
         # Slots are read a block ahead, so that keys never wait for their own addresses.
         slots = tl.load(row + tl.minimum(start + tl.arange(0, KEYS), end - 1))
-        seen_by_all = tl.min(last_seen) if is_large else 0
+        seen_by_all = tl.min(last_seen) if QUERIES > SMALLEST_TILE else 0
 
         await_inputs(EARLY)
         q_cells = q + (token * KV_HEADS * HEADS_PER_KV + head)[:, None] * SIZE + columns
-        queries = tl.load(q_cells, used[:, None] & in_head, 0)
-        if keys.dtype.element_ty.is_fp8() and queries.dtype == tl.bfloat16:
-            queries = queries.to(tl.float16)  # which float8 becomes in one instruction
-
-        peak = tl.full((QUERIES,), no_peak, tl.float32)
-        weight = tl.zeros((QUERIES,), tl.float32)
-        total = tl.zeros((QUERIES, PADDED_SIZE), tl.float32)
-        for first in range(start, end, KEYS):
-            # Score a block of keys.
-            key_positions = first + tl.arange(0, KEYS)
-            cells = (slots * KV_HEADS + kv_head)[:, None] * SIZE + columns
-            # Past the end the last key stands in. Any other slot might hold a NaN, which no mask
-            # stops.
-            slots = tl.load(row + tl.minimum(key_positions + KEYS, end - 1))
-            wanted = in_head if is_large else in_head & (key_positions[:, None] < end)
-            key_block = tl.load(keys + cells, wanted, 0.0).to(queries.dtype)
-            scores = tl.dot(queries, key_block.T, input_precision="ieee")
-            value_block = tl.load(values + cells, wanted, 0.0).to(queries.dtype)
-            if SOFTCAP > 0:
-                scores = _tanh(scores * (SIZE**-0.5 / SOFTCAP))
-
-            # Hide the keys that a query may not see.
-            if WINDOW:
-                in_window = key_positions[None, :] > position[:, None] - WINDOW
-                scores = tl.where(in_window, scores, float("-inf"))
-            if not is_large or first + KEYS - 1 > seen_by_all:
-                is_seen = key_positions[None, :] <= last_seen[:, None]
-                scores = tl.where(is_seen, scores, float("-inf"))
-
-            # Add the block to the running softmax, whose earlier terms shrink to the new peak.
-            new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
-            shares = tl.exp2(scores * scale - new_peak[:, None])
-            shrink = tl.exp2(peak - new_peak)
-            peak = new_peak
-            weight = weight * shrink + tl.sum(shares, 1)
-            shares = shares.to(value_block.dtype)
-            total = tl.dot(shares, value_block, total * shrink[:, None], input_precision="ieee")
+        queries = load_queries(q_cells, used[:, None] & in_head, keys)
+        # fmt: off
+        total, peak, weight = running_softmax(
+            queries, keys, values, row, slots, kv_head, start, end, oldest, last_seen, seen_by_all,
+            KEYS, STAGES, WINDOW, SOFTCAP, SCALE, KV_HEADS, SIZE,
+        )
+        # fmt: on
 
         tl.store(sums + partial[:, None] * SIZE + columns, total, used[:, None] & in_head)
         tl.store(scales + partial * SCALE_FIELDS + PEAK, peak, used)
         tl.store(scales + partial * SCALE_FIELDS + WEIGHT, weight, used)
-
-
-@triton.jit
-def _tanh(x: tl.tensor) -> tl.tensor:
-    return 2 * tl.sigmoid(2 * x) - 1
 
 
 @triton.jit(do_not_specialize=["partials_at"])
@@ -191,6 +161,7 @@ def merge(
     scales: tl.tensor,
     plan: tl.tensor,
     out: tl.tensor,
+    sinks: tl.tensor | None,
     partials_at: int,
     QUERY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
@@ -201,15 +172,17 @@ def merge(
 ) -> None:
     """Join one token's partials, for some of its heads. Blocks are [partial, head, column]."""
     release_next(EARLY)
-    no_peak: tl.constexpr = -1e30
     token = tl.program_id(0)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[None, :, None]
     columns = tl.arange(0, PADDED_SIZE)[None, None, :]
     start = tl.load(plan + partials_at + token)
     end = tl.load(plan + partials_at + token + 1)
-    peak = tl.full((1, BLOCK_HEADS, 1), no_peak, tl.float32)
+    peak = tl.full((1, BLOCK_HEADS, 1), NO_PEAK, tl.float32)
     weight = tl.zeros((1, BLOCK_HEADS, 1), tl.float32)
     total = tl.zeros((1, BLOCK_HEADS, PADDED_SIZE), tl.float32)
+    if sinks is not None:  # A sink is a partial of one score, whose value is zero.
+        peak = tl.load(sinks + head, head < QUERY_HEADS, 0) * LOG2_E
+        weight += 1
 
     await_inputs(EARLY)
     for first in range(start, end, BLOCK_PARTIALS):
@@ -217,7 +190,7 @@ def merge(
         at = partials * QUERY_HEADS + head
         used = (partials < end) & (head < QUERY_HEADS)
         totals = tl.load(sums + at * SIZE + columns, used & (columns < SIZE), 0)
-        peaks = tl.load(scales + at * SCALE_FIELDS + PEAK, used, no_peak)
+        peaks = tl.load(scales + at * SCALE_FIELDS + PEAK, used, NO_PEAK)
         weights = tl.load(scales + at * SCALE_FIELDS + WEIGHT, used, 0)
 
         new_peak = tl.maximum(peak, tl.max(peaks, 0, keep_dims=True))

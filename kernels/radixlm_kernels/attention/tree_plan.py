@@ -72,8 +72,9 @@ class _SteadyPlan:
 class TreePlanner:
     """Makes each step's work list, and says how large the kernel's buffers must be."""
 
-    def __init__(self, tiling: Tiling, most_tokens: int) -> None:
+    def __init__(self, tiling: Tiling, most_tokens: int, window: int = 0) -> None:
         self.tiling = tiling
+        self._window = window
         # A token counts once for each group that holds it.
         self._most_shared = max(most_tokens, SHARED_TOKENS)
         # Each crew's share of the work may begin with a cut in a narrow tile and in a wide one.
@@ -103,7 +104,7 @@ class TreePlanner:
         return plan
 
     def pieces(self, spans: Spans, groups: Groups) -> Pieces:
-        return tree_pieces.divide(spans, groups, self.tiling, self._most_shared)
+        return tree_pieces.divide(spans, groups, self.tiling, self._most_shared, self._window)
 
     def _lay_out(
         self, spans: Spans, groups: Groups, padded_tokens: int, decodes: bool
@@ -112,7 +113,7 @@ class TreePlanner:
         pieces = self.pieces(spans, groups)
         positions = ranges(spans.starts, spans.ends - spans.starts)
         items_at = self.partials_at + padded_tokens + 1
-        crews, items = _assign(pieces, positions, self.tiling, items_at)
+        crews, items = _assign(pieces, positions, self.tiling, self._window, items_at)
 
         query_tokens = pieces.tokens[ranges(items[ITEM_FIRST], items[ITEM_COUNT])]
         queries = _queries(query_tokens, positions)
@@ -127,14 +128,17 @@ class TreePlanner:
         # A row that ends where its group does has no tail, and so no item for its next key.
         if not decodes or np.count_nonzero(is_tail) < len(positions):
             return plan, None
-        # A step later, each tail has one more key and each query is one position further on.
+        # A step later, each tail has one more key and each query is one position further on. The
+        # kernel itself skips the keys that a window has left.
         advance = np.zeros_like(plan)
         advance[items_at + ITEM_END : queries_at : ITEM_FIELDS] = is_tail
         advance[queries_at + QUERY_POSITION :: QUERY_FIELDS] = 1
         return plan, advance
 
 
-def _assign(pieces: Pieces, positions: Ints, tiling: Tiling, items_at: int) -> tuple[Ints, Ints]:
+def _assign(
+    pieces: Pieces, positions: Ints, tiling: Tiling, window: int, items_at: int
+) -> tuple[Ints, Ints]:
     """Share the pieces among the crews. Returns the crews' records, and the items, narrow first."""
     crews = np.zeros((tiling.crews, CREW_FIELDS), np.int32)
     is_wide = pieces.fields[ITEM_COUNT] > tiling.narrow
@@ -146,7 +150,7 @@ def _assign(pieces: Pieces, positions: Ints, tiling: Tiling, items_at: int) -> t
     if not is_wide.any():
         return crews, narrow.items
 
-    tiles = _tiles(pieces.fields[:, is_wide], positions[pieces.tokens], tiling.wide)
+    tiles = _tiles(pieces.fields[:, is_wide], positions[pieces.tokens], tiling.wide, window)
     wide = _deal(tiles, tiling, align=True)
     bounds = items_at + narrow.items.size + ITEM_FIELDS * wide.bounds
     crews[:, CREW_WIDE_START] = bounds[:-1]
@@ -175,16 +179,22 @@ def _is_tail(items: Ints, positions: Ints) -> NDArray[np.bool_]:
     return is_tail
 
 
-def _tiles(pieces: Ints, positions: Ints, most_queries: int) -> Ints:
+def _tiles(pieces: Ints, positions: Ints, most_queries: int, window: int) -> Ints:
     """Cut each piece into tiles of at most so many queries."""
     tile_counts = ceil_div(pieces[ITEM_COUNT], most_queries)
     tiles = pieces.repeat(tile_counts, axis=1)
     queries_before = ranges(np.zeros_like(tile_counts), tile_counts) * most_queries
     tiles[ITEM_FIRST] += queries_before
     tiles[ITEM_COUNT] = np.minimum(tiles[ITEM_COUNT] - queries_before, most_queries)
-    # Drop the keys after a tile's last query, which are masked for all of it.
-    last_positions = np.maximum.reduceat(positions, tiles[ITEM_FIRST])
+    # Drop the keys that are masked for all of a tile: those after its last query, and those before
+    # its first one's window. A narrow piece's tokens may lie between two tiles'.
+    own_positions = positions[ranges(tiles[ITEM_FIRST], tiles[ITEM_COUNT])]
+    firsts = offsets(tiles[ITEM_COUNT])[:-1]
+    last_positions = np.maximum.reduceat(own_positions, firsts)
     tiles[ITEM_END] = np.clip(last_positions + 1, tiles[ITEM_START], tiles[ITEM_END])
+    if window:
+        oldest = np.minimum.reduceat(own_positions, firsts) - (window - 1)
+        tiles[ITEM_START] = np.clip(oldest, tiles[ITEM_START], tiles[ITEM_END])
     return tiles
 
 

@@ -33,10 +33,7 @@ QUERY_FIELDS = 3
 
 
 class Tiling(NamedTuple):
-    """The sizes in which the kernel takes its work.
-
-    Narrow tiles serve decoding rows at the speed of memory. Wide ones serve groups and prompts.
-    """
+    """What the planner needs to know of the kernel's `tiles`."""
 
     narrow: int  # the most tokens in a narrow tile
     wide: int  # the most tokens in a wide tile
