@@ -1,6 +1,6 @@
 """Picks each kernel once, from the device and the model's shape."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
@@ -10,12 +10,17 @@ from torch import Tensor
 
 from . import reference
 from .attention.interface import Heads
+from .experts.interface import Expert, Experts, Gate, Router
+from .experts.plain import PlainExperts
 from .linear.plain import Joined, Linear, OneDnnLinear, has_onednn
 from .linear.quantized import Quantized, QuantizedLinear, stack
 
 AMPERE = (8, 0)  # the first with bfloat16, and with the matrix instructions that Triton uses
 
-RopeStore = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor | None, float, Tensor, Tensor], Tensor]
+RopeStore = Callable[
+    [Tensor, Tensor, Tensor, Tensor, Tensor | None, float, Tensor, Tensor, reference.Projected],
+    Tensor,
+]
 
 
 @dataclass(frozen=True)
@@ -24,10 +29,13 @@ class Kernels:
 
     linear: type[Linear]
     quantized_linear: Callable[[Quantized, Tensor | None], Linear]
+    experts: Callable[[Router, Iterable[Expert], Gate], Experts]
     rope_store: RopeStore
+    add_normed: Callable[[Tensor, Tensor, Tensor | None, Tensor, float, float], None]
+    soft_cap: Callable[[Tensor, float], None]
     mask: Callable[[Tensor, Tensor, Tensor], None]
     pick: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
-    name: str  # of what runs the last three
+    name: str  # of what runs the last five
     gpu_attention: bool = False  # and with it CUDA graphs; otherwise attention is torch's
     warning: str | None = None  # why a GPU is not on its fast path
 
@@ -52,7 +60,10 @@ class Kernels:
 TORCH_KERNELS = Kernels(
     linear=Linear,
     quantized_linear=QuantizedLinear,
+    experts=PlainExperts,
     rope_store=reference.rope_store,
+    add_normed=reference.add_normed,
+    soft_cap=reference.soft_cap,
     mask=reference.mask,
     pick=reference.pick,
     name="torch",
@@ -74,16 +85,22 @@ def _triton_kernels(
     heads: Heads, dtype: torch.dtype, device: torch.device, fuse_linear: bool
 ) -> Kernels:
     # These import Triton, which may not be installed.
+    from .activation import soft_cap
+    from .experts.fused import FusedExperts
     from .launch import early_launch
     from .linear.fused import CublasLinear, FusedLinear
     from .linear.fused_quantized import FusedQuantizedLinear
+    from .norm import add_normed
     from .rope import rope_store
     from .sampling import mask, pick
 
     kernels = Kernels(
         linear=CublasLinear,
         quantized_linear=QuantizedLinear,
+        experts=PlainExperts,
         rope_store=rope_store,
+        add_normed=add_normed,
+        soft_cap=soft_cap,
         mask=mask,
         pick=pick,
         name="Triton",
@@ -96,16 +113,24 @@ def _triton_kernels(
     fuses = fuse_linear and early_launch(device)["EARLY"]
     linear = FusedLinear if fuses else CublasLinear
     quantized_linear = partial(FusedQuantizedLinear, dense=linear)
-    return replace(kernels, linear=linear, quantized_linear=quantized_linear, gpu_attention=True)
+    return replace(
+        kernels,
+        linear=linear,
+        quantized_linear=quantized_linear,
+        experts=FusedExperts,
+        gpu_attention=True,
+    )
 
 
 def _attention_obstacle(heads: Heads, dtype: torch.dtype, device: torch.device) -> str | None:
     """Why the GPU's attention kernels cannot run this model, or None if they can."""
     if dtype == torch.float32:
         return "The dtype is float32 (use bfloat16 or float16)"
-    largest_head = 256 if torch.cuda.get_device_capability(device) >= AMPERE else 128
+    largest_head = 512 if torch.cuda.get_device_capability(device) >= AMPERE else 128
     if heads.size > largest_head:
         return f"The head size is over {largest_head}"
+    if heads.size > 256 and heads.per_kv > 16:  # One token would overfill a tile.
+        return "The head size is over 256, with over 16 query heads to a KV head"
     return None
 
 

@@ -3,19 +3,23 @@
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
-from radixlm_kernels.attention.interface import Attention, Heads
 from radixlm_kernels.choose import AMPERE
 
 from ..common.config import EngineConfig
+from ..models.specs.base import LayerKind
+from .attentions import Attentions, heads_of
 from .runner import ModelRunner
 from .tables import TokenInputs
+
+if TYPE_CHECKING:
+    from radixlm_kernels.attention.gpu import GpuAttention
 
 COMPILER_THREADS = 8
 COMPILED_SIZES = (1, 2, 4, 32, 128)  # Steps of these sizes launch every variant of our kernels.
@@ -40,52 +44,75 @@ class GpuSetup:
     def __init__(
         self,
         config: EngineConfig,
-        heads: Heads,
+        kinds: Sequence[LayerKind],
         dtype: torch.dtype,
         device: torch.device,
         plain: bool,
     ) -> None:
-        """``plain`` says that no layer has a window or a cap."""
+        """``plain`` says that no layer has a cap, or a window within the main pool."""
         from radixlm_kernels.attention.gpu import FlashInferBuild  # It needs Triton.
 
         self._config = config
-        self._heads = heads
         self._fp8 = config.kv_dtype == "fp8"
         tree_decodes = config.tree_attention and torch.cuda.get_device_capability(device) >= AMPERE
-        self._flashinfer_decodes = not tree_decodes and not self._fp8
+        decode = not tree_decodes and not self._fp8
+        self._flashinfer_decodes = decode
         self._threads = ThreadPoolExecutor(COMPILER_THREADS)
-        self._build = FlashInferBuild(
-            heads, dtype, device, plain, self._flashinfer_decodes, self._threads
-        )
+        self._builds = {
+            kind: FlashInferBuild(
+                heads_of(kind), dtype, device, plain, decode, self._threads, kind.cache.window
+            )
+            for kind in dict.fromkeys(kinds)
+        }
 
     def equip(self, runner: ModelRunner) -> KernelReport:
         """Give the runner the GPU's attention and, where it can have them, graphs."""
-        from radixlm_kernels.attention.gpu import GpuAttention
+        by_kind = {kind: self._make_attention(runner, kind) for kind in self._builds}
 
-        config = self._config
-        widest = max(runner.limits.step_tokens, runner.limits.max_running, *COMPILED_SIZES)
-        table = runner.tables.slots
-        attention = GpuAttention(self._heads, runner.model.dtype, table, widest, self._fp8)
-        with _notice(COMPILING_TRITON, config.quiet):
-            self._compile_triton(runner, attention.eager)
-        with _notice(COMPILING_FLASHINFER, config.quiet):
-            obstacle = self._build.obstacle()
+        def eager() -> Attentions:
+            return Attentions(runner.kinds, lambda kind: by_kind[kind].eager)
+
+        def for_graph(tokens: int) -> Attentions:
+            return Attentions(runner.kinds, lambda kind: by_kind[kind].for_graph(tokens))
+
+        quiet = self._config.quiet
+        with _notice(COMPILING_TRITON, quiet):
+            self._compile_triton(runner, eager())
+        with _notice(COMPILING_FLASHINFER, quiet):
+            warning = self._add_flashinfer(by_kind)
         self._threads.shutdown()
-        if not obstacle:
-            attention.use_flashinfer(self._flashinfer_decodes)
-        runner.attention = attention.eager
+        runner.attention = eager()
 
-        if not config.cuda_graphs:
+        if not self._config.cuda_graphs:
             steps = "eager"
-        elif _waits_for_device(runner, attention.for_graph(2)):
+        elif _waits_for_device(runner, for_graph(2)):
             steps = "eager, since the model's code reads values back from the device"
         else:
-            runner.capture_graphs(attention.for_graph, attention.mixed_graphs, config.quiet)
+            mixed = all(attention.mixed_graphs for attention in by_kind.values())
+            runner.capture_graphs(for_graph, mixed, quiet)
             steps = f"{len(runner.graphs)} CUDA graphs"
-        warning = f"{obstacle}. {SLOWER}" if obstacle else None
-        return KernelReport({"attention": attention.name, "steps": steps}, warning)
+        names = dict.fromkeys(attention.name for attention in by_kind.values())
+        return KernelReport({"attention": "; or ".join(names), "steps": steps}, warning)
 
-    def _compile_triton(self, runner: ModelRunner, attention: Attention) -> None:
+    def _make_attention(self, runner: ModelRunner, kind: LayerKind) -> "GpuAttention":
+        from radixlm_kernels.attention.gpu import GpuAttention
+
+        widest = max(runner.limits.step_tokens, runner.limits.max_running, *COMPILED_SIZES)
+        window = kind.cache.window
+        table = runner.tables.slots_for(window)
+        return GpuAttention(heads_of(kind), runner.model.dtype, table, widest, self._fp8, window)
+
+    def _add_flashinfer(self, by_kind: "dict[LayerKind, GpuAttention]") -> str | None:
+        """Wait for its builds, and put them to use. Returns a warning if one cannot be had."""
+        warning = None
+        for kind, attention in by_kind.items():
+            if obstacle := self._builds[kind].obstacle():
+                warning = f"{obstacle}. {SLOWER}"
+            else:
+                attention.use_flashinfer(self._flashinfer_decodes)
+        return warning
+
+    def _compile_triton(self, runner: ModelRunner, attention: Attentions) -> None:
         """Run an empty step of each size, each on a thread of its own."""
 
         @torch.inference_mode()
@@ -102,7 +129,7 @@ class GpuSetup:
             run(inputs)
 
 
-def _waits_for_device(runner: ModelRunner, attention: Attention) -> bool:
+def _waits_for_device(runner: ModelRunner, attention: Attentions) -> bool:
     """Whether the model's code reads a value back from the device, which no graph can hold."""
     if runner.model.spec.decoder:
         return False

@@ -4,12 +4,12 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
+from operator import attrgetter
 from pathlib import Path
 from typing import NamedTuple
 
 import torch
 
-from radixlm_kernels.attention.interface import Heads
 from radixlm_kernels.choose import Kernels, choose_kernels
 
 from ..common.errors import StartupError
@@ -23,6 +23,7 @@ from ..models.sharding import ShardedDecoder, ShardLoader
 from ..models.weights.open import open_weights
 from ..scheduler.loop import StepLoop
 from ..text.tokenizer import Tokenizer
+from .attentions import heads_of
 from .device import choose_device, choose_dtype, choose_kv_dtype, device_name, free_memory
 from .gpu_setup import GpuSetup, KernelReport
 from .memory import MemoryPlanner
@@ -66,11 +67,12 @@ class Rank:
             rendezvous = Path(start.rendezvous, "store")
             self.ranks = Ranks(start.rank, config.tp, self._device, rendezvous)
 
-        attention = self._spec.attention
-        self._heads = Heads(attention.heads, attention.kv_heads, attention.head_size)
-        self._dtype = choose_dtype(config.dtype, self._spec.stored_dtype, self._device)
+        kinds = self._spec.kinds(self._spec.positions)
+        largest_heads = max(map(heads_of, kinds), key=attrgetter("size"))
+        overflows = bool(self._spec.decoder and self._spec.decoder.overflows_float16)
+        self._dtype = choose_dtype(config.dtype, self._spec.stored_dtype, self._device, overflows)
         self._kernels: Kernels = choose_kernels(
-            self._heads, self._dtype, self._device, config.fused_linear
+            largest_heads, self._dtype, self._device, config.fused_linear
         )
         self._kv_dtype = choose_kv_dtype(config.kv_dtype, self._dtype, self._device)
         self._limits = self._plan_memory()
@@ -121,7 +123,8 @@ class Rank:
 
     def _load_fast(self) -> tuple[ModelRunner, KernelReport]:
         plain = self._spec.has_plain_attention(self._limits.context_length)
-        setup = GpuSetup(self._start.config, self._heads, self._dtype, self._device, plain)
+        kinds = self._spec.kinds(self._limits.context_length)
+        setup = GpuSetup(self._start.config, kinds, self._dtype, self._device, plain)
         runner = self._load_runner()  # FlashInfer builds meanwhile.
         return runner, setup.equip(runner)
 
