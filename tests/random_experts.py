@@ -6,6 +6,7 @@ import torch
 
 from radixlm_kernels.arrays import ceil_div
 from radixlm_kernels.experts.interface import Expert, Gate, Mxfp4, Router
+from radixlm_kernels.experts.plain import PlainExperts
 from radixlm_kernels.linear.plain import Norm
 from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, pack, to_fp8
 from radixlm_kernels.reference import rms_norm
@@ -35,7 +36,7 @@ GEMMA_4_26B = Shape("float", 128, 8, 2816, 704, "gelu_tanh", own_scales=True)
 class RandomLayer:
     """The parts of a layer. Each product's values are about as large as its inputs."""
 
-    def __init__(self, shape, dtype, device):
+    def __init__(self, shape, dtype, device, alike=False):
         self.shape = shape
         self.dtype = dtype
         self.device = device
@@ -49,10 +50,18 @@ class RandomLayer:
             expert_scales=self._near_one(shape.count) if shape.own_scales else None,
             gains=self._near_one(shape.hidden) if shape.own_scales else None,
         )
-        self.experts = [self._expert(index) for index in range(shape.count)]
+        if alike:  # quicker, where only the sizes matter
+            self.experts = [self._expert(1)] * shape.count
+        else:
+            self.experts = [self._expert(index) for index in range(shape.count)]
 
     def build(self, kind):
         return kind(self.router, iter(self.experts), self.gate)
+
+    def reference(self):
+        """The same layer in plain torch, for inputs in float32."""
+        experts = (Expert._make(map(_widened, expert)) for expert in self.experts)
+        return PlainExperts(self.router, experts, self.gate)
 
     def tokens(self, count):
         """Inputs whose choice of experts no rounding can change."""
@@ -108,3 +117,12 @@ class RandomLayer:
 
     def _bytes(self, limit, *shape):
         return torch.randint(limit, shape, dtype=torch.uint8, device=self.device)
+
+
+def relative_error(actual, wanted):
+    """The largest of any token's. It is NaN if a value is."""
+    return ((actual.float() - wanted).norm(dim=1) / wanted.norm(dim=1)).max().item()
+
+
+def _widened(part):
+    return part.float() if isinstance(part, torch.Tensor) else part

@@ -96,7 +96,9 @@ def product(
             columns = tl.load(order + expert * INPUTS + columns, columns < INPUTS, 0)
         vectors = tl.load(rows + columns, wanted, 0)
         if KIND == "float":
-            tile = float_tile(weights, first_strip, last_strip, chunk, chunks, tile_strips, tile_chunks)
+            tile = float_tile(
+                weights, first_strip, last_strip, chunk, chunks, tile_strips, tile_chunks
+            )
         else:
             tile = quantized_tile(
                 weights,
@@ -113,6 +115,8 @@ def product(
                 PAIRED,
             )
         total = tl.dot(tile.to(vectors.dtype), vectors.T, total, input_precision="ieee")
+        if KIND != "float" and EARLY:  # that is, from Hopper on
+            total = _finished(total)
 
     lines = tl.minimum(16 * first_strip + tl.arange(0, TILE_LINES), 16 * last_strip + 15)
     if line_scales is not None:
@@ -156,6 +160,16 @@ def _listed_work(
     present = slots < count
     pairs = load_fresh(lists + expert * tokens + slots, present, 0)
     return expert, block // pair_tiles, pairs, present
+
+
+@triton.jit
+def _finished(total: tl.tensor) -> tl.tensor:
+    """Make Triton wait for a product, by a use of it that compiles to nothing.
+
+    Hopper reads widened weights from registers while the loop goes on. Before CUDA 13.3, ptxas
+    may give those registers other work too soon (Triton's issue 9433), and results are wrong.
+    """
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, False, 1)
 
 
 @triton.jit

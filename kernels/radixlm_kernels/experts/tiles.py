@@ -25,17 +25,17 @@ class Tile(NamedTuple):
 # Each row: up to how many pairs an expert has on average, the first product's tile, the second's.
 # The row of 0 is for FEW_TOKENS.
 FLOAT_TILES = [
-    (0, Tile(16, 64, 128, 4, 5), Tile(16, 64, 128, 4, 4)),
+    (0, Tile(16, 64, 128, 4, 4), Tile(16, 64, 64, 4, 4)),
     (6, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 3)),
     (18, Tile(32, 64, 128, 4, 3), Tile(32, 128, 64, 4, 3)),
-    (48, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
+    (56, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
     (inf, Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 4, 3)),
 ]
 QUANTIZED_TILES = [
-    (0, Tile(16, 64, 256, 4, 4), Tile(16, 64, 256, 4, 4)),
-    (10, Tile(16, 128, 128, 4, 4), Tile(16, 64, 128, 4, 4)),
-    (22, Tile(32, 128, 128, 4, 3), Tile(32, 128, 128, 4, 3)),
-    (100, Tile(64, 128, 128, 4, 3), Tile(64, 128, 128, 4, 3)),
+    (0, Tile(16, 64, 128, 4, 6), Tile(16, 64, 256, 4, 4)),
+    (11, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4)),
+    (27, Tile(32, 128, 64, 4, 5), Tile(32, 128, 64, 4, 5)),
+    (200, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4)),
     (inf, Tile(128, 128, 64, 4, 4), Tile(128, 128, 64, 4, 4)),
 ]
 
@@ -48,15 +48,18 @@ def choose_tiles(kind: str, tokens: int, pairs_per_expert: float) -> tuple[Tile,
 
 def fit(tile: Tile, layout: Layout, itemsize: int, room: int) -> Tile:
     """The tile, cut down until it fits in so many bytes of shared memory."""
-    weight_bits = layout.bits if layout.kind == "float" else 2 * layout.bits  # with their scales
-    while True:
-        stage = tile.inputs * (tile.pairs * itemsize + tile.lines * weight_bits // 8)
-        if tile.stages * stage <= room:
-            return tile
+    while tile_bytes(tile, layout, itemsize) > room:
         if tile.stages > 2:
             tile = tile._replace(stages=tile.stages - 1)
         else:
             tile = tile._replace(lines=tile.lines // 2)
+    return tile
+
+
+def tile_bytes(tile: Tile, layout: Layout, itemsize: int) -> int:
+    """The most shared memory that a tile takes. ``itemsize`` is an input's."""
+    weight_bits = layout.bits if layout.kind == "float" else 2 * layout.bits  # with their scales
+    return tile.stages * tile.inputs * (tile.pairs * itemsize + tile.lines * weight_bits // 8)
 
 
 @cache
