@@ -2,7 +2,8 @@
 
 On Hopper and later a kernel starts while those ahead of it still run (programmatic dependent
 launch). Until it calls `await_inputs`, it may read only what was written before the embedding,
-and may write nothing.
+and may write nothing. A kernel that calls `release_next` only after its wait lets the next read
+more: all that was written before it.
 """
 
 from functools import cache

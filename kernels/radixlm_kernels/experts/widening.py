@@ -128,8 +128,8 @@ def _widen(
         weights = values * scale[:, :, None]
     else:
         if is_integer:
-            base: tl.constexpr = 0x43004300 if PAIRED == tl.bfloat16 else 0x64006400  # 128 or 1024
-            one: tl.constexpr = 0x3F803F80 if PAIRED == tl.bfloat16 else 0x3C003C00
+            base: tl.constexpr = 0x43004300 if PAIRED.is_bf16() else 0x64006400  # 128 or 1024
+            one: tl.constexpr = 0x3F803F80 if PAIRED.is_bf16() else 0x3C003C00
             minus_zero = ((scales & 255) * BOTH_HALVES) | base | SIGNS
             pairs = multiply_add_pairs(pairs | base, one, minus_zero, PAIRED)
         if KIND == "mxfp4":
@@ -157,7 +157,7 @@ def _float4_pairs(words: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
 def multiply_add_pairs(a: tl.tensor, b: tl.tensor, c: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """a * b + c, where each int32 holds two floats. Triton's interpreter cannot run this."""
     zeros = tl.zeros_like(a)
-    kind: tl.constexpr = "bf16x2" if DTYPE == tl.bfloat16 else "f16x2"
+    kind: tl.constexpr = "bf16x2" if DTYPE.is_bf16() else "f16x2"
     instruction: tl.constexpr = "fma.rn." + kind + " $0, $1, $2, $3;"
     operands = [a, b + zeros, c + zeros]
     return tl.inline_asm_elementwise(instruction, "=r,r,r,r", operands, tl.int32, True, 1)
