@@ -37,7 +37,7 @@ BAD = [
     (COMPLETIONS, {"prompt": "a", "temperature": -1}),
     (COMPLETIONS, {"prompt": "a", "max_tokens": 10**8}),
     (COMPLETIONS, {"prompt": "a", "regex": "(unclosed"}),
-    (COMPLETIONS, {"prompt": "a", "json_schema": {"not": {"type": "string"}}}),
+    (COMPLETIONS, {"prompt": "a", "json_schema": {"unevaluatedProperties": False}}),
     ("/generate", {"text": "a", "input_ids": [5]}),
     ("/generate", "{"),
 ]

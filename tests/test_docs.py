@@ -39,7 +39,7 @@ TEXT = "\n".join(PAGES.values())
 def test_sample(path, printed, tmp_path):
     code = (ROOT / path).read_text()
     if path.endswith(".md"):
-        (code,) = re.findall(r"```python\n(.*?)```", code, re.S)
+        code = "\n".join(re.findall(r"```python\n(.*?)```", code, re.S))
     code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", REAL_MODEL)
     result = subprocess.run(
         [sys.executable, "-c", code],

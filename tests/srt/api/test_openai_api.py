@@ -248,6 +248,7 @@ def user_says(content):
 
 
 BAD_PROMPTS = ("", [], [[]], [VOCAB], [-1], [1, "a"], None, 5)
+IMPOSSIBLE_FUNCTION = {"name": "f", "parameters": {"not": {}}, "strict": True}
 BROKEN_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/x"}}}
 
 
@@ -278,7 +279,7 @@ BROKEN_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/x"
         (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
         (CHAT, {"stream_options": {"include_usage": True}}, "stream_options"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools[0]"),
-        (CHAT, {"tools": [{"function": {"name": "f", "parameters": {"not": {}}}}]}, "tools"),
+        (CHAT, {"tools": [{"function": IMPOSSIBLE_FUNCTION}]}, "tools"),
         (CHAT, {"tool_choice": "required"}, "tool_choice"),
         (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHAT, {"response_format": BROKEN_FORMAT}, "response_format"),

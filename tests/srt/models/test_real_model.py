@@ -64,7 +64,8 @@ def test_the_tokenizer_and_the_template_agree_with_transformers(real_engine, tok
     every_text = tokenizer.backend_tokenizer.decode(every_token, skip_special_tokens=False)
     assert real_engine.detokenize(every_token) == every_text
 
-    messages = [{"role": "user", "content": text}, {"role": "assistant", "content": "Well,"}]
+    plain = text.replace("<|im_end|>", "")  # transformers would take it for the token.
+    messages = [{"role": "user", "content": plain}, {"role": "assistant", "content": "Well,"}]
     for final in (False, True):
         theirs = tokenizer.apply_chat_template(
             messages,
