@@ -86,7 +86,8 @@ def test_projections_in_different_orders_run_apart(tmp_path):
     [
         ("gptq-symmetric", {"bits": 3}, "3-bit integers"),
         ("gptq-symmetric", {"group_size": 16}, "groups of 16"),
-        ("gptq-symmetric", {"group_size": 64}, r"scales is .*\[2, 64\].*\[1, 64\]"),
+        ("gptq-symmetric", {"group_size": 64}, "do not each have 64 inputs"),
+        ("awq", {"group_size": 64}, r"scales is .*\[2, 64\].*\[1, 64\]"),
         ("gptq-symmetric", {"checkpoint_format": "marlin"}, "layout marlin"),
         (
             "gptq-symmetric",
