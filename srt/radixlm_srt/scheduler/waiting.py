@@ -7,9 +7,7 @@ from math import inf
 
 from .request import BY_ORDER, Request
 
-CONSIDERED = (
-    256  # requests matched against the tree in a round, so that a long queue costs little
-)
+CONSIDERED = 256  # requests matched against the tree in a round, so that a long queue costs little
 PATIENCE = 32  # admissions that may pass the oldest request before it goes first
 # A request outranks any cached prefix after this many times its line's peak length in admissions.
 OVERDUE = 2

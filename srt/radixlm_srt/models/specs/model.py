@@ -104,9 +104,13 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         return self.layer_parameters - sum(each.top * each.expert_weights for each in self.experts)
 
     def has_plain_attention(self, context_length: int) -> bool:
-        """Whether no layer soft-caps its scores, or has a window that a request could outgrow."""
+        """Whether no layer soft-caps its scores, or slides a window over the main pool."""
         mixers = [layer.mixer for layer in self.layers]
-        return not any(mixer.softcap or mixer.window_within(context_length) for mixer in mixers)
+        if any(mixer.softcap for mixer in mixers):
+            return False
+        if self.decoder:  # Its windows have a pool of their own.
+            return True
+        return not any(mixer.window_within(context_length) for mixer in mixers)
 
     def bytes_per_weight(self, itemsize: int, quantize: str | None) -> float:
         """The size of one of `dense_parameters`, once loaded."""

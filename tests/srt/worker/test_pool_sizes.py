@@ -1,0 +1,64 @@
+"""How memory is shared between the main pool and the pool of windows."""
+
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+from driver import job
+from radixlm_srt import StartupError
+from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.models.read import read_spec
+from radixlm_srt.models.specs.model import ModelSpec
+from radixlm_srt.scheduler.scheduler import Scheduler
+from radixlm_srt.scheduler.step import StepResult
+from radixlm_srt.worker.memory import MemoryPlanner
+
+SHAPES = Path(__file__).parents[3] / "bench" / "models"
+H100_FREE = 78 * 2**30
+
+
+def plan(shape, **options):
+    config = EngineConfig(model="", **{"context_length": 20_000, "step_tokens": 8448} | options)
+    spec = read_spec(SHAPES / shape)
+    return MemoryPlanner(config, spec, torch.bfloat16, torch.device("cuda"), True).plan(H100_FREE)
+
+
+def most_running(limits):
+    """How many unrelated requests of 16,000 tokens the scheduler comes to decode at once."""
+    scheduler = Scheduler(limits, prefix_cache=True, lease_seconds=0)
+    for i in range(40):
+        scheduler.add(job(i, [i] * 16_000, max_tokens=200))
+    for _ in range(100):
+        step = scheduler.plan()
+        scheduler.commit(step, StepResult({s.job.id: 1 for s in step.spans if s.samples}, {}, {}))
+    assert scheduler.stats().preemptions == 0
+    return len(step.spans)
+
+
+def test_windows_let_four_times_as_many_long_requests_run():
+    with_windows = plan("gemma-4-26b-a4b")
+    with (
+        mock.patch.object(ModelSpec, "window", return_value=0),
+        mock.patch.object(ModelSpec, "window_values", return_value=0),
+    ):
+        keeping_all = plan("gemma-4-26b-a4b")
+    assert most_running(with_windows) >= 4 * most_running(keeping_all) > 0
+
+
+def test_a_context_within_the_window_needs_one_pool():
+    limits = plan("gemma-4-26b-a4b", context_length=1024)
+    assert (limits.window, limits.window_tokens) == (0, 0)
+
+
+def test_a_restart_gets_the_pools_that_it_asks_for():
+    first = plan("gpt-oss-20b")
+    assert (
+        plan("gpt-oss-20b", kv_tokens=first.kv_tokens, window_tokens=first.window_tokens) == first
+    )
+
+
+def test_a_pool_of_windows_must_hold_one():
+    with pytest.raises(StartupError, match="window_tokens must be over"):
+        plan("gpt-oss-20b", window_tokens=128)
