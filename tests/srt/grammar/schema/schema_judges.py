@@ -8,7 +8,7 @@ import jsonschema
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from radixlm_srt.grammar.compiler import MAX_PARSER_ITEMS
+from radixlm_srt.grammar.compiled import MAX_PARSER_ITEMS
 from radixlm_srt.grammar.ending import completes
 from radixlm_srt.grammar.schema import UNIQUE_MARK
 from radixlm_srt.grammar.subgrammars import schema_subgrammar
