@@ -106,19 +106,7 @@ def narrow_float(schema: Schema, finite: bool) -> Schema:
     if finite:
         schema.setdefault("minimum", -LARGEST)
         schema.setdefault("maximum", LARGEST)
-    return _with_shortened_bounds(schema)
-
-
-def _with_shortened_bounds(schema: Schema) -> Schema:
-    """Name the numbers that a bound begins with. Under a maximum of 0.99, llguidance bars 0.9."""
-    least = schema.get("minimum", -math.inf)
-    most = schema.get("maximum", math.inf)
-    missed = set()
-    for bound in (min(least, 0), max(most, 0)):
-        whole, _, fraction = f"{Decimal(str(bound)):f}".partition(".")
-        missed |= {float(f"{whole}.{fraction[:count]}") for count in range(1, len(fraction))}
-    values = sorted(value for value in missed if least <= value <= most)
-    return {"anyOf": [schema, {"type": "number", "enum": values}]} if values else schema
+    return schema
 
 
 def _beside(bound: float, direction: int) -> float:

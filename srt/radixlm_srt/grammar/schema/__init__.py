@@ -9,7 +9,7 @@
 5. Draft. `objects` with `keys`, `arrays`, `strings` with `formats`, and `numbers` put a shape in
    llguidance's keywords (`drafts`). They may leave valid values out, but never let others in.
 6. Write. `graph` finds which formulas have a value, and `writer` joins their drafts.
-7. Tighten. `tighten` closes the gaps in llguidance's own enforcement.
+7. Tighten. `tighten` with `bounds` closes the gaps in llguidance's own enforcement.
 
 `patterns` is a package of its own, which rewrites look-arounds and negated patterns.
 Any pass may raise UnenforceableError, which names a keyword (`limits`). For a schema that is not

@@ -47,8 +47,7 @@ RELATIVE = rf"((//{HOST}|/?{URI_CHAR}+){URI_REST}|/?([?#]({URI_CHAR}|[:/?])*)?)"
 POINTER = "(/([^/~]|~[01])*)*"
 TEMPLATE = rf"([\w.~!$&()*+,;=@:/?#-]|%{HEX}{HEX}|\{{[+#./;?&]?\w+\*?(,\w+\*?)*\}})*"
 # A regex without nested groups. No pattern can tell whether brackets balance.
-# With every control character in the first class, llguidance would put the backslash in it too.
-REGEX_ATOM = r"([^\x00\\^$*+?()\[\]{}|]|\\[dDwWsS.\\^$*+?()\[\]{}|/]|\[\^?(a-z|A-Z|0-9|[\w.@ ])+\])"
+REGEX_ATOM = r"([^\\^$*+?()\[\]{}|]|\\[dDwWsS.\\^$*+?()\[\]{}|/]|\[\^?(a-z|A-Z|0-9|[\w.@ ])+\])"
 REGEX_COUNT = r"([*+?]|\{\d{1,2},?\}|\{[01],[1-9]\d?\})?"
 REGEX_RUN = rf"({REGEX_ATOM}{REGEX_COUNT}|[|^$])*"
 REGEX = rf"{REGEX_RUN}(\((\?:)?{REGEX_RUN}\){REGEX_COUNT}{REGEX_RUN})*"

@@ -1,15 +1,14 @@
 """Makes a schema stricter where llguidance would let an invalid document through."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
+from .bounds import mend_bounds
 from .formats import CORRECTIONS
-from .keywords import BOUNDS, KEYWORDS_WITH_DATA, KEYWORDS_WITH_NAMES, LARGEST_BOUND
+from .keywords import KEYWORDS_WITH_DATA, KEYWORDS_WITH_NAMES
 from .limits import Schema
+from .patterns.quotes import with_exact_quotes
 
-EXACT_INTEGERS = 2**53  # A double holds every integer below this.
-EXACT_DIGITS = 15  # of a decimal, that survive in a double
 OPEN_OBJECT_KEYWORDS = {"patternProperties", "additionalProperties", "minProperties"}
 STRUCTURE_KEYWORDS = {"properties", "required", "items", "prefixItems", *OPEN_OBJECT_KEYWORDS}
 
@@ -20,14 +19,12 @@ def tighten(nodes: list[Schema]) -> bool:
     Returns whether an object is left with free keys, which could be spelled like its named ones.
     """
     closing = may_close(nodes)
-    bounds = [node[key] for node in nodes for key in node.keys() & BOUNDS.keys()]
-    split_units = {math.trunc(bound) for bound in bounds if type(bound) is float and bound % 1}
     for node in nodes:
         if closing and _names_all_its_keys(node):
             node["additionalProperties"] = False
-        for key in node.keys() & BOUNDS.keys():
-            _move_bound_inward(node, key, split_units)
+        _mend_patterns(node)
         add_format_pattern(node)
+    mend_bounds(nodes)
     return any(map(_has_free_keys, nodes))
 
 
@@ -86,22 +83,13 @@ def _has_free_keys(node: Schema) -> bool:
     return bool(node.get("properties")) and node.get("additionalProperties") is not False
 
 
-def _move_bound_inward(node: Schema, key: str, split_units: set[int]) -> None:
-    """``split_units`` are the whole parts of the schema's bounds that have a fraction."""
-    bound, inward = node[key], BOUNDS[key]
-    if type(bound) not in (int, float) or inward * bound > LARGEST_BOUND:
-        return  # It is where nothing leads, or llguidance refuses it.
-    is_exclusive = key.startswith("exclusive") or node.get(f"exclusive{key.title()}") is True
-    if inward * bound < -LARGEST_BOUND:
-        node[key] = -inward * LARGEST_BOUND
-    elif abs(bound) >= EXACT_INTEGERS:
-        # llguidance rounds it to the nearest double, to which adding 1 does nothing.
-        if is_exclusive or inward * float(bound) < inward * bound:
-            node[key] = int(math.nextafter(bound, inward * math.inf))
-    elif is_exclusive and bound in split_units:
-        # Between 0 and 0.5, or any bounds with one whole part, it would let the integer through.
-        whole_digits = len(str(abs(int(bound))))
-        node[key] = bound + inward * 10.0 ** min(whole_digits - EXACT_DIGITS, 0)
+def _mend_patterns(node: Schema) -> None:
+    if isinstance(node.get("pattern"), str):
+        node["pattern"] = with_exact_quotes(node["pattern"])
+    # A key cannot hold the character that these lose, since it has no \u escapes.
+    by_pattern = node.get("patternProperties")
+    if isinstance(by_pattern, dict):
+        node["patternProperties"] = {with_exact_quotes(key): by_pattern[key] for key in by_pattern}
 
 
 def add_format_pattern(node: Schema) -> None:

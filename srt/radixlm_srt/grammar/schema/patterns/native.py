@@ -14,6 +14,7 @@ from ..probe import UNSATISFIABLE, byte_matcher, grammar_for, objection
 from .automaton import automaton_for
 from .elimination import pattern_for
 from .parser import parse
+from .quotes import with_exact_quotes
 from .tree import START, Ahead, LookAroundError, Regex, Sequence, searched, write
 
 
@@ -86,8 +87,10 @@ class Patterns:
         return self.flatten(searched(regex))
 
     def matches(self, pattern: str, text: str) -> bool:
-        keywords = all_of_patterns(self.native(pattern))
-        return self.admits({"type": "string", **keywords}, text)
+        parts = self.native(pattern)
+        if '"' in text or "\\" in text:
+            parts = list(map(with_exact_quotes, parts))
+        return self.admits({"type": "string", **all_of_patterns(parts)}, text)
 
     def admits(self, schema: Schema, text: str) -> bool:
         """Whether a text satisfies a native schema of strings."""
