@@ -16,6 +16,7 @@ from .keywords import (
     escape,
     fault,
     is_schema,
+    says_nothing,
 )
 from .limits import MAX_PROPERTIES, Place, Schema, UnenforceableError
 
@@ -107,8 +108,8 @@ class Document:
                         queue.append((target, place, negator))
 
     def _check(self, node: Schema) -> None:
-        if isinstance(node.get("required"), bool):  # Draft 3's way, which generators still mix in.
-            del node["required"]
+        for keyword in [keyword for keyword in node if says_nothing(node, keyword)]:
+            del node[keyword]
         for keyword, value in node.items():
             if keyword not in FORMS:
                 continue

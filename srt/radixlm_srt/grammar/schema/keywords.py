@@ -117,6 +117,18 @@ FORMS: dict[str, tuple[Callable[[Any], bool], str]] = {
 }
 
 
+def says_nothing(node: Schema, keyword: str) -> bool:
+    """Whether a keyword is malformed in one of the harmless ways that generators have."""
+    value = node[keyword]
+    if keyword not in FORMS or FORMS[keyword][0](value):
+        return False
+    if keyword == "required" and isinstance(value, bool):  # Draft 3's way
+        return True
+    if keyword in (*BOUNDS, "multipleOf") and node.get("type") in ("string", "array", "object"):
+        return True
+    return value is None or keyword == "nullable"
+
+
 def fault(keyword: str, value: Any) -> str | None:
     """Why the value of a keyword in FORMS cannot be enforced, if it cannot."""
     is_well_formed, form = FORMS[keyword]

@@ -69,3 +69,12 @@ def test_bounds_admit_exactly_the_numbers_within_them(seed):
 def test_each_multiple_has_a_spelling(bounds, value):
     grammar = Grammar({"type": "number", "multipleOf": 0.25, **bounds})
     assert grammar.accepts_text(value) or grammar.accepts_text(value + "0")
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [{"nullable": "no"}, {"maxLength": None}, {"additionalItems": None}, {"minimum": "2020-01-01"}],
+)
+def test_a_malformed_keyword_that_says_nothing_is_ignored(noise):
+    grammar = Grammar({"type": "string", **noise})
+    assert [grammar.accepts(value) for value in ("a", None)] == [True, False]
