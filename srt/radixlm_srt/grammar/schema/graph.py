@@ -120,6 +120,8 @@ class Graph:
         if kind == "integer" and schema.keys() >= {"minimum", "maximum"}:
             span = exact(schema["maximum"]) - exact(schema["minimum"])
             return min(span // schema.get("multipleOf", 1) + 1, LARGEST_COUNT)
+        if kind == "string" and schema.keys() & {"pattern", "allOf"}:
+            return self._solver.patterns.count(schema)
         if not depth:
             return math.inf
         if kind == "array" and schema.get("minItems", 0) == schema.get("maxItems"):

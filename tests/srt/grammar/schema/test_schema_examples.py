@@ -201,6 +201,7 @@ def test_only_unique_items_sets_the_mark():
         ({"type": ["boolean", "null"]}, 3),
         (INTEGER | {"minimum": 1, "maximum": 7}, 7),
         (record(on={"type": "boolean"}), 2),
+        (STRING | {"pattern": "^[ab]{0,2}$"}, 7),
     ],
 )
 def test_a_unique_array_is_no_longer_than_its_items_are_many(items, count):
@@ -216,6 +217,7 @@ UNENFORCEABLE = [
     (INTEGER | {"not": {"multipleOf": 2}}, "not/multipleOf"),
     ({"type": "array", "not": {"uniqueItems": True}}, "not/uniqueItems"),
     (SET | {"items": {"type": "boolean"}, "minItems": 3}, "uniqueItems"),
+    (SET | {"items": text(pattern="^[ab]$"), "minItems": 3}, "uniqueItems"),
     (PAIR | {"unevaluatedProperties": False}, "unevaluatedProperties"),
     ({"type": "object", "minProperties": 3}, "minProperties"),
     ({"$ref": "other.json"}, "$ref"),

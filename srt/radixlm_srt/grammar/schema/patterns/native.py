@@ -4,6 +4,7 @@ llguidance intersects the patterns in an allOf. It has no look-around and cannot
 """
 
 import json
+import math
 from contextlib import suppress
 from itertools import takewhile
 
@@ -16,6 +17,8 @@ from .elimination import pattern_for
 from .parser import parse
 from .quotes import with_exact_quotes
 from .tree import START, Ahead, LookAroundError, Regex, Sequence, searched, write
+
+MAX_BEGINNINGS = 128  # of texts, that are followed to count them
 
 
 def is_native(pattern: str) -> bool:
@@ -105,6 +108,25 @@ class Patterns:
         if matcher.is_error() and not matcher.get_error().startswith(UNSATISFIABLE):
             raise UnenforceableError("is too much for the regex engine")
         return consumed == len(tokens) and matcher.is_accepting()
+
+    def count(self, schema: Schema) -> float:
+        """At least as many as the texts of a native schema of strings. Many count as infinite."""
+        texts = 0
+        beginnings = [byte_matcher(grammar_for(schema))]
+        for matcher in beginnings:  # The list grows.
+            self._budget.spend(10)
+            mask = matcher.compute_logit_bias()[:256]
+            following = [byte for byte, allowed in enumerate(mask) if allowed]
+            if matcher.is_error() or len(beginnings) + len(following) > MAX_BEGINNINGS:
+                return math.inf
+            for byte in following:
+                longer = matcher.deep_copy()
+                longer.consume_token(byte)
+                if longer.is_accepting():  # It has read the closing quote.
+                    texts += 1
+                else:
+                    beginnings.append(longer)
+        return texts
 
     def apart(self, first: str, second: str) -> bool:
         """Whether it is known that no text matches both."""
