@@ -92,6 +92,21 @@ def test_a_tool_that_does_not_compile_is_loosened_alone(tiny_engine):
     assert not allows("other", value="a", count=6)
 
 
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"enum": ["a", "\ud800"]},
+        {"type": "string", "title": "\ud800"},
+        {"maximum": 10**400},
+        {"default": 10**400},
+        json.loads('{"items": ' * 200 + "{}" + "}" * 200),
+    ],
+    ids=["surrogate", "surrogate in a title", "huge bound", "huge default", "deep"],
+)
+def test_a_tool_that_llguidance_cannot_even_read_is_served(tiny_engine, schema):
+    assert checker(tiny_engine, tool("find", taking(schema)))("find", value="a", count=1)
+
+
 def test_tools_that_are_too_large_together_are_loosened_but_for_the_strict(tiny_engine):
     half = taking({"type": "string", "const": "x", "title": "x" * 2**19})
     allows = checker(tiny_engine, tool("loose", half), tool("exact", half, strict=True))
