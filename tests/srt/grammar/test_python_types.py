@@ -370,6 +370,27 @@ def test_a_field_with_a_default_is_asked_for():
     assert from_type(skipping).value["required"] == ["asked"]
 
 
+class Node(pydantic.BaseModel):
+    size: int = 1
+    child: "Node" = None
+    pair: tuple[int, "Node"] = None
+    others: list["Node"] = []
+
+
+def test_a_default_is_not_asked_for_if_the_document_could_then_not_end():
+    matcher, _ = matcher_and_parser(Node)
+    leaf = {"size": 1, "others": []}
+    assert accepts(matcher, leaf)
+    assert accepts(matcher, {"size": 2, "child": leaf, "others": [leaf]})
+    assert not accepts(matcher, {"size": 1})
+
+
+def test_a_field_of_a_refused_type_keeps_its_default_or_is_null():
+    fields = {"kept": (pydantic.Json, 1), "null": (pydantic.FilePath | None, ...)}
+    matcher, parse = matcher_and_parser(pydantic.create_model("Job", **fields))
+    assert dict(parse(walk(matcher, random.Random(0)))) == {"kept": 1, "null": None}
+
+
 def test_a_schema_that_the_caller_gives_is_kept():
     price = {"type": "number", "minimum": 1}
     assert from_type(Annotated[Decimal, pydantic.WithJsonSchema(price)]).value == price

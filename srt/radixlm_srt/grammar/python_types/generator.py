@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any
 
 from pydantic.json_schema import GenerateJsonSchema
-from pydantic_core import SchemaValidator, ValidationError
+from pydantic_core import PydanticOmit, SchemaValidator, ValidationError
 
 from ..schema import Schema
 from . import numbers, texts, times
@@ -26,8 +26,10 @@ from .core import (
     string_matching,
     with_limits,
 )
+from .defaults import HAS_DEFAULT, excuse_endless_fields
 
 JSON_SCALAR = {"type": ["string", "number", "boolean", "null"]}
+FIELDS = ("model-field", "dataclass-field", "typed-dict-field")
 UNHASHABLE = ("list", "set", "dict", "deque", "ordered-dict", "counter", "typed-dict")
 TAKES_LIMITS = ("int", "float", "str", "bytes", "tuple", "frozenset", "generator", *UNHASHABLE)
 SPELLED_ONE_WAY = ("str", "int", "bool", "none", "bytes", "enum", "literal", "date")
@@ -130,6 +132,11 @@ class ParsableSchema(GenerateJsonSchema):
         super().__init__(*args, **options)
         self._nodes: dict[str, Core] = {}  # by the name under which others refer to them
 
+    def generate(self, *args: Any, **options: Any) -> Schema:
+        schema = super().generate(*args, **options)
+        excuse_endless_fields(schema)
+        return schema
+
     def generate_inner(self, schema: Any) -> Schema:
         kind = _kind(schema)
         if kind in REFUSALS:
@@ -138,7 +145,14 @@ class ParsableSchema(GenerateJsonSchema):
             schema = _without_metadata(schema, "pydantic_js_updates")  # It would repeat them.
         elif kind in OWN_SCHEMAS or _is_secret(schema):
             schema = _without_metadata(schema, "pydantic_js_functions")  # They would replace ours.
-        return super().generate_inner(schema)
+        try:
+            return super().generate_inner(schema)
+        except RefusedTypeError:
+            if schema["type"] in FIELDS and schema["schema"]["type"] == "default":
+                raise PydanticOmit from None  # The field is left to its default.
+            if schema["type"] == "nullable":  # a union with None
+                return {"type": "null"}
+            raise
 
     def build_schema_type_to_method(self) -> Any:
         """Put our table before Pydantic's methods. A caller's WithJsonSchema still wins."""
@@ -304,8 +318,8 @@ class ParsableSchema(GenerateJsonSchema):
         return super().field_is_required(field, total)
 
     def default_schema(self, schema: Any) -> Schema:
-        """Leave the default out, since it need not be JSON."""
-        return self.generate_inner(schema["schema"])
+        """Only mark that there is a default, since it need not be JSON."""
+        return self.generate_inner(schema["schema"]) | {HAS_DEFAULT: True}
 
     def model_field_schema(self, schema: Any) -> Schema:
         alias = schema.get("validation_alias")
