@@ -14,9 +14,9 @@ MAX_TOKENS_PER_REQUEST = 2**21
 # Characters of stop strings, and entries of logit_bias and stop_token_ids: each choice has its own.
 MAX_LISTED_PER_REQUEST = 2**19
 MAX_REPLY_BYTES = 128 * 2**20
-# What each is counted as, before the text is known.
+# What each is counted as, before the text is known. Chat's logprobs, the largest, average 81 bytes.
 TOKEN_BYTES = 8
-LOGPROB_BYTES = 64
+LOGPROB_BYTES = 96
 
 
 def fit_request(

@@ -52,7 +52,14 @@ def test_without_max_tokens_the_choices_share_the_size_of_the_reply(service):
     (choice,) = chat_call(service, CHAT | TOP_20).choices
     assert choice.job.max_tokens == 4096 - choice.job.prompt_length
     choices = chat_call(service, CHAT | TOP_20 | {"n": 1024}).choices
-    assert {choice.job.max_tokens for choice in choices} == {96}
+    assert {choice.job.max_tokens for choice in choices} == {64}
+
+
+def test_a_reply_is_no_larger_than_it_is_counted(tiny_server):
+    fields = CHAT | TOP_20 | {"max_tokens": 50, "ignore_eos": True, "seed": 0}
+    reply = tiny_server.http.post("/v1/chat/completions", json=fields)
+    assert reply.json()["usage"]["completion_tokens"] == 50
+    assert len(reply.content) <= 50 * (request_size.TOKEN_BYTES + 21 * request_size.LOGPROB_BYTES)
 
 
 def test_what_users_send_is_under_the_limit():
