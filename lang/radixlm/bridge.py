@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, Protocol, cast
+from typing import Any, NamedTuple, cast
 
 import aiohttp
 
@@ -57,28 +57,36 @@ def split_thought(prompt: str, begun_reply: str, text: str) -> SplitReply:
     return SplitReply(thought, closing, answer)
 
 
-class Scanner(Protocol):
-    """Passes on text up to the first match of some patterns."""
+class Scanner:
+    """Passes on text up to the first match of some patterns, and reads each character once."""
 
-    matched: str | None
+    def __init__(self, automata: Sequence[Any]) -> None:
+        from radixlm_srt.text.stop_regex.scanner import PatternScanner, Steps
+        from radixlm_srt.text.stop_regex.steps import TooSlow
 
-    def push(self, text: str) -> str:
+        self._scanner = PatternScanner(automata, Steps(), stops=(), include_stop=False)
+        self._refusal = TooSlow
+
+    @property
+    def matched(self) -> str | None:
+        return self._scanner.matched
+
+    def push(self, text: str, final: bool = False) -> str:
         """Returns the text that became certain."""
-
-    def flush(self) -> str:
-        """End the text."""
+        try:
+            return self._scanner.flush(text) if final else self._scanner.push(text)
+        except self._refusal as error:
+            raise BackendError(str(error)) from error
 
 
 def pattern_scanner(patterns: Sequence[re.Pattern[str]]) -> Scanner | None:
-    """A scanner that reads each character once, or None if a pattern needs backtracking."""
+    """None if a pattern needs backtracking."""
     from radixlm_srt.text.stop_regex.automaton import NotLinear
-    from radixlm_srt.text.stop_regex.scanner import PatternScanner, Steps
 
     try:
-        automata = [_automaton(pattern) for pattern in patterns]
+        return Scanner([_automaton(pattern) for pattern in patterns])
     except NotLinear:
         return None
-    return PatternScanner(automata, Steps(), stops=(), include_stop=False)
 
 
 @lru_cache(CACHED_PATTERNS)

@@ -96,7 +96,7 @@ class _LinearSearch:
                 return "".join(certain)
             await asyncio.sleep(0)
         if final:
-            certain.append(self._scanner.flush())
+            certain.append(self._scanner.push("", final=True))
         return "".join(certain)
 
     def close(self) -> None:

@@ -82,3 +82,9 @@ def test_a_slow_back_reference_fails_by_name(reciter, monkeypatch):
     monkeypatch.setattr(stop_regex, "BACKTRACKING_SECONDS", 0.02)
     with pytest.raises(rl.BackendError, match="stop_regex took over"):
         run(reciter, "a" * 200 + rl.gen("x", stop_regex=EXPLOSIVE))["x"]
+
+
+def test_too_many_open_look_aheads_fail_by_name(reciter):
+    pattern = "".join(f"(?:(?=.*{letter})|)" for letter in "abcdefghijklmno") + "z"
+    with pytest.raises(rl.BackendError, match="too many look-aheads"):
+        run(reciter, "123" + rl.gen("x", stop_regex=pattern))["x"]

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..common.errors import EngineError, GrammarLimitError, RequestError
+from ..common.errors import EngineError, RequestError, TooCostlyError
 
 UNSUPPORTED = "unsupported_parameter"  # OpenAI's error code
 
@@ -25,7 +25,7 @@ class ApiError(Exception):
             return error
         if isinstance(error, RequestError):
             return cls(400, str(error), error.param, error.code)
-        if isinstance(error, GrammarLimitError):
+        if isinstance(error, TooCostlyError):
             return cls(400, str(error))
         if isinstance(error, EngineError):
             return cls(503, str(error))

@@ -38,5 +38,5 @@ class GenerationError(RuntimeError):
         self.outputs = list(outputs)
 
 
-class GrammarLimitError(GenerationError):
-    """A request's own grammar proved too hard while it ran, so trying again will not help."""
+class TooCostlyError(GenerationError):
+    """A request's own grammar or stop pattern proved too hard while it ran. A retry will not help."""

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from ..common.errors import GRAMMAR_FAILED
 from ..common.messages import Job, Update
 from ..common.outputs import FinishReason, Logprob, Output
 from ..common.params import SamplingParams
@@ -65,6 +66,7 @@ class Choice:
         self.forced: list[bool] = []  # for each token so far, whether a grammar dictated it
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
+        self.is_at_fault = False  # whether the error comes of what the request asked for
         self.waiting_since = 0.0  # for its next token; kept by a server's metrics
         self._matched_stop: str | int | None = None
         self._cached_tokens = 0
@@ -111,6 +113,7 @@ class Choice:
     def _finish(self, update: Update) -> None:
         self.finish_reason = update.finish
         self.error = update.error
+        self.is_at_fault = (update.error or "").startswith(GRAMMAR_FAILED)
         try:
             self._text.append(self._pipeline.flush())
         except TooSlow as error:
@@ -126,6 +129,7 @@ class Choice:
     def _fail(self, error: TooSlow) -> None:
         self.finish_reason = "error"
         self.error = str(error)
+        self.is_at_fault = True
 
     def take(self) -> Output:
         """Return what is new since the last call, and forget it."""

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from operator import attrgetter
 
-from ..common.errors import GRAMMAR_FAILED, EngineError, GenerationError, GrammarLimitError
+from ..common.errors import EngineError, GenerationError, TooCostlyError
 from ..common.messages import Update
 from ..common.outputs import Output
 from .choice import Choice
@@ -128,8 +128,7 @@ class Mailbox:
 
         for choice in ready:
             if choice.error:
-                own_fault = choice.error.startswith(GRAMMAR_FAILED)
-                kind = GrammarLimitError if own_fault else GenerationError
+                kind = TooCostlyError if choice.is_at_fault else GenerationError
                 raise kind(f"Request {choice.index} failed: {choice.error}", outputs)
         return outputs
 

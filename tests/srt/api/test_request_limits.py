@@ -136,3 +136,11 @@ def test_generate_takes_stop_regex(tiny_server, stop_regex, text, matched):
     for result in (tiny_server.post("/generate", **fields), events[-1]):
         assert result["text"] == text
         assert result["meta_info"]["finish_reason"] == {"type": "stop", "matched": matched}
+
+
+def test_a_stop_pattern_that_is_too_costly_is_the_requests_fault(tiny_server):
+    pattern = "".join(f"(?:(?=.*{letter})|)" for letter in "abcdefghijklmno") + "z"
+    fields = {"prompt": "a", "regex": "123", "stop_regex": pattern}
+    reply = tiny_server.http.post("/v1/completions", json=fields)
+    assert reply.status_code == 400
+    assert "stop_regex" in reply.json()["error"]["message"]
