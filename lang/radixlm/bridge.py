@@ -8,13 +8,16 @@ import os
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, NamedTuple, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import aiohttp
 
 from .errors import BackendError
 from .ir import Json
 from .transcript import Message, Template
+
+if TYPE_CHECKING:
+    from radixlm_srt.grammar.python_types import TypeConstraint
 
 OnEvent = Callable[[Json], None]  # takes a whole reply, or each event of a streamed one
 CACHED_PATTERNS = 64
@@ -27,8 +30,8 @@ def read_events(content: aiohttp.StreamReader) -> AsyncGenerator[Any, None]:
     return event_stream.read_events(content)
 
 
-def from_type(kind: Any) -> tuple[str, Any, Callable[[str], Any]]:
-    """For a Python type: the option that enforces it, that option's value, and a parser."""
+def from_type(kind: Any) -> "TypeConstraint":
+    """A Python type, said as one of a gen's other constraints."""
     from radixlm_srt.grammar import python_types
 
     return python_types.from_type(kind)

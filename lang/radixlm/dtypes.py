@@ -32,8 +32,8 @@ def read_dtype(dtype: Any) -> Dtype:
     if dtype in (int, float, bool, str):
         return SCALARS[dtype.__name__]
     if not isinstance(dtype, str):
-        option, constraint, parse = bridge.from_type(dtype)
-        return Dtype({option: constraint}, parse)
+        constraint = bridge.from_type(dtype)
+        return Dtype({constraint.field: constraint.value}, constraint.parse)
     if dtype not in SCALARS:
         names = ", ".join(map(repr, SCALARS))
         raise TypeError(f"dtype must be a type, or one of {names}, not {dtype!r}")

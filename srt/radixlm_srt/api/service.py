@@ -14,7 +14,7 @@ from ..common.outputs import Output
 from ..common.params import SamplingParams
 from ..frontend.choice import Choice
 from ..frontend.frontend import Frontend, Prompt
-from ..frontend.jobs import Hints
+from ..frontend.jobs import ProgramPart
 from ..text.tool_calls import Tools
 from .body import BodyReader
 from .errors import ApiError
@@ -80,7 +80,7 @@ class Service:
         prompts: Sequence[Sequence[int]],
         params: Sequence[SamplingParams],
         tools: Tools | None = None,
-        hints: Hints | None = None,
+        program: ProgramPart | None = None,
         repeated_bytes: int = 0,
     ) -> list[Choice]:
         """Validate a request and make its choices, unless it is too large.
@@ -88,7 +88,7 @@ class Service:
         ``repeated_bytes`` is how much the reply gives back of the request itself.
         """
         params = fit_request(prompts, params, self.frontend.limits.context_length, repeated_bytes)
-        return self.frontend.prepare(prompts, params, tools, hints)
+        return self.frontend.prepare(prompts, params, tools, program)
 
 
 class PromptBatch(NamedTuple):

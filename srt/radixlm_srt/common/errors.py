@@ -39,4 +39,4 @@ class GenerationError(RuntimeError):
 
 
 class TooCostlyError(GenerationError):
-    """A request's own grammar or stop pattern proved too hard while it ran. A retry will not help."""
+    """A request's own grammar or stop pattern proved too hard as it ran. A retry will not help."""

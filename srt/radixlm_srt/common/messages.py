@@ -9,6 +9,7 @@ from .outputs import FinishReason, Logprob
 
 TOO_LONG = "context_length_exceeded"  # OpenAI's error code
 ID_BYTES = 4  # Token ids are packed as native int32.
+MASK_WORD_BITS = 32  # A mask is a row of words, with a bit for each token.
 
 
 class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):

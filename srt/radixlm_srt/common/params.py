@@ -83,16 +83,17 @@ class SamplingParams:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             message = f"min_tokens ({self.min_tokens}) is over max_tokens ({self.max_tokens})"
             raise RequestError(message, "min_tokens")
-        constraints = self._given_constraints()
+        constraints = _given_constraints(self)
         if len(constraints) > 1:
             first, second, *_ = constraints
             raise RequestError(f"{first} and {second} cannot both be given", second)
 
-    @property
-    def _constraint(self) -> str | None:
-        """The name of the field that constrains the output."""
-        constraints = self._given_constraints()
-        return constraints[0] if constraints else None
 
-    def _given_constraints(self) -> list[str]:
-        return [name for name in CONSTRAINTS if getattr(self, name) is not None]
+def constraint_field(params: SamplingParams) -> str | None:
+    """The name of the field that constrains the output."""
+    constraints = _given_constraints(params)
+    return constraints[0] if constraints else None
+
+
+def _given_constraints(params: SamplingParams) -> list[str]:
+    return [name for name in CONSTRAINTS if getattr(params, name) is not None]

@@ -134,12 +134,12 @@ class CoreProcess:
             self._silent_ticks.clear()
             return
 
-        family = [core, *core.children(recursive=True)]
-        self._silent_ticks.append(sum(map(_cpu_seconds, family)))
+        processes = [core, *core.children(recursive=True)]
+        self._silent_ticks.append(sum(map(_cpu_seconds, processes)))
         stalled = "The core process has stalled"
         if len(self._silent_ticks) * TICK_SECONDS > BUSY_STALL_SECONDS:
             raise EngineError(f"{stalled}: it has not ended a step in {BUSY_STALL_SECONDS} s.")
-        if self._has_idled() and not any(each.status() in WORKING_STATUSES for each in family):
+        if self._has_idled() and not any(each.status() in WORKING_STATUSES for each in processes):
             raise EngineError(f"{stalled}: it has done no work for {STALL_SECONDS} s.")
 
     def _has_idled(self) -> bool:

@@ -12,7 +12,7 @@ from itertools import count
 from ..common.config import EngineConfig
 from ..common.errors import RequestError
 from ..common.messages import TOO_LONG
-from ..common.params import SamplingParams, check_text
+from ..common.params import SamplingParams, check_text, constraint_field
 from ..grammar.compiler import Compiler
 from ..grammar.constraints import Constraint, Constraints
 from ..grammar.vocabulary import load_vocabulary
@@ -25,7 +25,7 @@ from ..text.tool_calls import Tools
 from ..worker.start import Start
 from .choice import Choice, PromptScores
 from .core_client import CoreClient
-from .jobs import Hints, check_prompt, make_jobs
+from .jobs import ProgramPart, check_prompt, make_jobs
 from .mailbox import Mailbox
 from .model_files import ModelFiles, read_model_files
 from .startup_block import startup_block
@@ -40,7 +40,7 @@ ALWAYS_TOKENISED = 2**15
 logger = logging.getLogger("radixlm")
 
 
-class Compiled:
+class CallCache:
     """What one call has compiled, so that its prompts need not each do so."""
 
     def __init__(self) -> None:
@@ -126,16 +126,16 @@ class Frontend:
         prompts: Sequence[Prompt],
         params: Sequence[SamplingParams],
         tools: Tools | None = None,
-        hints: Hints | None = None,
+        program: ProgramPart | None = None,
     ) -> list[Choice]:
         """Tokenise and validate a whole call, so that none of it runs unless all of it can."""
         choices: list[Choice] = []
-        compiled = Compiled()
+        cache = CallCache()
         requests = zip(self.encode(prompts), params, strict=True)
         for number, (prompt, own_params) in enumerate(requests):
             try:
                 choices += self._choices(
-                    prompt, own_params, tools, hints, compiled, first_index=len(choices)
+                    prompt, own_params, tools, program, cache, first_index=len(choices)
                 )
             except RequestError as error:
                 message = f"Prompt {number}: {error}" if len(prompts) > 1 else str(error)
@@ -158,17 +158,17 @@ class Frontend:
         prompt: Sequence[int],
         params: SamplingParams,
         tools: Tools | None,
-        hints: Hints | None,
-        compiled: Compiled,
+        program: ProgramPart | None,
+        cache: CallCache,
         first_index: int,
     ) -> list[Choice]:
         """Validate one request, and make its ``n`` choices."""
         packed, max_tokens = check_prompt(prompt, params, self.model.vocab, self.limits)
         constraint = None
-        if params._constraint or tools:
-            constraint = self._constraint(prompt, params, tools, hints, compiled)
+        if constraint_field(params) or tools:
+            constraint = self._constraint(prompt, params, tools, program, cache)
         jobs = make_jobs(
-            packed, max_tokens, params, constraint, hints, self.defaults, self._job_ids
+            packed, max_tokens, params, constraint, program, self.defaults, self._job_ids
         )
 
         scores = None
@@ -176,7 +176,7 @@ class Frontend:
             scores = PromptScores(len(prompt), params.prompt_logprobs_start)
         choices = []
         for index, job in enumerate(jobs, first_index):
-            stops = compiled.stop_patterns.scanner(params) if params.stop_regex else None
+            stops = cache.stop_patterns.scanner(params) if params.stop_regex else None
             choice = Choice(index, job, prompt, params, self.tokenizer, scores, constraint, stops)
             choices.append(choice)
         return choices
@@ -186,17 +186,17 @@ class Frontend:
         prompt: Sequence[int],
         params: SamplingParams,
         tools: Tools | None,
-        hints: Hints | None,
-        compiled: Compiled,
+        program: ProgramPart | None,
+        cache: CallCache,
     ) -> Constraint:
         """Build a request's constraint, unless an earlier request of the call has the same one."""
         # A program's constraint is for the whole of its variable, so no thought may come first.
-        thought = "none" if hints else self.constraints.thought(prompt)
+        thought = "none" if program else self.constraints.thought(prompt)
         values = [value for name, value in vars(params).items() if name not in NOT_IN_CONSTRAINTS]
         key = (thought, *map(id, values))
-        built = compiled.constraints
+        built = cache.constraints
         if key not in built:
-            healed_text = hints.healing.text if hints and hints.healing else ""
+            healed_text = program.healing.text if program and program.healing else ""
             built[key] = self.constraints.build(params, tools, thought, healed_text)
         return built[key]
 

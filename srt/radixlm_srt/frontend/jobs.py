@@ -23,7 +23,7 @@ SEED_BYTES = 8
 SAME_NAMES = [field.name for field in fields(SamplingParams) if field.name in Job.__struct_fields__]
 
 
-class Hints(NamedTuple):
+class ProgramPart(NamedTuple):
     """What a program adds to a request."""
 
     lease: str
@@ -77,7 +77,7 @@ def make_jobs(
     max_tokens: int,
     params: SamplingParams,
     constraint: Constraint | None,
-    hints: Hints | None,
+    program: ProgramPart | None,
     model: ModelDefaults,
     ids: Iterator[int],
 ) -> list[Job]:
@@ -99,10 +99,10 @@ def make_jobs(
         prompt_logprobs_start=max(params.prompt_logprobs_start, 1),  # Position 0 has no score.
         grammar=constraint.key if constraint else None,
     )
-    if hints:
-        job["lease"] = hints.lease
-        if hints.healing:
-            _heal(job, hints.healing)
+    if program:
+        job["lease"] = program.lease
+        if program.healing:
+            _heal(job, program.healing)
 
     seed = secrets.randbits(8 * SEED_BYTES) if params.seed is None else params.seed
     jobs = []

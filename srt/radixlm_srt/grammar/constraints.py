@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..common.errors import RequestError
-from ..common.params import SamplingParams
+from ..common.params import SamplingParams, constraint_field
 from ..text.chat_template import ChatTemplate
 from ..text.reasoning import CLOSE, ReasoningSplitter, starts_thinking
 from ..text.tokenizer import Tokenizer
@@ -78,12 +78,12 @@ class Constraints:
 
         ``lead`` is text that must come first: the end of a prompt that is being healed.
         """
-        field = params._constraint or "tools"  # the one that errors name
+        field = constraint_field(params) or "tools"  # the one that errors name
         _refuse_min_tokens(params, field)
 
         body = None
         parse = None
-        if params._constraint:
+        if constraint_field(params):
             body, parse = _read_constraint(params, field)
             if thought != "none":
                 parse = partial(_parse_after_thought, parse, thought)

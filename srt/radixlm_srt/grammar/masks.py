@@ -13,12 +13,12 @@ from llguidance import LLExecutor, LLMatcher
 from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
+from ..common.messages import MASK_WORD_BITS
 from .compiled import Compiled
 from .pace import MASK_SECONDS
 from .remote import RemoteState
 from .state import GrammarState
 
-WORD_BITS = 32  # A mask is a row of words, with a bit for each token.
 ALL_ALLOWED = -1  # as a word
 LATE_SECONDS = 0.1  # the longest that a step waits for one lexer's masks
 THREADS = 64  # started only as needed: one for each lane, and those that late masks still hold
@@ -46,7 +46,7 @@ class MaskFiller:
 
     def __init__(self, lanes: int, vocab: int) -> None:
         self._lanes = lanes
-        self._words = math.ceil(vocab / WORD_BITS)
+        self._words = math.ceil(vocab / MASK_WORD_BITS)
         self._threads = ThreadPoolExecutor(THREADS, thread_name_prefix="radixlm-masks")
         self._own = threading.local()  # each thread's LLExecutor
 
@@ -61,7 +61,7 @@ class MaskFiller:
                     groups[key] = Group(allowed.compiled)
                 groups[key].rows.append((allowed.matcher, i))
             elif isinstance(allowed, int):
-                bits[i, allowed // WORD_BITS] = 1 << (allowed % WORD_BITS)
+                bits[i, allowed // MASK_WORD_BITS] = 1 << (allowed % MASK_WORD_BITS)
             else:
                 mask = allowed if isinstance(allowed, bytes) else allowed.mask
                 # llguidance's own masks have a spare bit, which may take a word more.

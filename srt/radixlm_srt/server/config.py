@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from ..common.config import MustBe
+from ..common.config import POSITIVE, MustBe
 from ..common.errors import StartupError
 from ..common.fields import check_fields
 
 PORT = MustBe("from 0 to 65535", lambda value: 0 <= value < 2**16)
-POSITIVE = MustBe("a positive integer", lambda value: value is None or value >= 1)
 
 
 def _check_key(key: str, name: str) -> str:

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..common.messages import MASK_WORD_BITS
 from .tokenizer import Tokenizer
 
 CACHED_HEALINGS = 512
-MASK_WORD_BITS = 32  # A mask is read as whole words.
 LAST_CHARACTER = "\U0010ffff"  # sorts after every other
 REPLACEMENT_CHARACTER = "\ufffd"  # what a broken character decodes to
 

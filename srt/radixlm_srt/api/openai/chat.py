@@ -2,7 +2,7 @@
 
 from ...common.errors import RequestError
 from ...common.outputs import Logprob, Output
-from ...common.params import SamplingParams
+from ...common.params import SamplingParams, constraint_field
 from ...text.chat_template import content_text
 from ...text.marks import unmarked
 from ...text.reasoning import ReasoningSplitter, starts_thinking
@@ -45,7 +45,7 @@ def chat_call(service: Service, fields: Json) -> Prepared:
         splitters = _reasoning_splitters(body, unmarked(prompt))
     parsers = []
     if tools:
-        after_text = params._constraint is None
+        after_text = constraint_field(params) is None
         parsers = [ToolCallParser(tools.format, after_text=after_text) for _ in choices]
     writer = ChatWriter(service, body, splitters, parsers, params.skip_special_tokens)
     return Prepared(choices, writer, body.stream)

@@ -7,6 +7,7 @@ from ...common.errors import RequestError
 from ...common.outputs import Logprob, Output
 from ...frontend.frontend import Prompt
 from ...frontend.jobs import check_ids
+from ...text.pipeline import MAX_UNFINISHED_BYTES
 from ..errors import UNSUPPORTED
 from ..json_pieces import json_list
 from ..service import Json, Prepared, Service, check_batch_size, prompt_batch, wire_names
@@ -16,7 +17,6 @@ from .params import sampling_params
 from .writer import OpenAIWriter, token_text
 
 Utf8Decoder = codecs.getincrementaldecoder("utf-8")
-MAX_UNFINISHED_BYTES = 3  # of a character in UTF-8
 
 
 def completion_call(service: Service, fields: Json) -> Prepared:

@@ -5,7 +5,7 @@ from array import array
 from ...common.outputs import Output
 from ...common.params import SamplingParams
 from ...frontend.choice import Choice
-from ...frontend.jobs import Hints
+from ...frontend.jobs import ProgramPart
 from ...text.healing import Healing
 from ...text.marks import unmarked
 from ...text.pipeline import TextPipeline
@@ -38,7 +38,7 @@ def gen_call(service: Service, fields: Json) -> Prepared:
     healing = None
     if body.heal and new_ids and len(prompt) > 1:
         healing = _healing(service, unmarked(body.text), params, last_token=prompt[-1])
-    (choice,) = service.prepare([prompt], [params], hints=Hints(body.lease, healing))
+    (choice,) = service.prepare([prompt], [params], program=ProgramPart(body.lease, healing))
 
     speller = frontend.tokenizer if body.return_text_in_logprobs else None
     result = Result(body.lease, prompt, params, speller, new_list=list)

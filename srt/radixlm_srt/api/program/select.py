@@ -11,7 +11,7 @@ from ...common.checks import check_text
 from ...common.errors import RequestError
 from ...common.outputs import Output
 from ...common.params import MAX_CHOICES, SamplingParams
-from ...frontend.jobs import Hints
+from ...frontend.jobs import ProgramPart
 from ...text.marks import unmarked
 from ...text.tokenizer import Tokenizer
 from ..request_size import MAX_TOKENS_PER_REQUEST
@@ -51,7 +51,7 @@ def select_call(service: Service, fields: Json) -> Prepared:
     choices = service.prepare(
         [scored.prompt for scored in selection.scored],
         [params_by_start[scored.start] for scored in selection.scored],
-        hints=Hints(body.lease, healing=None),
+        program=ProgramPart(body.lease, healing=None),
     )
     return Prepared(choices, SelectWriter(selection, service.frontend.tokenizer), stream=False)
 
