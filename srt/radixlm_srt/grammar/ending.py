@@ -38,6 +38,7 @@ FILLERS = b"a0A@.:/-_ \n"  # the letters worth trying in free text
 FREE_TEXT_OPTIONS = 80  # Where there are more options than this, the grammar is in free text.
 RANDOM_WALKS = 8  # tried if the first walk fails
 ALTERNATIVES = 12  # tried at one choice
+STEERED_MASK_COST = 40  # in plain masks, since each letter in it is tried for a repeat
 CACHED_MASKS = 1024
 
 
@@ -91,6 +92,8 @@ class EndingSearch:
 
     def shorten(self, ending: list[int]) -> list[int]:
         """Go along an ending, and at each letter look for a shorter way to finish from there."""
+        if isinstance(self._start, SteeredLetters):
+            self._effort //= STEERED_MASK_COST
         matcher = self._start.deep_copy()
         at = 0
         while at < len(ending) and self._effort > 0:

@@ -8,8 +8,10 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher
 
+from radixlm_srt.grammar.compiled import CORE_LIMITS, Source, compile_grammar
 from radixlm_srt.grammar.subgrammars import schema_subgrammar
 from radixlm_srt.grammar.unique.marks import mark_documents
+from radixlm_srt.grammar.unique.reader import Reader
 from radixlm_srt.grammar.unique.steering import Steering
 from radixlm_srt.grammar.vocabulary import Vocabulary
 from radixlm_srt.text.tokenizer import Tokenizer
@@ -151,3 +153,19 @@ def test_only_the_grammars_own_documents_are_steered(vocabulary):
 
 def test_a_grammar_without_unique_arrays_is_not_steered():
     assert mark_documents(grammar_of({"type": "array", "uniqueItems": False})) is None
+
+
+def test_a_number_is_admitted_without_a_search_through_the_items_after_it(vocabulary, monkeypatch):
+    moves = []
+    after = Reader.after
+    monkeypatch.setattr(Reader, "after", lambda *given: moves.append(given) or after(*given))
+    grammar = grammar_of(unique({"type": "integer"}, minItems=50))
+    assert admitted_start(grammar, vocabulary, "[1, 2, 3") == "[1, 2, 3"
+    assert len(moves) < 50
+
+
+def test_the_shortest_document_of_many_unique_numbers_is_found(vocabulary):
+    source = Source(grammar_of(unique({"type": "integer"}, minItems=20)), closable=True)
+    shortest = compile_grammar(source, vocabulary, CORE_LIMITS).shortest
+    items = json.loads(bytes(vocabulary.spell_all(shortest)))
+    assert len(set(items)) == len(items) == 20

@@ -83,7 +83,7 @@ def _sifted(shape: Scalar, patterns: Patterns) -> Scalar | None:
     """Keep the values that meet the other limits. Only a format can leave a doubt."""
     excluded = set(shape.excluded)
     values = []
-    doubts = {}
+    doubts: dict[Match, None] = {}
     for value in shape.values or ():
         if value in excluded or not _is_within(value, shape):
             continue

@@ -9,6 +9,7 @@ from .steering import Steering
 
 # With more options than this the grammar is in a string, where only its end needs a trial.
 MOST_TRIED = 40
+AFTER_NUMBER = b"]},"
 
 
 class SteeredLetters:
@@ -38,12 +39,25 @@ class SteeredLetters:
         mask = np.frombuffer(self._steering.matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(mask, bitorder="little")
         allowed[self._probe] = False
-        if self._steering.may_repeat:
+        # A number ends as soon as it may. The search would rather add zeros to it for ever.
+        ends = self._ends_of_number(allowed)
+        if ends:
+            allowed[:] = False
+            allowed[ends] = True
+        elif self._steering.may_repeat:
             options = np.flatnonzero(allowed).tolist()
             for letter in options if len(options) <= MOST_TRIED else QUOTE:
                 if allowed[letter]:
-                    allowed[letter] = self._steering.deep_copy().admit([letter])
+                    allowed[letter] = self._admits(letter)
         return np.packbits(allowed, bitorder="little").tobytes()
+
+    def _ends_of_number(self, allowed: np.ndarray) -> list[int]:
+        if not self._steering.is_in_number:
+            return []
+        return [letter for letter in AFTER_NUMBER if allowed[letter] and self._admits(letter)]
+
+    def _admits(self, letter: int) -> bool:
+        return self._steering.deep_copy().admit([letter])
 
     def is_accepting(self) -> bool:
         return not self._stuck and self._steering.matcher.is_accepting()

@@ -80,6 +80,11 @@ class Reader:
         start = certain_start(self.unfinished)
         return any(array.has_item_that_starts(f"{array.item}{start}") for array in arrays)
 
+    def awaits_item(self) -> bool:
+        """Whether just one unique array is open, and its next item has not begun."""
+        items = [each.item for each in self._open if each.is_unique]
+        return items == [""] and not self.unfinished
+
     def _take(self, lexeme: str) -> None:
         if lexeme == ",":
             self._add_to_items(lexeme)

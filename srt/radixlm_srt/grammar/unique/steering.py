@@ -16,6 +16,7 @@ from .spelling import QUOTE
 
 OPENERS = frozenset(b"[{")
 CLOSERS = frozenset(b"]}")
+NUMBER_STARTS = frozenset(bytes([letter]) for letter in b"-0123456789")
 # The search tries these letters first, since they are the quickest way out of an item. The zero is
 # last of all: after a point, any number of them leave the value as it was.
 FIRST_TRIED = b"]},987654321"
@@ -52,6 +53,10 @@ class Steering:
     def may_repeat(self) -> bool:
         """Whether anything that the grammar allows next could be turned down."""
         return self._reader is not None and self._reader.may_repeat()
+
+    @property
+    def is_in_number(self) -> bool:
+        return self._reader is not None and self._reader.unfinished[:1] in NUMBER_STARTS
 
     def narrow(self, mask: bytes, refused: int) -> bytes:
         """Take a token that was turned down out of a mask, with all that begin as badly.
@@ -121,7 +126,9 @@ class Steering:
                 continue
             with suppress(Repeated):
                 reader = branch.reader.after(move)
-                if not reader.may_repeat():
+                # Only a comma shows that a number has ended. The next item is not its concern.
+                has_ended = bool(branch.reader.unfinished) and reader.awaits_item()
+                if has_ended or not reader.may_repeat():
                     break
                 self._write(list(move))
                 path.append(Branch(reader, self._written, self._moves(reader)))

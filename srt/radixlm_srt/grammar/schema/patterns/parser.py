@@ -49,7 +49,7 @@ def _boundary(holds: bool) -> Regex:
     return Choice((after_word, after_other))
 
 
-ASSERTIONS = {
+ASSERTIONS: dict[str, Regex] = {
     "^": START,
     "$": END,
     r"\A": START,
