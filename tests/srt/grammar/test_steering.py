@@ -160,7 +160,7 @@ def test_a_number_is_admitted_without_a_search_through_the_items_after_it(vocabu
     after = Reader.after
     monkeypatch.setattr(Reader, "after", lambda *given: moves.append(given) or after(*given))
     grammar = grammar_of(unique({"type": "integer"}, minItems=50))
-    assert admitted_start(grammar, vocabulary, "[1, 2, 3") == "[1, 2, 3"
+    assert admitted_start(grammar, vocabulary, "[1, 2, 1,") == "[1, 2, 1"
     assert len(moves) < 50
 
 
