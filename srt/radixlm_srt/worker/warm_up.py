@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from radixlm_kernels.attention.interface import LONG_SPAN
 
 from ..common.config import EngineConfig
-from ..common.messages import ID_BYTES, Job
+from ..common.messages import ID_BYTES, MASK_WORD_BITS, Job
 from ..grammar.compiler import Compiler
 from ..scheduler.loop import StepLoop
 from ..scheduler.step import Runner
@@ -16,7 +16,6 @@ from .results import Sampled
 from .runner import Forward, ModelRunner
 
 OUTPUT_TOKENS = 2  # one from a prompt's step, and one from a decoding step
-MASK_WORD_BITS = 32
 
 
 def warm_up(runner: ModelRunner, leader: Runner[Forward, Sampled]) -> None:
