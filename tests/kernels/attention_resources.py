@@ -1,6 +1,6 @@
 """Compiles attention's launches for a GPU that is not there, and says what each would use.
 
-    python attention_resources.py CAPABILITY QUERY_HEADS KV_HEADS SIZE WINDOW [fp8]
+    python attention_resources.py CAPABILITY "QUERY_HEADS KV_HEADS SIZE WINDOW [fp8]" ...
 
 It is a program of its own because the tests' process has Triton's interpreter switched on.
 """
@@ -69,9 +69,9 @@ def resources(kernel):
     }
 
 
-def main():
-    capability, query_heads, kv_heads, size, window = map(int, sys.argv[1:6])
-    fp8 = "fp8" in sys.argv
+def launches(capability, kind):
+    query_heads, kv_heads, size, window = map(int, kind.split()[:4])
+    fp8 = "fp8" in kind
     heads = Heads(query_heads, kv_heads, size)
     # As in gpt-oss and in Gemma 4.
     if size <= 128:
@@ -80,17 +80,16 @@ def main():
         variant = Variant(window, scale=1.0)
     table = torch.zeros(1, 16, dtype=torch.int32)
     card = (size, fp8, capability // 10)
+    tiles = tree_tiles(*card)
     attentions = [
-        tree.TreeAttention(heads, tree_tiles(*card), table, STEP_TOKENS, window),
-        PromptAttention(heads, prompt_tiles(*card), table),
+        (tree.TreeAttention(heads, tiles, table, STEP_TOKENS, window), tiles.blocks),
+        (PromptAttention(heads, prompt_tiles(*card), table), 1),
     ]
-    used = {
-        kernel.name: resources(kernel)
-        for attention in attentions
-        for kernel in compile_launches(capability, attention, heads, variant, fp8)
-    }
-    print(json.dumps(used))
+    for attention, blocks in attentions:
+        for kernel in compile_launches(capability, attention, heads, variant, fp8):
+            yield {"kind": kind, "name": kernel.name, "blocks": blocks, **resources(kernel)}
 
 
 if __name__ == "__main__":
-    main()
+    _, capability, *kinds = sys.argv
+    print(json.dumps([launch for kind in kinds for launch in launches(int(capability), kind)]))

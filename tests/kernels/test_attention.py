@@ -1,20 +1,28 @@
 """Each attention against a float64 one that shares nothing, on the real scheduler's steps."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from radixlm_kernels.attention import tree_pieces
-from radixlm_kernels.attention.gpu import GpuAttention, SplitAttention
+from radixlm_kernels.attention.gpu import FlashInferBuild, GpuAttention, SplitAttention
 from radixlm_kernels.attention.interface import PLAIN, Heads, Variant
 from radixlm_kernels.attention.plain import TorchAttention
+from radixlm_kernels.attention.prompt import PromptAttention
+from radixlm_kernels.attention.tiles import PromptTiles, Tile, TreeTiles, prompt_tiles
 from radixlm_kernels.attention.tree import TreeAttention
-from radixlm_kernels.attention.tree_plan import TreePlanner
-from radixlm_kernels.attention.work_list import Tiling
 from random_steps import Traffic, last_tokens, random_steps
 from tensors import DEVICE, DTYPES, assert_close, ints, randn, seeded  # noqa: F401
 
 FP8 = torch.float8_e4m3fn
+
+# Kinds of layers: their heads and their window.
+GPT_OSS_LOCAL = (Heads(64, 8, 64), 128)
+GPT_OSS_GLOBAL = (Heads(64, 8, 64), 0)
+GEMMA_LOCAL = (Heads(16, 8, 256), 1024)
+GEMMA_GLOBAL = (Heads(16, 2, 512), 0)
 
 
 def random_pool(step, table, heads, dtype, slots):
@@ -40,34 +48,61 @@ def exact_attention(spans, table, q, pool, variant=PLAIN):
     for queries, row, start, end in zip(queries_by_span, *spans, strict=True):
         own = pool[:, table[row, :end]].double()
         keys, values = own.repeat_interleave(query_heads // kv_heads, 2)
-        scores = torch.einsum("qhd,khd->hqk", queries, keys) / size**0.5
+        scores = torch.einsum("qhd,khd->hqk", queries, keys) * (variant.scale or size**-0.5)
         if variant.softcap:
             scores = variant.softcap * torch.tanh(scores / variant.softcap)
         positions = torch.arange(end, device=DEVICE)
         distance = positions[start:, None] - positions
         hidden = (distance < 0) | (distance >= (variant.window or end))
-        shares = scores.masked_fill(hidden, -torch.inf).softmax(2)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        log_weights = scores.logsumexp(2, keepdim=True)
+        if variant.sinks is not None:
+            log_weights = log_weights.logaddexp(variant.sinks.double()[:, None, None])
+        shares = (scores - log_weights).exp()
         outputs.append(torch.einsum("hqk,khd->qhd", shares, values))
     return torch.cat(outputs)
 
 
-def check(make, heads, dtype, traffic, graph=False, variant=PLAIN, kv_dtype=None):
-    """Run ``make(table)`` over random steps. With ``graph``, one capture serves every step."""
+def hold_only_windows(spans, table, pool, window):
+    """The table and the pool that a windowed kind has. Every other cell points at a NaN.
+
+    Odd rows hold copies of their slots, in the pool's second half.
+    """
+    slots = pool.shape[1] // 2
+    held_table = torch.zeros_like(table)
+    held_pool = torch.full_like(pool, torch.nan)
+    for row, start, end in zip(*spans, strict=True):
+        valid = slice(max(start - window + 1, 0), end)
+        held_table[row, valid] = table[row, valid] + slots * int(row % 2)
+        held_pool[:, held_table[row, valid]] = pool[:, table[row, valid]]
+    return held_table, held_pool
+
+
+def check(make, heads, dtype, traffic, graph=False, variant=PLAIN, kv_dtype=None, window=0):
+    """Run ``make(table)`` over random steps. With ``graph``, one capture serves every step.
+
+    With ``window``, the table that it is given holds only each row's window.
+    """
     table = ints(np.zeros(traffic.table_shape, np.int32))
-    slots = traffic.rows * traffic.longest + 1
+    slots = (traffic.rows * traffic.longest + 1) * (2 if window else 1)
     attention = make(table)
     pool = randn(2, slots, heads.kv, heads.size, dtype=kv_dtype or dtype)
     q, out = randn(2, traffic.step_tokens, heads.query, heads.size, dtype=dtype)
     if graph:
-        attention(q, *pool, out)
+        attention(q, *pool, out, variant)
         captured = torch.cuda.CUDAGraph()
         with torch.cuda.graph(captured):
-            attention(q, *pool, out)
+            attention(q, *pool, out, variant)
 
     for step, spans, host_table in random_steps(traffic, seed=heads.size + heads.query):
         tokens = int((spans.ends - spans.starts).sum())
-        table.copy_(torch.from_numpy(host_table))
-        pool.copy_(random_pool(step, host_table, heads, dtype, slots))
+        step_table = ints(host_table)
+        step_pool = random_pool(step, host_table, heads, dtype, slots)
+        wanted = exact_attention(spans, step_table, q[:tokens], step_pool.to(pool.dtype), variant)
+        if window:
+            step_table, step_pool = hold_only_windows(spans, step_table, step_pool, window)
+        table.copy_(step_table)
+        pool.copy_(step_pool)
         out.fill_(torch.nan)
         if graph:
             attention.plan(spans, step.groups, len(q))
@@ -76,7 +111,13 @@ def check(make, heads, dtype, traffic, graph=False, variant=PLAIN, kv_dtype=None
         else:
             attention.plan(spans, step.groups, tokens)
             attention(q[:tokens], *pool, out[:tokens], variant)
-        assert_close(out[:tokens], exact_attention(spans, table, q[:tokens], pool, variant))
+        assert_close(out[:tokens], wanted)
+
+
+def with_sinks(heads, window=0):
+    """A variant whose sinks take from next to none of the weight to nearly all."""
+    sinks = torch.linspace(-3, 9, heads.query, device=DEVICE)
+    return Variant(window, scale=1.3 * heads.size**-0.5, sinks=sinks)
 
 
 def table_with_prefix(rows, shared, own):
@@ -85,15 +126,15 @@ def table_with_prefix(rows, shared, own):
     return ints([[*range(shared), *range(first, first + own)] for first in firsts])
 
 
-def small_tree_attention(heads, table, kv_dtype=None):
-    heads_per_kv = heads.query // heads.kv
-    tiling = Tiling(
-        narrow=max(8 // heads_per_kv, 1),
-        wide=32 // heads_per_kv,
-        keys=32 if kv_dtype else 16,
-        crews=5,
-    )
-    return TreeAttention(heads, TreePlanner(tiling, most_tokens=64), table)
+def small_tree_attention(heads, table, kv_dtype=None, window=0):
+    narrow = Tile(lines=8, keys=32 if kv_dtype else 16, stages=2)
+    wide = Tile(lines=32, keys=16, stages=2)
+    tiles = TreeTiles(narrow, wide, warps=4, blocks=2 * heads.kv)
+    return TreeAttention(heads, tiles, table, most_tokens=64, window=window)
+
+
+def small_prompt_attention(heads, table):
+    return PromptAttention(heads, PromptTiles(Tile(lines=32, keys=16, stages=2), warps=4), table)
 
 
 @pytest.fixture
@@ -182,6 +223,112 @@ def test_windows_soft_caps_and_fp8_keys(variant, kv_dtype, eager_to_share):
     check(make_torch, heads, torch.float32, traffic, variant=variant, kv_dtype=kv_dtype)
     traffic = Traffic(longest=60, rows=8, step_tokens=24, steps=8)
     check(make_tree, heads, torch.float32, traffic, variant=variant, kv_dtype=kv_dtype)
+    traffic = Traffic(longest=100, rows=2, step_tokens=60, steps=2)
+    make_prompt = partial(small_prompt_attention, heads)
+    check(make_prompt, heads, torch.float32, traffic, variant=variant, kv_dtype=kv_dtype)
+
+
+@pytest.mark.parametrize("share", [True, False])
+@pytest.mark.parametrize("window", [0, 1, 7, 100])
+def test_torch_attention_with_sinks_reads_only_its_window(window, share):
+    heads = Heads(6, 2, 16)
+    traffic = Traffic(longest=900, rows=8, step_tokens=600, steps=10)
+
+    def make(table):
+        return TorchAttention(torch.float32, table, share, window)
+
+    check(make, heads, torch.float32, traffic, variant=with_sinks(heads, window), window=window)
+
+
+def test_torch_attention_gathers_overlapping_windows_once():
+    table = table_with_prefix(rows=16, shared=1000, own=20)
+    attention = TorchAttention(torch.float32, table, share=True, window=100)
+    attention.plan(last_tokens(range(1001, 1017)), (), 16)
+    assert [len(work.slots) for work in attention.work] == [99 + sum(range(1, 17))]
+
+
+@pytest.mark.parametrize("window", [0, 1, 21])
+def test_triton_with_sinks_reads_only_its_window(window, eager_to_share):
+    heads = Heads(3, 1, 24)
+    traffic = Traffic(longest=90, rows=8, step_tokens=40, steps=9)
+
+    def make(table):
+        tree = small_tree_attention(heads, table, window=window)
+        return SplitAttention(tree, small_prompt_attention(heads, table), 12, fewest_tokens=25)
+
+    check(make, heads, torch.float32, traffic, variant=with_sinks(heads, window), window=window)
+
+
+def test_a_window_slides_out_of_its_group_under_one_plan(eager_to_share):
+    heads = Heads(4, 1, 16)
+    variant = with_sinks(heads, window=20)
+    whole_table = table_with_prefix(rows=3, shared=40, own=40)
+    whole_pool = randn(2, 2 * 160, heads.kv, heads.size)
+    whole_pool[:, 0] = torch.nan
+    table = torch.zeros_like(whole_table)
+    attention = small_tree_attention(heads, table, window=20)
+    groups = [(40, -1, (0, 1, 2))]
+    q, out = randn(2, 3, heads.query, heads.size)
+    for step in range(8):
+        spans = last_tokens(np.array([58, 54, 56]) + step)
+        held_table, pool = hold_only_windows(spans, whole_table, whole_pool, window=20)
+        table.copy_(held_table)
+        attention.plan(spans, groups, 3)
+        attention(q, *pool, out, variant)
+        assert_close(out, exact_attention(spans, whole_table, q, whole_pool.nan_to_num(), variant))
+
+
+def test_a_split_gives_a_step_of_padding_to_the_short_kernel():
+    heads = Heads(2, 1, 16)
+    table = table_with_prefix(rows=1, shared=0, own=4)
+    tree = small_tree_attention(heads, table)
+    attention = SplitAttention(tree, small_prompt_attention(heads, table), long_from=2)
+    q, out, keys, values = randn(4, 4, 2, 16)
+    attention.plan(last_tokens([]), (), 4)
+    attention(q, keys, values, out)
+    assert not out.any()
+
+
+@pytest.mark.parametrize(("heads", "window"), [GPT_OSS_LOCAL, GEMMA_LOCAL, GEMMA_GLOBAL])
+def test_a_kind_that_stays_on_triton_builds_nothing_and_warns_of_nothing(heads, window):
+    build = FlashInferBuild(
+        heads, torch.bfloat16, DEVICE, plain=not window, decode=False, threads=None, window=window
+    )
+    assert build.obstacle() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("fp8", [False, True], ids=["bf16", "fp8"])
+@pytest.mark.parametrize("graph", [True, False], ids=["graph", "prompts"])
+@pytest.mark.parametrize(
+    ("heads", "window"), [GPT_OSS_LOCAL, GPT_OSS_GLOBAL, GEMMA_LOCAL, GEMMA_GLOBAL]
+)
+def test_real_kinds_in_triton(heads, window, graph, fp8):
+    traffic = Traffic(longest=2400, rows=16, step_tokens=900, steps=12)
+
+    def make(table):
+        if graph:
+            attention = GpuAttention(heads, torch.bfloat16, table, traffic.step_tokens, fp8, window)
+            return attention.for_graph(traffic.step_tokens)
+        major, _ = torch.cuda.get_device_capability()
+        return PromptAttention(heads, prompt_tiles(heads.size, fp8, major), table)
+
+    variant = with_sinks(heads, window)
+    check(make, heads, torch.bfloat16, traffic, graph, variant, FP8 if fp8 else None, window)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("decode", [False, True], ids=["tree", "plain"])
+def test_sinks_and_a_scale_beside_flashinfer(decode):
+    heads, _ = GPT_OSS_GLOBAL
+    traffic = Traffic(longest=4000, rows=6, step_tokens=2000, steps=10)
+
+    def make(table):
+        attention = GpuAttention(heads, torch.bfloat16, table, traffic.step_tokens)
+        attention.use_flashinfer(decode)
+        return attention.eager
+
+    check(make, heads, torch.bfloat16, traffic, variant=with_sinks(heads))
 
 
 @pytest.mark.gpu

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from itertools import chain, pairwise
+from math import ceil
 from typing import NamedTuple
 
 import numpy as np
@@ -68,21 +69,28 @@ def share_keys(groups, rows, end):
     return any(rows <= set(group.rows) and end <= group.end for group in groups)
 
 
+def oldest(position, window):
+    return max(position - window + 1, 0) if window else 0
+
+
 def assert_tiles_fit(crews):
     for crew in crews:
         assert all(0 < len(item.queries) <= H100.narrow for item in crew.narrow)
         assert all(0 < len(item.queries) <= H100.wide for item in crew.wide)
 
 
-def assert_laid_end_to_end(key_ranges, end):
+def assert_laid_end_to_end(key_ranges, start, end):
     starts, ends = zip(*sorted(key_ranges), strict=True)
-    assert (0, *ends) == (*starts, end)
+    assert (start, *ends) == (*starts, end)
 
 
-@pytest.mark.parametrize("seed", range(12))
-def test_a_plan_shows_each_token_each_of_its_keys_once(seed):
+@pytest.mark.parametrize(
+    ("seed", "window"),
+    [*((seed, 0) for seed in range(12)), (0, 400), (1, 700), (2, 1024), (3, 1500)],
+)
+def test_a_plan_shows_each_token_each_of_its_keys_once(seed, window):
     traffic = Traffic(longest=3000, rows=40, step_tokens=600, steps=40)
-    planner = TreePlanner(H100, traffic.step_tokens)
+    planner = TreePlanner(H100, traffic.step_tokens, window)
     any_shared = False
     for step, spans, table in random_steps(traffic, seed):
         tokens = [(span.row, at) for span in step.spans for at in range(span.start, span.end)]
@@ -96,7 +104,10 @@ def test_a_plan_shows_each_token_each_of_its_keys_once(seed):
 
         seen = [[] for _ in tokens]  # for each token, ranges of keys
         written = Counter()
+        valid_from = {span.row: oldest(span.start, window) for span in step.spans}
         for item in all_items(crews):
+            first_read = max(item.start, min(oldest(q.position, window) for q in item.queries))
+            assert first_read >= valid_from[item.row]
             assert table[item.row, item.start : item.end].all()
             for query in item.queries:
                 own_row, position = tokens[query.token]
@@ -106,18 +117,20 @@ def test_a_plan_shows_each_token_each_of_its_keys_once(seed):
                 if item.row != own_row:
                     assert share_keys(step.groups, {item.row, own_row}, item.end)
                     any_shared = True
-                if item.start <= position:
-                    seen[query.token].append((item.start, min(item.end, position + 1)))
+                start = max(item.start, oldest(position, window))
+                end = min(item.end, position + 1)
+                if start < end:
+                    seen[query.token].append((start, end))
 
         assert written == Counter(range(partial_count))
         for (_, position), key_ranges in zip(tokens, seen, strict=True):
-            assert_laid_end_to_end(key_ranges, position + 1)
+            assert_laid_end_to_end(key_ranges, oldest(position, window), position + 1)
     assert any_shared
 
 
-def count_pieces(ends, groups, tokens_each=1):
+def count_pieces(ends, groups, tokens_each=1, window=0):
     """How many pieces a step has of each (first key, end of keys, number of queries)."""
-    pieces = TreePlanner(H100, 8192).pieces(last_tokens(ends, tokens_each), groups)
+    pieces = TreePlanner(H100, 8192, window).pieces(last_tokens(ends, tokens_each), groups)
     fields = pieces.fields[[work_list.ITEM_START, work_list.ITEM_END, work_list.ITEM_COUNT]]
     return Counter(zip(*fields.tolist(), strict=True))
 
@@ -154,6 +167,33 @@ def test_short_extensions_share_and_long_ones_fill_tiles_alone():
     groups = [(5000, -1, tuple(range(10)))]
     assert count_pieces(ends, groups, tokens_each=5) == {(0, 5000, 50): 1, (5000, 5100, 5): 10}
     assert count_pieces(ends, groups, tokens_each=64) == {(0, 5100, 64): 10}
+
+
+def test_a_group_shares_what_its_members_windows_still_hold():
+    ends = [8300] * 10 + [8100] * 20 + [9500] * 2
+    groups = [(2000, -1, tuple(range(32))), (8000, 0, tuple(range(32)))]
+    own = {(8000, 8300, 1): 10, (8000, 8100, 1): 20, (8500, 9500, 1): 2}
+    assert count_pieces(ends, groups, window=1000) == own | {(7100, 8000, 30): 1}
+
+
+@pytest.mark.parametrize("tokens_each", [1, 200])
+def test_crews_get_equal_work_within_a_window(tokens_each):
+    planner = TreePlanner(H100, 8192, window=1024)
+    spans = last_tokens([100_000, *range(2000, 8000, 150)][:40], tokens_each)
+    crews = read_crews(planner, planner.plan(spans, (), 40 * tokens_each))
+    loads = [sum(item.end - item.start for item in crew.narrow + crew.wide) for crew in crews]
+    tiles = 40 * ceil(tokens_each / H100.wide)
+    assert max(loads) < 1.1 * tiles * (1024 + H100.wide) / H100.crews
+
+
+def test_a_steady_plan_advances_within_a_window(monkeypatch):
+    planner = TreePlanner(H100, 64, window=1024)
+    ends = 8100 + np.arange(40)
+    groups = [(8000, -1, tuple(range(40)))]
+    first = all_items(read_crews(planner, planner.plan(last_tokens(ends), groups, 40)))
+    monkeypatch.delattr(TreePlanner, "_lay_out")
+    second = all_items(read_crews(planner, planner.plan(last_tokens(ends + 1), groups, 40)))
+    assert sum(item.end for item in second) == sum(item.end for item in first) + 40
 
 
 def test_crews_get_equal_work():

@@ -40,10 +40,9 @@ class PromptTiles(NamedTuple):
 def tree_tiles(size: int, fp8: bool, major: int) -> TreeTiles:
     """For heads of that size, on a GPU whose compute capability starts with ``major``."""
     if size <= 128:
-        keys = 128 if major in (HOPPER, BLACKWELL) else 64
-        if fp8:
-            return TreeTiles(Tile(16, keys // 2, 3), Tile(64, keys // 4, 3), warps=4, blocks=2)
-        return TreeTiles(Tile(16, keys, 3), Tile(64, keys, 3), warps=4, blocks=2)
+        keys = 64 if major in (HOPPER, BLACKWELL) else 32
+        narrow_keys = 2 * keys if fp8 else keys
+        return TreeTiles(Tile(16, narrow_keys, 3), Tile(64, keys, 3), warps=4, blocks=2)
     if major != HOPPER:
         if size <= 256:
             return TreeTiles(Tile(16, 32, 3), Tile(32, 32, 3), warps=8, blocks=1)

@@ -135,6 +135,8 @@ def _attend_items(
         if WINDOW:
             # An advanced plan's items start too early, at cells that may no longer be valid.
             start = tl.maximum(start, tl.min(position) - WINDOW + 1)
+        elif SIZE > 256:
+            tl.assume(start < end)  # Or ptxas may wait for each matrix instruction in turn.
         partial = tl.load(query + QUERY_PARTIAL, used, 0) * KV_HEADS * HEADS_PER_KV + head
         # Slots are read a block ahead, so that keys never wait for their own addresses.
         slots = tl.load(row + tl.minimum(start + tl.arange(0, KEYS), end - 1))
