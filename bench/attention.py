@@ -29,7 +29,8 @@ SLOTS = 330_000
 TIMED_REPLAYS = 5
 BYTES_PER_MICROSECOND = 3.1e6
 FLOPS_PER_MICROSECOND = 790e6
-COMPILE_SECONDS = 35  # A candidate that is not ready by then is left out.
+COMPILERS = 16
+COMPILE_SECONDS = 40  # A candidate that is not ready by then is left out.
 MOST_DIFFERENCE = 0.05  # between two candidates' results
 
 
@@ -247,7 +248,7 @@ def try_all(kinds):
     """Try each candidate in a process of its own. Those are forked, so call it before CUDA."""
     deadline = time.monotonic() + COMPILE_SECONDS
     errors = {}
-    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
+    with multiprocessing.get_context("fork").Pool(COMPILERS, maxtasksperchild=1) as pool:
         results = {
             (kind, tiles): pool.apply_async(try_out, (kind, tiles))
             for kind in kinds

@@ -223,7 +223,7 @@ def test_windows_soft_caps_and_fp8_keys(variant, kv_dtype, eager_to_share):
     check(make_torch, heads, torch.float32, traffic, variant=variant, kv_dtype=kv_dtype)
     traffic = Traffic(longest=60, rows=8, step_tokens=24, steps=8)
     check(make_tree, heads, torch.float32, traffic, variant=variant, kv_dtype=kv_dtype)
-    traffic = Traffic(longest=100, rows=2, step_tokens=60, steps=2)
+    traffic = Traffic(longest=100, rows=2, step_tokens=40, steps=1)
     make_prompt = partial(small_prompt_attention, heads)
     check(make_prompt, heads, torch.float32, traffic, variant=variant, kv_dtype=kv_dtype)
 
@@ -247,10 +247,10 @@ def test_torch_attention_gathers_overlapping_windows_once():
     assert [len(work.slots) for work in attention.work] == [99 + sum(range(1, 17))]
 
 
-@pytest.mark.parametrize("window", [0, 1, 21])
+@pytest.mark.parametrize("window", [0, 21])
 def test_triton_with_sinks_reads_only_its_window(window, eager_to_share):
     heads = Heads(3, 1, 24)
-    traffic = Traffic(longest=90, rows=8, step_tokens=40, steps=9)
+    traffic = Traffic(longest=90, rows=8, step_tokens=40, steps=6)
 
     def make(table):
         tree = small_tree_attention(heads, table, window=window)

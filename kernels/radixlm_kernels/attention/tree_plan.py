@@ -214,7 +214,7 @@ def _deal(tiles: Ints, tiling: Tiling, align: bool) -> _Dealt:
     """
     block = tiling.keys
     key_blocks = (tiles[ITEM_END] - tiles[ITEM_START] + (block - 1)) // block
-    costs = key_blocks + tree_pieces.TILE_COST // block
+    costs = key_blocks + max(tree_pieces.TILE_COST // block, 1)  # A tile may have no keys.
     load = max(ceil_div(int(costs.sum()), tiling.crews), 1)
     if align and len(costs) < tiling.crews:
         costs, load = _aligned(costs, load, tiling.crews)
