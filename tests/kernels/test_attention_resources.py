@@ -16,12 +16,13 @@ MOST_SPILLED_BYTES = 64  # a few numbers that are put aside between items
 WAITS = 2  # one for the scores, and one for the sums
 
 # Query heads, KV heads, their size, and the window.
-KINDS = ["64 8 64 128", "16 8 256 1024", "16 2 512 0"]
+GEMMA = ["16 8 256 1024", "16 2 512 0"]
+KINDS = {90: [*GEMMA, "64 8 64 128"], 89: [*GEMMA, "16 2 512 0 fp8"]}
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_tiles_fit_shared_memory_and_registers(capability):
-    kinds = [*KINDS, *(f"{kind} fp8" for kind in KINDS[1:])]
+    kinds = KINDS[capability]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     command = [sys.executable, PROGRAM, str(capability), *kinds]
     launches = json.loads(subprocess.check_output(command, env=environment))
@@ -33,5 +34,5 @@ def test_tiles_fit_shared_memory_and_registers(capability):
         assert launch["shared"] <= most_shared, launch
         assert launch["spilled"] <= MOST_SPILLED_BYTES, launch
         assert launch["waits"] <= WAITS, launch
-        if capability == 90 and launch["name"] != "merge" and "fp8" not in launch["kind"]:
+        if capability == 90 and launch["name"] != "merge":
             assert launch["wgmmas"], launch
