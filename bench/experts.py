@@ -41,7 +41,7 @@ DTYPE = torch.bfloat16
 CALLS = 8  # in a graph
 LARGEST_ERROR = 0.02
 COMPILERS = 15  # processes
-PATIENCE = {"compile": 45, "time": 30, "library": 8}  # seconds
+PATIENCE = {"compile": 45, "time": 30, "library": 12}  # seconds
 
 # For up to so many pairs an expert, tiles to try. The row of 0 is for FEW_TOKENS.
 FLOAT_CANDIDATES = {

@@ -192,10 +192,10 @@ def combine(
     if expert_scales is not None:
         shares *= tl.load(expert_scales + own_experts).to(tl.float32)
     is_first = token + tl.program_id(1) == 0
-    touched = 0
+    touched = 0.0
     if is_first:
         pair_counts = load_fresh(counts + experts * COUNT_STRIDE, experts < EXPERTS, 0)
-        touched = tl.sum(tl.minimum(pair_counts, 1))
+        touched = tl.sum(tl.minimum(pair_counts, 1)).to(tl.float32)
 
     await_inputs(EARLY)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -210,5 +210,5 @@ def combine(
     if is_first:
         # Nothing else writes these. Atomics only spare the wait for a load.
         field = tl.arange(0, 4)
-        news = tl.where(field == 0, 1.0, tl.where(field == 1, touched.to(tl.float32), by_chance))
+        news = tl.where(field == 0, 1.0, tl.where(field == 1, touched, by_chance))
         tl.atomic_add(usage + field, news.to(tl.float64), field < 3, sem="relaxed")

@@ -5,6 +5,7 @@ from math import inf
 from typing import NamedTuple
 
 import torch
+import triton
 
 from .stack import Layout
 
@@ -67,4 +68,5 @@ def shared_memory(device: torch.device) -> int:
     """How many bytes a block may have."""
     if device.type != "cuda":
         return INTERPRETER_SHARED_MEMORY
-    return int(torch.cuda.get_device_properties(device).shared_memory_per_block_optin)
+    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
+    return int(properties["max_shared_mem"])
