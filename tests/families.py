@@ -38,6 +38,10 @@ KINDS = {
     ),
     "gemma3": ("gemma3_text", {**GEMMA, "query_pre_attn_scalar": 24}),
     "gemma4": ("gemma4_text", GEMMA4 | VALUES_FROM_KEYS),
+    "gemma4_unified": (
+        "gemma4_unified_text",
+        {**GEMMA, **VALUES_FROM_KEYS, "global_head_dim": 32, "pad_token_id": VOCAB - 1},
+    ),
     "gemma4_experts": (
         "gemma4_text",
         {**GEMMA4, **VALUES_FROM_KEYS, **GEMMA4_EXPERTS, "enable_moe_block": True},
@@ -77,7 +81,7 @@ def make_kind(folder, kind, **changes):
             return tensor * 3  # so that some gates pass their limit
         if family == "gpt_oss" and name.endswith("down_proj"):
             return tensor / 8
-        if family == "gemma4_text" and name.endswith("k_norm.weight"):
+        if family.startswith("gemma4") and name.endswith("k_norm.weight"):
             return tensor * len(tensor) ** -0.5
         return tensor
 
@@ -115,6 +119,10 @@ def add_other_senses(folder):
     if text["model_type"] == "gemma3_text":
         config = transformers.Gemma3Config(text_config=text, vision_config=tower)
         model = transformers.Gemma3ForConditionalGeneration(config)
+    elif text["model_type"] == "gemma4_unified_text":
+        vision = {"mm_embed_dim": 16, "output_proj_dims": 16, "mm_posemb_size": 4}
+        config = transformers.Gemma4UnifiedConfig(text_config=text, vision_config=vision)
+        model = transformers.Gemma4UnifiedForConditionalGeneration(config)
     else:
         vision = tower | {"num_key_value_heads": 1, "position_embedding_size": 16}
         audio = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 1}

@@ -14,7 +14,7 @@ from .families import FAMILIES
 from .families.base import read_family
 from .specs.model import ModelSpec
 
-OWN_FAMILIES = ", ".join(FAMILIES)
+OWN_FAMILIES = ", ".join(name for name in FAMILIES if not name.endswith("_text"))
 
 
 def read_spec(folder: Path, trust_remote_code: bool = False) -> ModelSpec:

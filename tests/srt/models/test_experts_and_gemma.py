@@ -126,7 +126,7 @@ def test_config_json_as_first_published(tmp_path, kind, drop, older):
     assert_matches(load(tmp_path), tmp_path)
 
 
-@pytest.mark.parametrize("kind", ["gemma3", "gemma4_small"])
+@pytest.mark.parametrize("kind", ["gemma3", "gemma4_small", "gemma4_unified"])
 def test_the_text_half_of_a_multimodal_checkpoint(tmp_path, kind):
     folder = add_other_senses(make_kind(tmp_path, kind))
     assert_matches(load(folder), folder)

@@ -6,7 +6,7 @@ that transformers assumes, and `layer` names its blocks.
 
 from .base import Family
 from .gemma3 import Gemma3
-from .gemma4 import Gemma4
+from .gemma4 import Gemma4, Gemma4Unified
 from .gpt_oss import GptOss
 from .llama import Llama
 from .mistral import Mistral
@@ -27,4 +27,6 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma3_text": Gemma3,
     "gemma4": Gemma4,
     "gemma4_text": Gemma4,
+    "gemma4_unified": Gemma4Unified,
+    "gemma4_unified_text": Gemma4Unified,
 }

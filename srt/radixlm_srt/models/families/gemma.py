@@ -9,7 +9,7 @@ from .base import Family, Flag
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
-OTHER_SENSES = r"^(model\.)?((vision|audio)_tower|multi_modal_projector|embed_(vision|audio))\."
+OTHER_SENSES = r"^(model\.)?((vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\."
 
 
 class Gemma(Family, kw_only=True):
@@ -42,7 +42,7 @@ class Gemma(Family, kw_only=True):
 
     @classmethod
     def architectures(cls, model_type: str) -> list[str]:
-        name = model_type.removesuffix("_text")
+        name = model_type.removesuffix("_text").replace("_", "")
         return [f"{name}forcausallm", f"{name}forconditionalgeneration"]
 
     def decoder(self) -> DecoderSpec:

@@ -112,3 +112,11 @@ class Gemma4(Gemma, kw_only=True):
         if not alike or self._own_heads(alike[-1]) != self._own_heads(index):
             refuse("shares keys that none of its layers makes (num_kv_shared_layers)")
         return alike[-1]
+
+
+class Gemma4Unified(Gemma4, kw_only=True):
+    """The 12B, which has no towers. Its text half is a dense Gemma 4 with other defaults."""
+
+    max_position_embeddings: int = 262_144
+    sliding_window: int = 1024
+    hidden_size_per_layer_input: int | None = 0
