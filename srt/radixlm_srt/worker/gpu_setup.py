@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 COMPILER_THREADS = 8
 COMPILED_SIZES = (1, 2, 4, 32, 128)  # Steps of these sizes launch every variant of our kernels.
+EXPERT_SIZES = (8, 256, 512, 1024, 2048)  # and these the other tiles of the experts'
 NOTICE_SECONDS = 5
 COMPILING_TRITON = "Compiling Triton kernels, which takes some seconds at a model's first start."
 COMPILING_FLASHINFER = (
@@ -120,8 +121,11 @@ class GpuSetup:
             with torch.cuda.device(runner.device):
                 runner.model.logits(runner.hidden(inputs, attention))
 
+        sizes = list(COMPILED_SIZES)
+        if runner.model.experts:
+            sizes += [tokens for tokens in EXPERT_SIZES if tokens <= runner.limits.step_tokens]
         # The largest is planned last, and its empty plan serves the others.
-        steps = [runner.plan_padding(tokens, attention) for tokens in COMPILED_SIZES]
+        steps = [runner.plan_padding(tokens, attention) for tokens in sorted(sizes)]
         if self._config.tp == 1:
             list(self._threads.map(run, steps))
             return

@@ -16,7 +16,7 @@ from .base import Block, Conditions, Needs
 LIVE_STATES = 8  # tensors as wide as the hidden state that a token has at once, at most
 SPARE_SUMS = 8192  # tree attention's partial sums beyond two for each token, at most
 GATHERED_BYTES = 5  # for each number of a gathered key: it and its value in 16 bits, and one in FP8
-CAPPED_SCORE_BYTES = 16  # for each score that torch soft-caps: four float32 temporaries
+CAPPED_SCORE_BYTES = 16  # for each score under a cap or a sink, in torch: four float32 temporaries
 
 
 class AttentionBlock(Block[AttentionSpec]):
@@ -80,7 +80,7 @@ class AttentionBlock(Block[AttentionSpec]):
             buffers = gathered + _partial_sums(spec, tokens) * torch.float32.itemsize
         else:
             per_position += tokens * (itemsize + 1)  # torch's masks, as numbers and as booleans
-            if spec.softcap:
+            if spec.softcap or spec.sinks:
                 per_position += CAPPED_SCORE_BYTES * spec.heads * QUERY_BLOCK
         qkv_outputs = sum(matrix.outputs for matrix in spec.qkv)
         return Needs(
