@@ -65,8 +65,10 @@ def prompt_tiles(size: int, fp8: bool, major: int) -> PromptTiles:
         if size <= 256:
             return PromptTiles(Tile(64, 16, 3), warps=4)
         return PromptTiles(Tile(32, 16, 2), warps=8)
+    if size <= 64:
+        return PromptTiles(Tile(64, 64, 3), warps=4)
     if size <= 128:
         return PromptTiles(Tile(128, 64, 3), warps=8)
     if size <= 256:
-        return PromptTiles(Tile(128, 32, 4), warps=8)
+        return PromptTiles(Tile(128, 32, 4) if fp8 else Tile(128, 64, 2), warps=8)
     return PromptTiles(Tile(32, 32, 4) if fp8 else Tile(64, 32, 2), warps=8)

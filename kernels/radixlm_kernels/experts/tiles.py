@@ -26,16 +26,16 @@ class Tile(NamedTuple):
 # Each row: up to how many pairs an expert has on average, the first product's tile, the second's.
 # The row of 0 is for FEW_TOKENS.
 FLOAT_TILES = [
-    (0, Tile(16, 64, 128, 4, 4), Tile(16, 64, 64, 4, 4)),
+    (0, Tile(16, 64, 64, 4, 4), Tile(16, 64, 128, 4, 4)),
     (6, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 3)),
     (18, Tile(32, 64, 128, 4, 3), Tile(32, 128, 64, 4, 3)),
     (56, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 3)),
     (inf, Tile(128, 256, 64, 8, 4), Tile(128, 128, 64, 4, 3)),
 ]
 QUANTIZED_TILES = [
-    (0, Tile(16, 64, 128, 4, 6), Tile(16, 64, 256, 4, 4)),
+    (0, Tile(16, 64, 256, 4, 4), Tile(16, 64, 512, 4, 3)),
     (11, Tile(16, 64, 128, 4, 4), Tile(16, 64, 128, 4, 4)),
-    (27, Tile(32, 128, 64, 4, 5), Tile(32, 128, 64, 4, 5)),
+    (27, Tile(32, 128, 128, 4, 4), Tile(32, 128, 128, 4, 4)),
     (200, Tile(64, 128, 64, 4, 4), Tile(64, 128, 64, 4, 4)),
     (inf, Tile(128, 128, 64, 4, 4), Tile(128, 128, 64, 4, 4)),
 ]
