@@ -50,7 +50,9 @@ def choose_tiles(kind: str, tokens: int, pairs_per_expert: float) -> tuple[Tile,
 def fit(tile: Tile, layout: Layout, itemsize: int, room: int) -> Tile:
     """The tile, cut down until it fits in so many bytes of shared memory."""
     while tile_bytes(tile, layout, itemsize) > room:
-        if tile.stages > 2:
+        if tile.inputs > 128:
+            tile = tile._replace(inputs=tile.inputs // 2)
+        elif tile.stages > 2:
             tile = tile._replace(stages=tile.stages - 1)
         else:
             tile = tile._replace(lines=tile.lines // 2)
