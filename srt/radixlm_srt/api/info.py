@@ -6,8 +6,8 @@ import msgspec
 
 from ..common.errors import RequestError
 from ..frontend.jobs import check_ids
+from ..frontend.tools import tool_schemas
 from .openai.bodies import DetokenizeBody, TokenizeBody
-from .openai.tools import tool_schemas
 from .service import Json, Service, check_batch_size, check_message_count, prompt_batch
 
 MAX_CHARACTERS = 2**21  # to tokenise in one request

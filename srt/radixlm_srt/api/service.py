@@ -10,8 +10,11 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from ..common.errors import RequestError
+from ..common.fields import with_fields
 from ..common.outputs import Output
 from ..common.params import SamplingParams
+from ..frontend.chat import Chat, ChatCall, chat_prompt
+from ..frontend.chat_reader import ChatReader
 from ..frontend.choice import Choice
 from ..frontend.frontend import Frontend, Prompt
 from ..frontend.jobs import ProgramPart
@@ -90,6 +93,20 @@ class Service:
         params = fit_request(prompts, params, self.frontend.limits.context_length, repeated_bytes)
         return self.frontend.prepare(prompts, params, tools, program)
 
+    def chat(self, chat: Chat) -> ChatCall:
+        """Validate a chat and make its choices. A reply runs to the context's end at most.
+
+        Errors name `prompt`, `messages`, `tools`, `tool_choice` and the fields of `SamplingParams`.
+        """
+        check_message_count(chat.messages)
+        prompt = chat_prompt(self.frontend, chat)
+        params = chat.params
+        room = self.frontend.limits.fit(len(prompt.ids), 0 if params.max_tokens == 0 else None)
+        if params.max_tokens is not None and params.max_tokens > room:
+            params = with_fields(params, max_tokens=room)
+        choices = self.prepare([prompt.ids], [params], prompt.tools)
+        return ChatCall(choices, ChatReader(self.frontend.tokenizer, prompt.start, params.n))
+
 
 class PromptBatch(NamedTuple):
     prompts: Sequence[Prompt]
@@ -114,7 +131,7 @@ def check_batch_size(choices: int, name: str) -> None:
         raise RequestError(f"Prompts times n is {choices}, and {limit}", name)
 
 
-def check_message_count(messages: list[Json]) -> None:
+def check_message_count(messages: Sequence[object]) -> None:
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"messages has more than {MAX_MESSAGES} entries", "messages")
 

@@ -2,13 +2,11 @@
 
 import json
 
-import msgspec
 import pytest
 from llguidance import LLMatcher
 
 from radixlm_srt import RequestError, SamplingParams
-from radixlm_srt.api.openai.bodies import ChatBody
-from radixlm_srt.api.openai.tools import MAX_TOOLS, read_tools
+from radixlm_srt.frontend.tools import MAX_TOOLS, ToolChoice, read_tools
 from radixlm_srt.grammar import tool_schemas
 from radixlm_srt.text.tool_calls import HERMES
 
@@ -28,9 +26,9 @@ def taking(value):
 
 def checker(engine, *entries, **constraint):
     """A function that says whether the grammar for these tools lets the model make a call."""
-    body = msgspec.convert({"messages": HELLO, "tools": entries}, ChatBody)
+    tools = read_tools(entries, ToolChoice(), HERMES)
     constraints = engine._frontend.constraints
-    built = constraints.build(SamplingParams(**constraint), read_tools(body, HERMES), "none")
+    built = constraints.build(SamplingParams(**constraint), tools, "none")
     matcher = LLMatcher(constraints._compiler.vocabulary.tokens, built.grammar, log_level=0)
 
     def allows(name, **arguments):

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import pytest
 
 from radixlm_srt import RequestError, SamplingParams
-from radixlm_srt.api.openai.tools import call_entries
 from radixlm_srt.text.pipeline import TextPipeline
 from radixlm_srt.text.reasoning import ReasoningSplitter
 from radixlm_srt.text.scanners import StopScanner
@@ -139,9 +138,12 @@ def parse_calls(form, after_text, pieces):
     for new_content, new_parts in pushed(parser, pieces):
         content += new_content
         parts += new_parts
-    entries = call_entries(parts, form, streamed=True)
-    assert [entry["index"] for entry in entries] == list(range(parser.calls))
-    calls = [(entry["function"]["name"], entry["function"]["arguments"]) for entry in entries]
+    names = [part.name for part in parts if part.name is not None]
+    assert len(names) == parser.calls
+    calls = [
+        (name, "".join(part.arguments for part in parts if part.call == number))
+        for number, name in enumerate(names)
+    ]
     return Parsed(content, calls, parser.has_whole_calls)
 
 

@@ -2,63 +2,52 @@
 
 from ...common.errors import RequestError
 from ...common.outputs import Logprob, Output
-from ...common.params import SamplingParams, constraint_field
-from ...text.chat_template import content_text
-from ...text.marks import unmarked
-from ...text.reasoning import ReasoningSplitter, starts_thinking
-from ...text.tool_calls import ToolCallParser, tool_format
-from ..errors import UNSUPPORTED
+from ...common.params import SamplingParams
+from ...frontend.chat import Chat
+from ...frontend.chat_reader import Call, ChatReader, Event, Text, Thought
+from ...frontend.tools import read_tool_choice
 from ..json_pieces import json_list
-from ..service import Json, Prepared, Service, check_message_count, wire_names
+from ..service import Json, Prepared, Service, wire_names
 from .bodies import ChatBody
 from .constraint_fields import ConstraintFields, constraint_fields
 from .params import sampling_params
-from .tools import call_entries, read_tools
 from .writer import OpenAIWriter, token_text
 
 
 def chat_call(service: Service, fields: Json) -> Prepared:
-    frontend = service.frontend
     body = service.read(fields, ChatBody)
     service.check_model(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
-    check_message_count(body.messages)
-    variables = _template_variables(body, frontend.template.source)
     constraint = constraint_fields(body)
-    tools = read_tools(body, tool_format(frontend.template.source))
 
     with wire_names(_wire_names(body, constraint)):
         params = _params(body, constraint)
-        prompt = frontend.template.render(
-            body.messages,
-            body.continue_final_message,
-            body.add_generation_prompt,
-            variables,
-            body.tools if tools else None,
-        )
-        choices = service.prepare([frontend.encode_chat(prompt)], [params], tools)
-
-    splitters = []
-    # Calls are looked for only after the thought, so with tools it is always set apart.
-    if frontend.constraints.thinks and (body.separate_reasoning or tools):
-        splitters = _reasoning_splitters(body, unmarked(prompt))
-    parsers = []
-    if tools:
-        after_text = constraint_field(params) is None
-        parsers = [ToolCallParser(tools.format, after_text=after_text) for _ in choices]
-    writer = ChatWriter(service, body, splitters, parsers, params.skip_special_tokens)
-    return Prepared(choices, writer, body.stream)
+        call = service.chat(_chat(body, params))
+        _refuse_more_than_a_context(body, call.choices[0].job.prompt_length, service)
+    writer = ChatWriter(service, body, call.reader, params.skip_special_tokens)
+    return Prepared(call.choices, writer, body.stream)
 
 
-def _template_variables(body: ChatBody, template_source: str) -> Json:
-    variables = dict(body.chat_template_kwargs)
-    if body.reasoning_effort is not None:
-        if "reasoning_effort" not in template_source:
-            message = "reasoning_effort is not supported by this model's chat template"
-            raise RequestError(message, "reasoning_effort", UNSUPPORTED)
-        variables["reasoning_effort"] = body.reasoning_effort
-    return variables
+def _chat(body: ChatBody, params: SamplingParams) -> Chat:
+    return Chat(
+        messages=body.messages,
+        params=params,
+        tools=body.tools,
+        tool_choice=read_tool_choice(body.tool_choice, body.parallel_tool_calls),
+        effort=body.reasoning_effort,
+        separate_thought=body.separate_reasoning,
+        template_variables=body.chat_template_kwargs,
+        continue_final_message=body.continue_final_message,
+        add_generation_prompt=body.add_generation_prompt,
+    )
+
+
+def _refuse_more_than_a_context(body: ChatBody, prompt_length: int, service: Service) -> None:
+    """The public interface promises this error of `max_tokens`, though not of its successor."""
+    limits = service.frontend.limits
+    if body.max_completion_tokens is None and (body.max_tokens or 0) > limits.context_length:
+        limits.fit(prompt_length, body.max_tokens)
 
 
 def _wire_names(body: ChatBody, constraint: ConstraintFields) -> dict[str, str]:
@@ -78,15 +67,28 @@ def _params(body: ChatBody, constraint: ConstraintFields) -> SamplingParams:
     return sampling_params(body, constraint, max_tokens=max_tokens, logprobs=logprobs)
 
 
-def _reasoning_splitters(body: ChatBody, prompt: str) -> list[ReasoningSplitter]:
-    """One for each choice, or none if the reply that they continue is past any thought."""
-    begun_reply = ""
-    if body.continue_final_message:
-        begun_reply = content_text(body.messages[-1].get("content") or "", "messages")
-    thinking = starts_thinking(prompt, begun_reply)
-    if begun_reply and not thinking:
-        return []
-    return [ReasoningSplitter(thinking, continued=bool(begun_reply)) for _ in range(body.n)]
+def _message_fields(events: list[Event], streamed: bool) -> Json:
+    """Write events as the fields of a message or a delta. What is empty is left out."""
+    fields: Json = {}
+    if thought := "".join(event.text for event in events if isinstance(event, Thought)):
+        fields["reasoning_content"] = thought
+        fields["reasoning"] = thought
+    if text := "".join(event.text for event in events if isinstance(event, Text)):
+        fields["content"] = text
+    if calls := [_call_entry(event, streamed) for event in events if isinstance(event, Call)]:
+        fields["tool_calls"] = calls
+    return fields
+
+
+def _call_entry(call: Call, streamed: bool) -> Json:
+    entry: Json = {"function": {"arguments": call.arguments}}
+    if streamed:
+        entry["index"] = call.number
+    if call.name is not None:  # The call begins with this piece.
+        entry["id"] = call.id
+        entry["type"] = "function"
+        entry["function"]["name"] = call.name
+    return entry
 
 
 class ChatWriter(OpenAIWriter):
@@ -97,29 +99,23 @@ class ChatWriter(OpenAIWriter):
     CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(
-        self,
-        service: Service,
-        body: ChatBody,
-        splitters: list[ReasoningSplitter],
-        parsers: list[ToolCallParser],
-        skip_special_tokens: bool,
+        self, service: Service, body: ChatBody, reader: ChatReader, skip_special_tokens: bool
     ) -> None:
-        """``splitters`` and ``parsers`` each hold one for every choice, or are empty."""
-        super().__init__(service, body)
+        super().__init__(service, body, reader.usage)
         self._tokenizer = service.frontend.tokenizer
-        self._splitters = splitters
-        self._parsers = parsers
+        self._reader = reader
         self._skipped = self._tokenizer.skipped_ids(skip_special_tokens)
         self._begun: set[int] = set()  # the choices whose role has been streamed
 
     def choice(self, output: Output) -> Json:
-        said = self._message_fields(output, streamed=False)
+        part = self._reader.read(output)
+        said = _message_fields(part.events, streamed=False)
         no_content = None if "tool_calls" in said else ""
         return {
             "index": output.index,
             "message": {"role": "assistant", "content": no_content, "refusal": None} | said,
             "logprobs": self._logprobs(output),
-            "finish_reason": self._finish_reason(output),
+            "finish_reason": part.finish_reason,
         }
 
     def chunk_choices(self, output: Output) -> list[Json]:
@@ -131,43 +127,16 @@ class ChatWriter(OpenAIWriter):
             role = {"role": "assistant", "content": "", "refusal": None}
             entries.append(empty | {"delta": role})
 
-        delta = self._message_fields(output, streamed=True)
+        part = self._reader.read(output)
+        delta = _message_fields(part.events, streamed=True)
         if output.logprobs and not delta:
             delta = {"content": ""}
         if delta:
             entries.append(empty | {"delta": delta, "logprobs": self._logprobs(output)})
 
         if output.finish_reason:
-            entries.append(empty | {"finish_reason": self._finish_reason(output)})
+            entries.append(empty | {"finish_reason": part.finish_reason})
         return entries
-
-    def _message_fields(self, output: Output, streamed: bool) -> Json:
-        """Divide an output's text into thought, content and calls. What is empty is left out."""
-        final = output.finish_reason is not None
-        content = output.text
-        reasoning = ""
-        calls = None
-        if self._splitters:
-            reasoning, content = self._splitters[output.index].push(content, final)
-        if self._parsers:
-            parser = self._parsers[output.index]
-            content, call_parts = parser.push(content, final)
-            calls = call_entries(call_parts, parser.form, streamed)
-
-        fields: Json = {}
-        if reasoning:
-            fields["reasoning_content"] = reasoning
-        if content:
-            fields["content"] = content
-        if calls:
-            fields["tool_calls"] = calls
-        return fields
-
-    def _finish_reason(self, output: Output) -> str | None:
-        stopped = output.finish_reason == "stop"
-        if stopped and self._parsers and self._parsers[output.index].has_whole_calls:
-            return "tool_calls"
-        return output.finish_reason
 
     def _logprobs(self, output: Output) -> Json | None:
         if output.logprobs is None:

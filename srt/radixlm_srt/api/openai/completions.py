@@ -7,6 +7,7 @@ from ...common.errors import RequestError
 from ...common.outputs import Logprob, Output
 from ...frontend.frontend import Prompt
 from ...frontend.jobs import check_ids
+from ...frontend.usage import Usage
 from ...text.pipeline import MAX_UNFINISHED_BYTES
 from ..errors import UNSUPPORTED
 from ..json_pieces import json_list
@@ -89,7 +90,7 @@ class CompletionWriter(OpenAIWriter):
         prompt_ids: Sequence[Sequence[int]],
         skip_special_tokens: bool,
     ) -> None:
-        super().__init__(service, body)
+        super().__init__(service, body, Usage(body.n))
         self._tokenizer = service.frontend.tokenizer
         self._skipped = self._tokenizer.skipped_ids(skip_special_tokens)
         self._echo = body.echo
@@ -113,6 +114,7 @@ class CompletionWriter(OpenAIWriter):
         return text[:-1] if unfinished else text
 
     def choice(self, output: Output) -> Json:
+        self._usage.add(output)
         text = output.text
         if self._echo and output.index not in self._echoed:
             self._echoed.add(output.index)

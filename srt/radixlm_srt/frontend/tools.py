@@ -1,23 +1,31 @@
-"""Reads OpenAI's `tools` and `tool_choice`, and writes the tool calls in a reply."""
+"""Checks a chat's tools, and says which of them its reply may call."""
 
-import secrets
-from typing import Annotated, Any, Literal
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal, NamedTuple
 
 import msgspec
 
-from ...common.errors import RequestError
-from ...text.tool_calls import MISTRAL, CallPart, ToolFormat, Tools
-from ..service import Json
-from .bodies import ChatBody
+from ..common.errors import RequestError
+from ..text.tool_calls import ToolFormat, Tools
+
+Tool = Mapping[str, Any]
+Json = dict[str, Any]
 
 MAX_TOOLS = 1024
-MISTRAL_ID_LENGTH = 9  # Mistral's templates refuse any call id but nine letters and digits.
 # With one of these, an object may have keys though its `properties` are empty.
 OTHER_KEYS = (
     *("required", "minProperties", "additionalProperties", "unevaluatedProperties"),
     *("patternProperties", "propertyNames", "$ref", "allOf", "anyOf", "oneOf", "if", "not"),
     *("const", "enum"),
 )
+
+
+class ToolChoice(NamedTuple):
+    """Whether a reply may call tools or must, and which."""
+
+    mode: Literal["auto", "none", "required"] = "auto"
+    names: Sequence[str] | None = None  # Only these may be called. The prompt still shows all.
+    parallel: bool = True  # whether one reply may hold several calls
 
 
 class ToolEntry(msgspec.Struct):
@@ -35,26 +43,43 @@ class Function(msgspec.Struct):
     strict: Any = None
 
 
-def read_tools(body: ChatBody, form: ToolFormat) -> Tools | None:
+def read_tools(tools: Sequence[Tool], choice: ToolChoice, form: ToolFormat) -> Tools | None:
     """Say which tools the model may or must call. Returns None where it may call nothing."""
-    schemas = tool_schemas(body.tools)
-    choice = body.tool_choice
-    if choice == "none" or (choice == "auto" and not schemas):
+    schemas = tool_schemas(tools)
+    if choice.names is not None:
+        if not set(choice.names) <= set(schemas):
+            raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
+        schemas = {name: schemas[name] for name in choice.names}
+    if choice.mode == "none" or (choice.mode == "auto" and not schemas):
         return None
-
-    parallel = body.parallel_tool_calls
-    if isinstance(choice, dict):
-        name = _read_function(choice, "tool_choice").name
-        schemas = {name: schemas[name]} if name in schemas else {}
-        parallel = False
     if not schemas:
         raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
-    functions = [tool["function"] for tool in body.tools]
+
+    functions = [tool["function"] for tool in tools]
     strict = frozenset(function["name"] for function in functions if function.get("strict"))
-    return Tools(form, schemas, required=choice != "auto", parallel=parallel, strict=strict)
+    required = choice.mode == "required"
+    return Tools(form, schemas, required=required, parallel=choice.parallel, strict=strict)
 
 
-def tool_schemas(tools: list[Json]) -> dict[str, Any]:
+def read_tool_choice(choice: object, parallel: bool) -> ToolChoice:
+    """Read a `tool_choice` as Chat Completions and `Engine.chat` take it."""
+    match choice:
+        case "auto" | "none" | "required":
+            return ToolChoice(choice, parallel=parallel)
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": list(tools)},
+        }:
+            names = [_read_function(tool, "tool_choice").name for tool in tools]
+            return ToolChoice(mode, names, parallel)
+        case {"function": _}:
+            name = _read_function(choice, "tool_choice").name
+            return ToolChoice("required", [name], parallel=False)
+    message = "tool_choice must be auto, none, required, or of type function or allowed_tools"
+    raise RequestError(message, "tool_choice")
+
+
+def tool_schemas(tools: Sequence[Tool]) -> dict[str, Any]:
     """Check the tools, and return the schema of each one's arguments by its name."""
     if len(tools) > MAX_TOOLS:
         raise RequestError(f"tools has more than {MAX_TOOLS} entries", "tools")
@@ -87,7 +112,7 @@ def _arguments_schema(function: Function, where: str) -> Json:
     return schema
 
 
-def _read_function(fields: Json, where: str) -> Function:
+def _read_function(fields: object, where: str) -> Function:
     try:
         entry = msgspec.convert(fields, ToolEntry)
     except msgspec.ValidationError:
@@ -98,27 +123,3 @@ def _read_function(fields: Json, where: str) -> Function:
     except msgspec.ValidationError:
         message = f"{where} needs a name of up to 128 letters, digits and _.:-"
         raise RequestError(message, f"{where}.function.name") from None
-
-
-def call_entries(parts: list[CallPart], form: ToolFormat, streamed: bool) -> list[Json]:
-    """Write an entry of `tool_calls` for each call that the parts touch."""
-    entries: dict[int, Json] = {}
-    for call, name, arguments in parts:
-        if call not in entries:
-            entries[call] = {"function": {"arguments": ""}}
-        entry = entries[call]
-        entry["function"]["arguments"] += arguments
-        if streamed:
-            entry["index"] = call
-        if name is not None:  # The call begins with this part.
-            entry["id"] = _new_call_id(form)
-            entry["type"] = "function"
-            entry["function"]["name"] = name
-    return list(entries.values())
-
-
-def _new_call_id(form: ToolFormat) -> str:
-    digits = secrets.token_hex(12)
-    if form.start == MISTRAL.start:
-        return digits[:MISTRAL_ID_LENGTH]
-    return f"call_{digits}"
