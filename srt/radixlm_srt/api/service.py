@@ -15,7 +15,7 @@ from ..common.params import SamplingParams
 from ..frontend.choice import Choice
 from ..frontend.frontend import Frontend, Prompt
 from ..frontend.jobs import ProgramPart
-from ..text.tool_calls import Tools
+from ..text.formats import Tools
 from .body import BodyReader
 from .errors import ApiError
 from .json_pieces import JsonList

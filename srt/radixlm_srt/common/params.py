@@ -73,6 +73,8 @@ class SamplingParams:
     output_type: Any = None
     whitespace_pattern: Annotated[str | None, check_text] = None
     close_within_budget: Annotated[bool, check_flag] = False
+    # The most tokens that a thought may have. A model that does not think is not affected.
+    thinking_budget: Annotated[int | None, Range(int, 0, MAX_INT32)] = None
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():

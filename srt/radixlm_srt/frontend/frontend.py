@@ -17,11 +17,11 @@ from ..grammar.compiler import Compiler
 from ..grammar.constraints import Constraint, Constraints
 from ..grammar.vocabulary import load_vocabulary
 from ..text.continuation import Continuations
+from ..text.formats import Tools
 from ..text.healing import Healer
 from ..text.length_bound import LengthBound
 from ..text.marks import unmarked
 from ..text.stop_regex.request import StopPatterns
-from ..text.tool_calls import Tools
 from ..worker.start import Start
 from .choice import Choice, PromptScores
 from .core_client import CoreClient

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 from ..common.errors import RequestError
 from ..common.params import SamplingParams, constraint_field
 from ..text.chat_template import ChatTemplate
+from ..text.formats import Tools
 from ..text.reasoning import CLOSE, ReasoningSplitter, starts_thinking
 from ..text.tokenizer import Tokenizer
-from ..text.tool_calls import Tools
 from .checker import Checker, Verdict
 from .compiled import Source
 from .compiler import Compiler
@@ -40,7 +40,8 @@ class Constraints:
         self._compiler = compiler
         self._checker = None if compiler.unusable else Checker(compiler.vocabulary)
         self._tokenizer = tokenizer
-        self.thinks = CLOSE in template.source or tokenizer.backend.token_to_id(CLOSE) is not None
+        self.thinks = template.thinks
+        self._form = template.format.calls
         self._reply_opening = template.reply_opening().strip() if self.thinks else ""
 
     def start(self) -> None:
@@ -90,11 +91,13 @@ class Constraints:
         spacing = params.whitespace_pattern
 
         def compile_reply(tools: Tools | None) -> tuple[str, Verdict]:
-            grammar = reply_grammar(lead, body, tools, thought, spacing, self._tokenizer)
+            grammar = reply_grammar(
+                lead, body, tools, thought, spacing, self._tokenizer, self._form
+            )
             return grammar, self._compile(grammar, params.close_within_budget, field)
 
         def compile_calls(tools: Tools) -> None:
-            grammar = reply_grammar("", None, tools, "none", spacing, self._tokenizer)
+            grammar = reply_grammar("", None, tools, "none", spacing, self._tokenizer, self._form)
             self._compile(grammar, closable=False, field="tools")
 
         grammar, verdict = compile_loosening(tools, compile_reply, compile_calls)

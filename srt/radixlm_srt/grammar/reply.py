@@ -8,9 +8,10 @@ import re
 from typing import Literal
 
 from ..common.errors import RequestError
+from ..text.formats import Tools
 from ..text.reasoning import CLOSE, OPEN
 from ..text.tokenizer import Tokenizer
-from ..text.tool_calls import LLAMA_TAG, Tools
+from ..text.tool_calls import LLAMA_TAG, ToolFormat
 from .subgrammars import Subgrammar, lark_literal
 from .tool_schemas import tool_subgrammars
 from .vocabulary import token_name
@@ -71,6 +72,7 @@ def reply_grammar(
     thought: Thought,
     whitespace_pattern: str | None,
     tokenizer: Tokenizer,
+    form: ToolFormat,
 ) -> str:
     """The grammar of a reply whose answer is ``body``, calls of ``tools``, or either.
 
@@ -83,8 +85,10 @@ def reply_grammar(
     if body:
         writer.add_subgrammar("body", body)
     if tools:
-        _add_calls(writer, tools, whitespace_pattern)
-        writer.add_rule("answer", _answer_with_tools(writer, tools, has_body=body is not None))
+        _add_calls(writer, form, tools, whitespace_pattern)
+        writer.add_rule(
+            "answer", _answer_with_tools(writer, form, tools, has_body=body is not None)
+        )
     else:
         writer.add_rule("answer", "@body")
     return writer.finish(_start(writer, lead, thought))
@@ -100,9 +104,10 @@ def _start(writer: GrammarWriter, lead: str, thought: Thought) -> str:
     return f"{writer.exactly(OPEN)} {from_inside_thought} | answer"
 
 
-def _add_calls(writer: GrammarWriter, tools: Tools, whitespace_pattern: str | None) -> None:
+def _add_calls(
+    writer: GrammarWriter, form: ToolFormat, tools: Tools, whitespace_pattern: str | None
+) -> None:
     """Add the rule `calls`, for all that follows the format's `start`."""
-    form = tools.format
     for i, (name, subgrammar) in enumerate(tool_subgrammars(tools, whitespace_pattern)):
         writer.add_subgrammar(f"tool_{i}", subgrammar)
         writer.add_rule(f"call_{i}", f"{writer.exactly(name + form.after_name)} @tool_{i}")
@@ -114,9 +119,10 @@ def _add_calls(writer: GrammarWriter, tools: Tools, whitespace_pattern: str | No
     writer.add_rule("calls", f"{before} call {further_calls} {end}")
 
 
-def _answer_with_tools(writer: GrammarWriter, tools: Tools, has_body: bool) -> str:
+def _answer_with_tools(
+    writer: GrammarWriter, form: ToolFormat, tools: Tools, has_body: bool
+) -> str:
     """An expression for calls or, unless they are required, for what may come in their place."""
-    form = tools.format
     optional_tag = ""
     if form.only_at_start and writer.control(LLAMA_TAG):
         optional_tag = f"({writer.exactly(LLAMA_TAG)})?"

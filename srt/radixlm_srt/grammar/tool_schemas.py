@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from ..common.errors import RequestError
-from ..text.tool_calls import Tools
+from ..text.formats import Tools
 from .schema import Schema
 from .schema.tighten import subschemas
 from .subgrammars import Subgrammar, schema_subgrammar

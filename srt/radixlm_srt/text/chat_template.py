@@ -14,9 +14,12 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..common.errors import RequestError, StartupError
 from ..common.params import check_text
+from .formats import ReplyParser, Tools, find_format
 from .marks import unmarked
+from .reasoning import CLOSE, ReasoningSplitter, starts_thinking
 from .shield import Markers, Shield, control_spellings
 from .tokenizer import Tokenizer
+from .tool_calls import ToolCallParser
 from .tool_prompts import Turn, as_plain_text
 
 Message = Mapping[str, Any]
@@ -38,6 +41,8 @@ class ChatTemplate:
         """
         self.source = source
         self.controls = controls
+        self.format = find_format(source)
+        self.thinks = CLOSE in source
         self._tokens = tokens
         self._template, syntax = _compile(source)
         self._markers = Markers(controls, syntax)
@@ -77,6 +82,29 @@ class ChatTemplate:
         else:
             text = self._run(turns, context, add_generation_prompt)
         return check_text(text, "messages")
+
+    def reply_parser(
+        self,
+        prompt: str,
+        tools: Tools | None = None,
+        *,
+        begun_reply: str = "",
+        constrained: bool = False,
+        separate_thought: bool = True,
+    ) -> ReplyParser:
+        """A parser for one reply to ``prompt``, which `render` wrote. Every chat reply needs one.
+
+        ``begun_reply`` is the content of a final message that the reply continues.
+        ``constrained`` says that the answer is held to a constraint, so no call can follow text.
+        Without ``separate_thought`` a thought stays in the text, unless there are tools.
+        """
+        thoughts = None
+        if self.thinks and (separate_thought or tools):
+            thinking = starts_thinking(unmarked(prompt), begun_reply)
+            if thinking or not begun_reply:
+                thoughts = ReasoningSplitter(thinking, continued=bool(begun_reply))
+        calls = ToolCallParser(self.format.calls, after_text=not constrained) if tools else None
+        return ReplyParser(self.format, thoughts, calls)
 
     def mark_content(self, text: str, role: str) -> str:
         """Marked text for words of ``role`` that are added to a prompt without the template."""
@@ -191,7 +219,9 @@ def load_template(
     source = _find_source(folder, tokenizer, override)
     controls = [] if trust_messages else control_spellings(tokenizer, source)
     tokenizer.expect_marks(controls)
-    return ChatTemplate(source, tokenizer.named, controls)
+    template = ChatTemplate(source, tokenizer.named, controls)
+    template.thinks |= tokenizer.backend.token_to_id(CLOSE) is not None
+    return template
 
 
 def _find_source(folder: Path, tokenizer: Tokenizer, override: str | None) -> str:

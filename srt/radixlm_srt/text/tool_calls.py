@@ -4,7 +4,7 @@ The grammar dictates every character around a call's name and arguments, so the 
 guess. Its result does not depend on how the text is divided on arrival.
 """
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from .scanners import TagScanner
 
@@ -68,16 +68,6 @@ def tool_format(template: str) -> ToolFormat:
     if "ipython" in template and "<tool_call>" not in template:
         return LLAMA
     return HERMES
-
-
-class Tools(NamedTuple):
-    """The calls that one request lets the model make."""
-
-    format: ToolFormat
-    schemas: dict[str, Any]  # the JSON Schema of each tool's arguments, by the tool's name
-    required: bool  # the reply must be a call
-    parallel: bool  # the reply may hold several calls
-    strict: frozenset[str] = frozenset()  # the tools whose schemas must be enforced in full
 
 
 class CallPart(NamedTuple):

@@ -10,7 +10,6 @@ from radixlm_srt import RequestError, SamplingParams
 from radixlm_srt.api.openai.bodies import ChatBody
 from radixlm_srt.api.openai.tools import MAX_TOOLS, read_tools
 from radixlm_srt.grammar import tool_schemas
-from radixlm_srt.text.tool_calls import HERMES
 
 HELLO = [{"role": "user", "content": "the fox"}]
 DOUBLED = {"type": "string", "pattern": r"^(.)\1$"}
@@ -30,7 +29,7 @@ def checker(engine, *entries, **constraint):
     """A function that says whether the grammar for these tools lets the model make a call."""
     body = msgspec.convert({"messages": HELLO, "tools": entries}, ChatBody)
     constraints = engine._frontend.constraints
-    built = constraints.build(SamplingParams(**constraint), read_tools(body, HERMES), "none")
+    built = constraints.build(SamplingParams(**constraint), read_tools(body), "none")
     matcher = LLMatcher(constraints._compiler.vocabulary.tokens, built.grammar, log_level=0)
 
     def allows(name, **arguments):

@@ -4,9 +4,7 @@ from ...common.errors import RequestError
 from ...common.outputs import Logprob, Output
 from ...common.params import SamplingParams, constraint_field
 from ...text.chat_template import content_text
-from ...text.marks import unmarked
-from ...text.reasoning import ReasoningSplitter, starts_thinking
-from ...text.tool_calls import ToolCallParser, tool_format
+from ...text.formats import ReplyParser, Text, Thought
 from ..errors import UNSUPPORTED
 from ..json_pieces import json_list
 from ..service import Json, Prepared, Service, check_message_count, wire_names
@@ -26,7 +24,7 @@ def chat_call(service: Service, fields: Json) -> Prepared:
     check_message_count(body.messages)
     variables = _template_variables(body, frontend.template.source)
     constraint = constraint_fields(body)
-    tools = read_tools(body, tool_format(frontend.template.source))
+    tools = read_tools(body)
 
     with wire_names(_wire_names(body, constraint)):
         params = _params(body, constraint)
@@ -39,15 +37,20 @@ def chat_call(service: Service, fields: Json) -> Prepared:
         )
         choices = service.prepare([frontend.encode_chat(prompt)], [params], tools)
 
-    splitters = []
-    # Calls are looked for only after the thought, so with tools it is always set apart.
-    if frontend.constraints.thinks and (body.separate_reasoning or tools):
-        splitters = _reasoning_splitters(body, unmarked(prompt))
-    parsers = []
-    if tools:
-        after_text = constraint_field(params) is None
-        parsers = [ToolCallParser(tools.format, after_text=after_text) for _ in choices]
-    writer = ChatWriter(service, body, splitters, parsers, params.skip_special_tokens)
+    begun_reply = ""
+    if body.continue_final_message:
+        begun_reply = content_text(body.messages[-1].get("content") or "", "messages")
+    parsers = [
+        frontend.template.reply_parser(
+            prompt,
+            tools,
+            begun_reply=begun_reply,
+            constrained=constraint_field(params) is not None,
+            separate_thought=body.separate_reasoning,
+        )
+        for _ in choices
+    ]
+    writer = ChatWriter(service, body, parsers, params.skip_special_tokens)
     return Prepared(choices, writer, body.stream)
 
 
@@ -78,17 +81,6 @@ def _params(body: ChatBody, constraint: ConstraintFields) -> SamplingParams:
     return sampling_params(body, constraint, max_tokens=max_tokens, logprobs=logprobs)
 
 
-def _reasoning_splitters(body: ChatBody, prompt: str) -> list[ReasoningSplitter]:
-    """One for each choice, or none if the reply that they continue is past any thought."""
-    begun_reply = ""
-    if body.continue_final_message:
-        begun_reply = content_text(body.messages[-1].get("content") or "", "messages")
-    thinking = starts_thinking(prompt, begun_reply)
-    if begun_reply and not thinking:
-        return []
-    return [ReasoningSplitter(thinking, continued=bool(begun_reply)) for _ in range(body.n)]
-
-
 class ChatWriter(OpenAIWriter):
     """Writes each choice as a message, with its thought and its tool calls set apart."""
 
@@ -100,14 +92,12 @@ class ChatWriter(OpenAIWriter):
         self,
         service: Service,
         body: ChatBody,
-        splitters: list[ReasoningSplitter],
-        parsers: list[ToolCallParser],
+        parsers: list[ReplyParser],
         skip_special_tokens: bool,
     ) -> None:
-        """``splitters`` and ``parsers`` each hold one for every choice, or are empty."""
+        """``parsers`` holds one for every choice."""
         super().__init__(service, body)
         self._tokenizer = service.frontend.tokenizer
-        self._splitters = splitters
         self._parsers = parsers
         self._skipped = self._tokenizer.skipped_ids(skip_special_tokens)
         self._begun: set[int] = set()  # the choices whose role has been streamed
@@ -144,15 +134,10 @@ class ChatWriter(OpenAIWriter):
     def _message_fields(self, output: Output, streamed: bool) -> Json:
         """Divide an output's text into thought, content and calls. What is empty is left out."""
         final = output.finish_reason is not None
-        content = output.text
-        reasoning = ""
-        calls = None
-        if self._splitters:
-            reasoning, content = self._splitters[output.index].push(content, final)
-        if self._parsers:
-            parser = self._parsers[output.index]
-            content, call_parts = parser.push(content, final)
-            calls = call_entries(call_parts, parser.form, streamed)
+        events = self._parsers[output.index].push(output.text, final)
+        reasoning = "".join(event.text for event in events if isinstance(event, Thought))
+        content = "".join(event.text for event in events if isinstance(event, Text))
+        calls = call_entries(events, streamed)
 
         fields: Json = {}
         if reasoning:
@@ -165,7 +150,7 @@ class ChatWriter(OpenAIWriter):
 
     def _finish_reason(self, output: Output) -> str | None:
         stopped = output.finish_reason == "stop"
-        if stopped and self._parsers and self._parsers[output.index].has_whole_calls:
+        if stopped and self._parsers[output.index].has_whole_calls:
             return "tool_calls"
         return output.finish_reason
 

@@ -1,17 +1,15 @@
 """Reads OpenAI's `tools` and `tool_choice`, and writes the tool calls in a reply."""
 
-import secrets
 from typing import Annotated, Any, Literal
 
 import msgspec
 
 from ...common.errors import RequestError
-from ...text.tool_calls import MISTRAL, CallPart, ToolFormat, Tools
+from ...text.formats import CallArguments, CallStart, Event, Tools
 from ..service import Json
 from .bodies import ChatBody
 
 MAX_TOOLS = 1024
-MISTRAL_ID_LENGTH = 9  # Mistral's templates refuse any call id but nine letters and digits.
 # With one of these, an object may have keys though its `properties` are empty.
 OTHER_KEYS = (
     *("required", "minProperties", "additionalProperties", "unevaluatedProperties"),
@@ -35,7 +33,7 @@ class Function(msgspec.Struct):
     strict: Any = None
 
 
-def read_tools(body: ChatBody, form: ToolFormat) -> Tools | None:
+def read_tools(body: ChatBody) -> Tools | None:
     """Say which tools the model may or must call. Returns None where it may call nothing."""
     schemas = tool_schemas(body.tools)
     choice = body.tool_choice
@@ -51,7 +49,7 @@ def read_tools(body: ChatBody, form: ToolFormat) -> Tools | None:
         raise RequestError("tool_choice asks for a tool that is not in tools", "tool_choice")
     functions = [tool["function"] for tool in body.tools]
     strict = frozenset(function["name"] for function in functions if function.get("strict"))
-    return Tools(form, schemas, required=choice != "auto", parallel=parallel, strict=strict)
+    return Tools(schemas, required=choice != "auto", parallel=parallel, strict=strict)
 
 
 def tool_schemas(tools: list[Json]) -> dict[str, Any]:
@@ -100,25 +98,18 @@ def _read_function(fields: Json, where: str) -> Function:
         raise RequestError(message, f"{where}.function.name") from None
 
 
-def call_entries(parts: list[CallPart], form: ToolFormat, streamed: bool) -> list[Json]:
-    """Write an entry of `tool_calls` for each call that the parts touch."""
+def call_entries(events: list[Event], streamed: bool) -> list[Json]:
+    """Write an entry of `tool_calls` for each call that the events touch."""
     entries: dict[int, Json] = {}
-    for call, name, arguments in parts:
-        if call not in entries:
-            entries[call] = {"function": {"arguments": ""}}
-        entry = entries[call]
-        entry["function"]["arguments"] += arguments
+    for event in events:
+        if not isinstance(event, CallStart | CallArguments):
+            continue
+        entry = entries.setdefault(event.call, {"function": {"arguments": ""}})
         if streamed:
-            entry["index"] = call
-        if name is not None:  # The call begins with this part.
-            entry["id"] = _new_call_id(form)
-            entry["type"] = "function"
-            entry["function"]["name"] = name
+            entry["index"] = event.call
+        if isinstance(event, CallStart):
+            entry |= {"id": event.id, "type": "function"}
+            entry["function"]["name"] = event.name
+        else:
+            entry["function"]["arguments"] += event.text
     return list(entries.values())
-
-
-def _new_call_id(form: ToolFormat) -> str:
-    digits = secrets.token_hex(12)
-    if form.start == MISTRAL.start:
-        return digits[:MISTRAL_ID_LENGTH]
-    return f"call_{digits}"
