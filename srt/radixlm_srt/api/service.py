@@ -18,7 +18,7 @@ from ..frontend.chat_reader import ChatReader
 from ..frontend.choice import Choice
 from ..frontend.frontend import Frontend, Prompt
 from ..frontend.jobs import ProgramPart
-from ..text.tool_calls import Tools
+from ..text.formats import Tools
 from .body import BodyReader
 from .errors import ApiError
 from .json_pieces import JsonList
@@ -105,7 +105,7 @@ class Service:
         if params.max_tokens is not None and params.max_tokens > room:
             params = with_fields(params, max_tokens=room)
         choices = self.prepare([prompt.ids], [params], prompt.tools)
-        return ChatCall(choices, ChatReader(self.frontend.tokenizer, prompt.start, params.n))
+        return ChatCall(choices, ChatReader(prompt.new_parser, self.frontend.tokenizer, params.n))
 
 
 class PromptBatch(NamedTuple):

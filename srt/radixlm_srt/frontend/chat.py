@@ -5,16 +5,15 @@ for output in frontend.core.submit(call.choices).get(whole=True):
     part = call.reader.read(output)  # see chat_reader.py
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from ..common.params import SamplingParams, constraint_field
 from ..text.chat_template import Message, content_text
-from ..text.marks import unmarked
-from ..text.reasoning import starts_thinking
-from ..text.tool_calls import Tools, tool_format
-from .chat_reader import ChatReader, ReplyStart
+from ..text.formats import ReplyParser, Tools
+from .chat_reader import ChatReader
 from .choice import Choice
 from .frontend import Frontend
 from .tools import Tool, ToolChoice, read_tools
@@ -33,7 +32,7 @@ class Chat:
     """
 
     messages: Sequence[Message]
-    params: SamplingParams = field(default_factory=SamplingParams)  # the constraint too
+    params: SamplingParams = field(default_factory=SamplingParams)  # `thinking_budget` too
 
     # Each is {"type": "function", "function": {"name", "description", "parameters", "strict"}}.
     tools: Sequence[Tool] = ()
@@ -42,7 +41,6 @@ class Chat:
     # None leaves each to the model. A template that has no use for one ignores it.
     thinking: bool | None = None
     effort: str | None = None
-    thought_budget: int | None = None  # in tokens
     separate_thought: bool = True  # If False, a reply that may not call tools is all text.
 
     template_variables: Mapping[str, Any] | None = None  # They win over `thinking` and `effort`.
@@ -55,7 +53,7 @@ class ChatPrompt(NamedTuple):
 
     ids: list[int]
     tools: Tools | None  # what the reply may call
-    start: ReplyStart
+    new_parser: Callable[[], ReplyParser]  # Each choice needs its own.
 
 
 class ChatCall(NamedTuple):
@@ -67,31 +65,30 @@ class ChatCall(NamedTuple):
 
 def chat_prompt(frontend: Frontend, chat: Chat) -> ChatPrompt:
     """Check a chat, and render and tokenise its conversation."""
-    template = frontend.template
-    tools = read_tools(chat.tools, chat.tool_choice, tool_format(template.source))
-    text = render_chat(frontend, chat)
+    tools = read_tools(chat.tools, chat.tool_choice)
+    text = _render(frontend, chat, tools)
 
     begun_reply = ""
     if chat.continue_final_message:
         begun_reply = content_text(chat.messages[-1].get("content") or "", "messages")
-    in_thought = frontend.constraints.thinks and starts_thinking(unmarked(text), begun_reply)
-    # Calls are looked for only after the thought, so with tools it is always set apart.
-    may_think = frontend.constraints.thinks and (chat.separate_thought or tools is not None)
-    start = ReplyStart(
-        may_think=may_think and (in_thought or not begun_reply),
-        in_thought=in_thought,
-        continued=bool(begun_reply),
-        form=tools.format if tools else None,
+    new_parser = partial(
+        frontend.template.reply_parser,
+        text,
+        tools,
+        begun_reply=begun_reply,
         constrained=constraint_field(chat.params) is not None,
+        separate_thought=chat.separate_thought,
     )
-    return ChatPrompt(frontend.encode_chat(text), tools, start)
+    return ChatPrompt(frontend.encode_chat(text), tools, new_parser)
 
 
 def render_chat(frontend: Frontend, chat: Chat) -> str:
     """A chat's prompt as marked text (text/marks.py), however long it is."""
-    template = frontend.template
-    tools = read_tools(chat.tools, chat.tool_choice, tool_format(template.source))
-    return template.render(
+    return _render(frontend, chat, read_tools(chat.tools, chat.tool_choice))
+
+
+def _render(frontend: Frontend, chat: Chat, tools: Tools | None) -> str:
+    return frontend.template.render(
         chat.messages,
         chat.continue_final_message,
         chat.add_generation_prompt,

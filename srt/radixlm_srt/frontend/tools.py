@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 import msgspec
 
 from ..common.errors import RequestError
-from ..text.tool_calls import ToolFormat, Tools
+from ..text.formats import Tools
 
 Tool = Mapping[str, Any]
 Json = dict[str, Any]
@@ -43,7 +43,7 @@ class Function(msgspec.Struct):
     strict: Any = None
 
 
-def read_tools(tools: Sequence[Tool], choice: ToolChoice, form: ToolFormat) -> Tools | None:
+def read_tools(tools: Sequence[Tool], choice: ToolChoice) -> Tools | None:
     """Say which tools the model may or must call. Returns None where it may call nothing."""
     schemas = tool_schemas(tools)
     if choice.names is not None:
@@ -58,7 +58,7 @@ def read_tools(tools: Sequence[Tool], choice: ToolChoice, form: ToolFormat) -> T
     functions = [tool["function"] for tool in tools]
     strict = frozenset(function["name"] for function in functions if function.get("strict"))
     required = choice.mode == "required"
-    return Tools(form, schemas, required=required, parallel=choice.parallel, strict=strict)
+    return Tools(schemas, required=required, parallel=choice.parallel, strict=strict)
 
 
 def read_tool_choice(choice: object, parallel: bool) -> ToolChoice:

@@ -81,7 +81,7 @@ def test_forced_tokens_are_reported_and_logprobs_are_finite(tiny_server):
         CHAT, messages=HELLO, regex="12345[yn]", logprobs=True, top_logprobs=20
     )
     assert reply["usage"]["completion_tokens"] == 6
-    assert reply["usage"]["completion_tokens_details"] == {"forced_tokens": 5}
+    assert reply["usage"]["completion_tokens_details"]["forced_tokens"] == 5
     entries = reply["choices"][0]["logprobs"]["content"]
     assert len(entries) == 6
     for entry in entries:

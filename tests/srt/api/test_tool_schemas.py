@@ -8,7 +8,6 @@ from llguidance import LLMatcher
 from radixlm_srt import RequestError, SamplingParams
 from radixlm_srt.frontend.tools import MAX_TOOLS, ToolChoice, read_tools
 from radixlm_srt.grammar import tool_schemas
-from radixlm_srt.text.tool_calls import HERMES
 
 HELLO = [{"role": "user", "content": "the fox"}]
 DOUBLED = {"type": "string", "pattern": r"^(.)\1$"}
@@ -26,7 +25,7 @@ def taking(value):
 
 def checker(engine, *entries, **constraint):
     """A function that says whether the grammar for these tools lets the model make a call."""
-    tools = read_tools(entries, ToolChoice(), HERMES)
+    tools = read_tools(entries, ToolChoice())
     constraints = engine._frontend.constraints
     built = constraints.build(SamplingParams(**constraint), tools, "none")
     matcher = LLMatcher(constraints._compiler.vocabulary.tokens, built.grammar, log_level=0)

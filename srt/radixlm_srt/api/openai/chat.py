@@ -4,8 +4,9 @@ from ...common.errors import RequestError
 from ...common.outputs import Logprob, Output
 from ...common.params import SamplingParams
 from ...frontend.chat import Chat
-from ...frontend.chat_reader import Call, ChatReader, Event, Text, Thought
+from ...frontend.chat_reader import ChatReader
 from ...frontend.tools import read_tool_choice
+from ...text.formats import CallArguments, CallStart, Event, Text, Thought
 from ..json_pieces import json_list
 from ..service import Json, Prepared, Service, wire_names
 from .bodies import ChatBody
@@ -75,20 +76,26 @@ def _message_fields(events: list[Event], streamed: bool) -> Json:
         fields["reasoning"] = thought
     if text := "".join(event.text for event in events if isinstance(event, Text)):
         fields["content"] = text
-    if calls := [_call_entry(event, streamed) for event in events if isinstance(event, Call)]:
+    if calls := _call_entries(events, streamed):
         fields["tool_calls"] = calls
     return fields
 
 
-def _call_entry(call: Call, streamed: bool) -> Json:
-    entry: Json = {"function": {"arguments": call.arguments}}
-    if streamed:
-        entry["index"] = call.number
-    if call.name is not None:  # The call begins with this piece.
-        entry["id"] = call.id
-        entry["type"] = "function"
-        entry["function"]["name"] = call.name
-    return entry
+def _call_entries(events: list[Event], streamed: bool) -> list[Json]:
+    """Write an entry of `tool_calls` for each call that the events touch."""
+    entries: dict[int, Json] = {}
+    for event in events:
+        if not isinstance(event, CallStart | CallArguments):
+            continue
+        entry = entries.setdefault(event.call, {"function": {"arguments": ""}})
+        if streamed:
+            entry["index"] = event.call
+        if isinstance(event, CallStart):
+            entry |= {"id": event.id, "type": "function"}
+            entry["function"]["name"] = event.name
+        else:
+            entry["function"]["arguments"] += event.text
+    return list(entries.values())
 
 
 class ChatWriter(OpenAIWriter):
