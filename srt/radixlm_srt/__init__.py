@@ -1,7 +1,7 @@
 """The radixlm runtime. The names below are its whole public interface."""
 
 from .common.errors import EngineError, GenerationError, RequestError, StartupError
-from .common.outputs import Logprob, Output
+from .common.outputs import Logprob, Output, ToolCall
 from .common.params import SamplingParams
 from .frontend.engine import Engine
 from .frontend.stream import Stream
@@ -16,4 +16,5 @@ __all__ = [
     "SamplingParams",
     "StartupError",
     "Stream",
+    "ToolCall",
 ]

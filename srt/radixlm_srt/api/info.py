@@ -5,8 +5,8 @@ from importlib.metadata import PackageNotFoundError, version
 import msgspec
 
 from ..common.errors import RequestError
+from ..frontend.chat import Chat, render_chat
 from ..frontend.jobs import check_ids
-from ..frontend.tools import tool_schemas
 from .openai.bodies import DetokenizeBody, TokenizeBody
 from .service import Json, Service, check_batch_size, check_message_count, prompt_batch
 
@@ -88,15 +88,15 @@ def _texts_to_tokenize(service: Service, body: TokenizeBody) -> list[str]:
         return [body.prompt] if isinstance(body.prompt, str) else body.prompt
     if body.messages is not None and body.prompt is None:
         check_message_count(body.messages)
-        tool_schemas(body.tools)  # only to check them
-        text = service.frontend.template.render(
-            body.messages,
-            body.continue_final_message,
-            body.add_generation_prompt,
-            body.chat_template_kwargs,
-            body.tools,
+        chat = Chat(
+            messages=body.messages,
+            tools=body.tools,
+            effort=body.reasoning_effort,
+            template_variables=body.chat_template_kwargs,
+            continue_final_message=body.continue_final_message,
+            add_generation_prompt=body.add_generation_prompt,
         )
-        return [text]
+        return [render_chat(service.frontend, chat)]
     raise RequestError("Give either prompt or messages", "prompt")
 
 

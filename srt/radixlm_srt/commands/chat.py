@@ -34,7 +34,7 @@ def chat(engine: Engine, params: SamplingParams, system: str | None) -> None:
             except RequestError as error:
                 print(f"{error}. /clear starts a new conversation.", file=sys.stderr)
             else:
-                messages += [question, _message("assistant", reply)]
+                messages += [question, reply]
 
 
 def _message(role: str, content: str) -> dict[str, str]:
@@ -53,12 +53,19 @@ def _typed_lines() -> Iterator[str]:
             yield input("\n> " if interactive else "").strip()
 
 
-def _print_reply(engine: Engine, messages: list[dict[str, str]], params: SamplingParams) -> str:
-    """Print the reply as it comes, and return it. Ctrl-C cuts it short."""
-    text = ""
-    with suppress(KeyboardInterrupt), engine.stream(engine.chat_prompt(messages), params) as stream:
+def _print_reply(
+    engine: Engine, messages: list[dict[str, str]], params: SamplingParams
+) -> dict[str, str]:
+    """Print the reply as it comes, and return its message. Ctrl-C cuts it short."""
+    thought = ""
+    content = ""
+    with suppress(KeyboardInterrupt), engine.chat_stream(messages, params) as stream:
         for part in stream:
-            text += part.text
+            thought += part.reasoning or ""
+            content += part.content or ""
             print(part.text, end="", flush=True)
     print()
-    return text
+    reply = _message("assistant", content)
+    if thought:
+        reply["reasoning_content"] = thought
+    return reply

@@ -1,5 +1,6 @@
 """What a request returns."""
 
+import json
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass
 from typing import Any, Literal, NamedTuple
@@ -13,6 +14,14 @@ class Logprob(NamedTuple):
     token_id: int
     logprob: float
     top: list[tuple[int, float]]  # the likeliest (token id, log-probability) pairs at that position
+
+
+class ToolCall(NamedTuple):
+    """A call that a reply makes. Its result goes back with `id` as the `tool_call_id`."""
+
+    id: str
+    name: str
+    arguments: dict[str, Any]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +38,10 @@ class Output:
     logprobs: list[Logprob] | None  # one for each of token_ids
     prompt_logprobs: list[Logprob | None] | None  # one for each prompt token; None if not scored
     forced_tokens: int = 0  # of token_ids, those that a grammar dictated and jump-forward appended
+    # A chat's `text`, taken apart. They are None in any other output.
+    reasoning: str | None = None
+    content: str | None = None
+    tool_calls: list[ToolCall] | None = None
     # Computes `parsed`. It is not a field, so that asdict() gives plain data.
     _parse: InitVar[Callable[[], Any] | None] = None
 
@@ -47,3 +60,20 @@ class Output:
                 "Only a constrained output has a parsed value, and of a stream only the last part"
             )
         return parse()
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """A chat's whole reply as an assistant's message, to add to the conversation."""
+        if self.content is None:
+            raise ValueError("Only a chat's output has a message")
+        message: dict[str, Any] = {"role": "assistant", "content": self.content}
+        if self.reasoning:
+            message["reasoning_content"] = self.reasoning
+        if self.tool_calls:
+            message["tool_calls"] = [_as_in_a_message(call) for call in self.tool_calls]
+        return message
+
+
+def _as_in_a_message(call: ToolCall) -> dict[str, Any]:
+    function = {"name": call.name, "arguments": json.dumps(call.arguments, ensure_ascii=False)}
+    return {"id": call.id, "type": "function", "function": function}

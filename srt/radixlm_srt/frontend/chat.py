@@ -16,6 +16,7 @@ from ..text.formats import ReplyParser, Tools
 from .chat_reader import ChatReader
 from .choice import Choice
 from .frontend import Frontend
+from .replayed import as_templates_take
 from .tools import Tool, ToolChoice, read_tools
 
 # Templates have several names for the switch that turns thinking on and off.
@@ -40,7 +41,7 @@ class Chat:
 
     # None leaves each to the model. A template that has no use for one ignores it.
     thinking: bool | None = None
-    effort: str | None = None
+    effort: str | None = None  # "none" turns thinking off
     separate_thought: bool = True  # If False, a reply that may not call tools is all text.
 
     template_variables: Mapping[str, Any] | None = None  # They win over `thinking` and `effort`.
@@ -70,7 +71,8 @@ def chat_prompt(frontend: Frontend, chat: Chat) -> ChatPrompt:
 
     begun_reply = ""
     if chat.continue_final_message:
-        begun_reply = content_text(chat.messages[-1].get("content") or "", "messages")
+        (final,) = as_templates_take(chat.messages[-1:])
+        begun_reply = content_text(final.get("content") or "", "messages")
     new_parser = partial(
         frontend.template.reply_parser,
         text,
@@ -89,7 +91,7 @@ def render_chat(frontend: Frontend, chat: Chat) -> str:
 
 def _render(frontend: Frontend, chat: Chat, tools: Tools | None) -> str:
     return frontend.template.render(
-        chat.messages,
+        as_templates_take(chat.messages),
         chat.continue_final_message,
         chat.add_generation_prompt,
         _template_variables(chat),
@@ -97,12 +99,12 @@ def _render(frontend: Frontend, chat: Chat, tools: Tools | None) -> str:
     )
 
 
-def _template_variables(chat: Chat) -> Mapping[str, Any] | None:
+def _template_variables(chat: Chat) -> Mapping[str, Any]:
     variables: dict[str, Any] = {}
-    if chat.thinking is not None:
-        variables |= dict.fromkeys(THINKING_SWITCHES, chat.thinking)
-    if chat.effort is not None:
+    thinking = False if chat.effort == "none" else chat.thinking
+    if thinking is not None:
+        variables |= dict.fromkeys(THINKING_SWITCHES, thinking)
+    if chat.effort not in (None, "none"):
         variables["reasoning_effort"] = chat.effort
-    if not variables:
-        return chat.template_variables
-    return {**variables, **(chat.template_variables or {})}
+    given = {} if chat.template_variables is None else chat.template_variables
+    return {**variables, **given} if isinstance(given, Mapping) else given  # which is refused

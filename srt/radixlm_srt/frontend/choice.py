@@ -57,6 +57,9 @@ class Choice:
         self.index = index
         self.job = job
         self.constraint = constraint
+        self.complete: Callable[[Output], Output] | None = (
+            None  # adds to each output as it is taken
+        )
         self._include_stop = params.include_stop
         self._pipeline = TextPipeline(
             tokenizer, prompt, params, healed=job.healed is not None, stops=stops
@@ -158,7 +161,7 @@ class Choice:
         self._text = []
         self._token_ids = []
         self._logprobs = []
-        return output
+        return self.complete(output) if self.complete else output
 
     def _deferred_parse(self, parser: Parser) -> Callable[[], Any]:
         """What `Output.parsed` calls to get the value that the whole text spells."""

@@ -11,10 +11,13 @@ from ..common.errors import RequestError
 from ..common.outputs import Output
 from ..common.params import SamplingParams, check_text
 from ..text.chat_template import Message
+from .chat import Chat, chat_prompt
+from .chat_outputs import ReplyFields
 from .choice import Choice
 from .frontend import Frontend, Prompt
 from .jobs import check_ids
 from .stream import Stream
+from .tools import Tool, read_tool_choice
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -59,17 +62,25 @@ class Engine:
         mailbox = self._frontend.core.submit(call.choices)
         return Stream(mailbox, owner=self)
 
-    def chat(self, messages: Conversations, params: Params = None, **template_options: Any) -> Any:
+    def chat(self, messages: Conversations, params: Params = None, **options: Any) -> Any:
         """Answer one conversation or a list of them. The options are `chat_prompt`'s."""
-        prompts = self._chat_prompts(messages, template_options)
-        return self.generate(prompts, params)
+        call = self._prepare_chat(messages, params, options)
+        mailbox = self._frontend.core.submit(call.choices)
+        return call.result(mailbox.get(whole=True))
 
     async def chat_async(
-        self, messages: Conversations, params: Params = None, **template_options: Any
+        self, messages: Conversations, params: Params = None, **options: Any
     ) -> Any:
         """`chat` for an event loop."""
-        prompts = await asyncio.to_thread(self._chat_prompts, messages, template_options)
-        return await self.generate_async(prompts, params)
+        call = await asyncio.to_thread(self._prepare_chat, messages, params, options)
+        mailbox = self._frontend.core.submit(call.choices)
+        return call.result(await mailbox.get_async(whole=True))
+
+    def chat_stream(self, messages: Conversations, params: Params = None, **options: Any) -> Stream:
+        """`chat` in parts. Each tool call comes whole, in one of them."""
+        call = self._prepare_chat(messages, params, options)
+        mailbox = self._frontend.core.submit(call.choices)
+        return Stream(mailbox, owner=self)
 
     def chat_prompt(
         self,
@@ -77,11 +88,21 @@ class Engine:
         *,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
     ) -> list[int]:
-        """A conversation's token ids, to pass to `stream` or `generate`."""
-        template = self._frontend.template
-        text = template.render(messages, continue_final_message, variables=chat_template_kwargs)
-        return self._frontend.encode_chat(text)
+        """A conversation's token ids, to pass to `stream` or `generate`.
+
+        The other options are `tools`, `tool_choice`, `parallel_tool_calls`, `thinking` and
+        `reasoning_effort`.
+        """
+        chat = _make_chat(
+            messages,
+            SamplingParams(),
+            continue_final_message=continue_final_message,
+            chat_template_kwargs=chat_template_kwargs,
+            **options,
+        )
+        return chat_prompt(self._frontend, chat).ids
 
     def tokenize(self, text: str) -> list[int]:
         """The ids that `generate` makes of ``text``."""
@@ -107,10 +128,21 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _chat_prompts(self, messages: Any, options: dict[str, Any]) -> Prompts:
-        if _is_list_of_conversations(messages):
-            return [self.chat_prompt(conversation, **options) for conversation in messages]
-        return self.chat_prompt(messages, **options)
+    def _prepare_chat(self, messages: Any, params: Params, options: dict[str, Any]) -> _Call:
+        is_list = _is_list_of_conversations(messages)
+        conversations = messages if is_list else [messages]
+        each = _params_for_each(params, count=len(conversations))
+        prompts = [
+            chat_prompt(self._frontend, _make_chat(conversation, own, **options))
+            for conversation, own in zip(conversations, each, strict=True)
+        ]
+        tools = prompts[0].tools  # The options are the same for all.
+        choices = self._frontend.prepare([prompt.ids for prompt in prompts], each, tools)
+
+        owners = [prompt for prompt, own in zip(prompts, each, strict=True) for _ in range(own.n)]
+        for choice, prompt in zip(choices, owners, strict=True):
+            choice.complete = ReplyFields(prompt.new_parser()).add_to
+        return _Call(choices, single=not is_list and len(choices) == 1)
 
     def _prepare(self, prompts: Prompts, params: Params) -> _Call:
         given = _as_sequence(prompts)
@@ -131,6 +163,30 @@ def _make_config(model: str | os.PathLike[str], options: dict[str, Any]) -> Engi
         )
     given = {name: _path_as_text(value) for name, value in options.items() if value is not None}
     return EngineConfig(model=_path_as_text(model), **given)
+
+
+def _make_chat(
+    messages: Sequence[Message],
+    params: SamplingParams,
+    *,
+    continue_final_message: bool = False,
+    chat_template_kwargs: Mapping[str, Any] | None = None,
+    tools: Sequence[Tool] | None = None,
+    tool_choice: str | Mapping[str, Any] = "auto",
+    parallel_tool_calls: bool = True,
+    thinking: bool | None = None,
+    reasoning_effort: str | None = None,
+) -> Chat:
+    return Chat(
+        messages=messages,
+        params=params,
+        tools=() if tools is None else tools,
+        tool_choice=read_tool_choice(tool_choice, parallel_tool_calls),
+        thinking=thinking,
+        effort=reasoning_effort,
+        template_variables=chat_template_kwargs,
+        continue_final_message=continue_final_message,
+    )
 
 
 def _path_as_text(value: object) -> Any:

@@ -81,6 +81,8 @@ def read_tool_choice(choice: object, parallel: bool) -> ToolChoice:
 
 def tool_schemas(tools: Sequence[Tool]) -> dict[str, Any]:
     """Check the tools, and return the schema of each one's arguments by its name."""
+    if not isinstance(tools, list | tuple):
+        raise RequestError("tools must be a list", "tools")
     if len(tools) > MAX_TOOLS:
         raise RequestError(f"tools has more than {MAX_TOOLS} entries", "tools")
     schemas: dict[str, Any] = {}

@@ -15,6 +15,26 @@ class StreamOptions(msgspec.Struct):
     continuous_usage_stats: bool | None = None
 
 
+class Reasoning(msgspec.Struct):
+    """OpenRouter's way to say how much to think."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: int | None = None
+    exclude: bool | None = None
+
+
+class ThinkingOptions(msgspec.Struct):
+    """The way of Anthropic, DeepSeek and GLM. Another type, like `adaptive`, decides nothing."""
+
+    type: str | None = None
+    budget_tokens: int | None = None
+
+    @property
+    def enabled(self) -> bool | None:
+        return {"enabled": True, "disabled": False}.get(self.type or "")
+
+
 class GenerationBody(SharedSampling, kw_only=True):
     """What a completion and a chat both take, beyond the sampling fields of every API."""
 
@@ -68,10 +88,8 @@ class GenerationBody(SharedSampling, kw_only=True):
         "return_prompt_token_ids": unless(False),
         "return_token_ids": unless(False),
         "return_tokens_as_token_ids": unless(False),
-        "session_id": ALWAYS,
         "session_params": ALWAYS,
         "structural_tag": ALWAYS,
-        "thinking": ALWAYS,
         "truncate_prompt_tokens": ALWAYS,
         "use_beam_search": unless(False),
         "watermark": ALWAYS,
@@ -90,7 +108,9 @@ class CompletionBody(GenerationBody, kw_only=True):
 
     REFUSED = {
         **GenerationBody.REFUSED,
+        "session_id": ALWAYS,
         "suffix": unless(""),
+        "thinking": ALWAYS,
         "tool_choice": unless("none", "auto"),
         "tools": unless([]),
     }
@@ -112,14 +132,26 @@ class ChatBody(GenerationBody, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
 
+    # Further ways to say how much to think, which thinking.py reads.
+    reasoning: Reasoning | None = None
+    thinking: ThinkingOptions | None = None
+    enable_thinking: bool | None = None  # Qwen's
+    thinking_token_budget: int | None = None  # vLLM's
+    include_reasoning: bool = True
+
     INERT = (
         *GenerationBody.INERT,
         "metadata",
+        "prediction",  # only a hint that may save time
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
         "safety_identifier",
         "service_tier",
+        "session_id",
+        "store",  # asks for a copy in OpenAI's dashboard
+        "stream_reasoning",
+        "verbosity",
     )
     REFUSED = {
         **GenerationBody.REFUSED,
@@ -131,13 +163,8 @@ class ChatBody(GenerationBody, kw_only=True):
         "echo": unless(False),
         "function_call": unless("none", "auto"),
         "functions": unless([]),
-        "include_reasoning": unless(True),
         "modalities": unless(["text"]),
         "moderation": ALWAYS,
-        "prediction": ALWAYS,
-        "store": unless(False),
-        "stream_reasoning": unless(True),
-        "verbosity": unless("medium"),
         "web_search_options": ALWAYS,
     }
 
@@ -153,10 +180,10 @@ class TokenizeBody(Body, kw_only=True):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     tools: list[dict[str, Any]] = []
+    reasoning_effort: str | None = None
 
     REFUSED = {
         "chat_template": ALWAYS,
-        "reasoning_effort": ALWAYS,
         "return_token_strs": unless(False),
     }
 

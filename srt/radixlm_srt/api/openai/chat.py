@@ -1,6 +1,7 @@
 """POST /v1/chat/completions: renders a conversation, and writes the reply as a message."""
 
 from ...common.errors import RequestError
+from ...common.fields import with_fields
 from ...common.outputs import Logprob, Output
 from ...common.params import SamplingParams
 from ...frontend.chat import Chat
@@ -12,7 +13,10 @@ from ..service import Json, Prepared, Service, wire_names
 from .bodies import ChatBody
 from .constraint_fields import ConstraintFields, constraint_fields
 from .params import sampling_params
+from .thinking import Thinking, read_thinking
 from .writer import OpenAIWriter, token_text
+
+NO_LIMIT = -1  # as max_tokens, from clients that were written for llama.cpp or LM Studio
 
 
 def chat_call(service: Service, fields: Json) -> Prepared:
@@ -21,22 +25,24 @@ def chat_call(service: Service, fields: Json) -> Prepared:
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     constraint = constraint_fields(body)
+    thinking = read_thinking(body)
 
     with wire_names(_wire_names(body, constraint)):
-        params = _params(body, constraint)
-        call = service.chat(_chat(body, params))
+        params = with_fields(_params(body, constraint), thinking_budget=thinking.budget)
+        call = service.chat(_chat(body, params, thinking))
         _refuse_more_than_a_context(body, call.choices[0].job.prompt_length, service)
     writer = ChatWriter(service, body, call.reader, params.skip_special_tokens)
     return Prepared(call.choices, writer, body.stream)
 
 
-def _chat(body: ChatBody, params: SamplingParams) -> Chat:
+def _chat(body: ChatBody, params: SamplingParams, thinking: Thinking) -> Chat:
     return Chat(
         messages=body.messages,
         params=params,
         tools=body.tools,
         tool_choice=read_tool_choice(body.tool_choice, body.parallel_tool_calls),
-        effort=body.reasoning_effort,
+        thinking=thinking.enabled,
+        effort=thinking.effort,
         separate_thought=body.separate_reasoning,
         template_variables=body.chat_template_kwargs,
         continue_final_message=body.continue_final_message,
@@ -62,6 +68,8 @@ def _params(body: ChatBody, constraint: ConstraintFields) -> SamplingParams:
     max_tokens = body.max_completion_tokens
     if max_tokens is None:
         max_tokens = body.max_tokens
+    if max_tokens == NO_LIMIT:
+        max_tokens = None
     logprobs = None
     if body.logprobs:
         logprobs = body.top_logprobs or 0
@@ -111,12 +119,14 @@ class ChatWriter(OpenAIWriter):
         super().__init__(service, body, reader.usage)
         self._tokenizer = service.frontend.tokenizer
         self._reader = reader
+        excluded = body.reasoning is not None and body.reasoning.exclude
+        self._shows_thought = body.include_reasoning and not excluded
         self._skipped = self._tokenizer.skipped_ids(skip_special_tokens)
         self._begun: set[int] = set()  # the choices whose role has been streamed
 
     def choice(self, output: Output) -> Json:
         part = self._reader.read(output)
-        said = _message_fields(part.events, streamed=False)
+        said = _message_fields(self._shown(part.events), streamed=False)
         no_content = None if "tool_calls" in said else ""
         return {
             "index": output.index,
@@ -135,7 +145,7 @@ class ChatWriter(OpenAIWriter):
             entries.append(empty | {"delta": role})
 
         part = self._reader.read(output)
-        delta = _message_fields(part.events, streamed=True)
+        delta = _message_fields(self._shown(part.events), streamed=True)
         if output.logprobs and not delta:
             delta = {"content": ""}
         if delta:
@@ -144,6 +154,11 @@ class ChatWriter(OpenAIWriter):
         if output.finish_reason:
             entries.append(empty | {"finish_reason": part.finish_reason})
         return entries
+
+    def _shown(self, events: list[Event]) -> list[Event]:
+        if self._shows_thought:
+            return events
+        return [event for event in events if not isinstance(event, Thought)]
 
     def _logprobs(self, output: Output) -> Json | None:
         if output.logprobs is None:

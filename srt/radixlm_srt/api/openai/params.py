@@ -1,6 +1,5 @@
 """Makes `SamplingParams` from the body of a completion or a chat."""
 
-from ...common.errors import RequestError
 from ...common.params import SamplingParams
 from ..sampling import shared_values
 from .bodies import GenerationBody
@@ -16,8 +15,6 @@ def sampling_params(
     prompt_logprobs: int | None = None,
 ) -> SamplingParams:
     """The keyword arguments are the fields that the two routes spell differently."""
-    if body.stream_options and not body.stream:
-        raise RequestError("stream_options is only allowed when stream is true", "stream_options")
     values = shared_values(body) | constraint.values
     values.update(
         max_tokens=max_tokens,

@@ -1,0 +1,32 @@
+"""Reads how much a chat should think, under any of the names that clients have for it."""
+
+from typing import NamedTuple
+
+from .bodies import ChatBody, Reasoning, ThinkingOptions
+
+
+class Thinking(NamedTuple):
+    """None leaves each to the model."""
+
+    enabled: bool | None
+    effort: str | None
+    budget: int | None
+
+
+def read_thinking(body: ChatBody) -> Thinking:
+    """Of several names for one thing, ours or OpenAI's wins."""
+    reasoning = body.reasoning or Reasoning()
+    options = body.thinking or ThinkingOptions()
+    effort = body.reasoning_effort or reasoning.effort
+
+    switches = (body.enable_thinking, reasoning.enabled, options.enabled)
+    enabled = next((switch for switch in switches if switch is not None), None)
+
+    budgets = (
+        body.thinking_budget,
+        body.thinking_token_budget,
+        reasoning.max_tokens,
+        options.budget_tokens,
+    )
+    budget = next((budget for budget in budgets if budget is not None), None)
+    return Thinking(enabled, effort, budget)
