@@ -48,14 +48,14 @@ def split_thought(prompt: str, begun_reply: str, text: str) -> SplitReply:
 
     ``begun_reply`` is the end of the prompt that belongs to the same message as ``text``.
     """
-    from radixlm_srt.text.reasoning import CLOSE, ReasoningSplitter, starts_thinking
+    from radixlm_srt.text.reasoning import THINK, ReasoningSplitter, starts_thinking
 
     opened_by_prompt = starts_thinking(prompt, begun_reply)
     splitter = ReasoningSplitter(opened_by_prompt, continued=bool(begun_reply))
     thought, answer = splitter.push(text, final=True)
     closing = ""
     if opened_by_prompt:
-        _, tag, after_tag = text.partition(CLOSE)
+        _, tag, after_tag = text.partition(THINK.close)
         closing = tag + after_tag.removesuffix(answer)
     return SplitReply(thought, closing, answer)
 

@@ -8,6 +8,7 @@ from ..common.errors import StartupError
 
 SINGLE_WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
+TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -16,6 +17,7 @@ SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    TOOL_TEMPLATE,
     WEIGHTS_INDEX,
 ]
 

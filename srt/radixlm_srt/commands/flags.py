@@ -90,6 +90,12 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
     )
     add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the model's")
     add(
+        "--reply-format",
+        choices=sorted(FORMATS),
+        metavar="NAME",
+        help="how the model writes calls and thoughts, if its template misleads: %(choices)s",
+    )
+    add(
         "--trust-remote-code",
         action="store_true",
         help="run Python code from the model's repository",

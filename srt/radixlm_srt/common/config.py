@@ -69,6 +69,7 @@ class EngineConfig:
     model: Annotated[str, STRING]
     tokenizer: Annotated[str | None, STRING] = None
     chat_template: Annotated[str | None, STRING] = None
+    reply_format: Annotated[str | None, STRING] = None
     device: Annotated[str, STRING, DEVICE] = "auto"
     tp: Annotated[int, POSITIVE] = 1
     dtype: Annotated[str, STRING, _one_of(*DTYPES)] = "auto"

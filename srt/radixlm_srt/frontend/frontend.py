@@ -149,7 +149,8 @@ class Frontend:
     def _announce(self, seconds: float) -> None:
         ready = self.core.ready
         if not self.config.quiet:
-            print(startup_block(self.config, self.model, ready, seconds), file=sys.stderr)
+            block = startup_block(self.config, self.model, self.template, ready, seconds)
+            print(block, file=sys.stderr)
         if ready.warning:
             logger.warning(ready.warning)
 
@@ -165,7 +166,7 @@ class Frontend:
         """Validate one request, and make its ``n`` choices."""
         packed, max_tokens = check_prompt(prompt, params, self.model.vocab, self.limits)
         constraint = None
-        if constraint_field(params) or tools:
+        if constraint_field(params) or tools or params.thinking_budget is not None:
             constraint = self._constraint(prompt, params, tools, program, cache)
         jobs = make_jobs(
             packed, max_tokens, params, constraint, program, self.defaults, self._job_ids
@@ -188,10 +189,12 @@ class Frontend:
         tools: Tools | None,
         program: ProgramPart | None,
         cache: CallCache,
-    ) -> Constraint:
+    ) -> Constraint | None:
         """Build a request's constraint, unless an earlier request of the call has the same one."""
         # A program's constraint is for the whole of its variable, so no thought may come first.
         thought = "none" if program else self.constraints.thought(prompt)
+        if thought in ("none", "closed") and not (constraint_field(params) or tools):
+            return None  # There is only a budget, for a thought that cannot come.
         values = [value for name, value in vars(params).items() if name not in NOT_IN_CONSTRAINTS]
         key = (thought, *map(id, values))
         built = cache.constraints

@@ -1,6 +1,6 @@
 """Finds a model's files, and reads those that the frontend needs."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..checkpoint.defaults import ModelDefaults, read_defaults
@@ -40,9 +40,11 @@ def read_model_files(config: EngineConfig) -> ModelFiles:
     tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
     tokenizer = Tokenizer(tokenizer_folder)
     template = load_template(
-        tokenizer_folder, tokenizer, config.chat_template, config.trust_messages
+        tokenizer_folder, tokenizer, config.chat_template, config.trust_messages, config.reply_format
     )
     defaults = read_defaults(folder, model.vocab, tokenizer.named_id("eos_token"))
+    stops = set(map(tokenizer.backend.token_to_id, template.format.stops)) - {None}
+    defaults = replace(defaults, eos_ids=defaults.eos_ids | stops)
 
     weights = [] if config.random_weights else find_weights(config.model, folder, config.quiet)
     return ModelFiles(

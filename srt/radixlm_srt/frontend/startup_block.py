@@ -3,11 +3,12 @@
 from ..common.config import EngineConfig
 from ..common.messages import Ready
 from ..models.specs.model import ModelSpec
+from ..text.chat_template import ChatTemplate
 
 GIB = 2**30
 
 
-def startup_block(config: EngineConfig, model: ModelSpec, ready: Ready, seconds: float) -> str:
+def startup_block(config: EngineConfig, model: ModelSpec, template: ChatTemplate, ready: Ready, seconds: float) -> str:
     kv_values_on_a_rank = model.shard(config.tp).kv_values
     wanted_context = model.context_length(config.context_length)
     topics = {
@@ -15,6 +16,7 @@ def startup_block(config: EngineConfig, model: ModelSpec, ready: Ready, seconds:
         "device": f"{ready.device} ({ready.device_name}), {ready.dtype}",
         "KV pool": _pool(config, ready, kv_values_on_a_rank),
         "context": _context(ready.limits.context_length, wanted_context),
+        "replies": _replies(template),
         "kernels": "; ".join(f"{purpose}: {kernel}" for purpose, kernel in ready.kernels.items()),
     }
     lines = [f"radixlm is ready in {seconds:.1f} s"]
@@ -26,6 +28,13 @@ def _model(config: EngineConfig, family: str) -> str:
     if config.random_weights:
         return f"{config.model} ({family}, random weights)"
     return f"{config.model} ({family})"
+
+
+def _replies(template: ChatTemplate) -> str:
+    if not template.source:
+        return "no chat template"
+    form = template.format
+    return f"{form.name} format, with thoughts" if form.thinks else f"{form.name} format"
 
 
 def _pool(config: EngineConfig, ready: Ready, values_per_token: int) -> str:

@@ -9,6 +9,7 @@ from .ending import EndingSearch, Letters
 from .hints import find_hints
 from .pace import Pace
 from .schema import MAX_PROPERTIES
+from .thought_budget import Budget, read_budget
 from .unique.letters import SteeredLetters
 from .unique.marks import mark_documents
 from .unique.steering import Steering
@@ -57,6 +58,7 @@ class Compiled(NamedTuple):
     pace: Pace  # shared by the grammar's copies
     spoilt: threading.Event  # set when its lexer has failed, or is held by a mask that is late
     steering: Steering | None  # None if no array must be unique
+    budget: Budget | None = None  # of the thought
     # The rest is only for close_within_budget.
     letters: Letters | None = None  # the same grammar, over single bytes
     shortest: list[int] | None = None  # the tokens of the shortest document, if one was found
@@ -79,6 +81,7 @@ def compile_grammar(
     matcher, opening = _make_matcher(vocabulary.tokens, source.text, limits)
     steering = _make_steering(source.text, vocabulary, limits)
     compiled = Compiled(source, matcher, opening, lane, pace or Pace(), threading.Event(), steering)
+    compiled = compiled._replace(budget=read_budget(source.text))
     if not source.closable:
         return compiled
 

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 from ..common.errors import RequestError
 from ..common.params import SamplingParams, constraint_field
 from ..text.chat_template import ChatTemplate
-from ..text.formats import Tools
-from ..text.reasoning import CLOSE, ReasoningSplitter, starts_thinking
+from ..text.formats import Expected, ReplyFormat, ReplyParser, Text, ThoughtState, Tools
+from ..text.reasoning import ReasoningSplitter, starts_thinking
 from ..text.tokenizer import Tokenizer
 from .checker import Checker, Verdict
 from .compiled import Source
 from .compiler import Compiler
 from .python_types import Parser, from_type
-from .reply import Thought, reply_grammar
+from .reply import Reply, reply_grammar
 from .subgrammars import Subgrammar, make_subgrammar
 from .tool_schemas import compile_loosening
 
@@ -28,7 +28,7 @@ class Constraint(NamedTuple):
 
     key: str  # a hash of the grammar
     grammar: str  # in llguidance's JSON
-    parse: Parser | None  # None if only tool calls are constrained
+    parse: Parser | None  # None if the answer has no constraint
     shortest: int | None  # the tokens that the shortest reply takes, under close_within_budget
     heavy: bool  # whether the core must leave it to a sandbox
 
@@ -40,9 +40,8 @@ class Constraints:
         self._compiler = compiler
         self._checker = None if compiler.unusable else Checker(compiler.vocabulary)
         self._tokenizer = tokenizer
-        self.thinks = template.thinks
-        self._form = template.format.calls
-        self._reply_opening = template.reply_opening().strip() if self.thinks else ""
+        self._form = template.format
+        self._openings = template.habits.openings
 
     def start(self) -> None:
         """Start the process that checks grammars, so that the first of them need not wait."""
@@ -53,51 +52,51 @@ class Constraints:
         if self._checker:
             self._checker.close()
 
-    def thought(self, prompt: Sequence[int]) -> Thought:
+    def thought(self, prompt: Sequence[int]) -> ThoughtState:
         """Whether a thought is open at the end of the prompt, or may begin there.
 
         A model may begin a thought only where its template has just opened a reply.
         """
-        if not self.thinks:
+        if not self._form.thinks:
             return "none"
-        text = self._tokenizer.decode(prompt).rstrip()
-        opening = self._reply_opening
-        begun_reply = ""
-        if opening and opening in text:
-            _, _, begun_reply = text.rpartition(opening)
+        tags = self._form.thought
+        text = self._tokenizer.decode(prompt)
+        replies = [text.rpartition(opening)[2] for opening in self._openings if opening in text]
+        begun_reply = min(replies, key=len, default="")
 
-        if starts_thinking(text, begun_reply):
+        if starts_thinking(text, begun_reply, tags):
             return "begun"
-        if opening and text.endswith(opening) and not text.endswith(CLOSE):
-            return "optional"
-        return "none"
+        if text.endswith(tags.close):
+            return "closed"
+        return "optional" if replies and not begun_reply.strip() else "none"
 
     def build(
-        self, params: SamplingParams, tools: Tools | None, thought: Thought, lead: str = ""
+        self, params: SamplingParams, tools: Tools | None, thought: ThoughtState, lead: str = ""
     ) -> Constraint:
         """Write a request's grammar and wait until it has compiled, or raise RequestError.
 
         ``lead`` is text that must come first: the end of a prompt that is being healed.
         """
-        field = constraint_field(params) or "tools"  # the one that errors name
+        # The field that errors name.
+        field = constraint_field(params) or ("tools" if tools else "thinking_budget")
         _refuse_min_tokens(params, field)
 
         body = None
         parse = None
         if constraint_field(params):
             body, parse = _read_constraint(params, field)
-            if thought != "none":
-                parse = partial(_parse_after_thought, parse, thought)
+            if thought in ("optional", "begun"):
+                parse = partial(_parse_after_thought, parse, self._form, thought)
         spacing = params.whitespace_pattern
+        reply = Reply(body, tools, thought, lead, spacing, params.thinking_budget)
 
         def compile_reply(tools: Tools | None) -> tuple[str, Verdict]:
-            grammar = reply_grammar(
-                lead, body, tools, thought, spacing, self._tokenizer, self._form
-            )
+            grammar = reply_grammar(reply._replace(tools=tools), self._form, self._tokenizer)
             return grammar, self._compile(grammar, params.close_within_budget, field)
 
         def compile_calls(tools: Tools) -> None:
-            grammar = reply_grammar("", None, tools, "none", spacing, self._tokenizer, self._form)
+            calls = Reply(None, tools, "none", whitespace_pattern=spacing)
+            grammar = reply_grammar(calls, self._form, self._tokenizer)
             self._compile(grammar, closable=False, field="tools")
 
         grammar, verdict = compile_loosening(tools, compile_reply, compile_calls)
@@ -150,6 +149,7 @@ def _read_constraint(params: SamplingParams, field: str) -> tuple[Subgrammar, Pa
     return make_subgrammar(field, value, whitespace_pattern), parse
 
 
-def _parse_after_thought(parse: Parser, thought: Thought, text: str) -> Any:
-    _, content = ReasoningSplitter(thinking=thought == "begun").push(text, final=True)
-    return parse(content)
+def _parse_after_thought(parse: Parser, form: ReplyFormat, thought: ThoughtState, text: str) -> Any:
+    splitter = ReasoningSplitter(thinking=thought == "begun", tags=form.thought)
+    events = ReplyParser(form, splitter, Expected()).push(text, final=True)
+    return parse("".join(event.text for event in events if isinstance(event, Text)))

@@ -12,7 +12,7 @@ from .regex_example import shortest_match
 
 MAX_PATTERNS = 64
 LARK_REGEX = re.compile(r"/((?:\\.|[^/\\\n])+)/")
-LARK_AWAITED_TAG = re.compile(r'TEXT "([^"\\]+)"')  # such as the tag that ends a thought
+LARK_AWAITED_TAG = re.compile(r'TEXT ("(?:\\.|[^"\\])+")')  # such as the tag that ends a thought
 
 
 def find_hints(grammar: str) -> tuple[bytes, ...]:
@@ -37,6 +37,6 @@ def _patterns(node: Any) -> Iterator[str]:
         lark = node.get("lark_grammar")
         if isinstance(lark, str):
             yield from LARK_REGEX.findall(lark)
-            yield from map(re.escape, LARK_AWAITED_TAG.findall(lark))
+            yield from (re.escape(json.loads(tag)) for tag in LARK_AWAITED_TAG.findall(lark))
         for child in node.values():
             yield from _patterns(child)

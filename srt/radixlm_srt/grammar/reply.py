@@ -1,146 +1,82 @@
-"""Assembles the grammar of a whole reply: a thought, then constrained text or tool calls.
-
-The outline is written in Lark, where ``@name`` refers to a subgrammar.
-"""
+"""Assembles the grammar of a whole reply: a thought, then constrained text or tool calls."""
 
 import json
-import re
-from typing import Literal
+from typing import NamedTuple
 
 from ..common.errors import RequestError
-from ..text.formats import Tools
-from ..text.reasoning import CLOSE, OPEN
+from ..text.formats import ReplyFormat, ThoughtState, Tools
+from ..text.formats.arguments import JsonArguments
 from ..text.tokenizer import Tokenizer
-from ..text.tool_calls import LLAMA_TAG, ToolFormat
-from .subgrammars import Subgrammar, lark_literal
+from .arguments import arguments_grammar
+from .lark_writer import LarkWriter
+from .schema import UnenforceableError
+from .subgrammars import Subgrammar
+from .thought_budget import budget_note
 from .tool_schemas import tool_subgrammars
-from .vocabulary import token_name
-
-# The reply has no thought, may open one, or starts inside one that the prompt has opened.
-Thought = Literal["none", "optional", "begun"]
-
-TAG = re.compile(r"(</?\w+>|\[[A-Z_]+\]|<\|\w+\|>)")  # what a model may have one token for
 
 
-class GrammarWriter:
-    """Collects the Lark rules and the subgrammars of one grammar.
+class Reply(NamedTuple):
+    """What one request asks of its reply."""
 
-    A tag is written as the model would write it: as one token where it has one, and else as text.
-    """
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-        self._rules = ["TEXT: /(?s:.*)/"]
-        self._subgrammars: list[Subgrammar] = []
-
-    def add_rule(self, name: str, expression: str) -> None:
-        self._rules.append(f"{name}: {expression}")
-
-    def add_subgrammar(self, name: str, subgrammar: Subgrammar) -> None:
-        self._subgrammars.append(subgrammar | {"name": name})
-
-    def control(self, tag: str) -> str | None:
-        """The name in Lark of the model's control token for a tag, if it has one."""
-        token = self._tokenizer.backend.token_to_id(tag)
-        return token_name(token) if token in self._tokenizer.control_ids else None
-
-    def exactly(self, text: str) -> str:
-        """An expression for a fixed text."""
-        pieces = [piece for piece in TAG.split(text) if piece]
-        return " ".join(self.control(piece) or lark_literal(piece) for piece in pieces)
-
-    def until(self, tag: str) -> str:
-        """An expression for any text and then a tag.
-
-        The tag counts spelled out too, since the reply is parsed as text.
-        """
-        spelled_out = f"until_{len(self._rules)}"
-        self.add_rule(f"{spelled_out}[lazy]", f"TEXT {lark_literal(tag)}")
-        token = self.control(tag)
-        return f"({spelled_out} | TEXT {token})" if token else spelled_out
-
-    def finish(self, start: str) -> str:
-        """The whole grammar in llguidance's JSON, with ``start`` as its first rule."""
-        outline = "\n".join([f"start: {start}", *self._rules])
-        return json.dumps({"grammars": [{"lark_grammar": outline}, *self._subgrammars]})
+    body: Subgrammar | None  # the answer's constraint
+    tools: Tools | None
+    thought: ThoughtState
+    lead: str = ""  # text that must come first, in a reply without a thought
+    whitespace_pattern: str | None = None
+    thinking_budget: int | None = None
 
 
-def reply_grammar(
-    lead: str,
-    body: Subgrammar | None,
-    tools: Tools | None,
-    thought: Thought,
-    whitespace_pattern: str | None,
-    tokenizer: Tokenizer,
-    form: ToolFormat,
-) -> str:
-    """The grammar of a reply whose answer is ``body``, calls of ``tools``, or either.
+class ReplyWriter(LarkWriter):
+    """The `Grammar` that a reply format writes to."""
 
-    Before the answer comes the thought or, in a reply without one, the fixed text ``lead``.
-    """
-    if body and not tools and thought == "none" and not lead:
-        return json.dumps({"grammars": [body]})
+    def __init__(self, reply: Reply, form: ReplyFormat, tokenizer: Tokenizer) -> None:
+        super().__init__(tokenizer, form.parsed_tags)
+        self._reply = reply
+        self._form = form
+        self._arguments: dict[str, str] = {}  # by the tool's name
 
-    writer = GrammarWriter(tokenizer)
-    if body:
-        writer.add_subgrammar("body", body)
-    if tools:
-        _add_calls(writer, form, tools, whitespace_pattern)
-        writer.add_rule(
-            "answer", _answer_with_tools(writer, form, tools, has_body=body is not None)
-        )
-    else:
-        writer.add_rule("answer", "@body")
-    return writer.finish(_start(writer, lead, thought))
+    def arguments(self, tool: str, spacing: str | None = None) -> str:
+        """A tool's arguments. ``spacing`` is the whitespace pattern, if the request has none."""
+        if not self._arguments:
+            self._write_arguments(spacing)
+        return self._arguments[tool]
 
-
-def _start(writer: GrammarWriter, lead: str, thought: Thought) -> str:
-    """An expression for the whole reply."""
-    if thought == "none":
-        return f"{lark_literal(lead)} answer" if lead else "answer"
-    from_inside_thought = f'{writer.until(CLOSE)} "\\n\\n" answer'
-    if thought == "begun":
-        return from_inside_thought
-    return f"{writer.exactly(OPEN)} {from_inside_thought} | answer"
+    def _write_arguments(self, spacing: str | None) -> None:
+        tools = self._reply.tools
+        assert tools
+        if self._reply.whitespace_pattern is not None:
+            spacing = self._reply.whitespace_pattern
+        is_json = isinstance(self._form.arguments, JsonArguments)
+        for name, subgrammar in tool_subgrammars(tools, spacing, simple=not is_json):
+            try:
+                self._arguments[name] = arguments_grammar(
+                    self, self._form, subgrammar, tools.schemas[name], strict=name in tools.strict
+                )
+            except UnenforceableError as error:
+                message = f"The schema of the tool {name!r} cannot be enforced: {error}"
+                raise RequestError(message, "tools") from error
 
 
-def _add_calls(
-    writer: GrammarWriter, form: ToolFormat, tools: Tools, whitespace_pattern: str | None
-) -> None:
-    """Add the rule `calls`, for all that follows the format's `start`."""
-    for i, (name, subgrammar) in enumerate(tool_subgrammars(tools, whitespace_pattern)):
-        writer.add_subgrammar(f"tool_{i}", subgrammar)
-        writer.add_rule(f"call_{i}", f"{writer.exactly(name + form.after_name)} @tool_{i}")
-    writer.add_rule("call", " | ".join(f"call_{i}" for i in range(len(tools.schemas))))
+def reply_grammar(reply: Reply, form: ReplyFormat, tokenizer: Tokenizer) -> str:
+    """The grammar of a reply in a model's format, in llguidance's JSON."""
+    may_think = reply.thought in ("optional", "begun")
+    if reply.body and not (reply.tools or may_think or reply.lead):
+        return json.dumps({"grammars": [reply.body]})
 
-    before = writer.exactly(form.before_name)
-    further_calls = f"({writer.exactly(form.between)} call)*" if tools.parallel else ""
-    end = writer.exactly(form.end)
-    writer.add_rule("calls", f"{before} call {further_calls} {end}")
+    writer = ReplyWriter(reply, form, tokenizer)
+    body = writer.subgrammar(reply.body) if reply.body else None
 
+    def answer(thought: ThoughtState) -> str:
+        return form.answer_grammar(writer, reply.tools, body, thought)
 
-def _answer_with_tools(
-    writer: GrammarWriter, form: ToolFormat, tools: Tools, has_body: bool
-) -> str:
-    """An expression for calls or, unless they are required, for what may come in their place."""
-    optional_tag = ""
-    if form.only_at_start and writer.control(LLAMA_TAG):
-        optional_tag = f"({writer.exactly(LLAMA_TAG)})?"
-    only_calls = f"{optional_tag} {writer.exactly(form.start)} calls"
+    if not may_think:
+        return writer.finish(f"{writer.literal(reply.lead)} {answer(reply.thought)}")
 
-    if tools.required:
-        return only_calls
-    if has_body and form.only_at_start:
-        raise RequestError(
-            "This model's tool calls look like JSON replies, "
-            "so tools and a constraint cannot both be optional",
-            "tool_choice",
-        )
-    if has_body:
-        return f"{only_calls} | @body"
-    if form.only_at_start:
-        # The parser reads text, so prose must not spell out what begins a call.
-        like_a_call = f"/\\s*/ {lark_literal(LLAMA_TAG)}? {lark_literal(form.start)} TEXT"
-        writer.add_rule("PROSE", f"TEXT & ~({like_a_call})")
-        return f"{only_calls} | PROSE"
-    return f"{writer.until(form.start)} calls | TEXT"
+    start = f"{writer.until(form.thought.close)} {answer('begun')}"
+    opening = ""
+    if reply.thought == "optional":
+        opening = form.style.before_thought + form.thought.open + form.style.thought_start
+        start = f"{writer.exactly(opening)} {start} | {answer('optional')}"
+    if reply.thinking_budget is None:
+        return writer.finish(start)
+    return writer.finish(start, **budget_note(reply.thinking_budget, opening, form, tokenizer))

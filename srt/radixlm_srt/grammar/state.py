@@ -7,6 +7,7 @@ from ..common.outputs import FinishReason
 from .closer import Closer
 from .compiled import Compiled
 from .pace import FOLLOW_SECONDS, TooSlowError
+from .thought_budget import ThoughtCounter
 from .unique.steering import Steering
 from .vocabulary import Vocabulary
 
@@ -44,6 +45,7 @@ class GrammarState:
         self._at_start = True
         self._closer = Closer(compiled, vocabulary) if compiled.letters else None
         self._steering = compiled.steering.deep_copy() if compiled.steering else None
+        self._thought = ThoughtCounter(compiled.budget, vocabulary) if compiled.budget else None
 
     def next_mask(self) -> bytes:
         return self.mask or self.matcher.compute_bitmask()
@@ -85,6 +87,8 @@ class GrammarState:
         """Move past a token that another state has let through, with ``room`` more after it."""
         self._at_start = False
         self.matcher.consume_token(token)
+        if self._thought:
+            self._thought.read(token)
         if self._steering:
             self._steering.admit(self._vocabulary.spell(token))
         if self._closer and not self._closer.admit(token, room, deadline=math.inf):
@@ -117,6 +121,9 @@ class GrammarState:
                 if self._steering and not self._steering.admit(self._vocabulary.spell_all(forced)):
                     return self._give_up(NO_NEW_ITEM)
 
+        if self._thought and not matcher.is_error():
+            tokens += self._end_thought(self._thought, tokens, room - len(tokens))
+
         if matcher.is_error():
             return self._spoil()
         if self._steering and self._steering.matcher.is_error():
@@ -124,6 +131,20 @@ class GrammarState:
         if tokens and matcher.is_stopped():
             self.ended = "stop"
         return self._keep_closable(self._closer, tokens, room) if self._closer else tokens
+
+    def _end_thought(self, thought: ThoughtCounter, tokens: list[int], room: int) -> list[int]:
+        """Count new tokens, and return those that close the thought if its budget is spent."""
+        for token in tokens:
+            thought.read(token)
+        ending = thought.ending(self.matcher)[:room]
+        if ending:
+            self._at_start = False
+            self.matcher.consume_tokens(ending)
+            if self._steering:
+                self._steering.admit(self._vocabulary.spell_all(ending))
+        if ending or thought.done:
+            self._thought = None
+        return ending
 
     def _turn_down(self, steering: Steering, drawn: int) -> list[int]:
         """Stay in place, under a mask without the token drawn."""

@@ -89,14 +89,15 @@ def _lark_for_grammar(source: str, field: str) -> str:
 
 
 def schema_subgrammar(
-    value: Any, whitespace_pattern: str | None, field: str, strict: bool = True
+    value: Any, whitespace_pattern: str | None, field: str, strict: bool = True, simple: bool = False
 ) -> Subgrammar:
     """The subgrammar for a JSON Schema, given as a mapping or as text. Errors name ``field``.
 
     A keyword that cannot be enforced is refused if ``strict``, and else dropped.
+    ``simple`` asks for a schema that simple_schema.py can take apart.
     """
     try:
-        schema, has_free_keys = enforceable(_schema_text(value, field), strict)
+        schema, has_free_keys = enforceable(_schema_text(value, field), strict, simple)
     except (UnenforceableError, RecursionError) as error:
         raise RequestError(f"{field} cannot be enforced: {error}", field) from error
 

@@ -20,7 +20,7 @@ Result = TypeVar("Result")
 
 
 def tool_subgrammars(
-    tools: Tools, whitespace_pattern: str | None
+    tools: Tools, whitespace_pattern: str | None, simple: bool
 ) -> Iterator[tuple[str, Subgrammar]]:
     """Each tool's name, and the subgrammar of its arguments."""
     started = time.thread_time()
@@ -32,15 +32,15 @@ def tool_subgrammars(
             raise RequestError(message, "tools")
         if overtime > 0:
             schema = _outline(schema) if overtime < REWRITE_SECONDS else ANY_OBJECT
-        yield name, _subgrammar(name, schema, strict, whitespace_pattern)
+        yield name, _subgrammar(name, schema, strict, whitespace_pattern, simple)
 
 
 def _subgrammar(
-    name: str, schema: Schema, strict: bool, whitespace_pattern: str | None
+    name: str, schema: Schema, strict: bool, whitespace_pattern: str | None, simple: bool
 ) -> Subgrammar:
     subject = f"The schema of the tool {name!r}"
     try:
-        subgrammar = schema_subgrammar(schema, whitespace_pattern, subject, strict)
+        subgrammar = schema_subgrammar(schema, whitespace_pattern, subject, strict, simple)
     except RequestError as error:
         if error.param != subject:
             raise

@@ -5,6 +5,7 @@ import re
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,15 +13,19 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from ..checkpoint.hub import TOOL_TEMPLATE
 from ..common.errors import RequestError, StartupError
 from ..common.params import check_text
-from .formats import ReplyParser, Tools, find_format
+from .conversation import fit_conversation
+from .formats import Expected, ReplyFormat, ReplyParser, Tools, find_format
+from .formats.base import THOUGHT_KEYS, Tool, Turn
+from .formats.deepseek import DEEPSEEK_V3
+from .formats.hermes import HERMES
+from .habits import read_habits
 from .marks import unmarked
-from .reasoning import CLOSE, ReasoningSplitter, starts_thinking
+from .reasoning import ReasoningSplitter, starts_thinking
 from .shield import Markers, Shield, control_spellings
 from .tokenizer import Tokenizer
-from .tool_calls import ToolCallParser
-from .tool_prompts import Turn, as_plain_text
 
 Message = Mapping[str, Any]
 
@@ -33,19 +38,30 @@ class ChatTemplate:
     """A compiled template. With an empty source, it refuses every conversation."""
 
     def __init__(
-        self, source: str, tokens: Mapping[str, str], controls: Sequence[str] = ()
+        self,
+        source: str,
+        tokens: Mapping[str, str],
+        controls: Sequence[str] = (),
+        form: ReplyFormat | None = None,
+        tool_source: str = "",
     ) -> None:
         """``tokens`` are the variables bos_token, eos_token and the like.
 
         ``controls`` are the tokens that stay text where a conversation spells them.
+        ``form`` is the format of replies, if it is not the one that the source shows.
+        ``tool_source`` is a second template, for conversations that have tools.
         """
         self.source = source
         self.controls = controls
-        self.format = find_format(source)
-        self.thinks = CLOSE in source
         self._tokens = tokens
         self._template, syntax = _compile(source)
-        self._markers = Markers(controls, syntax)
+
+        form = form or find_format(tool_source or source)
+        form = replace(form, thinks=form.thinks or form.thought.close in source + tool_source)
+        self._markers = Markers(controls, syntax, form.thought)
+        self.habits = read_habits(self._render_sample, form)
+        self._for_tools = ChatTemplate(tool_source, tokens, controls, form) if tool_source else None
+        self.format: ReplyFormat = replace(form, style=(self._for_tools or self).habits.style)
 
     def render(
         self,
@@ -53,9 +69,13 @@ class ChatTemplate:
         continue_final_message: bool = False,
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
-        tools: Sequence[Mapping[str, Any]] | None = None,
+        tools: Sequence[Tool] | None = None,
     ) -> str:
         """Check a conversation and write it as marked text (marks.py), or raise RequestError."""
+        if tools and self._for_tools:
+            return self._for_tools.render(
+                messages, continue_final_message, add_generation_prompt, variables, tools
+            )
         if not self.source:
             raise RequestError(
                 "This model has no chat template. "
@@ -72,11 +92,10 @@ class ChatTemplate:
             turns = [shield.turn(turn) for turn in turns]
             tools = shield.data(tools)
             variables = {name: shield.variable(value) for name, value in (variables or {}).items()}
+            turns, tools = fit_conversation(turns, tools, self.format, self.habits)
         except RecursionError:
             raise RequestError("The messages are nested too deeply", "messages") from None
-        if self._needs_plain_text(has_tools=bool(tools)):
-            turns = as_plain_text(turns, tools)
-        context = {"tools": tools or None, "documents": None, **self._tokens, **variables}
+        context = self._context(tools) | variables
         if continue_final_message:
             text = self._render_unfinished(turns, context)
         else:
@@ -98,33 +117,33 @@ class ChatTemplate:
         ``constrained`` says that the answer is held to a constraint, so no call can follow text.
         Without ``separate_thought`` a thought stays in the text, unless there are tools.
         """
+        expected = Expected(tools, constrained)
+        if not separate_thought and not tools:
+            return ReplyParser(None, None, expected)
+
+        tags = self.format.thought
+        prompt = unmarked(prompt)
+        thinking = self.format.thinks and starts_thinking(prompt, begun_reply, tags)
+        if begun_reply and not thinking:
+            return ReplyParser(self.format, None, expected._replace(continued=True))
         thoughts = None
-        if self.thinks and (separate_thought or tools):
-            thinking = starts_thinking(unmarked(prompt), begun_reply)
-            if thinking or not begun_reply:
-                thoughts = ReasoningSplitter(thinking, continued=bool(begun_reply))
-        calls = ToolCallParser(self.format.calls, after_text=not constrained) if tools else None
-        return ReplyParser(self.format, thoughts, calls)
+        if self.format.thinks:
+            closed = prompt.endswith(tags.close)
+            thoughts = ReasoningSplitter(thinking, bool(begun_reply), tags, closed)
+        return ReplyParser(self.format, thoughts, expected)
 
     def mark_content(self, text: str, role: str) -> str:
         """Marked text for words of ``role`` that are added to a prompt without the template."""
         return Shield(self._markers).content(text, role)
 
-    def reply_opening(self) -> str:
-        """What the template writes to begin a reply. Empty if it refuses a plain question."""
-        question = [{"role": "user", "content": "?"}]
+    def _context(self, tools: Sequence[Tool] | None) -> dict[str, Any]:
+        return {"tools": tools or None, "documents": None, **self._tokens}
+
+    def _render_sample(self, turns: list[Turn], tools: Sequence[Tool] | None, opened: bool) -> str:
         try:
-            opened = self.render(question)
-            unopened = self.render(question, add_generation_prompt=False)
+            return self._run(turns, self._context(tools), add_generation_prompt=opened)
         except RequestError:
             return ""
-        return opened[len(unopened) :]
-
-    def _needs_plain_text(self, has_tools: bool) -> bool:
-        """Whether the template would leave out the tools offered, or the calls made earlier."""
-        if re.search(r"\btools\b", self.source):
-            return False
-        return has_tools or "tool_calls" not in self.source
 
     def _render_unfinished(self, turns: list[Turn], context: Mapping[str, Any]) -> str:
         """Render only as far as the end of the final message's content, which a mark shows."""
@@ -168,6 +187,7 @@ class ChatTemplate:
 
         if calls := turn.pop("tool_calls", None):
             turn["tool_calls"] = _normalise_calls(calls, f"{where}.tool_calls")
+        _spread_thought(turn, where)
         return turn
 
 
@@ -180,6 +200,15 @@ def content_text(content: object, where: str) -> str:
             raise RequestError(f"{where} may hold only parts of type text", where)
     # A part's text is in the field that its type names.
     return "\n".join(check_text(part.get(part["type"]), where) for part in content)
+
+
+def _spread_thought(turn: Turn, where: str) -> None:
+    """Put an assistant's thought under every key that a template may read it from."""
+    given = {key: turn.pop(key) for key in THOUGHT_KEYS if key in turn}
+    for key, thought in given.items():
+        if thought and turn["role"] == "assistant":
+            turn.update(dict.fromkeys(THOUGHT_KEYS, check_text(thought, f"{where}.{key}")))
+            return
 
 
 def _check_variables(variables: object) -> None:
@@ -196,13 +225,16 @@ def _check_variables(variables: object) -> None:
 def _normalise_calls(calls: Any, where: str) -> list[dict[str, Any]]:
     """Copy calls with their arguments parsed: OpenAI sends JSON text, templates want objects."""
     try:
-        return [{**call, "function": _with_parsed_arguments(call["function"])} for call in calls]
+        return [
+            {**call, "type": "function", "function": _with_parsed_arguments(call["function"])}
+            for call in calls
+        ]
     except (TypeError, KeyError, ValueError) as error:
         raise RequestError(f"{where} must list function calls ({error})", where) from error
 
 
 def _with_parsed_arguments(function: Any) -> dict[str, Any]:
-    copy = dict(function)
+    copy = {"name": function["name"], **function}  # Some templates print it in this order.
     copy["arguments"] = copy.get("arguments") or {}
     with suppress(TypeError, ValueError, RecursionError):  # A call that was cut short stays text.
         copy["arguments"] = json.loads(copy["arguments"])
@@ -210,33 +242,49 @@ def _with_parsed_arguments(function: Any) -> dict[str, Any]:
 
 
 def load_template(
-    folder: Path, tokenizer: Tokenizer, override: str | None, trust_messages: bool = False
+    folder: Path,
+    tokenizer: Tokenizer,
+    override: str | None,
+    trust_messages: bool = False,
+    reply_format: str | None = None,
 ) -> ChatTemplate:
     """The model's template, or else ``override``, which is Jinja text or the path of a file.
 
-    The tokenizer is made ready for what the template renders.
+    The tokenizer is made ready for what the template renders, and for the replies.
     """
-    source = _find_source(folder, tokenizer, override)
-    controls = [] if trust_messages else control_spellings(tokenizer, source)
+    sources = _find_sources(folder, tokenizer, override)
+    source = sources.get("default", "")
+    tool_source = sources.get("tool_use", "")
+
+    form = find_format(tool_source or source, reply_format)
+    token_id = tokenizer.backend.token_to_id
+    if form is DEEPSEEK_V3 and not reply_format and token_id(form.start) is None:
+        form = HERMES  # R1's distilled models have its template, but not its tokens.
+    if token_id(form.thought.close) is not None:
+        form = replace(form, thinks=True)
+    tokenizer.keep_in_text(form.parsed_tags)
+
+    controls = []
+    if not trust_messages:
+        controls = control_spellings(tokenizer, source + tool_source, form.parsed_tags)
     tokenizer.expect_marks(controls)
-    template = ChatTemplate(source, tokenizer.named, controls)
-    template.thinks |= tokenizer.backend.token_to_id(CLOSE) is not None
-    return template
+    return ChatTemplate(source, tokenizer.named, controls, form, tool_source)
 
 
-def _find_source(folder: Path, tokenizer: Tokenizer, override: str | None) -> str:
+def _find_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> dict[str, str]:
+    """A model's templates, by name."""
     if override is not None:
         is_jinja = "{{" in override or "{%" in override
-        return override if is_jinja else _read_source(Path(override).expanduser())
+        return {"default": override if is_jinja else _read_source(Path(override).expanduser())}
 
-    path = folder / "chat_template.jinja"
-    if path.is_file():
-        return _read_source(path)
+    paths = {"default": folder / "chat_template.jinja", "tool_use": folder / TOOL_TEMPLATE}
+    if paths["default"].is_file():
+        return {name: _read_source(path) for name, path in paths.items() if path.is_file()}
 
     source = tokenizer.settings.get("chat_template") or ""
-    if isinstance(source, list):  # Several templates, each with a name.
-        source = next((entry["template"] for entry in source if entry["name"] == "default"), "")
-    return str(source)
+    if isinstance(source, list):
+        return {entry["name"]: entry["template"] for entry in source}
+    return {"default": str(source)}
 
 
 def _read_source(path: Path) -> str:

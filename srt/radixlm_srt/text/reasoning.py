@@ -1,42 +1,54 @@
 """Separates a thinking model's reply into reasoning and content as its text arrives."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .scanners import TagScanner
-from .tokenizer import THINKING_TAGS
-
-OPEN, CLOSE = THINKING_TAGS
 
 
-def starts_thinking(prompt: str, begun_reply: str) -> bool:
+class ThoughtTags(NamedTuple):
+    open: str
+    close: str
+    blanks: str = "\n"  # the characters that are dropped next to either tag
+
+
+THINK = ThoughtTags("<think>", "</think>")
+
+
+def starts_thinking(prompt: str, begun_reply: str, tags: ThoughtTags = THINK) -> bool:
     """Whether the model's next token is inside a thought that is open already.
 
     ``begun_reply`` is the reply so far, with which ``prompt`` ends. Either it or the template may
     have opened the thought. A tag that neither begins a line nor ends the prompt is only a mention.
     """
-    if prompt.rstrip().endswith(OPEN):
+    if prompt.rstrip().endswith(tags.open):
         return True
-    _, closed, since_closed = begun_reply.rpartition(CLOSE)
-    if any(line.lstrip().startswith(OPEN) for line in since_closed.split("\n")):
+    _, closed, since_closed = begun_reply.rpartition(tags.close)
+    if any(line.lstrip().startswith(tags.open) for line in since_closed.split("\n")):
         return True
     if closed:
         return False
     before_reply = prompt.removesuffix(begun_reply)
-    return before_reply.rstrip().endswith(OPEN)
+    return before_reply.rstrip().endswith(tags.open)
 
 
 class ReasoningSplitter:
     """Splits one reply, with the same result however its text is divided.
 
-    Only a thought at the very start counts. Newlines next to its tags are dropped.
+    Only a thought at the very start counts. Blanks next to its tags are dropped.
     """
 
-    def __init__(self, thinking: bool, continued: bool = False) -> None:
-        """``thinking``: the prompt has opened a thought. ``continued``: and written some of it."""
+    def __init__(
+        self, thinking: bool, continued: bool = False, tags: ThoughtTags = THINK, closed: bool = False
+    ) -> None:
+        """``thinking``: the prompt has opened a thought. ``continued``: and written some of it.
+
+        ``closed``: the prompt ends with the closing tag.
+        """
+        self._tags = tags
         self._state: Literal["undecided", "thinking", "answering"]
         self._state = "thinking" if thinking else "undecided"
-        self._after_tag = thinking and not continued  # nothing but newlines has followed a tag
-        self._close_scanner = TagScanner(CLOSE, blanks="\n")
+        self._after_tag = closed or (thinking and not continued)  # only blanks have followed it
+        self._close_scanner = TagScanner(tags.close, tags.blanks)
         self._indent: list[str] = []  # whitespace that is content unless a thought follows it
         self._held = ""  # what may be the start of the opening tag
 
@@ -59,11 +71,11 @@ class ReasoningSplitter:
         """Find out whether the reply begins with a thought. Returns the text to go on with."""
         text = self._held + text
         unindented = text.lstrip()
-        if unindented.startswith(OPEN):
+        if unindented.startswith(self._tags.open):
             self._state = "thinking"
             self._after_tag = True
-            return unindented.removeprefix(OPEN)
-        if OPEN.startswith(unindented) and not final:  # Too early to tell.
+            return unindented.removeprefix(self._tags.open)
+        if self._tags.open.startswith(unindented) and not final:  # Too early to tell.
             self._indent.append(text.removesuffix(unindented))
             self._held = unindented
             return ""
@@ -71,8 +83,8 @@ class ReasoningSplitter:
         return "".join(self._indent) + text
 
     def _trim(self, text: str) -> str:
-        """Drop the newlines that follow a tag."""
+        """Drop the blanks that follow a tag."""
         if self._after_tag:
-            text = text.lstrip("\n")
+            text = text.lstrip(self._tags.blanks)
             self._after_tag = not text
         return text

@@ -19,20 +19,20 @@ def partial_match(text: str, marker: str, start: int = 0) -> int:
 class TagScanner:
     """Passes on the text before a tag, less the blanks that come right before the tag."""
 
-    def __init__(self, tag: str, blanks: str | None) -> None:
-        """``blanks`` lists the characters that count as blank. None stands for all whitespace."""
+    def __init__(self, tag: str, blanks: str) -> None:
+        """``blanks`` lists the characters that count as blank."""
         self._tag = tag
         self._blanks = blanks
         self._held = ""  # what may be the start of the tag
         # The blanks since the last other text. A model may write them without end, so they are
         # kept apart from the text that each push reads.
-        self.padding: list[str] = []
+        self._padding: list[str] = []
 
     def push(self, text: str, final: bool) -> tuple[str, str | None]:
         """Returns the text that became certain, and what follows the tag if the tag has come."""
         before, found, after = (self._held + text).partition(self._tag)
         if final and not found:
-            return "".join(self.padding) + before, None
+            return "".join(self._padding) + before, None
 
         tag_start = len(before)
         if not found:
@@ -42,9 +42,9 @@ class TagScanner:
         certain = before[:tag_start].rstrip(self._blanks)
         last_blanks = before[len(certain) : tag_start]
         if certain:  # The earlier blanks turned out not to touch the tag.
-            certain = "".join(self.padding) + certain
-            self.padding = []
-        self.padding.append(last_blanks)
+            certain = "".join(self._padding) + certain
+            self._padding = []
+        self._padding.append(last_blanks)
         return certain, after if found else None
 
 

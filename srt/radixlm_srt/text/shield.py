@@ -11,9 +11,10 @@ from typing import Any
 from jinja2 import nodes
 
 from ..common.errors import RequestError
+from .formats.base import Turn
 from .marks import MARK, Spellings, as_marked
-from .tokenizer import PARSED_TAGS, Tokenizer
-from .tool_prompts import Turn
+from .reasoning import ThoughtTags
+from .tokenizer import CONTROL_TOKEN, PARSED_TAGS, Tokenizer
 
 MAX_MARKS = 2**18  # in one conversation
 BARRED_NAME = re.compile(r"[|｜].*\w.*[|｜]")  # as in <|file_sep|>, which no ordinary text has
@@ -21,17 +22,19 @@ TOOL_RESULT_TAGS = ("<tool_response>", "</tool_response>")
 CLOSING_BRACKETS = "|｜>]"
 
 
-def control_spellings(tokenizer: Tokenizer, template_source: str) -> list[str]:
+def control_spellings(tokenizer: Tokenizer, template_source: str, tags: Iterable[str]) -> list[str]:
     """The added tokens that only a template may write.
 
     Many that give a chat its structure are not called special, such as Qwen's <tool_call>. Others
     look like them and are ordinary text, such as Gemma's <table>: no template writes those.
+    ``tags`` are those of the model's replies.
     """
+    known = {*PARSED_TAGS, *TOOL_RESULT_TAGS, *tags}
     spellings = []
-    for token_id, token in tokenizer.backend.get_added_tokens_decoder().items():
+    for token in tokenizer.backend.get_added_tokens_decoder().values():
         text = token.content
-        is_written = text in template_source or text in (*PARSED_TAGS, *TOOL_RESULT_TAGS)
-        is_tag = is_written and token_id in tokenizer.control_ids
+        is_written = text in template_source or text in known
+        is_tag = is_written and CONTROL_TOKEN.fullmatch(text)
         has_room_for_mark = len(text) > 1
         if has_room_for_mark and (token.special or is_tag or BARRED_NAME.search(text)):
             spellings.append(text)
@@ -96,12 +99,15 @@ class Markers:
     they must be those tokens again, and the template must be able to split it at them.
     """
 
-    def __init__(self, spellings: Iterable[str], template: nodes.Template) -> None:
+    def __init__(self, spellings: Iterable[str], template: nodes.Template, thought: ThoughtTags) -> None:
         controls = set(spellings)
         constants = _strings_in(template)
         constants |= {node.attr for node in template.find_all(nodes.Getattr)}
         self.data = Marker(controls, constants)
-        self.reply = Marker(controls - {*PARSED_TAGS, *_separators(template)}, constants)
+        in_replies = {*PARSED_TAGS, *_separators(template)}
+        if thought.open in controls:  # Otherwise the closing tag may end turns too, as in Harmony.
+            in_replies |= {thought.open, thought.close}
+        self.reply = Marker(controls - in_replies, constants)
 
 
 def _strings_in(node: nodes.Node) -> set[str]:

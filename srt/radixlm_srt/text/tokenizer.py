@@ -14,10 +14,11 @@ from ..common.errors import StartupError
 from .marked_backend import marked_backend
 from .marks import MARK, Spellings, unmarked
 
-THINKING_TAGS = ("<think>", "</think>")
 # These must reach the text even where a model calls them special: a reply is split at them.
-PARSED_TAGS = (*THINKING_TAGS, "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
+# A model's reply format may add its own.
+PARSED_TAGS = ("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]")
 CONTROL_TOKEN = re.compile(r"<(?!0x..>).*>|\[/?[A-Z_]+\]")  # such as <|im_end|> and [/INST]
+MARKUP = re.compile(r"</?([a-z]+|h[1-6])>")  # such as Gemma's <table>, which is ordinary text
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # how SentencePiece writes a single byte
 SENTENCEPIECE_DECODERS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
@@ -60,6 +61,10 @@ class Tokenizer:
         self.token_bytes = cache(self._token_bytes)
         self._marked_backend = self.backend
         self._markable = Spellings(())
+
+    def keep_in_text(self, tags: Iterable[str]) -> None:
+        """Never leave these tokens out of decoded text."""
+        self.special_ids -= set(map(self.backend.token_to_id, tags))
 
     def expect_marks(self, spellings: Iterable[str]) -> None:
         """Prepare to encode text in which these control tokens may be marked as text."""
@@ -214,7 +219,10 @@ def _named_tokens(settings: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _is_control(token: tokenizers.AddedToken) -> bool:
-    return bool(token.special or CONTROL_TOKEN.fullmatch(token.content))
+    text = token.content
+    if token.special or text in PARSED_TAGS:
+        return True
+    return bool(CONTROL_TOKEN.fullmatch(text)) and not MARKUP.fullmatch(text)
 
 
 def _read_decoders(backend: tokenizers.Tokenizer) -> dict[str, Any]:

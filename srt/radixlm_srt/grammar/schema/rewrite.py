@@ -29,35 +29,36 @@ class Enforceable(NamedTuple):
     has_free_keys: bool  # whether an object has keys that could be spelled like its named ones
 
 
-def enforceable(text: str, strict: bool) -> Enforceable:
+def enforceable(text: str, strict: bool, simple: bool = False) -> Enforceable:
     """A schema that llguidance enforces, and that admits nothing more than the one in a JSON text.
 
     A keyword that cannot be enforced raises UnenforceableError if ``strict``, and else is dropped.
+    With ``simple``, the result has the form that grammar/simple_schema.py describes.
     """
-    key = f"{strict} {text}"
+    key = f"{strict} {simple} {text}"
     remembered = _recent.get(key)
     if remembered:
         return Enforceable(*json.loads(remembered))
-    result = _enforceable(json.loads(text), strict)
+    result = _enforceable(json.loads(text), strict, simple)
     _recent.put(key, json.dumps(result))
     return result
 
 
-def _enforceable(schema: Schema, strict: bool) -> Enforceable:
+def _enforceable(schema: Schema, strict: bool, simple: bool) -> Enforceable:
     if strict:
-        nodes = _native_nodes(schema, strict=True, budget=Budget())
+        nodes = _native_nodes(schema, strict=True, simple=simple, budget=Budget())
     else:
-        nodes = _nodes_of_what_can_be_enforced(schema)
+        nodes = _nodes_of_what_can_be_enforced(schema, simple)
     return Enforceable(nodes[0], tighten(nodes))
 
 
-def _nodes_of_what_can_be_enforced(schema: Schema) -> list[Schema]:
+def _nodes_of_what_can_be_enforced(schema: Schema, simple: bool) -> list[Schema]:
     """Drop one keyword after another. If time runs out, drop many at once and begin again."""
     for cut in (drop_all_costly, _cut_down, None):
         budget = Budget()
         while True:
             try:
-                return _native_nodes(schema, strict=False, budget=budget)
+                return _native_nodes(schema, strict=False, simple=simple, budget=budget)
             except UnenforceableError as error:
                 if isinstance(error, OutOfTimeError) or not error.place:
                     break
@@ -81,7 +82,7 @@ def _well_formed(schema: Schema) -> Document:
     return document
 
 
-def _native_nodes(schema: Schema, strict: bool, budget: Budget) -> list[Schema]:
+def _native_nodes(schema: Schema, strict: bool, simple: bool, budget: Budget) -> list[Schema]:
     """All the subschemas of the schema or of its rewrite, the root first."""
     try:
         nodes = list(subschemas(schema))
@@ -100,6 +101,7 @@ def _native_nodes(schema: Schema, strict: bool, budget: Budget) -> list[Schema]:
     must_rewrite = must_rewrite or document.may_be_endless()
     if not must_rewrite and is_plain(document, nodes):
         return nodes
+    must_rewrite = must_rewrite or simple
     if not must_rewrite and can_probe(document.nodes):
         if not _objection_once_tightened(schema):
             return nodes
