@@ -271,7 +271,7 @@ BROKEN_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/x"
         (CHAT, user_says("word " * 20_000) | {"stream": True}, "messages"),
         (CHAT, {"messages": [{"role": "boss", "content": "a"}]}, "messages[0].role"),
         (CHAT, user_says([{"type": "image_url"}]), "messages[0].content"),
-        (CHAT, {"max_completion_tokens": 9000}, "max_completion_tokens"),
+        (CHAT, {"max_completion_tokens": -1}, "max_completion_tokens"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"n": 1025}, "n"),
         (CHAT, {"stop": ["a"] * 65}, "stop"),
@@ -291,7 +291,6 @@ BROKEN_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/x"
             {"structured_outputs": {"structural_tag": "x"}},
             "structured_outputs.structural_tag",
         ),
-        (CHAT, {"reasoning_effort": "low"}, "reasoning_effort"),
     ],
     ids=lambda value: str(value)[:40],
 )

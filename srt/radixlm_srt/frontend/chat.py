@@ -1,0 +1,108 @@
+"""A request to answer a conversation, free of any wire format. Every chat API is built on it.
+
+call = service.chat(Chat(messages=[...], params=SamplingParams(), tools=[...]))
+for output in frontend.core.submit(call.choices).get(whole=True):
+    part = call.reader.read(output)  # see chat_reader.py
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, NamedTuple
+
+from ..common.params import SamplingParams, constraint_field
+from ..text.chat_template import Message, content_text
+from ..text.formats import ReplyParser, Tools
+from .chat_reader import ChatReader
+from .choice import Choice
+from .frontend import Frontend
+from .tools import Tool, ToolChoice, read_tools
+
+# Templates have several names for the switch that turns thinking on and off.
+THINKING_SWITCHES = ("enable_thinking", "thinking")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """What to answer, and how. Messages and tools have the shapes that chat templates take.
+
+    A message has `role` and `content`. An assistant's may add `reasoning_content`, and `tool_calls`
+    of `{"id", "type": "function", "function": {"name", "arguments"}}`, where the arguments are an
+    object or its JSON. A result has the role `tool`, and `tool_call_id`.
+    """
+
+    messages: Sequence[Message]
+    params: SamplingParams = field(default_factory=SamplingParams)  # `thinking_budget` too
+
+    # Each is {"type": "function", "function": {"name", "description", "parameters", "strict"}}.
+    tools: Sequence[Tool] = ()
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
+
+    # None leaves each to the model. A template that has no use for one ignores it.
+    thinking: bool | None = None
+    effort: str | None = None
+    separate_thought: bool = True  # If False, a reply that may not call tools is all text.
+
+    template_variables: Mapping[str, Any] | None = None  # They win over `thinking` and `effort`.
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
+
+
+class ChatPrompt(NamedTuple):
+    """A rendered conversation."""
+
+    ids: list[int]
+    tools: Tools | None  # what the reply may call
+    new_parser: Callable[[], ReplyParser]  # Each choice needs its own.
+
+
+class ChatCall(NamedTuple):
+    """A validated chat that has not been started. Give each of its outputs to the reader, once."""
+
+    choices: list[Choice]
+    reader: ChatReader
+
+
+def chat_prompt(frontend: Frontend, chat: Chat) -> ChatPrompt:
+    """Check a chat, and render and tokenise its conversation."""
+    tools = read_tools(chat.tools, chat.tool_choice)
+    text = _render(frontend, chat, tools)
+
+    begun_reply = ""
+    if chat.continue_final_message:
+        begun_reply = content_text(chat.messages[-1].get("content") or "", "messages")
+    new_parser = partial(
+        frontend.template.reply_parser,
+        text,
+        tools,
+        begun_reply=begun_reply,
+        constrained=constraint_field(chat.params) is not None,
+        separate_thought=chat.separate_thought,
+    )
+    return ChatPrompt(frontend.encode_chat(text), tools, new_parser)
+
+
+def render_chat(frontend: Frontend, chat: Chat) -> str:
+    """A chat's prompt as marked text (text/marks.py), however long it is."""
+    return _render(frontend, chat, read_tools(chat.tools, chat.tool_choice))
+
+
+def _render(frontend: Frontend, chat: Chat, tools: Tools | None) -> str:
+    return frontend.template.render(
+        chat.messages,
+        chat.continue_final_message,
+        chat.add_generation_prompt,
+        _template_variables(chat),
+        chat.tools if tools else None,
+    )
+
+
+def _template_variables(chat: Chat) -> Mapping[str, Any] | None:
+    variables: dict[str, Any] = {}
+    if chat.thinking is not None:
+        variables |= dict.fromkeys(THINKING_SWITCHES, chat.thinking)
+    if chat.effort is not None:
+        variables["reasoning_effort"] = chat.effort
+    if not variables:
+        return chat.template_variables
+    return {**variables, **(chat.template_variables or {})}
