@@ -127,4 +127,8 @@ def _request_error(error: msgspec.ValidationError, prefix: str) -> RequestError:
     problem, _, place = str(error).partition(" - at ")
     _, _, path = place.rstrip("`").partition("$.")
     param = prefix + path.removesuffix("[...]")  # That stands for a key of a mapping.
+    unknown = re.fullmatch(r"Invalid (?:enum )?value (?P<value>.*)", problem)
+    if unknown and param.endswith(".type"):
+        message = f"{param} is {unknown['value']:.80}, which is not supported by this server"
+        return RequestError(message, param, UNSUPPORTED)
     return RequestError(f"{param}: {problem}", param)

@@ -23,6 +23,7 @@ from .body import BodyReader
 from .errors import ApiError
 from .json_pieces import JsonList
 from .request_size import MAX_TOKENS_PER_REQUEST, check_prompt_tokens, fit_request
+from .responses.store import ResponseStore
 
 MAX_CHOICES_PER_REQUEST = 2048  # prompts times n
 MAX_MESSAGES = 2**14  # Some templates read all the messages again for each.
@@ -54,10 +55,12 @@ class Prepared(NamedTuple):
 class Service:
     """A frontend as the APIs see it: under a model's name, and with limits on one request."""
 
-    def __init__(self, frontend: Frontend, model_name: str | None) -> None:
+    def __init__(self, frontend: Frontend, model_name: str | None, store_name: str = "0") -> None:
+        """``store_name``, of letters and digits, goes into the id of each response."""
         self.frontend = frontend
         self.model_name = model_name or frontend.config.model
         self.read = BodyReader().read
+        self.responses = ResponseStore(store_name)
 
     def check_model(self, name: str) -> None:
         # SGLang's documentation has its users send "default".

@@ -21,8 +21,8 @@ from ..api.errors import queue_full
 from ..common.errors import EngineError, RequestError
 from ..server.app import GENERATING
 from ..server.config import ServerConfig
-from ..server.guards import add_guards, route_path
-from ..server.http import json_response, read_body
+from ..server.guards import add_guards
+from ..server.http import json_response, read_body, route_path
 from ..server.metrics import response_counter
 from .broadcast import ask_all
 from .forwarding import Forwarded

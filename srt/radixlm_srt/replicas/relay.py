@@ -104,7 +104,7 @@ class Relay(Response):
             return
         self._fetching.cancel()
         if self._first_chunk is None:
-            response = error_response(error)
+            response = error_response(error, self._request.path)
             chunk = ReplyChunk(
                 bytes(response.body),
                 more=False,
@@ -112,7 +112,7 @@ class Relay(Response):
                 headers=tuple(response.raw_headers),
             )
         else:
-            chunk = ReplyChunk(error_events(error), more=False)
+            chunk = ReplyChunk(error_events(error, self._request.path), more=False)
         self._buffer(chunk)
 
     async def _send_head(self, send: Send) -> None:

@@ -103,7 +103,7 @@ class EngineReplica:
         except Exception as error:
             logger.exception("A route failed")
             if not writer.ended:
-                await writer.write(error_events(error), more=False)
+                await writer.write(error_events(error, request.path), more=False)
 
 
 class _ChunkWriter:

@@ -9,11 +9,15 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from fastapi import FastAPI
 
 from ..api import info, program
+from ..api.anthropic.bodies import CountBody, MessagesBody
+from ..api.anthropic.messages import count_tokens, messages_call
 from ..api.body import Body
 from ..api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from ..api.openai.chat import chat_call
 from ..api.openai.completions import completion_call
 from ..api.openai.constraint_fields import COMPILED_FIELDS
+from ..api.responses.bodies import ResponseBody
+from ..api.responses.create import response_call
 from ..api.service import Json, Prepared, Service
 from ..api.sglang.bodies import GenerateBody
 from ..api.sglang.generate import generate_call
@@ -44,6 +48,8 @@ def _is_quick(fields: Json) -> bool:
 
 API_INLINE = Inline(most_bytes=4096, is_quick=_is_quick)
 PROGRAM_INLINE = Inline(most_bytes=2**17, is_quick=program.is_quick)
+# A few bytes may name a long stored conversation, or hold a schema deep inside.
+NEVER_INLINE = Inline(most_bytes=0, is_quick=lambda fields: False)
 
 
 class Route(NamedTuple, Generic[T]):
@@ -58,6 +64,8 @@ class Route(NamedTuple, Generic[T]):
 GENERATING: dict[str, Route[Prepared]] = {
     "/v1/chat/completions": Route(chat_call, ChatBody),
     "/v1/completions": Route(completion_call, CompletionBody),
+    "/v1/responses": Route(response_call, ResponseBody, NEVER_INLINE),
+    "/v1/messages": Route(messages_call, MessagesBody, NEVER_INLINE),
     "/generate": Route(generate_call, GenerateBody),
     **{
         f"/_program/{name}": Route(handler, body=None, inline=PROGRAM_INLINE)
@@ -66,13 +74,15 @@ GENERATING: dict[str, Route[Prepared]] = {
 }
 # Those whose handler returns the reply itself.
 ANSWERING: dict[str, Route[Json]] = {
+    "/v1/messages/count_tokens": Route(count_tokens, CountBody),
     "/tokenize": Route(info.tokenize, TokenizeBody),
     "/detokenize": Route(info.detokenize, DetokenizeBody),
     **{f"/_program/{name}": Route(handler, body=None) for name, handler in program.ANSWERS.items()},
 }
 
 
-def create_app(frontend: Frontend, config: ServerConfig) -> FastAPI:
+def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") -> FastAPI:
+    """``store_name`` goes into the ids of responses, so that a replica's can be told apart."""
     app = FastAPI(
         title="radixlm",
         version=info.package_version(),
@@ -81,7 +91,7 @@ def create_app(frontend: Frontend, config: ServerConfig) -> FastAPI:
         docs_url=None,
         redoc_url=None,
     )
-    service = Service(frontend, config.served_model_name)
+    service = Service(frontend, config.served_model_name, store_name)
     metrics = Metrics(frontend.core)
     _add_body_routes(app, service, Intake(service, config.max_queue))
     _add_plain_routes(app, PlainEndpoints(service, metrics))
@@ -121,6 +131,8 @@ def _add_plain_routes(app: FastAPI, endpoints: PlainEndpoints) -> None:
     app.head("/health", include_in_schema=False)(endpoints.health)
     app.get("/v1/models")(endpoints.models)
     app.get("/v1/models/{name:path}")(endpoints.model)
+    app.get("/v1/responses/{id}")(endpoints.get_response)
+    app.delete("/v1/responses/{id}")(endpoints.delete_response)
     app.get("/model_info")(endpoints.model_info)
     app.get("/get_model_info")(endpoints.model_info)
     app.get("/server_info")(endpoints.server_info)

@@ -15,10 +15,13 @@ from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from ..api import info
+from ..api.errors import UNSUPPORTED
+from ..api.responses import stored
 from ..api.service import Json, Prepared, Service
+from ..common.errors import RequestError
 from ..frontend.core_client import CoreClient
 from .generation import GenerationResponse
-from .http import json_response
+from .http import JSON_TYPE, json_response, route_path
 from .intake import Inline, Intake
 from .metrics import Metrics
 
@@ -39,7 +42,7 @@ class GeneratingEndpoint:
         for choice in call.choices:
             choice.waiting_since = arrival
         mailbox = self.intake.core.submit(call.choices)
-        return GenerationResponse(call, mailbox)
+        return GenerationResponse(call, mailbox, route_path(request.scope))
 
 
 @dataclass(frozen=True)
@@ -73,6 +76,14 @@ class PlainEndpoints:
     async def model(self, name: str) -> Response:
         self._service.check_model(name)
         return json_response(self._model_card)
+
+    async def get_response(self, id: str, request: Request) -> Response:
+        if request.query_params.get("stream") == "true":
+            raise RequestError("A stored response cannot be streamed", "stream", UNSUPPORTED)
+        return Response(stored.get_response(self._service.responses, id), media_type=JSON_TYPE)
+
+    async def delete_response(self, id: str) -> Response:
+        return json_response(stored.delete_response(self._service.responses, id))
 
     async def model_info(self) -> Response:
         return json_response(info.model_info(self._service))

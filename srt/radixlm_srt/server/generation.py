@@ -5,12 +5,14 @@ import asyncio
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
+from ..api.errors import ApiError
 from ..api.json_pieces import CHUNK_BYTES, encode, in_chunks
-from ..api.service import Prepared
+from ..api.responses.writer import ResponseWriter
+from ..api.service import Json, Prepared
 from ..common.errors import EngineError, GenerationError
 from ..common.outputs import Output
 from ..frontend.mailbox import Mailbox
-from .events import DONE, HEADERS, encode_events, error_events, event_pieces
+from .events import HEADERS, dialect_of
 from .http import JSON_TYPE, error_response, wait_for_hang_up
 
 # The most that is written on the event loop at once, a few milliseconds' worth. The rest goes to a
@@ -25,10 +27,12 @@ class GenerationResponse(Response):
     However the response ends, and as soon as the client hangs up, the call's jobs are aborted.
     """
 
-    def __init__(self, call: Prepared, mailbox: Mailbox) -> None:
+    def __init__(self, call: Prepared, mailbox: Mailbox, path: str) -> None:
         super().__init__()
         self._call = call
         self._mailbox = mailbox
+        self._path = path
+        self._dialect = dialect_of(path)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abort_on_hang_up(receive))
@@ -49,7 +53,7 @@ class GenerationResponse(Response):
         try:
             outputs = await self._mailbox.get_async(whole=True)
         except (EngineError, GenerationError) as error:
-            await error_response(error)(scope, receive, send)
+            await error_response(error, self._path)(scope, receive, send)
             return
         if len(outputs) > INLINE_CHOICES or sum(map(_count_logprobs, outputs)) > INLINE_LOGPROBS:
             pieces = await asyncio.to_thread(self._encode_whole, outputs)
@@ -72,10 +76,15 @@ class GenerationResponse(Response):
         try:
             while parts := await self._mailbox.get_async(whole=False):
                 await self._send_parts(send, parts)
-            ending = encode_events(self._call.writer.last_events()) + DONE
+            last_events = self._call.writer.last_events()
         except (EngineError, GenerationError) as error:
-            ending = error_events(error)
-        await send({"type": "http.response.body", "body": ending})
+            last_events = self._failure_events(ApiError.of(error))
+        await send({"type": "http.response.body", "body": self._dialect.ending(last_events)})
+
+    def _failure_events(self, error: ApiError) -> list[Json]:
+        if isinstance(self._call.writer, ResponseWriter):  # Its events depend on those before.
+            return self._call.writer.failure_events(error)
+        return [self._dialect.error_event(error)]
 
     async def _send_parts(self, send: Send, parts: list[Output]) -> None:
         """Send the parts' events together, or a chunk at a time if they come to more than one."""
@@ -96,7 +105,7 @@ class GenerationResponse(Response):
             await send({"type": "http.response.body", "body": b"".join(unsent), "more_body": True})
 
     def _encode_part(self, part: Output) -> list[bytes]:
-        return event_pieces(self._call.writer.events(part))
+        return self._dialect.event_pieces(self._call.writer.events(part))
 
 
 async def _send_pieces(send: Send, pieces: list[bytes], more: bool) -> None:

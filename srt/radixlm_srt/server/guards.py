@@ -1,4 +1,4 @@
-"""What stands around every route: errors in OpenAI's shape, who may call, and a count of responses.
+"""What stands around every route: the shape of errors, who may call, and a count of responses.
 
 The middleware is plain ASGI. Starlette's BaseHTTPMiddleware would hide a client's hang-up.
 """
@@ -15,7 +15,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from ..api.errors import ApiError
 from ..common.errors import EngineError, RequestError
 from .config import ServerConfig
-from .http import error_response
+from .http import error_response, route_path
 from .pages import EVERY_ADDRESS, RefusePages
 
 
@@ -41,20 +41,15 @@ def add_guards(app: FastAPI, config: ServerConfig, responses: Counter) -> None:
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
+    path = route_path(request.scope)
     if not isinstance(error, HTTPException):
-        return error_response(error)
+        return error_response(error, path)
     # The router's own: an unknown path, or a wrong method.
     message = f"{error.detail}: {request.method} {request.url.path}"
-    response = error_response(ApiError(error.status_code, message))
+    response = error_response(ApiError(error.status_code, message), path)
     if error.headers:
         response.headers.update(error.headers)
     return response
-
-
-def route_path(scope: Scope) -> str:
-    """A request's path, without the prefix under which Ray Serve has mounted the application."""
-    path: str = scope["path"]
-    return path.removeprefix(scope.get("root_path", ""))
 
 
 class RequireKey:
@@ -70,15 +65,22 @@ class RequireKey:
         if needs_no_key or self._has_key(scope):
             await self._app(scope, receive, send)
         else:
-            message = "Missing or incorrect API key. Send it as `Authorization: Bearer KEY`."
-            refusal = error_response(ApiError(401, message, code="invalid_api_key"))
-            await refusal(scope, receive, send)
+            message = (
+                "Missing or incorrect API key. "
+                "Send it as `Authorization: Bearer KEY` or as `x-api-key: KEY`."
+            )
+            error = ApiError(401, message, code="invalid_api_key")
+            await error_response(error, route_path(scope))(scope, receive, send)
 
     def _has_key(self, scope: Scope) -> bool:
-        authorization: bytes = dict(scope["headers"]).get(b"authorization", b"")
-        scheme, _, key = authorization.partition(b" ")
-        digest = hashlib.sha256(key.strip()).digest()
-        return hmac.compare_digest(digest, self._digest) and scheme.lower() == b"bearer"
+        """Either header will do. Some clients send both, and only one is meant for us."""
+        headers: dict[bytes, bytes] = dict(scope["headers"])
+        scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+        is_bearer = self._is_key(token) and scheme.lower() == b"bearer"
+        return is_bearer or self._is_key(headers.get(b"x-api-key", b""))
+
+    def _is_key(self, key: bytes) -> bool:
+        return hmac.compare_digest(hashlib.sha256(key.strip()).digest(), self._digest)
 
 
 class CountResponses:

@@ -5,10 +5,11 @@ from typing import Any
 import orjson
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive
+from starlette.types import Receive, Scope
 
 from ..api.body import MAX_BODY_BYTES
 from ..api.errors import ApiError
+from .events import dialect_of
 from .events import error_events as error_events
 
 JSON_TYPE = "application/json"
@@ -23,10 +24,17 @@ def json_response(value: Any) -> Response:
     return Response(orjson.dumps(value), media_type=JSON_TYPE)
 
 
-def error_response(error: Exception) -> Response:
+def route_path(scope: Scope) -> str:
+    """A request's path, without the prefix under which Ray Serve has mounted the application."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))
+
+
+def error_response(error: Exception, path: str) -> Response:
+    """An error in the shape of the API that ``path`` belongs to."""
     failure = ApiError.of(error)
     return Response(
-        orjson.dumps(failure.body()),
+        orjson.dumps(dialect_of(path).error_body(failure)),
         status_code=failure.status,
         headers=ERROR_HEADERS.get(failure.status),
         media_type=JSON_TYPE,

@@ -4,6 +4,7 @@ from typing import Any
 
 import msgspec
 
+from ..api.anthropic.bodies import CountBody
 from ..api.body import Body
 from ..api.service import Json, Service
 from ..api.sglang.bodies import RENAMED, SamplingBody
@@ -37,6 +38,8 @@ def _schema(body: type[Body], limits: dict[str, Json]) -> Json:
     (root,), components = msgspec.json.schema_components([body], ref_template="{name}")
     schema: Json = _without_references(root, components)
     for name, field in schema["properties"].items():
+        if name == "messages" and issubclass(body, CountBody):  # It has a shape of its own.
+            continue
         field |= limits.get(name, {})
         if name == "sampling_params":
             for_one_prompt = _schema(SamplingBody, limits)
@@ -52,7 +55,11 @@ def _without_references(node: Any, components: Json) -> Any:
         return node
     if "$ref" in node:
         return _without_references(components[node["$ref"]], components)
-    return {key: _without_references(value, components) for key, value in node.items()}
+    return {
+        key: _without_references(value, components)
+        for key, value in node.items()
+        if key != "discriminator"  # It refers to components by name.
+    }
 
 
 def _limits(service: Service) -> dict[str, Json]:
@@ -67,6 +74,7 @@ def _limits(service: Service) -> dict[str, Json]:
         "input_ids": token_ids,
         "tokens": token_ids,
         "stop": {"maxItems": MAX_STOPS, "maxLength": MAX_STOP_LENGTH},
+        "stop_sequences": {"maxItems": MAX_STOPS},
         "stop_token_ids": token_ids,
     }
 
@@ -80,7 +88,7 @@ def _number_ranges(context_length: int) -> dict[str, Json]:
                 ranges[field.name] = {"minimum": check.low, "maximum": check.high}
 
     output_length = {"minimum": 0, "maximum": context_length - 1}
-    for name in ("max_tokens", "min_tokens", "max_completion_tokens"):
+    for name in ("max_tokens", "min_tokens", "max_completion_tokens", "max_output_tokens"):
         ranges[name] = output_length
     for name in ("top_logprobs", "top_logprobs_num"):
         ranges[name] = ranges["logprobs"]

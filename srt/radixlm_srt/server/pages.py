@@ -14,7 +14,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..api.errors import ApiError
-from .http import error_response
+from .http import error_response, route_path
 
 EVERY_ADDRESS = ("", "0.0.0.0", "::")
 # A browser sends one of these with any request but a GET or a HEAD.
@@ -39,7 +39,9 @@ class RefusePages:
             "This server has no API key, so it refuses web pages. This one's origin is "
             f"{page!r:.200}. Name it with --allow-origin, or set --api-key."
         )
-        refusal = error_response(ApiError(403, message, code="origin_not_allowed"))
+        refusal = error_response(
+            ApiError(403, message, code="origin_not_allowed"), route_path(scope)
+        )
         await refusal(scope, receive, send)
 
     def _foreign_page(self, scope: Scope) -> str | None:

@@ -53,7 +53,7 @@ class _Entry(NamedTuple):
 class ResponseStore:
     """Holds JSON texts, and forgets the least recently used responses. Any thread may call it."""
 
-    def __init__(self, name: str = "0", most_bytes: int = STORE_BYTES) -> None:
+    def __init__(self, name: str, most_bytes: int = STORE_BYTES) -> None:
         """``name``, of letters and digits, goes into every id. A replica gives its own."""
         self.name = name
         self.most_bytes = most_bytes
