@@ -9,7 +9,7 @@ import torch
 import radixlm as rl
 from radixlm_srt import Engine
 from serving import KEY, serving
-from tiny import REAL_MODEL, make_model
+from tiny import REAL_MODEL, edit_json, make_model, make_scripted_model
 
 if find_spec("triton") is None:  # It installs only on Linux.
     collect_ignore = ["kernels"]
@@ -53,6 +53,17 @@ def tiny_server(tiny_model):
 @pytest.fixture(scope="session")
 def real_server():
     with serving(REAL_MODEL, "--dtype", "float32", "--kv-tokens", 4096) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def agent_server(tmp_path_factory):
+    """Its model thinks, and then answers or, if it must, calls a tool. See agent_apis.py."""
+    from agent_apis import SCRIPT, TEMPLATE  # The SDKs' types take seconds to import.
+
+    folder = make_scripted_model(tmp_path_factory.mktemp("agent"), SCRIPT, TEMPLATE)
+    edit_json(folder / "generation_config.json", do_sample=True, top_k=1)
+    with serving(folder, "--kv-tokens", 8192, "--context-length", 4096) as server:
         yield server
 
 

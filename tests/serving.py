@@ -82,11 +82,11 @@ class Server:
         return self.http.get("/server_info").json()["stats"]
 
 
-def send(server, body, length=None):
-    """Post a completion, and return the open socket. ``length`` is a false Content-Length."""
+def send(server, body, length=None, path="/v1/completions"):
+    """Post a body, and return the open socket. ``length`` is a false Content-Length."""
     data = json.dumps(body)
     lines = [
-        "POST /v1/completions HTTP/1.1",
+        f"POST {path} HTTP/1.1",
         "Host: x",
         f"Authorization: Bearer {KEY}",
         f"Content-Length: {length or len(data)}",

@@ -5,12 +5,14 @@ import logging
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
 
 import httpx
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
+from agent_apis import EVENT_TYPES, MESSAGES, RESPONSES, check_type, named_events
 from radixlm_srt import SamplingParams
 from radixlm_srt.api.body import MAX_BODY_BYTES
 from radixlm_srt.server import metrics
@@ -20,6 +22,12 @@ from serving import COMMAND, KEY, eventually, send, serving, workers
 
 COMPLETIONS = "/v1/completions"
 ENDLESS = {"prompt": "the", "max_tokens": 8000, "ignore_eos": True}
+# The same, for each way of writing a stream.
+ENDLESS_BY_PATH = {
+    COMPLETIONS: ENDLESS,
+    RESPONSES: {"input": "the", "max_output_tokens": 8000, "ignore_eos": True},
+    MESSAGES: {"messages": [{"role": "user", "content": "the"}], "ignore_eos": True},
+}
 ORIGIN = "http://localhost:3000"
 
 
@@ -44,10 +52,14 @@ def test_every_route_but_health_needs_the_key(narrow):
     documented = narrow.http.get("/openapi.json").json()["paths"]
     paths = [*documented, "/openapi.json", "/absent", "/health/"]
     with httpx.Client(base_url=narrow.url) as client:
-        for header in ({}, {"Authorization": "Bearer wrong"}, {"Authorization": f"Basic {KEY}"}):
+        wrong = [{"Authorization": "Bearer wrong"}, {"Authorization": f"Basic {KEY}"}]
+        for header in ({}, *wrong, {"x-api-key": "wrong"}, {"x-api-key": ""}):
             let_in = [path for path in paths if client.get(path, headers=header).status_code != 401]
             assert let_in == ["/health"]
         assert client.post(COMPLETIONS).json()["error"]["code"] == "invalid_api_key"
+        for both in (("wrong", KEY), (KEY, "wrong")):
+            headers = {"Authorization": f"Bearer {both[0]}", "x-api-key": both[1]}
+            assert client.get("/v1/models", headers=headers).status_code == 200
 
 
 def test_cors_and_profiling_are_off_unless_asked_for(narrow, tiny_server):
@@ -68,15 +80,18 @@ def test_cors_and_profiling_are_off_unless_asked_for(narrow, tiny_server):
     assert "aten::embedding" in trace.read_text()
 
 
+@pytest.mark.parametrize("path", ENDLESS_BY_PATH)
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_hang_up_stops_running_and_queued_work_and_a_full_queue_gives_429(narrow, stream):
+def test_a_hang_up_stops_running_and_queued_work_and_a_full_queue_gives_429(narrow, stream, path):
+    request = ENDLESS_BY_PATH[path] | {"stream": stream}
     before = narrow.stats()["output_tokens"]
-    with send(narrow, ENDLESS | {"stream": stream}):
+    with send(narrow, request, path=path):
         wait_for(narrow, running=1, waiting=0)
-        with send(narrow, ENDLESS | {"stream": stream}):
+        with send(narrow, request, path=path):
             wait_for(narrow, running=1, waiting=1)
-            refused = narrow.http.post(COMPLETIONS, json={"prompt": "a"})
+            refused = narrow.http.post(path, json=request)
             assert (refused.status_code, refused.headers["retry-after"]) == (429, "1")
+            assert refused.json()["error"]["type"] == "rate_limit_error"
         wait_for(narrow, running=1, waiting=0)
     wait_for(narrow, running=0, waiting=0)
     assert narrow.stats()["output_tokens"] - before < 4000
@@ -204,12 +219,29 @@ def test_a_small_pool_then_sigterm_drains_and_exits(tiny_model):
 
 def test_requests_that_outlast_the_drain_end_with_an_error(tiny_model):
     with serving(tiny_model, "--kv-tokens", 8192, "--drain-seconds", 1) as server:
-        request = ENDLESS | {"stream": True, "n": 8}
-        with server.http.stream("POST", COMPLETIONS, json=request) as response:
+        requests = ENDLESS_BY_PATH | {COMPLETIONS: ENDLESS | {"n": 8}}
+        with ExitStack() as stack:
+            streams = {}
+            for path, request in requests.items():
+                stream = server.http.stream("POST", path, json=request | {"stream": True})
+                streams[path] = stack.enter_context(stream)
             server.process.terminate()
-            assert "The server is shutting down" in response.read().decode()
+            texts = {path: stream.read().decode() for path, stream in streams.items()}
         assert server.process.wait(30) == 0
         assert "Traceback" not in server.log()
+
+    cause = "The server is shutting down"
+    assert cause in texts[COMPLETIONS]
+    overloaded = {"type": "overloaded_error", "message": cause}
+    assert named_events(texts[MESSAGES])[-1] == {"type": "error", "error": overloaded}
+
+    events = named_events(texts[RESPONSES])
+    assert [event["sequence_number"] for event in events] == list(range(len(events)))
+    *_, error, failed = events
+    assert error.pop("error")["message"] == cause  # The SDK raises on this field.
+    assert failed["response"]["error"] == {"code": "server_error", "message": cause}
+    for event in (error, failed):
+        check_type(EVENT_TYPES[RESPONSES], event)
 
 
 def test_a_port_in_use_is_reported_before_the_model_is_read(tiny_server):

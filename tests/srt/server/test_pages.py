@@ -50,9 +50,9 @@ def ask(tiny_engine, monkeypatch):
     """A function that gives the response of an app in this process, made with some options."""
     monkeypatch.setattr(tiny_engine._frontend.core, "on_token", None)  # An app sets it.
 
-    async def request(method, headers, url=OWN, **options):
+    async def request(method, headers, url=OWN, path=None, **options):
         app = create_app(tiny_engine._frontend, ServerConfig(**options))
-        path = "/flush_cache" if method == "GET" else "/tokenize"
+        path = path or ("/flush_cache" if method == "GET" else "/tokenize")
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             return await client.request(method, url + path, headers=headers, content=BODY)
 
@@ -64,6 +64,13 @@ def test_a_page_is_refused(ask, name):
     response = ask(*FROM_PAGES[name])
     assert response.status_code == 403
     assert "--allow-origin" in response.json()["error"]["message"]
+
+
+def test_a_page_is_refused_in_the_shape_of_the_api_that_it_calls(ask):
+    reply = ask("POST", {"Origin": PAGE}, path="/v1/messages").json()
+    assert (reply["type"], reply["error"]["type"]) == ("error", "permission_error")
+    reply = ask("DELETE", {"Origin": PAGE}, path="/v1/responses/resp_1").json()
+    assert reply["error"]["code"] == "origin_not_allowed"
 
 
 @pytest.mark.parametrize("name", FROM_OTHERS)
