@@ -57,9 +57,7 @@ class Choice:
         self.index = index
         self.job = job
         self.constraint = constraint
-        self.complete: Callable[[Output], Output] | None = (
-            None  # adds to each output as it is taken
-        )
+        self.complete: Callable[[Output], Output] | None = None  # adds to each output
         self._include_stop = params.include_stop
         self._pipeline = TextPipeline(
             tokenizer, prompt, params, healed=job.healed is not None, stops=stops

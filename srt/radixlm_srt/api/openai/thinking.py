@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from ..sampling import shared_values
 from .bodies import ChatBody, Reasoning, ThinkingOptions
 
 
@@ -23,7 +24,7 @@ def read_thinking(body: ChatBody) -> Thinking:
     enabled = next((switch for switch in switches if switch is not None), None)
 
     budgets = (
-        body.thinking_budget,
+        shared_values(body)["thinking_budget"],
         body.thinking_token_budget,
         reasoning.max_tokens,
         options.budget_tokens,
