@@ -1,10 +1,13 @@
 """What chat clients send unasked is served. These tests run the route without HTTP."""
 
+import json
+
 import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from radixlm_srt import Engine, RequestError
 from radixlm_srt.api.info import tokenize
+from radixlm_srt.api.json_pieces import encode
 from radixlm_srt.api.openai.bodies import ChatBody
 from radixlm_srt.api.openai.chat import chat_call
 from radixlm_srt.api.service import Service
@@ -35,7 +38,8 @@ def prepared(service, **fields):
 
 def answer(service, **fields):
     call = prepared(service, **fields)
-    return call.writer.whole(service.frontend.core.submit(call.choices).get(whole=True))
+    outputs = service.frontend.core.submit(call.choices).get(whole=True)
+    return json.loads(b"".join(encode(call.writer.whole(outputs))))
 
 
 def message(service, **fields):

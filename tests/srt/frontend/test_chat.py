@@ -44,7 +44,7 @@ def test_a_constrained_chat_is_still_parsed(thinker):
 
 
 def test_calls_are_the_same_whole_awaited_and_streamed(tiny_engine):
-    params = SamplingParams(n=8, seed=0)
+    params = SamplingParams(n=8, seed=0, temperature=100)
     whole = tiny_engine.chat(HELLO, params, **MUST_CALL)
     awaited = asyncio.run(tiny_engine.chat_async(HELLO, params, **MUST_CALL))
     streamed = [[] for _ in whole]
