@@ -13,18 +13,25 @@ from typing import Any, BinaryIO
 import orjson
 from tqdm import tqdm
 
+from ..api.anthropic.messages import messages_call
 from ..api.body import parse_json
 from ..api.errors import ApiError
 from ..api.json_pieces import encode
 from ..api.openai.chat import chat_call
 from ..api.openai.completions import completion_call
+from ..api.responses.create import response_call
 from ..api.service import Json, Service
 from ..common.config import EngineConfig
 from ..common.errors import GenerationError, RequestError
 from ..frontend.frontend import Frontend
 from .batch_files import Line, keep_finished, open_alone, read_lines, was_replaced
 
-ROUTES = {"/v1/chat/completions": chat_call, "/v1/completions": completion_call}
+ROUTES = {
+    "/v1/chat/completions": chat_call,
+    "/v1/completions": completion_call,
+    "/v1/responses": response_call,
+    "/v1/messages": messages_call,
+}
 # The lines in the engine at once, for each row that it can run: enough for it to sort by prefix.
 LINES_PER_ROW = 4
 
@@ -61,6 +68,7 @@ def _run_unfinished(
     if not unfinished:
         return 0
     service = Service(Frontend(config), model_name)
+    service.responses.most_bytes = 0  # No line can know another's id, so nothing is stored.
     owners = _custom_id_owners(finished + unfinished)  # A finished line keeps its custom_id.
     with tqdm(total=len(lines), initial=len(finished), unit=" lines", disable=config.quiet) as bar:
         batch = Batch(service, owners, output, bar)
@@ -137,7 +145,7 @@ class Batch:
             raise RequestError("method must be POST", "method")
         url = request.get("url")
         if not isinstance(url, str) or url not in ROUTES:
-            raise RequestError(f"url must be {' or '.join(ROUTES)}", "url")
+            raise RequestError(f"url must be one of {', '.join(ROUTES)}", "url")
         if not isinstance(request.get("body"), dict):
             raise RequestError("body must be an object", "body")
 

@@ -15,6 +15,7 @@ class Forwarded(NamedTuple):
     method: str
     path: str
     body: bytes = b""
+    query: bytes = b""
 
 
 class ReplyChunk(NamedTuple):

@@ -18,6 +18,7 @@ from prometheus_client.registry import Collector
 
 from ..api.body import parse_json
 from ..api.errors import queue_full
+from ..api.responses.store import store_name
 from ..common.errors import EngineError, RequestError
 from ..server.app import GENERATING
 from ..server.config import ServerConfig
@@ -29,6 +30,7 @@ from .forwarding import Forwarded
 from .relay import Relay, Traffic
 from .routing_key import RoutingKey, read_routing_key
 
+STORED = "/v1/responses/"  # and then a response's id
 INLINE_BYTES = 2**17  # A larger body is read in a thread, to keep streams moving.
 # For this long after a replica was last heard to serve, /health asks none. So under load it never
 # queues.
@@ -149,10 +151,13 @@ class _ReplicaMetrics(Collector):
 
 
 async def _read_request(request: Request) -> Forwarded:
-    return Forwarded(request.method, route_path(request.scope), await read_body(request))
+    body = await read_body(request)
+    return Forwarded(request.method, route_path(request.scope), body, request.scope["query_string"])
 
 
 async def _routing_key(request: Forwarded) -> RoutingKey:
+    if request.path.startswith(STORED):
+        return RoutingKey(store=store_name(request.path.removeprefix(STORED)))
     if request.path not in GENERATING:
         return RoutingKey()
     if len(request.body) <= INLINE_BYTES:

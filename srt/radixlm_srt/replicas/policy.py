@@ -62,13 +62,18 @@ class Policy:
         for gone in old.values():
             gone.alive = False
 
-    def route(self, key: RoutingKey, avoid: Collection[Hashable] = ()) -> Replica:
+    def route(
+        self, key: RoutingKey, avoid: Collection[Hashable] = (), only: Hashable = None
+    ) -> Replica:
         """Choose a replica, and count the request in its load until `finish` is called.
 
-        One that is named in ``avoid`` is chosen only if all are.
+        One that is named in ``avoid`` is chosen only if all are. ``only`` names the one replica
+        that can answer, if there is such a one: it is chosen however it fares.
         """
         replica = self._programs.get(key.program)
-        if replica is None or not replica.alive or replica.name in avoid:
+        if only is not None:
+            replica = self.replicas[only]
+        elif replica is None or not replica.alive or replica.name in avoid:
             replica = self._choose(key, avoid)
         replica.load += key.rows
         held = self._remember_prefixes(key, replica)

@@ -36,7 +36,9 @@ class EngineReplica:
         config.make_profile_dir()
         self._frontend = Frontend(engine_config)
         unguarded = replace(config, api_key=None, allow_origin=None)  # The front checks these.
-        self._app = create_app(self._frontend, unguarded)
+        self._name: str = get_replica_context().replica_id.unique_id
+        # The router reads this name from a response's id, to find the replica that stores it.
+        self._app = create_app(self._frontend, unguarded, store_name=self._name)
         self._pausing = 0  # how many replies are in `_pause_after`
         gc.freeze()
 
@@ -48,8 +50,7 @@ class EngineReplica:
         """Reply, in one chunk, to a request that every replica is sent."""
         chunks: asyncio.Queue[ReplyChunk] = asyncio.Queue()
         await self._run_route(request, chunks.put)
-        name = get_replica_context().replica_id.unique_id
-        return Answer(replica=name, reply=chunks.get_nowait())
+        return Answer(replica=self._name, reply=chunks.get_nowait())
 
     async def stream(self, ticket: Any, request: Forwarded) -> AsyncIterator[ReplyChunk | None]:
         """Yield the reply to a request that was routed here. The ticket was for the router.
@@ -92,7 +93,7 @@ class EngineReplica:
             "type": "http",
             "method": request.method,
             "path": request.path,
-            "query_string": b"",
+            "query_string": request.query,
             "headers": [],
         }
         incoming: asyncio.Queue[Message] = asyncio.Queue()

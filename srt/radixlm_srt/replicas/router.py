@@ -23,6 +23,7 @@ class PrefixRouter(RequestRouter):
         super().__init__(*arguments, **options)
         self._policy = Policy()
         self._candidates: dict[Hashable, RunningReplica] = {}  # by id
+        self._stores: dict[str | None, Hashable] = {}  # their ids, by the names of their stores
         self._listed: list[RunningReplica] | None = None  # the list that they were read from
 
     async def choose_replicas(
@@ -50,6 +51,7 @@ class PrefixRouter(RequestRouter):
     def _set_candidates(self, replicas: list[RunningReplica]) -> None:
         self._listed = replicas
         self._candidates = {replica.replica_id: replica for replica in replicas}
+        self._stores = {replica.replica_id.unique_id: replica.replica_id for replica in replicas}
         self._policy.set_replicas(self._candidates)
 
     def _route(self, ticket: Ticket) -> None:
@@ -57,7 +59,7 @@ class PrefixRouter(RequestRouter):
 
         The count starts at the choice. Ray's own notice would come too late for a burst.
         """
-        replica = self._policy.route(ticket.key, ticket.avoid)
+        replica = self._policy.route(ticket.key, ticket.avoid, self._stores.get(ticket.key.store))
         ticket.replica = replica.name
         finish = partial(self._policy.finish, ticket.key, replica)
         loop = asyncio.get_running_loop()

@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 
 import orjson
 
+from ..api.anthropic.messages import BILLING_LINE
+from ..api.responses.store import store_name
 from ..api.service import MAX_CHOICES_PER_REQUEST
 from ..common.params import MAX_CHOICES
 
@@ -20,6 +22,8 @@ CUTS = (0, *(round(64 * 1.125**power) for power in range(107)))
 # A chat is also compared at the ends of its last messages, where its previous turn ended.
 LAST_MESSAGES = 8
 LONGEST_PROGRAM_ID = 64  # The rest of a longer one is ignored.
+# What a prompt shows of a message, or of a response's input item, besides its role and content.
+MESSAGE_FIELDS = ("tool_calls", "name", "arguments", "output")
 
 
 class Mark(NamedTuple):
@@ -36,6 +40,7 @@ class RoutingKey(NamedTuple):
     marks: tuple[Mark, ...] = ()  # the shortest first
     program: str = ""  # the id of the program that made the call, if one did
     rows: int = 1  # that it takes in a batch: one for each choice of each prompt
+    store: str | None = None  # the name of the store whose response it needs, if it needs one
 
 
 def read_routing_key(fields: dict[str, Any]) -> RoutingKey:
@@ -48,23 +53,63 @@ def read_routing_key(fields: dict[str, Any]) -> RoutingKey:
         marks=_marks(pieces, salt),
         program=program[:LONGEST_PROGRAM_ID] if isinstance(program, str) else "",
         rows=_count_rows(fields),
+        store=_needed_store(fields),
     )
 
 
+def _needed_store(fields: dict[str, Any]) -> str | None:
+    """The store that a request names by its previous response, or by a reference to an item."""
+    id = fields.get("previous_response_id")
+    items = fields.get("input")
+    if not id and isinstance(items, list):
+        id = next((item.get("id") for item in items if _is_reference(item)), None)
+    return store_name(id) if isinstance(id, str) else None
+
+
+def _is_reference(item: Any) -> bool:
+    if not isinstance(item, dict) or "role" in item:
+        return False
+    return item.get("type") in (None, "item_reference")
+
+
 def _prompt_pieces(fields: dict[str, Any]) -> list[bytes]:
-    """The bytes that stand for the prompt: a chat's tools and messages, or the text or ids."""
-    messages = fields.get("messages")
-    if isinstance(messages, list):
-        tools = orjson.dumps(fields.get("tools"))
-        return [tools, *map(_message_as_bytes, messages)]
-    return [_first_as_bytes(fields.get(name)) for name in ("prompt", "input_ids", "ids", "text")]
+    """The bytes that stand for the prompt: any chat's tools and messages, or the text or ids."""
+    messages = fields.get("messages", fields.get("input"))
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    if not isinstance(messages, list):
+        names = ("prompt", "input_ids", "ids", "text")
+        return [_first_as_bytes(fields.get(name)) for name in names]
+
+    tools = orjson.dumps(_content(fields.get("tools")))
+    system = _content(fields.get("system", fields.get("instructions")))
+    if system and isinstance(system[0], str):
+        system[0] = BILLING_LINE.sub("", system[0])
+    return [tools + orjson.dumps(system), *map(_message_as_bytes, messages)]
 
 
 def _message_as_bytes(message: Any) -> bytes:
     """Encode a chat message with its role first, whatever order the client wrote."""
     if not isinstance(message, dict):
         return b""
-    return orjson.dumps([message.get(name) for name in ("role", "content", "tool_calls")])
+    others = [message[name] for name in MESSAGE_FIELDS if message.get(name)]
+    return orjson.dumps([message.get("role"), *_content(message.get("content")), *others])
+
+
+def _content(content: Any) -> list[Any]:
+    """Text or blocks, in a form that stays the same from turn to turn.
+
+    Clients move `cache_control` to their newest message, and make its text a block to do so.
+    """
+    if not isinstance(content, list):
+        return [content] if content else []
+    return [_block(block) if isinstance(block, dict) else block for block in content]
+
+
+def _block(block: dict[str, Any]) -> Any:
+    if "text" in block:
+        return block["text"]
+    return {name: value for name, value in block.items() if name != "cache_control"}
 
 
 def _first_as_bytes(value: Any) -> bytes:

@@ -81,6 +81,31 @@ def test_a_bad_line_gets_an_error_and_the_rest_go_on(
     assert bodies["chat"]["object"] == "chat.completion"
 
 
+def test_responses_and_messages_run_and_resume(tiny_model, tiny_engine, source, target, capfd):
+    messages = [{"role": "user", "content": "the fox"}]
+    bodies = [
+        ("/v1/responses", {"input": messages, "max_output_tokens": 16}),
+        ("/v1/messages", {"messages": messages, "max_tokens": 16}),
+        ("/v1/messages", {"messages": [], "max_tokens": 16}),
+    ]
+    lines = [
+        json.dumps({"custom_id": str(number), "url": url, "body": body | {"temperature": 0}})
+        for number, (url, body) in enumerate(bodies)
+    ]
+    source.write_text("\n".join(lines))
+    arguments = ["batch", str(tiny_model), str(source), "-o", str(target), *SMALL]
+    assert main(arguments) == 1
+    assert failed_lines(target) == [3]
+
+    source.write_text("\n".join(lines[:2]))
+    assert main(arguments) == 0
+    assert "2 results (2 from an earlier run), 0 errors" in capfd.readouterr().err
+    replies = {record["custom_id"]: record["response"]["body"] for record in results(target)}
+    wanted = tiny_engine.chat(messages, SamplingParams(max_tokens=16, temperature=0)).content
+    assert replies["0"]["output"][0]["content"][0]["text"] == wanted
+    assert replies["1"]["content"][0]["text"] == wanted
+
+
 def test_an_interrupted_batch_resumes(tiny_model, source, target):
     lines = "\n".join(line(str(number), max_tokens=30) for number in range(30))
     source.write_text(lines)

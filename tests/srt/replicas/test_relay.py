@@ -84,3 +84,19 @@ def test_a_burst_in_one_turn_of_the_loop_fills_the_queue_and_the_rest_get_429s()
                 assert Counter(reply.status_code for reply in replies) == {200: 68, 429: 32}
 
     asyncio.run(run())
+
+
+def test_the_front_takes_anthropic_s_key_and_fails_in_its_shape():
+    handle = mock.Mock()
+    handle.options().remote.side_effect = TimeoutError
+
+    async def post(key):
+        front = Front(handle, ServerConfig(api_key="right"))
+        transport = httpx.ASGITransport(front.app)
+        async with httpx.AsyncClient(transport=transport, base_url="http://front") as http:
+            reply = await http.post("/v1/messages", json={}, headers={"x-api-key": key})
+        assert reply.json()["type"] == "error"
+        return reply.status_code, reply.json()["error"]["type"]
+
+    assert asyncio.run(post("wrong")) == (401, "authentication_error")
+    assert asyncio.run(post("right")) == (503, "overloaded_error")

@@ -27,6 +27,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import radixlm as rl
 from radixlm_srt import StartupError
+from radixlm_srt.api.responses.store import store_name
 from radixlm_srt.replicas.loopback import ENVIRONMENT
 from serving import COMMAND, KEY, all_ended, eventually, send, serving
 from tiny import make_model, random_ids
@@ -38,6 +39,7 @@ POOL = 4096  # tokens, for each replica
 ENDLESS = {"prompt": "the", "max_tokens": 4000, "ignore_eos": True}
 CLUSTER = """
 import sys
+from radixlm_srt.api.responses.store import store_name
 from radixlm_srt.replicas.loopback import start_ray
 start_ray(num_cpus=4)
 import ray
@@ -144,6 +146,9 @@ def test_the_routes_are_one_servers(two, tiny_server):
         ("HEAD", "/health", ""),
         ("DELETE", "/flush_cache", ""),
         ("POST", "/metrics", ""),
+        ("POST", "/v1/messages", '{"max_tokens": 1}'),
+        ("GET", "/v1/responses/absent", ""),
+        ("GET", "/v1/responses/absent?stream=true", ""),
     ]
     for method, path, body in calls:
         ours = two.http.request(method, path, content=body)
@@ -156,6 +161,25 @@ def test_the_routes_are_one_servers(two, tiny_server):
     assert two.post("/flush_cache")["flushed_tokens"] > 20
     assert two.stats()["cached_slots"] == 0
     assert listening(two.process.pid) == {"127.0.0.1"}
+
+
+def test_a_stored_response_is_found_on_the_replica_that_holds_it(two):
+    responses = two.client.responses
+    short = {"model": "m", "max_output_tokens": 16}
+    firsts = [responses.create(input=f"{i} " * 100, **short) for i in range(4)]
+    assert {store_name(first.id) for first in firsts} == set(replica_stats(two.http))
+
+    for first in [firsts[0], *firsts[::-1]]:
+        assert responses.retrieve(first.id).output == first.output
+        second = responses.create(input="Why?", previous_response_id=first.id, **short)
+        assert second.usage.input_tokens_details.cached_tokens >= first.usage.input_tokens
+    for first in firsts:
+        responses.delete(first.id)
+        assert two.http.get(f"/v1/responses/{first.id}").status_code == 404
+
+    of_a_lost_replica = {"input": "a", "previous_response_id": "resp_gone_" + "0" * 32}
+    refusal = two.http.post("/v1/responses", json=of_a_lost_replica).json()
+    assert refusal["error"]["code"] == "previous_response_not_found"
 
 
 def test_metrics_name_their_replica(two):

@@ -47,6 +47,64 @@ def test_a_conversation_stays_where_it_is_however_little_of_the_prompt_it_is(pol
     assert [send(policy, messages=chat + turns) for chat in chats] == homes
 
 
+def anthropic_turn(document, turns):
+    """A request as Claude Code sends it, with a first line and a cache mark that move each turn."""
+    *earlier, last = ["Read it", "Done", "Why?"][:turns]
+    marked = [{"type": "text", "text": last, "cache_control": {"type": "ephemeral"}}]
+    contents = zip(["user", "assistant", "user"], [*earlier, marked], strict=False)
+    return {
+        "system": [
+            {"type": "text", "text": f"x-anthropic-billing-header: cch={turns}"},
+            {"type": "text", "text": document},
+        ],
+        "messages": [{"role": role, "content": content} for role, content in contents],
+    }
+
+
+def responses_turn(document, turns):
+    items = [
+        {"role": "user", "content": [{"type": "input_text", "text": document}]},
+        {"type": "function_call", "id": "fc_1", "call_id": "1", "name": "look", "arguments": "{}"},
+        {"type": "function_call_output", "call_id": "1", "output": "Nothing"},
+    ]
+    return {"instructions": "Be brief", "input": items[:turns] if turns > 1 else document}
+
+
+@pytest.mark.parametrize("turn", [anthropic_turn, responses_turn])
+def test_the_other_chat_apis_are_routed_by_prefix(policy, turn):
+    documents = [text(i, 4000) for i in range(12)]
+    homes = [send(policy, **turn(document, 1)) for document in documents]
+    assert len(set(homes)) == 4
+    assert [send(policy, **turn(document, 3)) for document in reversed(documents)] == homes[::-1]
+
+    first, later = (read_routing_key(turn(documents[0], turns)) for turns in (1, 3))
+    assert first.marks[-1].length == first.size
+    assert first.marks[-1] in later.marks
+
+
+STORED = "resp_abc1_" + "0" * 32
+
+
+@pytest.mark.parametrize(
+    ("fields", "store"),
+    [
+        ({"previous_response_id": STORED, "input": "a"}, "abc1"),
+        ({"input": [{"role": "user"}, {"type": "item_reference", "id": f"{STORED}_0"}]}, "abc1"),
+        ({"input": [{"id": f"{STORED}_0"}]}, "abc1"),
+        ({"input": [{"id": f"{STORED}_0", "role": "assistant", "content": "a"}]}, None),
+        ({"previous_response_id": "resp_123", "input": [1, {"id": 5}]}, None),
+        ({"previous_response_id": [STORED], "system": [{"text": 1}, 2], "messages": 3}, None),
+    ],
+)
+def test_only_a_request_that_needs_a_stored_response_names_its_store(fields, store):
+    assert read_routing_key(fields).store == store
+
+
+def test_the_only_replica_that_can_answer_is_chosen_however_it_fares(policy):
+    policy.replicas["c"].load = 1000
+    assert policy.route(read_routing_key({"input": "a"}), avoid={"c"}, only="c").name == "c"
+
+
 def test_a_hot_prefix_spreads_only_under_load(policy):
     ids = list(range(2000))
     assert len({send(policy, input_ids=[*ids, i]) for i in range(100)}) == 1
