@@ -9,12 +9,12 @@ from serving import KEY
 
 THOUGHT = "AB"
 ANSWER = "C海🦉"
-SCRIPT = f"<think>{THOUGHT}</think>{ANSWER}"
+SCRIPT = f"<think>{THOUGHT}</think>\n{ANSWER}"
 # It shows everything that a message can hold, and writes a reply as the model does.
 TEMPLATE = """\
 {{ bos_token }}{% if tools %}tools: {{ tools | tojson }}<|end|>{% endif %}
 {% for m in messages %}{{ m.role }}:
-{%- if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{% endif %}
+{%- if m.reasoning_content %}<think>{{ m.reasoning_content }}</think>{{ "\\n\\n" }}{% endif %}
 {%- if m.tool_call_id %}[{{ m.tool_call_id }}]{% endif %}{{ m.content }}
 {%- for call in m.tool_calls %}<tool_call>
 {"name": "{{ call.function.name }}", "arguments": {{ call.function.arguments | tojson }}}

@@ -14,6 +14,7 @@ import radixlm_srt
 from radixlm_srt.commands import cli
 from radixlm_srt.commands.flags import make_parser
 from radixlm_srt.common.config import EngineConfig
+from serving import KEY
 from tiny import REAL_MODEL
 
 ROOT = Path(__file__).parent.parent
@@ -71,6 +72,15 @@ def test_the_servers_sample(real_server):
     path, body = re.search(r"curl 127.0.0.1:8000(\S+) -d '(.*)'", TEXT).groups()
     reply = real_server.http.post(path, content=body).json()
     assert reply["choices"][0]["message"]["content"]
+
+
+@pytest.mark.parametrize("page", ["responses", "messages"])
+def test_an_apis_sample(real_server, page, capsys):
+    (code,) = re.findall(r"```python\n(.*?)```", PAGES[ROOT / f"docs/{page}.md"], re.S)
+    code = code.replace("http://127.0.0.1:8000", real_server.url).replace("unused", KEY)
+    # Greedy, so that the answer is always the same.
+    exec(code.replace('model="default"', 'model="default", extra_body={"temperature": 0}'))
+    assert "Tokyo" in capsys.readouterr().out
 
 
 def test_the_public_names_are_those_listed():

@@ -62,7 +62,7 @@ def test_a_whole_message(agent_server):
     assert thought["signature"]
     assert (reply["stop_reason"], reply["stop_sequence"]) == ("end_turn", None)
     usage = reply["usage"]
-    assert (usage["output_tokens"], usage["output_tokens_details"]["thinking_tokens"]) == (13, 4)
+    assert (usage["output_tokens"], usage["output_tokens_details"]["thinking_tokens"]) == (14, 4)
 
 
 def test_the_events_come_in_order(agent_server):

@@ -68,8 +68,8 @@ def test_a_whole_response(agent_server):
     assert message["content"][0]["text"] == ANSWER
     assert (reply["status"], reply["metadata"]) == ("completed", {"a": "b"})
     usage = reply["usage"]
-    assert (usage["output_tokens"], usage["output_tokens_details"]["reasoning_tokens"]) == (13, 4)
-    assert usage["total_tokens"] == usage["input_tokens"] + 13
+    assert (usage["output_tokens"], usage["output_tokens_details"]["reasoning_tokens"]) == (14, 4)
+    assert usage["total_tokens"] == usage["input_tokens"] + 14
 
 
 def test_the_events_come_in_order_and_build_the_stored_response(agent_server):
@@ -140,7 +140,7 @@ def test_the_sdk_parses_text_of_a_format(agent_server):
     checked_reply(agent_server, RESPONSES, input="hi", text=form)
 
 
-@pytest.mark.parametrize(("most", "kind"), [(0, "message"), (2, "reasoning"), (5, "message")])
+@pytest.mark.parametrize(("most", "kind"), [(0, "message"), (2, "reasoning"), (6, "message")])
 def test_a_response_that_is_cut_short_is_incomplete(agent_server, most, kind):
     last = checked_events(agent_server, RESPONSES, input="hi", max_output_tokens=most)[-1]
     response = last["response"]

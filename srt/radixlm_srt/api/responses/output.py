@@ -15,6 +15,7 @@ class OutputItem(ABC):
 
     TYPE: ClassVar[str]
     ID_PREFIX: ClassVar[str]
+    HAS_STATUS: ClassVar[bool] = True
 
     def __init__(self, response_id: str, index: int) -> None:
         self._id = item_id(self.ID_PREFIX, response_id, index)
@@ -44,7 +45,9 @@ class OutputItem(ABC):
     def _done_events(self, text: str) -> list[Json]: ...
 
     def _item_event(self, name: str, status: str, fields: Json) -> Json:
-        item = {"id": self._id, "type": self.TYPE, "status": status, **fields}
+        item = {"id": self._id, "type": self.TYPE, **fields}
+        if self.HAS_STATUS:
+            item["status"] = status
         return {"type": f"response.output_item.{name}", "output_index": self._index, "item": item}
 
     def _event(self, name: str, **fields: Any) -> Json:
@@ -133,6 +136,7 @@ class CustomCallItem(_CallItem):
 
     TYPE = "custom_tool_call"
     ID_PREFIX = "ctc"
+    HAS_STATUS = False
 
     def _fields(self, text: str | None) -> Json:
         return self._call | {"input": _custom_input(text or "")}
