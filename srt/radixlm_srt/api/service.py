@@ -108,7 +108,9 @@ class Service:
         if params.max_tokens is not None and params.max_tokens > room:
             params = with_fields(params, max_tokens=room)
         choices = self.prepare([prompt.ids], [params], prompt.tools)
-        return ChatCall(choices, ChatReader(prompt.new_parser, self.frontend.tokenizer, params.n))
+        closing_tag = self.frontend.template.format.thought.close
+        reader = ChatReader(prompt.new_parser, self.frontend.tokenizer, closing_tag, params.n)
+        return ChatCall(choices, reader)
 
 
 class PromptBatch(NamedTuple):

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..common.config import DTYPES
+from ..text.formats import FORMATS
 from .bench.workloads import WORKLOADS
 
 # The techniques that a --no-... flag turns off, by their fields in EngineConfig.

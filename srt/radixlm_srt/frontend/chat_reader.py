@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple
 
 from ..common.outputs import FinishReason, Output
 from ..text.formats import Event, ReplyParser, Thought
-from ..text.reasoning import CLOSE
 from ..text.tokenizer import Tokenizer
 from .usage import Usage
 
@@ -23,12 +22,18 @@ class ChatReader:
     """Reads the outputs of one chat, whole or in parts, and counts their tokens in `usage`."""
 
     def __init__(
-        self, new_parser: Callable[[], ReplyParser], tokenizer: Tokenizer, choices: int
+        self,
+        new_parser: Callable[[], ReplyParser],
+        tokenizer: Tokenizer,
+        closing_tag: str,
+        choices: int,
     ) -> None:
         self.usage = Usage(choices)
         # Both are by the output's index.
         self._parsers = defaultdict[int, ReplyParser](new_parser)
-        self._counters = defaultdict[int, _ThoughtCounter](lambda: _ThoughtCounter(tokenizer))
+        self._counters = defaultdict[int, _ThoughtCounter](
+            lambda: _ThoughtCounter(tokenizer, closing_tag)
+        )
 
     def read(self, output: Output) -> ChatPart:
         parser = self._parsers[output.index]
@@ -45,9 +50,9 @@ class ChatReader:
 class _ThoughtCounter:
     """Counts a reply's tokens as far as the tag that ends its thought, if it begins with one."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, closing_tag: str) -> None:
         self._tokenizer = tokenizer
-        self._close = CLOSE.encode()
+        self._close = closing_tag.encode()
         self._state: Literal["undecided", "thinking", "answering"] = "undecided"
         self._uncounted: list[int] = []
         self._tail = b""  # the last bytes counted, since the tag may span several tokens

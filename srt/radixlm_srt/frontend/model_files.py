@@ -40,7 +40,11 @@ def read_model_files(config: EngineConfig) -> ModelFiles:
     tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
     tokenizer = Tokenizer(tokenizer_folder)
     template = load_template(
-        tokenizer_folder, tokenizer, config.chat_template, config.trust_messages, config.reply_format
+        tokenizer_folder,
+        tokenizer,
+        config.chat_template,
+        config.trust_messages,
+        config.reply_format,
     )
     defaults = read_defaults(folder, model.vocab, tokenizer.named_id("eos_token"))
     stops = set(map(tokenizer.backend.token_to_id, template.format.stops)) - {None}

@@ -8,7 +8,9 @@ from ..text.chat_template import ChatTemplate
 GIB = 2**30
 
 
-def startup_block(config: EngineConfig, model: ModelSpec, template: ChatTemplate, ready: Ready, seconds: float) -> str:
+def startup_block(
+    config: EngineConfig, model: ModelSpec, template: ChatTemplate, ready: Ready, seconds: float
+) -> str:
     kv_values_on_a_rank = model.shard(config.tp).kv_values
     wanted_context = model.context_length(config.context_length)
     topics = {

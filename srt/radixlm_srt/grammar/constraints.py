@@ -41,7 +41,7 @@ class Constraints:
         self._checker = None if compiler.unusable else Checker(compiler.vocabulary)
         self._tokenizer = tokenizer
         self._form = template.format
-        self._openings = template.habits.openings
+        self._template = template
 
     def start(self) -> None:
         """Start the process that checks grammars, so that the first of them need not wait."""
@@ -53,22 +53,10 @@ class Constraints:
             self._checker.close()
 
     def thought(self, prompt: Sequence[int]) -> ThoughtState:
-        """Whether a thought is open at the end of the prompt, or may begin there.
-
-        A model may begin a thought only where its template has just opened a reply.
-        """
+        """Where a prompt leaves the reply's thought."""
         if not self._form.thinks:
             return "none"
-        tags = self._form.thought
-        text = self._tokenizer.decode(prompt)
-        replies = [text.rpartition(opening)[2] for opening in self._openings if opening in text]
-        begun_reply = min(replies, key=len, default="")
-
-        if starts_thinking(text, begun_reply, tags):
-            return "begun"
-        if text.endswith(tags.close):
-            return "closed"
-        return "optional" if replies and not begun_reply.strip() else "none"
+        return thought_state(self._tokenizer.decode(prompt), self._template)
 
     def build(
         self, params: SamplingParams, tools: Tools | None, thought: ThoughtState, lead: str = ""
@@ -125,6 +113,21 @@ class Constraints:
         if verdict.problem:
             raise RequestError(f"{field} {verdict.problem}", field)
         return verdict
+
+
+def thought_state(prompt: str, template: ChatTemplate) -> ThoughtState:
+    """A model may begin a thought only where its template has just opened a reply."""
+    if not template.format.thinks:
+        return "none"
+    tags = template.format.thought
+    openings = [opening for opening in template.habits.openings if opening in prompt]
+    begun_reply = min((prompt.rpartition(one)[2] for one in openings), key=len, default="")
+
+    if starts_thinking(prompt, begun_reply, tags):
+        return "begun"
+    if prompt.endswith(tags.close):
+        return "closed"
+    return "optional" if openings and not begun_reply.strip() else "none"
 
 
 def _refuse_min_tokens(params: SamplingParams, field: str) -> None:

@@ -89,7 +89,11 @@ def _lark_for_grammar(source: str, field: str) -> str:
 
 
 def schema_subgrammar(
-    value: Any, whitespace_pattern: str | None, field: str, strict: bool = True, simple: bool = False
+    value: Any,
+    whitespace_pattern: str | None,
+    field: str,
+    strict: bool = True,
+    simple: bool = False,
 ) -> Subgrammar:
     """The subgrammar for a JSON Schema, given as a mapping or as text. Errors name ``field``.
 

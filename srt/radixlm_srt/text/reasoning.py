@@ -38,7 +38,11 @@ class ReasoningSplitter:
     """
 
     def __init__(
-        self, thinking: bool, continued: bool = False, tags: ThoughtTags = THINK, closed: bool = False
+        self,
+        thinking: bool,
+        continued: bool = False,
+        tags: ThoughtTags = THINK,
+        closed: bool = False,
     ) -> None:
         """``thinking``: the prompt has opened a thought. ``continued``: and written some of it.
 

@@ -99,7 +99,9 @@ class Markers:
     they must be those tokens again, and the template must be able to split it at them.
     """
 
-    def __init__(self, spellings: Iterable[str], template: nodes.Template, thought: ThoughtTags) -> None:
+    def __init__(
+        self, spellings: Iterable[str], template: nodes.Template, thought: ThoughtTags
+    ) -> None:
         controls = set(spellings)
         constants = _strings_in(template)
         constants |= {node.attr for node in template.find_all(nodes.Getattr)}

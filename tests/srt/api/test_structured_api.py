@@ -8,7 +8,7 @@ import jsonschema
 import pydantic
 import pytest
 
-from radixlm_srt.text.tool_calls import tool_format
+from radixlm_srt.text.formats import find_format
 from serving import serving
 from tiny import TEMPLATE, byte_level_tokenizer, make_model, write_tokenizer
 
@@ -116,7 +116,7 @@ def family(request, tmp_path_factory):
     model = make_model(tmp_path_factory.mktemp("tools"))
     folder = write_tokenizer(model, tokenizer, marks + TEMPLATE)
     with serving(folder, "--kv-tokens", 8192) as server:
-        server.form = tool_format(marks)
+        server.form = find_format(marks)
         server.tag_ids = [tokenizer.token_to_id(tag) for tag in tags]
         yield server
 
@@ -139,7 +139,8 @@ def test_required_named_and_parallel_calls(family):
     assert {choice.finish_reason for choice in required} == {"tool_calls"}
     assert {choice.message.content for choice in required} == {None}
     assert {name for choice in required for name, _ in calls_in(choice)} == {"weather", "time"}
-    assert max(len(calls_in(choice)) for choice in required) > 1
+    most_calls = max(len(calls_in(choice)) for choice in required)
+    assert (most_calls == 1) == (family.form.name == "llama3")
 
     single = chat.create(**request, tool_choice="required", parallel_tool_calls=False).choices
     assert {len(calls_in(choice)) for choice in single} == {1}

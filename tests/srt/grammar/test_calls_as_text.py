@@ -1,9 +1,9 @@
 """A tool call is held to its schema even when its tags are spelled with ordinary tokens."""
 
 import pytest
+from radixlm_srt.text.tool_calls import HERMES, LLAMA, LLAMA_TAG, MISTRAL, Tools
 
 from radixlm_srt import SamplingParams
-from radixlm_srt.text.tool_calls import HERMES, LLAMA, LLAMA_TAG, MISTRAL, Tools
 
 CITY = {
     "type": "object",

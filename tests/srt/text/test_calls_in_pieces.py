@@ -1,7 +1,6 @@
 """Tool calls are parsed alike wherever a stream cuts their text."""
 
 import pytest
-
 from radixlm_srt.text.tool_calls import HERMES, LLAMA, MISTRAL, MISTRAL_TAGGED, ToolCallParser
 
 CALLS = [("f", '{"a": "}\\"{", "b": {"name": "g"}}'), ("g.h", "{}")]

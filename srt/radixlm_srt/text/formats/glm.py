@@ -27,5 +27,11 @@ GLM_4_5 = replace(
     arguments=TaggedArguments(
         before_key="\n<arg_key>", after_key="</arg_key>\n<arg_value>", after_value="</arg_value>"
     ),
-    style=Style(before_thought="\n", thought_end="", thought_to_text="\n", thought_to_call="\n", text_to_call="\n"),
+    style=Style(
+        before_thought="\n",
+        thought_end="",
+        thought_to_text="\n",
+        thought_to_call="\n",
+        text_to_call="\n",
+    ),
 )

@@ -6,7 +6,12 @@ from .reader import Reader, Reading
 
 PYTHON_TAG = "<|python_tag|>"  # It may come before a call.
 # The template writes the first of each. The models write all of them.
-STARTS = ('{"name": "', '{"name":"', '{"type": "function", "name": "', '{"type":"function","name":"')
+STARTS = (
+    '{"name": "',
+    '{"name":"',
+    '{"type": "function", "name": "',
+    '{"type":"function","name":"',
+)
 AFTER_NAMES = ('", "parameters": ', '","parameters":')
 
 
