@@ -116,18 +116,18 @@ class Family:
 
     def accepts(self, compiled, text):
         """Whether the grammar lets the model write the text, token by token, and then stop."""
-        state = GrammarState(compiled, self.vocabulary, jump_forward=False)
+        state = GrammarState(compiled, self.vocabulary, jump_forward=False, patient=True)
         for token in self.encode(text):
             if state.matcher.validate_tokens([token]) != 1 or not state.follow(token, 10**6):
                 return False
         return state.matcher.is_accepting()
 
-    def walk(self, compiled, rng, room=400, phrases=()):
+    def walk(self, compiled, rng, room=900, phrases=()):
         """A random reply's tokens, and how it ended. It often tries the phrases, tags and ends."""
         arguments = vars(self.form.arguments).values()
         marks = [*self.form.parsed_tags, self.form.start, *filter(None, arguments), *phrases]
-        wishes = [self.encode(mark) for mark in [*marks, *'"}],', "</s>"]]
-        state = GrammarState(compiled, self.vocabulary, jump_forward=True)
+        wishes = [self.encode(mark) for mark in [*marks, *'"}],:', "</s>"]]
+        state = GrammarState(compiled, self.vocabulary, jump_forward=True, patient=True)
         ids = list(state.follow(None, room))
         wish = []
         while not state.ended and len(ids) < room:

@@ -16,6 +16,7 @@ from time import perf_counter
 import numpy as np
 from llguidance import LLMatcher
 
+from .hints import Tag
 from .pace import TooSlowError
 from .unique.letters import SteeredLetters
 from .vocabulary import BYTES
@@ -79,6 +80,7 @@ class EndingSearch:
         self._start = matcher
         self._eos = eos
         self._hints = hints
+        self._tags = [hint for hint in hints if isinstance(hint, Tag)]
         self._effort = effort
 
     def find(self, longest: int) -> list[int] | None:
@@ -158,7 +160,11 @@ class EndingSearch:
         if best >= BYTES or best in CLOSERS:  # A control token counts as closing something too.
             trail.clear()
             return (best,)
-        if mask in trail.seen and mask not in trail.stale:
+        if mask in trail.stale:
+            for tag, next_mask in self._peek(matcher, self._tags):
+                if next_mask != mask:
+                    return tag
+        elif mask in trail.seen:
             way_out = self._way_out_of_loop(matcher, options, trail)
             if way_out is not None:
                 return way_out

@@ -12,13 +12,18 @@ from .regex_example import shortest_match
 
 MAX_PATTERNS = 64
 LARK_REGEX = re.compile(r"/((?:\\.|[^/\\\n])+)/")
-LARK_AWAITED_TAG = re.compile(r'TEXT ("(?:\\.|[^"\\])+")')  # such as the tag that ends a thought
+AWAITED = "awaited"  # a note in the grammar: the tags that end its free text
+
+
+class Tag(bytes):
+    """A hint that ends free text. No mask shows when such text has become long enough for it."""
 
 
 def find_hints(grammar: str) -> tuple[bytes, ...]:
     """Texts that may help to finish a grammar. The matcher checks each before it is used."""
-    patterns = list(dict.fromkeys(_patterns(json.loads(grammar))))
-    hints = []
+    parsed = json.loads(grammar)
+    patterns = list(dict.fromkeys(_patterns(parsed)))
+    hints: list[bytes] = [Tag(tag.encode()) for tag in parsed.get(AWAITED, ())]
     for pattern in patterns[:MAX_PATTERNS]:
         hint = shortest_match(pattern)
         if hint and hint not in hints:
@@ -37,6 +42,5 @@ def _patterns(node: Any) -> Iterator[str]:
         lark = node.get("lark_grammar")
         if isinstance(lark, str):
             yield from LARK_REGEX.findall(lark)
-            yield from (re.escape(json.loads(tag)) for tag in LARK_AWAITED_TAG.findall(lark))
         for child in node.values():
             yield from _patterns(child)

@@ -10,6 +10,7 @@ from itertools import count
 from typing import Any
 
 from ..text.tokenizer import Tokenizer
+from .hints import AWAITED
 from .subgrammars import Subgrammar, lark_literal
 from .vocabulary import token_name
 
@@ -27,6 +28,7 @@ class LarkWriter:
         controls = [re.escape(tag) for tag in tags if self.control(tag)]
         self._control_tags = re.compile(f"({'|'.join(controls) or '(?!)'})")
         self._lines = ["TEXT: /(?s:.*)/"]
+        self._awaited: set[str] = set()
         self._numbers = count()
         self._names: dict[tuple[str, str], str] = {}
         self._subgrammars: dict[str, Subgrammar] = {}  # by their text
@@ -70,10 +72,12 @@ class LarkWriter:
 
     def ended_by(self, text: str, end: str) -> str:
         """What the terminal ``text`` matches, if that does not hold ``end``, and then ``end``."""
+        self._await(end)
         return self.followed_by(f"({text}) & ~(TEXT {lark_literal(end)} TEXT)", end)
 
     def until(self, tag: str, text: str = "TEXT") -> str:
         """Free text and then a tag, which counts spelled out too: the reply is parsed as text."""
+        self._await(tag)
         spelled_out = self._named("r", [f"{text} {lark_literal(tag)}"], attribute="[lazy]")
         if not self._control_tags.search(tag):
             return spelled_out
@@ -82,7 +86,12 @@ class LarkWriter:
     def finish(self, start: str, **notes: Any) -> str:
         """The whole grammar in llguidance's JSON, which ignores ``notes``."""
         outline = {"lark_grammar": "\n".join([f"start: {start}", *self._lines])}
+        notes[AWAITED] = sorted(self._awaited - {""})
         return json.dumps({"grammars": [outline, *self._subgrammars.values()], **notes})
+
+    def _await(self, end: str) -> None:
+        """The search for an ending sees a control token in its mask, but cannot guess text."""
+        self._awaited.add(self._control_tags.split(end)[0])
 
     def _named(self, prefix: str, options: Iterable[str], attribute: str = "") -> str:
         key = (prefix + attribute, " | ".join(options))

@@ -13,7 +13,7 @@ import numpy as np
 from llguidance import LLTokenizer
 from numpy.typing import NDArray
 
-from ..text.tokenizer import Tokenizer, byte_level_alphabet
+from ..text.tokenizer import MARKUP, Tokenizer, byte_level_alphabet
 
 TokenizerFile = dict[str, Any]  # the contents of a tokenizer.json
 
@@ -108,8 +108,20 @@ def _token_file(tokenizer: Tokenizer, controls: set[int]) -> TokenizerFile:
         added[token] = _control_entry(token, name)
     file["added_tokens"] = list(added.values())
     _rename_pieces(file["model"], new_names)
+    _make_markup_ordinary(file)
     file["post_processor"] = None
     return file
+
+
+def _make_markup_ordinary(file: TokenizerFile) -> None:
+    """llguidance takes any added token in angle brackets for control, even Gemma's <table>."""
+    added = file["added_tokens"]
+    kept = [token for token in added if token["special"] or not MARKUP.fullmatch(token["content"])]
+    vocab = file["model"]["vocab"]
+    if len(kept) < len(added) and isinstance(vocab, dict):
+        # An added token that the model does not list would get the next free id.
+        vocab |= {token["content"]: token["id"] for token in added}
+        file["added_tokens"] = kept
 
 
 def _rename_pieces(model: dict[str, Any], new_names: dict[int, str]) -> None:

@@ -95,7 +95,7 @@ AWKWARD = [
 @pytest.mark.parametrize("name", NOT_JSON)
 def test_awkward_schemas_are_held_to(name):
     for seed, schema in enumerate(AWKWARD):
-        assert check_walks(family(name), strict(f=schema), random.Random(seed), count=6)
+        assert check_walks(family(name), strict(f=schema), random.Random(seed), count=8)
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -103,7 +103,7 @@ def test_a_reply_cut_at_every_offset(name):
     one = family(name, thinks=True)
     form = one.form
     marks = form.start + form.between + form.end + '}"\\{ é\n<'
-    calls = [("f", {"a": marks.replace((form.tags[-1:] and '<|"|>') or "\0", ""), "b": [{"c": 1.5}]})]
+    calls = [("f", {"a": marks, "b": [{"c": 1.5}]})]
     calls += [("g.h", {})] if form.between else []
     text = "So <to [T" if name not in ("llama3", "harmony") else ""
     gap = form.style.thought_to_text + text + form.style.text_to_call
@@ -308,13 +308,14 @@ def test_a_budget_closes_the_thought_and_the_constraint_follows(name, tags_are_t
 @pytest.mark.parametrize("name", NOT_JSON)
 def test_a_call_is_closed_within_max_tokens(name):
     one = family(name)
-    properties = {"a": {"type": "string", "minLength": 2}, "b": {"type": "array"}}
+    properties = {"a": {"type": "string", "minLength": 2}, "b": {"type": "array"}, "c": {}}
     schema = {"type": "object", "properties": properties, "required": ["a", "b"]}
+    schema["additionalProperties"] = True
     compiled = one.compile("", strict(f=schema), closable=True)
     for seed in range(5):
         ids, _ = one.walk(compiled, random.Random(seed), room=len(compiled.shortest) + 6)
-        for _, arguments in as_objects(one.parse("", [one.decode(ids)], strict(f=schema)).calls):
-            jsonschema.validate(arguments, schema)
+        ((_, arguments),) = as_objects(one.parse("", [one.decode(ids)], strict(f=schema)).calls)
+        jsonschema.validate(arguments, schema)
 
 
 def test_added_tokens_that_are_markup_may_be_written_under_a_constraint():

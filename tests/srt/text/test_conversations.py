@@ -17,7 +17,8 @@ TOOLS = tool_entries({"f": {"type": "object"}})
 def template(each="", check="", name=None):
     """It writes role:content| for each message, unless ``check`` is true of one."""
     refusal = f"{{% if {check} %}}{{{{ raise_exception('no') }}}}{{% endif %}}" if check else ""
-    source = f"{{% for m in messages %}}{refusal}{{{{ m.role }}}}:{{{{ m.content }}}}{each}|{{% endfor %}}"
+    body = refusal + "{{ m.role }}:{{ m.content }}" + each
+    source = "{% for m in messages %}" + body + "|{% endfor %}"
     return ChatTemplate(source, {}, form=find_format(source, name))
 
 

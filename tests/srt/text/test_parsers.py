@@ -8,6 +8,11 @@ from types import SimpleNamespace
 
 import pytest
 
+from radixlm_srt import SamplingParams
+from radixlm_srt.text.formats import FORMATS, Expected, ReplyParser, Tools
+from radixlm_srt.text.pipeline import TextPipeline
+from radixlm_srt.text.reasoning import ReasoningSplitter
+from radixlm_srt.text.scanners import StopScanner
 from random_text import BYTE_ATOMS, divided, mixture
 
 

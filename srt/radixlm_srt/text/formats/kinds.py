@@ -69,6 +69,9 @@ class _Search:
         return kinds
 
     def _member_kinds(self, node: dict[str, Any], key: str | None) -> Kinds:
+        if values := _values(node):
+            members = [one[key] for one in values if isinstance(one, dict) and key in one]
+            return frozenset(map(kind_of, members))
         properties = node.get("properties")
         if isinstance(properties, dict) and key in properties:
             return self.kinds(properties[key], None, of_member=False)
@@ -94,8 +97,12 @@ def _own_kinds(node: dict[str, Any]) -> Kinds:
     named = {"number" if name == "integer" else str(name) for name in types}
     if named <= ALL_KINDS:
         kinds &= named
-    values = [node["const"]] if "const" in node else _listed(node, "enum")
+    values = _values(node)
     return kinds & set(map(kind_of, values)) if values else kinds
+
+
+def _values(node: dict[str, Any]) -> list[Any]:
+    return [node["const"]] if "const" in node else _listed(node, "enum")
 
 
 def _listed(node: dict[str, Any], keyword: str) -> list[Any]:

@@ -18,6 +18,7 @@ class ReplyParser:
         """With neither a format nor a splitter, all of the reply is text."""
         self._thoughts = thoughts
         self._reply = Reader()
+        self._has_read_all = False  # that the format has a use for
         if form:
             self._reading = form.read_answer(self._reply, expected)
         else:
@@ -34,9 +35,12 @@ class ReplyParser:
         if self._thoughts:
             thought, text = self._thoughts.push(text, final)
             reply.events.append(Thought(thought))
-        reply.feed(text, final)
+        if not self._has_read_all:
+            reply.feed(text, final)
         try:
-            next(self._reading, None)
+            next(self._reading)
+        except StopIteration:
+            self._has_read_all = True
         except EndOfReply:
             if not reply.calls:  # What never came to name a tool is content after all.
                 reply.say_unread()
