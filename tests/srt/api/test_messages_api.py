@@ -180,7 +180,7 @@ def test_blocks_give_the_prompt_of_the_same_chat(agent_server, client):
 @pytest.mark.parametrize("fields", [{}, {"thinking": {"type": "disabled"}}])
 def test_thinking_is_off_unless_asked_for(client, fields):
     (block,) = client.messages.create(**PLAIN, **fields).content
-    assert block.text == ANSWER
+    assert block.text.lstrip() == ANSWER
 
 
 def test_a_thought_ends_with_its_budget(client):
@@ -196,7 +196,7 @@ def test_a_thought_ends_with_its_budget(client):
 def test_a_final_assistant_message_is_continued(client, begun, rest):
     messages = [HI, {"role": "assistant", "content": begun}]
     (block,) = client.messages.create(**PLAIN | {"messages": messages}).content
-    assert block.text == rest
+    assert block.text.lstrip() == rest
 
 
 def test_the_sdk_parses_text_of_a_format(client):

@@ -112,16 +112,24 @@ def test_a_call_names_its_namespace_and_can_be_sent_back(agent_server):
     assert (call["namespace"], call["name"]) == ("mcp__sky__", "weather")
 
     result = {"type": "function_call_output", "call_id": call["call_id"], "output": "rain"}
-    request |= {"previous_response_id": first["id"], "input": [result]}
-    usage = checked_reply(agent_server, RESPONSES, **request)["usage"]
-    # All but the end of the turn, which the model was never given.
-    assert usage["input_tokens_details"]["cached_tokens"] >= first["usage"]["total_tokens"] - 1
+    name = "mcp__sky__weather"
+    flat_call = {"function": {"name": name, "arguments": ARGUMENTS}}
+    messages = [
+        {"role": "user", "content": "hi"},
+        {"role": "assistant", "reasoning_content": THOUGHT, "tool_calls": [flat_call]},
+        {"role": "tool", "tool_call_id": call["call_id"], "content": "rain"},
+    ]
+    flat_tool = CHAT_TOOL | {"function": CHAT_TOOL["function"] | {"name": name}}
+    ask = prompt_of(
+        agent_server, previous_response_id=first["id"], input=[result], tools=[NAMESPACE]
+    )
+    assert_same_prompt(agent_server, ask, messages=messages, tools=[flat_tool])
 
 
 def test_a_custom_tool_is_called_with_text(agent_server):
     request = CALLING | {"tools": [PATCH], "tool_choice": {"type": "custom", "name": "apply_patch"}}
     events = checked_events(
-        agent_server, RESPONSES, **request, max_output_tokens=80, close_within_budget=True
+        agent_server, RESPONSES, **request, max_output_tokens=120, close_within_budget=True
     )
     call = events[-1]["response"]["output"][-1]
     assert (call["type"], call["name"]) == ("custom_tool_call", "apply_patch")

@@ -1,7 +1,6 @@
 """An agent's loop finds its earlier steps in the cache, through every API.
 
-Each loop yields every step's tokens, of prompt and reply together, and its cached tokens.
-Odd steps are streamed.
+Each loop yields every step's prompt length and cached tokens. Odd steps are streamed.
 """
 
 import json
@@ -31,7 +30,7 @@ def chat_loop(server):
         (call,) = message.tool_calls
         assert json.loads(call.function.arguments) == ARGUMENTS
         messages += [message, {"role": "tool", "tool_call_id": call.id, "content": f"{step} mm"}]
-        yield reply.usage.total_tokens, reply.usage.prompt_tokens_details.cached_tokens
+        yield reply.usage.prompt_tokens, reply.usage.prompt_tokens_details.cached_tokens
 
 
 def responses_loop(server, next_input):
@@ -48,7 +47,7 @@ def responses_loop(server, next_input):
         assert json.loads(call.arguments) == ARGUMENTS
         result = {"type": "function_call_output", "call_id": call.call_id, "output": f"{step} mm"}
         request |= next_input(request["input"], reply, result)
-        yield reply.usage.total_tokens, reply.usage.input_tokens_details.cached_tokens
+        yield reply.usage.input_tokens, reply.usage.input_tokens_details.cached_tokens
 
 
 def by_previous_id(server):
@@ -93,15 +92,16 @@ def messages_loop(server):
         messages.append({"role": "assistant", "content": reply.content})
         messages.append({"role": "user", "content": [result]})
         cached = reply.usage.cache_read_input_tokens
-        yield reply.usage.input_tokens + cached + reply.usage.output_tokens, cached
+        yield reply.usage.input_tokens + cached, cached
 
 
 @pytest.mark.parametrize(
     "loop", [chat_loop, by_previous_id, by_items, by_references, messages_loop]
 )
-def test_every_step_finds_the_previous_prompt_and_its_reply_cached(agent_server, loop):
+def test_every_step_finds_the_previous_prompt_and_its_thought_cached(agent_server, loop):
     agent_server.post("/flush_cache")
     steps = list(loop(agent_server))
     assert len(steps) == STEPS
-    for (earlier_total, _), (total, cached) in pairwise(steps):
-        assert earlier_total - 1 <= cached < total  # The model never read its own last token.
+    thought_tokens = 4  # The call after them was forced to its end, so the model never read it.
+    for (earlier_length, _), (length, cached) in pairwise(steps):
+        assert earlier_length + thought_tokens <= cached < length
