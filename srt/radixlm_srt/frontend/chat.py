@@ -41,7 +41,7 @@ class Chat:
 
     # None leaves each to the model. A template that has no use for one ignores it.
     thinking: bool | None = None
-    effort: str | None = None  # "none" turns thinking off
+    effort: str | None = None  # Any but "none" asks for thinking too.
     separate_thought: bool = True  # If False, a reply that may not call tools is all text.
 
     template_variables: Mapping[str, Any] | None = None  # They win over `thinking` and `effort`.
@@ -101,7 +101,9 @@ def _render(frontend: Frontend, chat: Chat, tools: Tools | None) -> str:
 
 def _template_variables(chat: Chat) -> Mapping[str, Any]:
     variables: dict[str, Any] = {}
-    thinking = False if chat.effort == "none" else chat.thinking
+    thinking = chat.thinking
+    if thinking is None and chat.effort is not None:
+        thinking = chat.effort != "none"
     if thinking is not None:
         variables |= dict.fromkeys(THINKING_SWITCHES, thinking)
     if chat.effort not in (None, "none"):

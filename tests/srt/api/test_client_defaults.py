@@ -66,7 +66,7 @@ def test_every_field_of_openai_s_package_is_known():
         {"reasoning": {"effort": "high", "summary": "auto"}},
         {"thinking": {"type": "adaptive"}},
         {"stream_options": {"include_usage": True, "include_obfuscation": False}},
-        {"max_tokens": -1},
+        {"max_tokens": -1, "thinking_token_budget": -1},
         {"tools": [], "tool_choice": "auto", "parallel_tool_calls": False, "stop": []},
     ],
     ids=str,
@@ -120,6 +120,21 @@ def test_a_thought_has_both_names_and_its_tokens_are_counted(service):
     assert last["usage"]["completion_tokens_details"]["reasoning_tokens"] == 4
 
 
+@pytest.mark.parametrize(
+    "field",
+    ["thinking_budget", "thinking_token_budget", "reasoning.max_tokens", "thinking.budget_tokens"],
+)
+def test_a_thought_ends_at_its_budget(service, field):
+    def budget(tokens):
+        outer, _, inner = field.partition(".")
+        return {outer: {inner: tokens} if inner else tokens}
+
+    assert message(service, **budget(1), max_tokens=20)["reasoning"] == "A"
+    with pytest.raises(RequestError) as refusal:
+        prepared(service, **budget(-2))
+    assert refusal.value.param == field
+
+
 @pytest.mark.parametrize("fields", [{"include_reasoning": False}, {"reasoning": {"exclude": True}}])
 def test_a_thought_can_be_left_out(service, fields):
     assert message(service, **fields) == {"role": "assistant", "content": "CD", "refusal": None}
@@ -147,7 +162,7 @@ def test_a_thought_is_taken_back(service, turn):
     ("fields", "shown"),
     [
         ({}, "[|]"),
-        ({"reasoning_effort": "low"}, "[|low]"),
+        ({"reasoning_effort": "low"}, "[True|low]"),
         ({"reasoning_effort": "none"}, "[False|]"),
         ({"reasoning": {"effort": "high", "enabled": True}}, "[True|high]"),
         ({"thinking": {"type": "disabled"}}, "[False|]"),

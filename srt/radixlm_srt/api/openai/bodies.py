@@ -7,6 +7,8 @@ import msgspec
 from ..body import ALWAYS, Body, unless
 from ..sampling import SharedSampling
 
+NO_LIMIT = -1  # as a chat's limit on tokens, from clients that were written for other servers
+
 
 class StreamOptions(msgspec.Struct):
     """Where a stream reports its usage: at its end, or in every chunk."""

@@ -10,13 +10,11 @@ from ...frontend.tools import read_tool_choice
 from ...text.formats import CallArguments, CallStart, Event, Text, Thought
 from ..json_pieces import json_list
 from ..service import Json, Prepared, Service, wire_names
-from .bodies import ChatBody
+from .bodies import NO_LIMIT, ChatBody
 from .constraint_fields import ConstraintFields, constraint_fields
 from .params import sampling_params
 from .thinking import Thinking, read_thinking
 from .writer import OpenAIWriter, token_text
-
-NO_LIMIT = -1  # as max_tokens, from clients that were written for llama.cpp or LM Studio
 
 
 def chat_call(service: Service, fields: Json) -> Prepared:
@@ -27,7 +25,7 @@ def chat_call(service: Service, fields: Json) -> Prepared:
     constraint = constraint_fields(body)
     thinking = read_thinking(body)
 
-    with wire_names(_wire_names(body, constraint)):
+    with wire_names(_wire_names(body, constraint, thinking)):
         params = with_fields(_params(body, constraint), thinking_budget=thinking.budget)
         call = service.chat(_chat(body, params, thinking))
         _refuse_more_than_a_context(body, call.choices[0].job.prompt_length, service)
@@ -57,8 +55,9 @@ def _refuse_more_than_a_context(body: ChatBody, prompt_length: int, service: Ser
         limits.fit(prompt_length, body.max_tokens)
 
 
-def _wire_names(body: ChatBody, constraint: ConstraintFields) -> dict[str, str]:
+def _wire_names(body: ChatBody, constraint: ConstraintFields, thinking: Thinking) -> dict[str, str]:
     names = {"prompt": "messages", "logprobs": "top_logprobs", **constraint.wire_names}
+    names["thinking_budget"] = thinking.budget_field
     if body.max_completion_tokens is not None:
         names["max_tokens"] = "max_completion_tokens"
     return names

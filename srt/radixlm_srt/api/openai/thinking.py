@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from ..sampling import shared_values
-from .bodies import ChatBody, Reasoning, ThinkingOptions
+from .bodies import NO_LIMIT, ChatBody, Reasoning, ThinkingOptions
 
 
 class Thinking(NamedTuple):
@@ -11,7 +11,8 @@ class Thinking(NamedTuple):
 
     enabled: bool | None
     effort: str | None
-    budget: int | None
+    budget: int | None = None
+    budget_field: str = "thinking_budget"  # as the client named it
 
 
 def read_thinking(body: ChatBody) -> Thinking:
@@ -23,11 +24,13 @@ def read_thinking(body: ChatBody) -> Thinking:
     switches = (body.enable_thinking, reasoning.enabled, options.enabled)
     enabled = next((switch for switch in switches if switch is not None), None)
 
-    budgets = (
-        shared_values(body)["thinking_budget"],
-        body.thinking_token_budget,
-        reasoning.max_tokens,
-        options.budget_tokens,
-    )
-    budget = next((budget for budget in budgets if budget is not None), None)
-    return Thinking(enabled, effort, budget)
+    budgets = {
+        "thinking_budget": shared_values(body)["thinking_budget"],
+        "thinking_token_budget": body.thinking_token_budget,
+        "reasoning.max_tokens": reasoning.max_tokens,
+        "thinking.budget_tokens": options.budget_tokens,
+    }
+    for field, budget in budgets.items():
+        if budget not in (None, NO_LIMIT):
+            return Thinking(enabled, effort, budget, field)
+    return Thinking(enabled, effort)
