@@ -126,7 +126,7 @@ class Family:
         """A random reply's tokens, and how it ended. It often tries the phrases, tags and ends."""
         arguments = vars(self.form.arguments).values()
         marks = [*self.form.parsed_tags, self.form.start, *filter(None, arguments), *phrases]
-        wishes = [self.encode(mark) for mark in [*marks, *'"}],:', "</s>"]]
+        wishes = [self.encode(mark) for mark in [*marks, *'"}],:/', "</s>"]]
         state = GrammarState(compiled, self.vocabulary, jump_forward=True, patient=True)
         ids = list(state.follow(None, room))
         wish = []

@@ -47,8 +47,9 @@ def read_model_files(config: EngineConfig) -> ModelFiles:
         config.reply_format,
     )
     defaults = read_defaults(folder, model.vocab, tokenizer.named_id("eos_token"))
-    stops = set(map(tokenizer.backend.token_to_id, template.format.stops)) - {None}
-    defaults = replace(defaults, eos_ids=defaults.eos_ids | stops)
+    stops = map(tokenizer.backend.token_to_id, template.format.stops)
+    stop_ids = {token for token in stops if token is not None and token < model.vocab}
+    defaults = replace(defaults, eos_ids=defaults.eos_ids | stop_ids)
 
     weights = [] if config.random_weights else find_weights(config.model, folder, config.quiet)
     return ModelFiles(

@@ -129,7 +129,7 @@ def _names(option: Schema) -> list[str]:
 
 def _unlisted(options: list[Schema]) -> list[Schema]:
     """The options, with each array or object that an enum lists as a schema of its own."""
-    found = []
+    found: list[Schema] = []
     for option in options:
         if "enum" in option and option["type"] in ("array", "object"):
             found += map(_schema_of, option["enum"])

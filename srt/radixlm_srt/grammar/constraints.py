@@ -154,5 +154,5 @@ def _read_constraint(params: SamplingParams, field: str) -> tuple[Subgrammar, Pa
 
 def _parse_after_thought(parse: Parser, form: ReplyFormat, thought: ThoughtState, text: str) -> Any:
     splitter = ReasoningSplitter(thinking=thought == "begun", tags=form.thought)
-    events = ReplyParser(form, splitter, Expected()).push(text, final=True)
+    events = ReplyParser(form, splitter, Expected(constrained=True)).push(text, final=True)
     return parse("".join(event.text for event in events if isinstance(event, Text)))

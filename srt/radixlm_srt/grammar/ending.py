@@ -25,6 +25,7 @@ Letters = LLMatcher | SteeredLetters
 Move = Sequence[int]  # letters that are written together: a single one, or a whole hint
 
 QUOTE = b'"'
+SLASH = ord("/")
 CLOSERS = b'"}])'
 # The plain letters, best first. What opens something new is last, since it can go on for ever.
 PREFERENCE = (
@@ -157,6 +158,8 @@ class EndingSearch:
             options = self._free_text_options(matcher, mask, options)
         best = options[0]
 
+        if best >= BYTES and options[1:] == (SLASH,):  # After "<", the token would open a tag.
+            return (SLASH,)
         if best >= BYTES or best in CLOSERS:  # A control token counts as closing something too.
             trail.clear()
             return (best,)

@@ -32,7 +32,7 @@ def fit_conversation(
 def _one_call_a_turn(turns: list[Turn]) -> list[Turn]:
     """Give each of a turn's calls a turn of its own, which its result follows."""
     runs = [list(run) for _, run in groupby(turns, key=lambda turn: turn["role"] == "tool")]
-    fitted = []
+    fitted: list[Turn] = []
     for run, following in zip_longest(runs, runs[1:]):
         if not following or not run or len(run[-1].get("tool_calls", ())) < 2:
             fitted += run

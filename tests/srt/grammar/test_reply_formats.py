@@ -282,6 +282,7 @@ def test_harmony_as_the_models_write_it():
         assert one.parse(prompt, list(reply), tools) == wanted
     assert one.parse(prompt, [thought + thought + final]) == ("Hm.\nHm.\n", "Snow.", [], False)
     assert one.parse(prompt, [thought + "<|channel|>fin"]) == ("Hm.\n", "", [], False)
+    assert one.parse(prompt, [final + "<|end|>"]).text == "Snow."
     assert one.parse(prompt + final, [" Lots."], begun_reply="Snow.").text == " Lots."
 
 

@@ -23,18 +23,16 @@ class Harmony(ReplyFormat):
     def answer_grammar(
         self, grammar: Grammar, tools: Tools | None, body: str | None, thought: ThoughtState
     ) -> str:
-        final = body or "TEXT"
-        if thought != "none":  # Otherwise the prompt has begun the final message.
-            final = f"{grammar.exactly(FINAL + MESSAGE)} {final}"
-        options = [] if tools and tools.required else [final]
+        is_open = thought == "none"  # The prompt has begun a message of text.
+        must_call = tools is not None and tools.required
+        final = f"{grammar.exactly('' if is_open else FINAL + MESSAGE)} {body or 'TEXT'}"
+        options = [] if must_call else [final]
         if tools:
             call = self._call(grammar, tools)
-            if thought == "none":
-                call = f"{grammar.exactly(END + NEXT)} {call}"
-            elif not tools.required and not body:  # The model may first tell the user its plan.
-                preamble = f"{grammar.exactly(COMMENTARY + MESSAGE)} {grammar.until(END)}"
-                options.append(f"{preamble} {grammar.exactly(NEXT)} {call}")
-            options.append(call)
+            options.append(f"{grammar.exactly(END + NEXT if is_open else '')} {call}")
+        if tools and not must_call and not body:  # The model may first tell the user its plan.
+            header = grammar.exactly("" if is_open else COMMENTARY + MESSAGE)
+            options.append(f"{header} {grammar.until(END)} {grammar.exactly(NEXT)} {call}")
         gap = NEXT if thought in ("begun", "closed") else ""
         return f"{grammar.exactly(gap)} {grammar.rule(*options)}"
 
@@ -69,7 +67,8 @@ class Harmony(ReplyFormat):
             if recipient and expected.tools:
                 yield from self._read_call(reply, recipient[1], expected.tools)
                 return
-            if FINAL in header:
+            if FINAL in header and (expected.tools or expected.constrained):
+                # A grammar lets no message follow this one, so tags in it are only spelled.
                 yield from reply.content_to_end()
             elif ANALYSIS in header:
                 yield from reply.until(END, lambda text: reply.events.append(Thought(text)))
