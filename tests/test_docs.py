@@ -29,6 +29,7 @@ TEXT = "\n".join(PAGES.values())
         ("docs/engine.md", " Paris"),
         ("docs/language.md", "Paris Europe"),
         ("docs/structured-output.md", "City(name='Paris', continent='Europe')"),
+        ("docs/tool-calls.md", "{'city': 'Oslo'}"),
         ("examples/agent.py", "It returned 31"),
         ("examples/branch_solve_merge.py", "out of 5."),
         ("examples/chat.py", "The capital of Japan is Tokyo."),

@@ -67,7 +67,7 @@ class SimpleSchema:
         if reference == "#":
             return _without_root_keywords(self.root)
         _, group, name = reference.split("/")
-        return self.root[group][name]
+        return self.root.get(group, {}).get(name, {})  # One in an annotation may lead nowhere.
 
 
 def _by_type(schema: Schema) -> list[Schema]:
