@@ -187,7 +187,8 @@ class ChatTemplate:
 
         if calls := turn.pop("tool_calls", None):
             turn["tool_calls"] = _normalise_calls(calls, f"{where}.tool_calls")
-        _spread_thought(turn, where)
+        if turn["role"] == "assistant":
+            _spread_thought(turn, where)
         return turn
 
 
@@ -206,7 +207,7 @@ def _spread_thought(turn: Turn, where: str) -> None:
     """Put an assistant's thought under every key that a template may read it from."""
     given = {key: turn.pop(key) for key in THOUGHT_KEYS if key in turn}
     for key, thought in given.items():
-        if thought and turn["role"] == "assistant":
+        if thought:
             turn.update(dict.fromkeys(THOUGHT_KEYS, check_text(thought, f"{where}.{key}")))
             return
 

@@ -17,14 +17,16 @@ def fit_conversation(
     """The turns and the tools to give the template. The turns that are given may be changed."""
     if not form.between:
         turns = _one_call_a_turn(turns)
-    if not habits.writes_calls:
+    must_describe = tools and not habits.lists_tools
+    # Calls in some other syntax would belie the example in our description.
+    if not habits.writes_calls or (must_describe and not habits.keeps_to_format):
         _write_calls_as_text(turns, form)
         if not habits.lists_tools:
             turns = _results_as_user_turns(turns)
     elif habits.arguments_as_text:
         _write_arguments_as_text(turns)
 
-    if tools and not habits.lists_tools:
+    if tools and must_describe:
         turns = _with_instructions(turns, _describe(tools, form))
     return form.adapt(_fit_system_messages(turns, habits), tools)
 

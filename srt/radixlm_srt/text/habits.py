@@ -40,6 +40,7 @@ class Habits(NamedTuple):
     takes_later_system: bool  # in mid-conversation
     lists_tools: bool
     writes_calls: bool
+    keeps_to_format: bool  # as it writes them
     arguments_as_text: bool  # it takes a call's arguments only as JSON text
     style: Style
     openings: tuple[str, ...]  # what a prompt ends with where a reply begins, before any thought
@@ -70,8 +71,8 @@ def read_habits(render_as_given: Render, form: ReplyFormat) -> Habits:
         takes_two_systems=render([system, system, question]).count(SYSTEM) == 2,
         takes_later_system=SYSTEM in render([question, _turn("assistant", TEXT), system, question]),
         lists_tools=lists_tools,
-        # Calls in some other syntax would belie the description of the tools that we must add.
-        writes_calls=CALLED in after_call and (lists_tools or form.start in after_call),
+        writes_calls=CALLED in after_call,
+        keeps_to_format=form.start in after_call,
         arguments_as_text=as_text,
         style=_style(form, "\0".join(sample.partition(QUESTION)[2] for sample in samples)),
         openings=tuple(filter(None, dict.fromkeys(openings))),

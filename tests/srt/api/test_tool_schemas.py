@@ -105,8 +105,9 @@ def test_a_tool_that_llguidance_cannot_even_read_is_served(tiny_engine, schema):
 
 
 def test_tools_that_are_too_large_together_are_loosened_but_for_the_strict(tiny_engine):
-    half = taking({"type": "string", "const": "x", "title": "x" * 2**19})
-    allows = checker(tiny_engine, tool("loose", half), tool("exact", half, strict=True))
+    # They differ, since a schema that two tools share is in the grammar once.
+    one, other = (taking({"type": "string", "const": "x", "title": c * 2**19}) for c in "xy")
+    allows = checker(tiny_engine, tool("loose", one), tool("exact", other, strict=True))
     assert allows("loose", value="a", count=1)
     assert allows("exact", value="x", count=1)
     assert not allows("exact", value="a", count=1)

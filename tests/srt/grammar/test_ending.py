@@ -86,7 +86,8 @@ def test_forced_text_and_endings_agree_with_interegular(tiny_engine, regex):
 
 
 def test_hints_come_from_lark_and_from_schemas_at_any_depth():
-    lark = 'start: /fox+/ | /a*/ | /(/\nuntil[lazy]: TEXT "[END]"'
+    lark = "start: /fox+/ | /a*/ | /(/"
     schema = {"anyOf": [{"items": {"pattern": "^dog$"}}, {"pattern": "fox"}]}
-    grammar = json.dumps({"grammars": [{"lark_grammar": lark}, {"json_schema": schema}]})
-    assert find_hints(grammar) == (b"fox", b"[END]", b"dog")
+    subgrammars = [{"lark_grammar": lark}, {"json_schema": schema}]
+    grammar = json.dumps({"grammars": subgrammars, "awaited": ["[END]"]})
+    assert find_hints(grammar) == (b"[END]", b"fox", b"dog")

@@ -134,12 +134,13 @@ def template(folder, source, override=None):
 def test_a_template_gets_plain_messages_and_transformers_helpers(tmp_path):
     source = (
         "{% for m in messages %}{%- generation -%}{{ m | tojson }}{% endgeneration %}"
-        "{% break %}{% endfor %}{{ x }}{# tool_calls #}"
+        "{% if m.tool_calls %}{% break %}{% endif %}{% endfor %}{{ x }}"
     )
-    call = {"function": {"name": "f", "arguments": '{"z": "<é>", "a": 1}'}}
+    call = {"type": "function", "function": {"name": "f", "arguments": '{"z": "<é>", "a": 1}'}}
     message = {"role": "assistant", "content": None, "name": None, "tool_calls": [call]}
     wanted = '{"role": "assistant", "content": "", '
-    wanted += '"tool_calls": [{"function": {"name": "f", "arguments": {"z": "<é>", "a": 1}}}]}7'
+    wanted += '"tool_calls": [{"type": "function", '
+    wanted += '"function": {"name": "f", "arguments": {"z": "<é>", "a": 1}}}]}7'
     assert template(tmp_path, source).render([message, message], variables={"x": 7}) == wanted
 
 

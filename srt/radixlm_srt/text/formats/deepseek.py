@@ -36,7 +36,9 @@ DEEPSEEK_V3_1 = replace(
 )
 
 
-def _dsml(name: str, marks: tuple[str, ...], block: str, space: str, empty: str) -> ReplyFormat:
+def _dsml(
+    name: str, marks: tuple[str, ...], block: str, space: str, empty: str = ""
+) -> ReplyFormat:
     """``block`` is the element that holds all calls. ``space`` comes before each other's name."""
     invoke = f"{DSML}{space}invoke"
     parameter = f"{DSML}{space}parameter"
@@ -61,6 +63,6 @@ def _dsml(name: str, marks: tuple[str, ...], block: str, space: str, empty: str)
     )
 
 
-DEEPSEEK_V3_2 = _dsml("deepseek-v3.2", (DSML, "function_calls>"), "function_calls", "", empty="")
-DEEPSEEK_V4 = _dsml("deepseek-v4", (DSML,), "tool_calls", "", empty="\n")
+DEEPSEEK_V3_2 = _dsml("deepseek-v3.2", (DSML, "function_calls>"), "function_calls", "")
+DEEPSEEK_V4 = _dsml("deepseek-v4", (DSML,), "tool_calls", "")
 DEEPSEEK_V4_1 = _dsml("deepseek-v4.1", (DSML, " calls>"), " calls", " ", empty="\n")
