@@ -35,15 +35,18 @@ TOOLS = [
 
 
 class Habits(NamedTuple):
-    takes_system: bool  # as the first message
-    takes_two_systems: bool
-    takes_later_system: bool  # in mid-conversation
-    lists_tools: bool
-    writes_calls: bool
-    keeps_to_format: bool  # as it writes them
-    arguments_as_text: bool  # it takes a call's arguments only as JSON text
+    """The defaults leave a conversation as it is."""
+
     style: Style
-    openings: tuple[str, ...]  # what a prompt ends with where a reply begins, before any thought
+    takes_system: bool = True  # as the first message
+    takes_two_systems: bool = True
+    takes_later_system: bool = True  # in mid-conversation
+    lists_tools: bool = True
+    writes_calls: bool = True
+    keeps_to_format: bool = True  # as it writes them
+    arguments_as_text: bool = False  # it takes a call's arguments only as JSON text
+    # What a prompt ends with where a reply begins, before any thought.
+    openings: tuple[str, ...] = ()
 
 
 def read_habits(render_as_given: Render, form: ReplyFormat) -> Habits:
@@ -51,13 +54,15 @@ def read_habits(render_as_given: Render, form: ReplyFormat) -> Habits:
         return render_as_given(*form.adapt([dict(turn) for turn in turns], tools), opened)
 
     question = _turn("user", QUESTION)
+    if not render([question]):  # It needs something that the samples lack, such as a variable.
+        return Habits(form.style)
+
     system = _turn("system", SYSTEM)
     result = _turn("tool", RESULT) | {"tool_call_id": CALL_ID, "name": CALLED}
     as_text = CALLED not in render([question, _calling(ARGUMENTS), result], TOOLS)
     arguments = to_json(ARGUMENTS) if as_text else ARGUMENTS
     call = _calling(arguments)
     after_call = render([question, call, result], TOOLS)
-    lists_tools = OFFERED in render([question], TOOLS)
 
     thought = dict.fromkeys(THOUGHT_KEYS, THOUGHT)
     replies = (_turn("assistant", TEXT) | thought, call | thought, call | {"content": TEXT})
@@ -70,7 +75,7 @@ def read_habits(render_as_given: Render, form: ReplyFormat) -> Habits:
         takes_system=SYSTEM in render([system, question]),
         takes_two_systems=render([system, system, question]).count(SYSTEM) == 2,
         takes_later_system=SYSTEM in render([question, _turn("assistant", TEXT), system, question]),
-        lists_tools=lists_tools,
+        lists_tools=OFFERED in render([question], TOOLS),
         writes_calls=CALLED in after_call,
         keeps_to_format=form.start in after_call,
         arguments_as_text=as_text,

@@ -46,6 +46,11 @@ def test_system_messages(check, given, wanted):
     assert template(check=check).render(turns(given)) == f"{wanted}|"
 
 
+def test_a_template_that_refuses_every_sample_is_given_the_conversation_as_it_is():
+    rendered = template(check="not ready").render(turns("system:a|user:b"), variables={"ready": 1})
+    assert rendered == "system:a|user:b|"
+
+
 def test_tools_are_described_to_a_template_that_takes_no_system_message():
     prompt = template(check=NEVER, name="qwen-xml").render(turns("user:a"), tools=TOOLS)
     assert prompt.startswith('user:You can call these functions:\n{"name": "f"')
