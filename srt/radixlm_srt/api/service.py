@@ -10,16 +10,20 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
 from ..common.errors import RequestError
+from ..common.fields import with_fields
 from ..common.outputs import Output
 from ..common.params import SamplingParams
+from ..frontend.chat import Chat, ChatCall, chat_prompt
+from ..frontend.chat_reader import ChatReader
 from ..frontend.choice import Choice
 from ..frontend.frontend import Frontend, Prompt
 from ..frontend.jobs import ProgramPart
-from ..text.tool_calls import Tools
+from ..text.formats import Tools
 from .body import BodyReader
 from .errors import ApiError
 from .json_pieces import JsonList
 from .request_size import MAX_TOKENS_PER_REQUEST, check_prompt_tokens, fit_request
+from .responses.store import ResponseStore
 
 MAX_CHOICES_PER_REQUEST = 2048  # prompts times n
 MAX_MESSAGES = 2**14  # Some templates read all the messages again for each.
@@ -51,10 +55,12 @@ class Prepared(NamedTuple):
 class Service:
     """A frontend as the APIs see it: under a model's name, and with limits on one request."""
 
-    def __init__(self, frontend: Frontend, model_name: str | None) -> None:
+    def __init__(self, frontend: Frontend, model_name: str | None, store_name: str = "0") -> None:
+        """``store_name``, of letters and digits, goes into the id of each response."""
         self.frontend = frontend
         self.model_name = model_name or frontend.config.model
         self.read = BodyReader().read
+        self.responses = ResponseStore(store_name)
 
     def check_model(self, name: str) -> None:
         # SGLang's documentation has its users send "default".
@@ -90,6 +96,22 @@ class Service:
         params = fit_request(prompts, params, self.frontend.limits.context_length, repeated_bytes)
         return self.frontend.prepare(prompts, params, tools, program)
 
+    def chat(self, chat: Chat) -> ChatCall:
+        """Validate a chat and make its choices. A reply runs to the context's end at most.
+
+        Errors name `prompt`, `messages`, `tools`, `tool_choice` and the fields of `SamplingParams`.
+        """
+        check_message_count(chat.messages)
+        prompt = chat_prompt(self.frontend, chat)
+        params = chat.params
+        room = self.frontend.limits.fit(len(prompt.ids), 0 if params.max_tokens == 0 else None)
+        if params.max_tokens is not None and params.max_tokens > room:
+            params = with_fields(params, max_tokens=room)
+        choices = self.prepare([prompt.ids], [params], prompt.tools)
+        closing_tag = self.frontend.template.format.thought.close
+        reader = ChatReader(prompt.new_parser, self.frontend.tokenizer, closing_tag, params.n)
+        return ChatCall(choices, reader)
+
 
 class PromptBatch(NamedTuple):
     prompts: Sequence[Prompt]
@@ -114,7 +136,7 @@ def check_batch_size(choices: int, name: str) -> None:
         raise RequestError(f"Prompts times n is {choices}, and {limit}", name)
 
 
-def check_message_count(messages: list[Json]) -> None:
+def check_message_count(messages: Sequence[object]) -> None:
     if len(messages) > MAX_MESSAGES:
         raise RequestError(f"messages has more than {MAX_MESSAGES} entries", "messages")
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..common.config import DTYPES
+from ..text.formats import FORMATS
 from .bench.workloads import WORKLOADS
 
 # The techniques that a --no-... flag turns off, by their fields in EngineConfig.
@@ -90,6 +91,12 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
         help="take the tokenizer and chat template from another model",
     )
     add("--chat-template", metavar="FILE", help="a Jinja template to use in place of the model's")
+    add(
+        "--reply-format",
+        choices=sorted(FORMATS),
+        metavar="NAME",
+        help="how the model writes calls and thoughts, if its template misleads: %(choices)s",
+    )
     add(
         "--trust-remote-code",
         action="store_true",

@@ -16,6 +16,7 @@ from time import perf_counter
 import numpy as np
 from llguidance import LLMatcher
 
+from .hints import Tag
 from .pace import TooSlowError
 from .unique.letters import SteeredLetters
 from .vocabulary import BYTES
@@ -24,6 +25,7 @@ Letters = LLMatcher | SteeredLetters
 Move = Sequence[int]  # letters that are written together: a single one, or a whole hint
 
 QUOTE = b'"'
+SLASH = ord("/")
 CLOSERS = b'"}])'
 # The plain letters, best first. What opens something new is last, since it can go on for ever.
 PREFERENCE = (
@@ -79,6 +81,7 @@ class EndingSearch:
         self._start = matcher
         self._eos = eos
         self._hints = hints
+        self._tags = [hint for hint in hints if isinstance(hint, Tag)]
         self._effort = effort
 
     def find(self, longest: int) -> list[int] | None:
@@ -155,10 +158,16 @@ class EndingSearch:
             options = self._free_text_options(matcher, mask, options)
         best = options[0]
 
+        if best >= BYTES and options[1:] == (SLASH,):  # After "<", the token would open a tag.
+            return (SLASH,)
         if best >= BYTES or best in CLOSERS:  # A control token counts as closing something too.
             trail.clear()
             return (best,)
-        if mask in trail.seen and mask not in trail.stale:
+        if mask in trail.stale:
+            for tag, next_mask in self._peek(matcher, self._tags):
+                if next_mask != mask:
+                    return tag
+        elif mask in trail.seen:
             way_out = self._way_out_of_loop(matcher, options, trail)
             if way_out is not None:
                 return way_out

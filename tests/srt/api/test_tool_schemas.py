@@ -2,15 +2,12 @@
 
 import json
 
-import msgspec
 import pytest
 from llguidance import LLMatcher
 
 from radixlm_srt import RequestError, SamplingParams
-from radixlm_srt.api.openai.bodies import ChatBody
-from radixlm_srt.api.openai.tools import MAX_TOOLS, read_tools
+from radixlm_srt.frontend.tools import MAX_TOOLS, ToolChoice, read_tools
 from radixlm_srt.grammar import tool_schemas
-from radixlm_srt.text.tool_calls import HERMES
 
 HELLO = [{"role": "user", "content": "the fox"}]
 DOUBLED = {"type": "string", "pattern": r"^(.)\1$"}
@@ -28,9 +25,9 @@ def taking(value):
 
 def checker(engine, *entries, **constraint):
     """A function that says whether the grammar for these tools lets the model make a call."""
-    body = msgspec.convert({"messages": HELLO, "tools": entries}, ChatBody)
+    tools = read_tools(entries, ToolChoice())
     constraints = engine._frontend.constraints
-    built = constraints.build(SamplingParams(**constraint), read_tools(body, HERMES), "none")
+    built = constraints.build(SamplingParams(**constraint), tools, "none")
     matcher = LLMatcher(constraints._compiler.vocabulary.tokens, built.grammar, log_level=0)
 
     def allows(name, **arguments):
@@ -108,8 +105,9 @@ def test_a_tool_that_llguidance_cannot_even_read_is_served(tiny_engine, schema):
 
 
 def test_tools_that_are_too_large_together_are_loosened_but_for_the_strict(tiny_engine):
-    half = taking({"type": "string", "const": "x", "title": "x" * 2**19})
-    allows = checker(tiny_engine, tool("loose", half), tool("exact", half, strict=True))
+    # They differ, since a schema that two tools share is in the grammar once.
+    one, other = (taking({"type": "string", "const": "x", "title": c * 2**19}) for c in "xy")
+    allows = checker(tiny_engine, tool("loose", one), tool("exact", other, strict=True))
     assert allows("loose", value="a", count=1)
     assert allows("exact", value="x", count=1)
     assert not allows("exact", value="a", count=1)

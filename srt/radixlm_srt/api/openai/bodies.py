@@ -7,12 +7,34 @@ import msgspec
 from ..body import ALWAYS, Body, unless
 from ..sampling import SharedSampling
 
+NO_LIMIT = -1  # as a chat's limit on tokens, from clients that were written for other servers
+
 
 class StreamOptions(msgspec.Struct):
     """Where a stream reports its usage: at its end, or in every chunk."""
 
     include_usage: bool | None = None
     continuous_usage_stats: bool | None = None
+
+
+class Reasoning(msgspec.Struct):
+    """OpenRouter's way to say how much to think."""
+
+    enabled: bool | None = None
+    effort: str | None = None
+    max_tokens: int | None = None
+    exclude: bool | None = None
+
+
+class ThinkingOptions(msgspec.Struct):
+    """The way of Anthropic, DeepSeek and GLM. Another type, like `adaptive`, decides nothing."""
+
+    type: str | None = None
+    budget_tokens: int | None = None
+
+    @property
+    def enabled(self) -> bool | None:
+        return {"enabled": True, "disabled": False}.get(self.type or "")
 
 
 class GenerationBody(SharedSampling, kw_only=True):
@@ -68,10 +90,8 @@ class GenerationBody(SharedSampling, kw_only=True):
         "return_prompt_token_ids": unless(False),
         "return_token_ids": unless(False),
         "return_tokens_as_token_ids": unless(False),
-        "session_id": ALWAYS,
         "session_params": ALWAYS,
         "structural_tag": ALWAYS,
-        "thinking": ALWAYS,
         "truncate_prompt_tokens": ALWAYS,
         "use_beam_search": unless(False),
         "watermark": ALWAYS,
@@ -90,7 +110,9 @@ class CompletionBody(GenerationBody, kw_only=True):
 
     REFUSED = {
         **GenerationBody.REFUSED,
+        "session_id": ALWAYS,
         "suffix": unless(""),
+        "thinking": ALWAYS,
         "tool_choice": unless("none", "auto"),
         "tools": unless([]),
     }
@@ -112,14 +134,26 @@ class ChatBody(GenerationBody, kw_only=True):
     tool_choice: Literal["none", "auto", "required"] | dict[str, Any] = "auto"
     parallel_tool_calls: bool = True
 
+    # Further ways to say how much to think, which thinking.py reads.
+    reasoning: Reasoning | None = None
+    thinking: ThinkingOptions | None = None
+    enable_thinking: bool | None = None  # Qwen's
+    thinking_token_budget: int | None = None  # vLLM's
+    include_reasoning: bool = True
+
     INERT = (
         *GenerationBody.INERT,
         "metadata",
+        "prediction",  # only a hint that may save time
         "prompt_cache_key",
         "prompt_cache_options",
         "prompt_cache_retention",
         "safety_identifier",
         "service_tier",
+        "session_id",
+        "store",  # asks for a copy in OpenAI's dashboard
+        "stream_reasoning",
+        "verbosity",
     )
     REFUSED = {
         **GenerationBody.REFUSED,
@@ -131,13 +165,8 @@ class ChatBody(GenerationBody, kw_only=True):
         "echo": unless(False),
         "function_call": unless("none", "auto"),
         "functions": unless([]),
-        "include_reasoning": unless(True),
         "modalities": unless(["text"]),
         "moderation": ALWAYS,
-        "prediction": ALWAYS,
-        "store": unless(False),
-        "stream_reasoning": unless(True),
-        "verbosity": unless("medium"),
         "web_search_options": ALWAYS,
     }
 
@@ -153,10 +182,10 @@ class TokenizeBody(Body, kw_only=True):
     continue_final_message: bool = False
     add_generation_prompt: bool = True
     tools: list[dict[str, Any]] = []
+    reasoning_effort: str | None = None
 
     REFUSED = {
         "chat_template": ALWAYS,
-        "reasoning_effort": ALWAYS,
         "return_token_strs": unless(False),
     }
 
