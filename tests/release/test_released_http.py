@@ -302,7 +302,10 @@ def test_tokenize_and_detokenize(tiny_server):
 
 def test_the_errors(tiny_server):
     refusal(tiny_server, CHAT, {"model": "another"}, status=404)
-    assert refusal(tiny_server, CHAT, {"max_tokens": 9000})["code"] == "context_length_exceeded"
+    too_long = {"messages": [{"role": "user", "content": "a b " * 9000}]}
+    assert refusal(tiny_server, CHAT, too_long)["code"] == "context_length_exceeded"
+    error = refusal(tiny_server, COMPLETIONS, {"max_tokens": 9000})
+    assert error["code"] == "context_length_exceeded"
 
 
 def test_the_metrics(tiny_server):

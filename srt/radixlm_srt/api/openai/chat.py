@@ -28,7 +28,6 @@ def chat_call(service: Service, fields: Json) -> Prepared:
     with wire_names(_wire_names(body, constraint, thinking)):
         params = with_fields(_params(body, constraint), thinking_budget=thinking.budget)
         call = service.chat(_chat(body, params, thinking))
-        _refuse_more_than_a_context(body, call.choices[0].job.prompt_length, service)
     writer = ChatWriter(service, body, call.reader, params.skip_special_tokens)
     return Prepared(call.choices, writer, body.stream)
 
@@ -46,13 +45,6 @@ def _chat(body: ChatBody, params: SamplingParams, thinking: Thinking) -> Chat:
         continue_final_message=body.continue_final_message,
         add_generation_prompt=body.add_generation_prompt,
     )
-
-
-def _refuse_more_than_a_context(body: ChatBody, prompt_length: int, service: Service) -> None:
-    """The public interface promises this error of `max_tokens`, though not of its successor."""
-    limits = service.frontend.limits
-    if body.max_completion_tokens is None and (body.max_tokens or 0) > limits.context_length:
-        limits.fit(prompt_length, body.max_tokens)
 
 
 def _wire_names(body: ChatBody, constraint: ConstraintFields, thinking: Thinking) -> dict[str, str]:
