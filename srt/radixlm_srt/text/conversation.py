@@ -71,14 +71,19 @@ def _write_arguments_as_text(turns: list[Turn]) -> None:
 
 
 def _results_as_user_turns(turns: list[Turn]) -> list[Turn]:
-    """Results that follow each other share a turn, since some templates make roles alternate."""
+    """Results share a turn with what the user says next, as some templates make roles alternate."""
     fitted: list[Turn] = []
-    for role, run in groupby(turns, key=lambda turn: turn["role"]):
-        if role == "tool":
-            blocks = [f"<tool_response>\n{result['content']}\n</tool_response>" for result in run]
-            fitted.append({"role": "user", "content": "\n".join(blocks)})
+    follows_result = False
+    for turn in turns:
+        is_result = turn["role"] == "tool"
+        if is_result:
+            block = f"<tool_response>\n{turn['content']}\n</tool_response>"
+            turn = {"role": "user", "content": block}
+        if follows_result and turn["role"] == "user":
+            fitted[-1]["content"] += f"\n{turn['content']}"
         else:
-            fitted += run
+            fitted.append(turn)
+        follows_result = is_result
     return fitted
 
 

@@ -152,6 +152,18 @@ def test_no_message_is_lost_or_refused(name):
     assert "edit.all" in prompt.partition("Foxtrot")[2]
 
 
+@pytest.mark.parametrize("name", ["gemma", "gemma3", "mistral", "mistral_v3", "cohere"])
+def test_a_user_may_speak_after_a_result_where_roles_must_alternate(name):
+    call = {"id": "a", "function": {"name": "edit.all", "arguments": "{}"}}
+    messages = [
+        QUESTION,
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "a", "content": "Done"},
+        {"role": "user", "content": "Go on"},
+    ]
+    assert "Done\n</tool_response>\nGo on" in family(name).prompt(messages, TOOLS)
+
+
 @pytest.mark.parametrize("name", NAMES)
 def test_tags_that_a_user_or_a_tool_spells_stay_text(name):
     one = family(name)
