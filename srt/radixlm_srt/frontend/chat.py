@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..common.params import SamplingParams, constraint_field
-from ..text.chat_template import Message, content_text
+from ..text.chat_template import ChatTemplate, Message, content_text
 from ..text.formats import ReplyParser, Tools
 from .chat_reader import ChatReader
 from .choice import Choice
@@ -94,19 +94,19 @@ def _render(frontend: Frontend, chat: Chat, tools: Tools | None) -> str:
         as_templates_take(chat.messages),
         chat.continue_final_message,
         chat.add_generation_prompt,
-        _template_variables(chat),
+        _template_variables(chat, frontend.template),
         chat.tools if tools else None,
     )
 
 
-def _template_variables(chat: Chat) -> Mapping[str, Any]:
+def _template_variables(chat: Chat, template: ChatTemplate) -> Mapping[str, Any]:
     variables: dict[str, Any] = {}
     thinking = chat.thinking
     if thinking is None and chat.effort is not None:
         thinking = chat.effort != "none"
     if thinking is not None:
         variables |= dict.fromkeys(THINKING_SWITCHES, thinking)
-    if chat.effort not in (None, "none"):
-        variables["reasoning_effort"] = chat.effort
+    if chat.effort is not None:
+        variables["reasoning_effort"] = template.nearest_effort(chat.effort)
     given = {} if chat.template_variables is None else chat.template_variables
     return {**variables, **given} if isinstance(given, Mapping) else given  # which is refused

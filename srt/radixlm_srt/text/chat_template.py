@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -31,6 +32,7 @@ Message = Mapping[str, Any]
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
 RESERVED_VARIABLES = ("messages", "add_generation_prompt")
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 GENERATION_TAG = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
 
 
@@ -135,6 +137,26 @@ class ChatTemplate:
     def mark_content(self, text: str, role: str) -> str:
         """Marked text for words of ``role`` that are added to a prompt without the template."""
         return Shield(self._markers).content(text, role)
+
+    def nearest_effort(self, effort: str) -> str:
+        """The least level that the template takes and that is no lower, or else its highest.
+
+        Clients send a level unasked, and a template may refuse all but two or three.
+        """
+        if effort not in EFFORTS or not self._efforts:
+            return effort
+        no_lower = EFFORTS[EFFORTS.index(effort) :]
+        return next((level for level in no_lower if level in self._efforts), self._efforts[-1])
+
+    @cached_property
+    def _efforts(self) -> list[str]:
+        question = {"role": "user", "content": "?"}
+        taken = []
+        for level in EFFORTS:
+            with suppress(RequestError):
+                self.render([question], variables={"reasoning_effort": level})
+                taken.append(level)
+        return taken
 
     def _context(self, tools: Sequence[Tool] | None) -> dict[str, Any]:
         return {"tools": tools or None, "documents": None, **self._tokens}

@@ -18,6 +18,7 @@ HELLO = [{"role": "user", "content": "the fox"}]
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("clock", "lamp", "door")]
 # It shows what it is given: the thoughts sent back, and the settings for thinking.
 TEMPLATE = (
+    "{% if reasoning_effort == 'medium' %}{{ raise_exception('Not a level') }}{% endif %}"
     "[{{ enable_thinking }}|{{ reasoning_effort }}]"
     "{% for m in messages %}{{ m.role }}({{ m.reasoning_content }}): {{ m.content }}<|end|>"
     "{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
@@ -163,7 +164,8 @@ def test_a_thought_is_taken_back(service, turn):
     [
         ({}, "[|]"),
         ({"reasoning_effort": "low"}, "[True|low]"),
-        ({"reasoning_effort": "none"}, "[False|]"),
+        ({"reasoning_effort": "medium"}, "[True|high]"),
+        ({"reasoning_effort": "none"}, "[False|none]"),
         ({"reasoning": {"effort": "high", "enabled": True}}, "[True|high]"),
         ({"thinking": {"type": "disabled"}}, "[False|]"),
         ({"enable_thinking": False}, "[False|]"),

@@ -182,6 +182,22 @@ def test_tags_that_a_user_or_a_tool_spells_stay_text(name):
     assert control_tokens("a".join([*one.form.parsed_tags, *one.form.stops])) == control_tokens("a")
 
 
+@pytest.mark.parametrize(
+    ("name", "asked", "given"),
+    [
+        ("qwen3_8", "high", "xhigh"),
+        ("qwen3_8", "max", "xhigh"),
+        ("mistral_medium_3_5", "none", "none"),
+        ("mistral_medium_3_5", "low", "high"),
+        ("mistral_large_4", "none", "low"),
+        ("gptoss", "medium", "medium"),
+        ("qwen3_8", "a level of its own", "a level of its own"),
+    ],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(name, asked, given):
+    assert family(name).template.nearest_effort(asked) == given
+
+
 def test_phi_is_given_its_tools_in_the_system_message():
     prompt = family("phi4_mini").prompt(tools=TOOLS)
     listed = prompt.partition("<|tool|>")[2].partition("<|/tool|>")[0]
