@@ -134,13 +134,13 @@ def random_ids(rng, count):
     return [rng.randrange(3, 280) for _ in range(count)]
 
 
-def make_scripted_model(folder, script, template=TEMPLATE):
+def make_scripted_model(folder, script, template=TEMPLATE, tags=("<think>", "</think>")):
     """A model that answers any prompt with ``script``, and then ends its turn.
 
     The script's tokens must all differ, since each one alone decides the next.
     """
     tokenizer = byte_level_tokenizer()
-    tokenizer.add_special_tokens(["<think>", "</think>"])
+    tokenizer.add_special_tokens(list(tags))
     chain = [*tokenizer.encode(script).ids, END_OF_TURN]
     assert len(set(chain)) == len(chain)
     make_model(folder)

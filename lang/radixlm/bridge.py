@@ -43,19 +43,27 @@ class SplitReply(NamedTuple):
     answer: str
 
 
-def split_thought(prompt: str, begun_reply: str, text: str) -> SplitReply:
-    """Split a call's text into thought and answer.
+def split_thought(prompt: str, begun_reply: str, text: str, reply_format: str | None) -> SplitReply:
+    """Split a call's text into thought and answer. Without a format, the tag is <think>.
 
     ``begun_reply`` is the end of the prompt that belongs to the same message as ``text``.
     """
-    from radixlm_srt.text.reasoning import THINK, ReasoningSplitter, starts_thinking
+    from radixlm_srt.text.formats import Expected, ReplyParser, Text, find_format
+    from radixlm_srt.text.reasoning import ReasoningSplitter, starts_thinking
 
-    opened_by_prompt = starts_thinking(prompt, begun_reply)
-    splitter = ReasoningSplitter(opened_by_prompt, continued=bool(begun_reply))
+    form = find_format("", reply_format)
+    opened_by_prompt = starts_thinking(prompt, begun_reply, form.thought)
+    splitter = ReasoningSplitter(opened_by_prompt, bool(begun_reply), form.thought)
     thought, answer = splitter.push(text, final=True)
+
+    # What remains may have a header, as in Harmony, unless the answer had begun already.
+    expected = Expected(continued=bool(begun_reply) and answer == text)
+    events = ReplyParser(form, None, expected).push(answer, final=True)
+    answer = "".join(event.text for event in events if isinstance(event, Text))
+
     closing = ""
     if opened_by_prompt:
-        _, tag, after_tag = text.partition(THINK.close)
+        _, tag, after_tag = text.partition(form.thought.close)
         closing = tag + after_tag.removesuffix(answer)
     return SplitReply(thought, closing, answer)
 
@@ -119,12 +127,15 @@ class ModelTemplate:
     It is also the `Marks` of what it renders.
     """
 
-    def __init__(self, source: str, tokens: Mapping[str, str], controls: Sequence[str]) -> None:
+    def __init__(
+        self, source: str, tokens: Mapping[str, str], controls: Sequence[str], reply_format: str
+    ) -> None:
         from radixlm_srt import RequestError
         from radixlm_srt.text import marks
         from radixlm_srt.text.chat_template import ChatTemplate
+        from radixlm_srt.text.formats import FORMATS
 
-        self._compiled = ChatTemplate(source, tokens, controls)
+        self._compiled = ChatTemplate(source, tokens, controls, FORMATS[reply_format])
         self._marks = marks
         self._refusal = RequestError
         self._plain = self._bind(variables=None)
@@ -158,7 +169,7 @@ class ModelTemplate:
             except self._refusal as error:
                 raise BackendError(str(error)) from error
 
-        return Template(render, marks=self)
+        return Template(render, marks=self, reply_format=self._compiled.format.name)
 
 
 class LocalServer:

@@ -55,8 +55,11 @@ class NoMarks:
 class Template:
     """A chat template, with its variables fixed. What it renders has the marks of ``marks``."""
 
-    def __init__(self, render: Render, marks: Marks | None = None) -> None:
+    def __init__(
+        self, render: Render, marks: Marks | None = None, reply_format: str | None = None
+    ) -> None:
         self.render = render
+        self.reply_format = reply_format  # its name, if the backend is ours
         self.marks = marks or NoMarks()
 
     @cached_property

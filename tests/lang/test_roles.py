@@ -4,6 +4,7 @@ import pytest
 from short_programs import ECHO, WORDS, echoed_ids, run
 
 import radixlm as rl
+from radixlm.bridge import split_thought
 from radixlm_srt import Engine, SamplingParams
 from tiny import make_scripted_model
 
@@ -91,6 +92,33 @@ def test_a_template_that_drops_earlier_thoughts_is_followed(tmp_path):
     assert state["b_reasoning_content"] == "A"
     assert state.get_meta_info("b")["prompt_tokens"] == len(prompt)
     assert state.text() == "user: 1<|end|>assistant: B<|end|>user: 2<|end|>assistant: B<|end|>"
+
+
+def test_a_thought_is_separated_in_the_engine_s_reply_format(tmp_path):
+    template = "{{ messages[0].content }}{% if add_generation_prompt %}<|end|>[THINK]{% endif %}"
+    model = make_scripted_model(tmp_path, "A[/THINK]B", template, tags=["[THINK]", "[/THINK]"])
+    with rl.Engine(model, reply_format="mistral", **SMALL_ENGINE) as backend:
+        reply = rl.assistant(rl.separate_reasoning(rl.gen("x")))
+        state = run(backend, rl.user("1"), reply, temperature=0)
+    assert (state["x_reasoning_content"], state["x"]) == ("A", "B")
+
+
+ANALYSIS = "<|channel|>analysis<|message|>"
+TO_FINAL = "<|end|><|start|>assistant<|channel|>final<|message|>"
+
+
+@pytest.mark.parametrize(
+    ("form", "begun", "text", "parts"),
+    [
+        ("gemma4", "", "<|channel>thought\nA\n<channel|>B", ("A", "", "B")),
+        ("harmony", "", f"{ANALYSIS}A{TO_FINAL}B", ("A", "", "B")),
+        ("harmony", "", "<|channel|>final<|message|>B", ("", "", "B")),
+        ("harmony", ANALYSIS, f"A{TO_FINAL}B", ("A", TO_FINAL, "B")),
+        ("harmony", "So:", "B", ("", "", "B")),
+    ],
+)
+def test_a_thought_in_a_channel_is_separated(form, begun, text, parts):
+    assert split_thought(f"assistant{begun}", begun, text, form) == parts
 
 
 def test_a_thought_that_the_program_began_is_separated(tmp_path):

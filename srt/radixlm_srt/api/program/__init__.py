@@ -50,6 +50,7 @@ def template(service: Service, fields: Json) -> Json:
         "source": frontend.template.source,
         "tokens": frontend.tokenizer.named,
         "controls": frontend.template.controls,
+        "reply_format": frontend.template.format.name,
     }
 
 
