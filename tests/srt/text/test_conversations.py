@@ -57,10 +57,10 @@ def test_tools_are_described_to_a_template_that_takes_no_system_message():
     assert prompt.endswith("</function>\n</tool_call>\n\na|")
 
 
-def test_results_in_a_row_share_one_turn():
+def test_results_in_a_row_share_one_turn_with_the_user_s_next_words():
     wrapped = "<tool_response>\n{}\n</tool_response>".format
-    wanted = f"user:{wrapped(0)}\n{wrapped(1)}|user:2|user:{wrapped(3)}|"
-    assert template().render(turns("tool:0|tool:1|user:2|tool:3")) == wanted
+    wanted = f"user:{wrapped(0)}\n{wrapped(1)}\n2|assistant:3|user:{wrapped(4)}|"
+    assert template().render(turns("tool:0|tool:1|user:2|assistant:3|tool:4")) == wanted
 
 
 def two_calls_and_their_results_reversed():
