@@ -270,3 +270,19 @@ def test_the_guards_answer_in_anthropics_shape(agent_server):
     for response, status, kind in responses:
         check_type(TypeAdapter(anthropic.types.ErrorResponse), response.json())
         assert (response.status_code, response.json()["error"]["type"]) == (status, kind)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_sdk_s_tool_runner_goes_on_without_a_thread(client, stream):
+    cities = []
+
+    @anthropic.beta_tool
+    def weather(city: Literal["Oslo"]) -> str:
+        """Looks outside."""
+        cities.append(city)
+        return "Snow"
+
+    request = CALLING | {"tools": [weather], "max_iterations": 3, "stream": stream}
+    last = client.beta.messages.tool_runner(**request).until_done()
+    assert cities[:2] == ["Oslo", "Oslo"]
+    assert last.usage.cache_read_input_tokens > last.usage.input_tokens

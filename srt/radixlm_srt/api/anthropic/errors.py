@@ -13,6 +13,8 @@ ERROR_TYPES = {
     503: "overloaded_error",
 }
 TOO_LONG = "prompt is too long"  # Anthropic's words, on which agents shorten their conversation
+# The SDK's tool runner asks for a thread by default. On this, it sends whole conversations instead.
+NO_THREADS = {"error_code": "thread_unsupported_request"}
 
 
 def error_body(error: ApiError) -> Json:
@@ -21,4 +23,7 @@ def error_body(error: ApiError) -> Json:
     if error.code == "context_length_exceeded":
         message = f"{TOO_LONG}: {message}"
     kind = ERROR_TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": message}}
+    fields: Json = {"type": kind, "message": message}
+    if error.param == "thread":
+        fields["details"] = NO_THREADS
+    return {"type": "error", "error": fields}
