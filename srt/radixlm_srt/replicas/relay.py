@@ -14,7 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from ..api.errors import ApiError
 from ..common.errors import EngineError
-from ..server.http import error_events, error_response, wait_for_hang_up
+from ..server.events import error_events
+from ..server.http import error_response, wait_for_hang_up
 from .forwarding import Forwarded, ReplyChunk, Ticket
 from .routing_key import RoutingKey
 

@@ -14,7 +14,7 @@ from ..common.config import EngineConfig
 from ..frontend.frontend import Frontend
 from ..server.app import create_app
 from ..server.config import ServerConfig
-from ..server.http import error_events
+from ..server.events import error_events
 from .forwarding import Answer, Forwarded, Headers, ReplyChunk
 from .loopback import keep_replica_on_loopback
 

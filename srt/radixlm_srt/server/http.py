@@ -10,7 +10,6 @@ from starlette.types import Receive, Scope
 from ..api.body import MAX_BODY_BYTES
 from ..api.errors import ApiError
 from .events import dialect_of
-from .events import error_events as error_events
 
 JSON_TYPE = "application/json"
 # By status.

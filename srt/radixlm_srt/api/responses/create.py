@@ -54,7 +54,6 @@ def _chat_call(
     messages = chat_messages(body.instructions, items)
     if not messages:
         raise RequestError("input is required", "input")
-    effort = body.reasoning.effort if body.reasoning else None
     schema = _schema(body)
     names = {"prompt": "input", "messages": "input", "max_tokens": "max_output_tokens"}
     if schema is not None:
@@ -67,8 +66,7 @@ def _chat_call(
                 params=sampling_params(body, max_tokens=body.max_output_tokens, json_schema=schema),
                 tools=functions.offered,
                 tool_choice=tool_choice(body),
-                thinking=None if effort is None else effort != "none",
-                effort=effort,
+                effort=body.reasoning.effort if body.reasoning else None,
                 template_variables=body.chat_template_kwargs,
             )
             return service.chat(chat)
