@@ -9,6 +9,7 @@ import pytest
 
 from radixlm_srt import RequestError
 from radixlm_srt.text.formats import FORMATS, Tools
+from radixlm_srt.text.marks import unmarked
 from random_schemas import random_object
 from random_text import divided, mixture
 from reply_formats import PLAIN, QUESTION, Family, as_objects
@@ -123,6 +124,18 @@ def test_a_reply_cut_at_every_offset(name):
             assert arguments.startswith(begun)
         if short.has_whole_calls:
             assert short.calls == whole.calls[: len(short.calls)]
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_call_that_is_sent_back_is_rendered_as_the_grammar_wrote_it(name):
+    one = family(name)
+    tools = strict(f=CITY | {"additionalProperties": False})
+    prompt = one.prompt(tools=tools)
+    ids, _ = one.walk(one.compile(prompt, tools), random.Random(0))
+    reply = one.decode(ids)
+    message = one.parse(prompt, [reply], tools).message()
+    assert message["tool_calls"]
+    assert unmarked(one.prompt([QUESTION, message], tools)).startswith(unmarked(prompt) + reply)
 
 
 @pytest.mark.parametrize("name", FORMATS)
