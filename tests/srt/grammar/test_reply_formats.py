@@ -126,7 +126,8 @@ def test_a_reply_cut_at_every_offset(name):
             assert short.calls == whole.calls[: len(short.calls)]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+# Harmony always thinks, and the plain template drops thoughts. It is tested with its own.
+@pytest.mark.parametrize("name", [name for name in FORMATS if name != "harmony"])
 def test_a_call_that_is_sent_back_is_rendered_as_the_grammar_wrote_it(name):
     one = family(name)
     tools = strict(f=CITY | {"additionalProperties": False})
