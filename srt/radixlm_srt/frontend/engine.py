@@ -6,10 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import fields
 from typing import Any, NamedTuple, Self
 
+from ..common.checks import check_flag, check_text
 from ..common.config import EngineConfig
 from ..common.errors import RequestError
 from ..common.outputs import Output
-from ..common.params import SamplingParams, check_text
+from ..common.params import SamplingParams
 from ..text.chat_template import Message
 from .chat import Chat, chat_prompt
 from .chat_outputs import ReplyFields
@@ -177,6 +178,11 @@ def _make_chat(
     thinking: bool | None = None,
     reasoning_effort: str | None = None,
 ) -> Chat:
+    check_flag(parallel_tool_calls, "parallel_tool_calls")
+    if thinking is not None:
+        check_flag(thinking, "thinking")
+    if reasoning_effort is not None:
+        check_text(reasoning_effort, "reasoning_effort")
     return Chat(
         messages=messages,
         params=params,

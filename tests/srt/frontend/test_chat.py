@@ -91,6 +91,9 @@ def test_a_tool_loop_finds_its_earlier_prompt_cached(tiny_engine):
         ({"tools": [len]}, "tools[0]"),
         ({"tools": TOOLS, "tool_choice": "weather"}, "tool_choice"),
         ({"tool_choice": "required"}, "tool_choice"),
+        ({"thinking": "no"}, "thinking"),
+        ({"reasoning_effort": 3}, "reasoning_effort"),
+        ({"parallel_tool_calls": None}, "parallel_tool_calls"),
         ({"thinking": False, "chat_template_kwargs": "x"}, "chat_template_kwargs"),
     ],
 )
