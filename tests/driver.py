@@ -56,6 +56,8 @@ class Driver:
         poison(list(cache.free))
         if cache.windows:
             poison_windows(cache.windows, poison)
+        if cache.states:
+            poison_states(cache.states, poison)
 
     def add(self, *jobs):
         for each in jobs:
@@ -67,6 +69,7 @@ class Driver:
         check_requests(self.scheduler)
         check_slots(self.scheduler)
         check_windows(self.scheduler)
+        check_states(self.scheduler)
         check_locks(self.scheduler)
         check_groups(self.scheduler)
 
@@ -89,11 +92,22 @@ def poison_windows(windows, poison):
     give_back = windows.give_back
 
     def poison_and_give_back(slots):
-        poison(slots.tolist(), windowed=True)
+        poison(slots.tolist(), pool="windows")
         give_back(slots)
 
     windows.give_back = poison_and_give_back
-    poison(list(windows.free), windowed=True)
+    poison(list(windows.free), pool="windows")
+
+
+def poison_states(states, poison):
+    give_back = states.give_back
+
+    def poison_and_give_back(slot):
+        poison([slot], pool="states")
+        give_back(slot)
+
+    states.give_back = poison_and_give_back
+    poison(list(states.free), pool="states")
 
 
 def row_holders(scheduler):
@@ -155,6 +169,25 @@ def check_windows(scheduler):
     assert all(windows.holders[slot] == holders[slot] for slot in in_use)
     assert sorted([*windows.free, *in_use]) == list(range(1, windows.size + 1))
     assert windows.available == windows.size - len(holders)
+
+
+def check_states(scheduler):
+    """Each state is free, or else held by requests or the step, or tied to a slot of the tree."""
+    states = scheduler.cache.states
+    if not states:
+        return
+    holders = Counter(states.in_step)
+    for request in row_holders(scheduler):
+        holders.update({request.kv.state, request.kv.own_state} - {0})
+    tied = {}
+    for node in all_nodes(scheduler.cache.tree):
+        tied |= {states.state_of[slot]: slot for slot in node.slots if states.state_of[slot]}
+
+    assert tied == states.main_of
+    assert len(tied) == sum(states.state_of != 0)
+    assert states.holders == [holders[slot] for slot in range(states.size + 1)]
+    assert sorted([*states.free, *holders.keys() | tied.keys()]) == list(range(1, states.size + 1))
+    assert states.available == states.size - len(holders)
 
 
 def check_locks(scheduler):

@@ -38,9 +38,9 @@ def load(model, **options):
     eos_ids = read_defaults(folder, spec.vocab, None).eos_ids
     core = start_core(Start(config, spec, str(folder), weights, str(folder), eos_ids))
 
-    def poison(slots, windowed=False):
+    def poison(slots, pool="main"):
         for kind, cache in zip(core.runner.kinds, core.runner.kv, strict=True):
-            if bool(kind.cache.window) == windowed:
+            if bool(kind.cache.window) == (pool == "windows"):
                 cache.view(torch.uint8)[:, slots] = 255  # a NaN in every dtype
 
     driver = Driver(core.loop, poison)

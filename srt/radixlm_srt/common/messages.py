@@ -40,6 +40,7 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     grammar: str | None = None  # its key in `Submit.grammars`
     close_within_budget: bool = False
     lease: str = ""
+    fleeting: int = 0  # the prompt's last tokens, which a template leaves out of the next turn
     healed: int | None = None  # the token taken off the prompt's end
     first_mask: bytes = b""  # a bit for each token that may come first in its place
 
@@ -77,6 +78,7 @@ class Limits(msgspec.Struct, frozen=True):
     # The pool of the layers that read a window, and the widest window. Both are 0 without any.
     window_tokens: int = 0
     window: int = 0
+    state_slots: int = 0  # in the pool of recurrent states: none, or at least two
 
     def fit(self, prompt_length: int, max_tokens: int | None) -> int:
         """Return how many tokens a request may generate.

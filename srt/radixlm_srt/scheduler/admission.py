@@ -1,5 +1,7 @@
 """Lets waiting requests into a step, while there are rows, slots and budget for them."""
 
+from collections import Counter
+
 from .kv_cache import KVCache
 from .leases import Leases
 from .radix_tree import common_length
@@ -10,6 +12,7 @@ from .step_builder import StepBuilder
 HEADROOM = 8  # decode steps that the running requests keep room for when another is admitted
 # Beside running requests, a prompt starts only if its chunks can take this share of the windows.
 CHUNK_SHARE = 1 / 8
+MOST_BRANCHES = 8  # that are foreseen in one prompt
 
 
 class Admission:
@@ -38,20 +41,24 @@ class Admission:
             return
         for request in roster.waiting.candidates():
             self._cache.attach(request)
-            if not (self._windows_have_room(request) and self._find_room(request)):
+            if self._cache.states and self._cache.states.is_unwritten(request.kv):
+                self._cache.release(request)  # It can start in the next step.
+                return
+            if not (self._second_pool_has_room(request) and self._find_room(request)):
                 self._cache.release(request)
                 roster.blocked = True
                 return
             roster.start(request)
             if request.report.cached_tokens is None:  # A preempted request is not counted again.
                 self._count_prompt(request)
-            if self._cache.windows and request.gap() > self._cache.windows.window:
-                self._foresee_branches(request)
+            self._plan_resume_points(request)
             step.add_admitted(request)
             if not step.budget or not roster.free_rows:
                 return
 
-    def _windows_have_room(self, request: Request) -> bool:
+    def _second_pool_has_room(self, request: Request) -> bool:
+        if self._cache.states:
+            return self._cache.states.available > 0
         windows = self._cache.windows
         running = self._roster.running
         if not windows:
@@ -61,14 +68,32 @@ class Admission:
         chunk = max(int(windows.size * CHUNK_SHARE), windows.window)
         return min(request.gap(), chunk) + HEADROOM * len(running) <= windows.available
 
-    def _foresee_branches(self, request: Request) -> None:
-        """Keep the windows where waiting requests part from this one, before any has missed."""
+    def _plan_resume_points(self, request: Request) -> None:
+        """Say where others may go on from a request's text, in a model with windows or states."""
+        kv = request.kv
+        prompt_length = request.tokens.prompt_length
+        if self._cache.windows:
+            kv.resume_points.add(prompt_length)
+            if request.gap() > self._cache.windows.window:
+                kv.resume_points.update(self._branches(request))
+        elif self._cache.states:
+            kv.resume_points.update(self._branches(request))
+            # The same prompt, or the next turn, computes a token at least.
+            exact_points = [prompt_length - max(request.job.fleeting, 1)]
+            if request.lease:  # A program's next call may take back a token, to heal it.
+                exact_points.append(prompt_length - 2)
+            self._cache.states.start(kv, exact_points)
+
+    def _branches(self, request: Request) -> list[int]:
+        """Where most waiting requests part from this one, so that none of them has to miss."""
         tokens = request.tokens.known
         start = len(request.kv.slots)
+        next_token = tokens[start : start + 1]
+        branches: Counter[int] = Counter()
         for other in self._roster.waiting.first():
-            theirs = other.tokens.known
-            if len(theirs) > start and theirs[start] == tokens[start]:
-                request.kv.resume_points.add(common_length(tokens, theirs[: len(tokens)]))
+            if other.tokens.known[start : start + 1] == next_token:
+                branches[common_length(tokens, other.reusable()[: len(tokens)])] += 1
+        return [position for position, _ in branches.most_common(MOST_BRANCHES)]
 
     def _find_room(self, request: Request) -> bool:
         """Whether the rest of an attached request's prompt fits, breaking leases if it must.

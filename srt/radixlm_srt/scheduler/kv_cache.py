@@ -4,19 +4,29 @@ from array import array
 
 import numpy as np
 
+from ..common.messages import Limits
 from .radix_tree import Node, RadixTree
 from .request import Request
+from .states import StatePool
 from .windows import WindowPool
 
 PADDING_SLOT = 0  # written by the filler rows of a CUDA graph, and never handed out
 
 
 class KVCache:
-    """Moves the slots 1 to ``size`` between their owners. Without ``share`` the tree gets none."""
+    """Moves the slots 1 to ``size`` between their owners. Without ``share`` the tree gets none.
 
-    def __init__(self, size: int, share: bool, windows: WindowPool | None = None) -> None:
+    A model may have a second pool, of windows or of states, whose slots follow these.
+    """
+
+    def __init__(self, limits: Limits, share: bool) -> None:
+        assert not (limits.window and limits.state_slots)
+        size = limits.kv_tokens
         self.size = size
-        self.windows = windows
+        self.windows = None
+        if limits.window:
+            self.windows = WindowPool(limits.window_tokens, limits.window, size)
+        self.states = StatePool(limits.state_slots, size) if limits.state_slots else None
         self.tree = RadixTree()
         # Slots are taken from the end, so the lowest go first.
         self.free = array("i", np.arange(size, PADDING_SLOT, -1, dtype=np.int32).tobytes())
@@ -44,15 +54,16 @@ class KVCache:
         """Start a request from its longest cached prefix at which every layer can resume."""
         kv = request.kv
         self._lock_prefix(request, request.reusable())
-        if not self.windows:
+        pool = self.windows or self.states
+        if not pool:
             return
         matched = len(kv.slots)
-        resumable = self.windows.resumable_length(kv.slots)
+        resumable = pool.resumable_length(kv.slots)
         if resumable < matched:
             self.tree.unlock(kv.node)
             self._lock_prefix(request, request.tokens.known[:resumable])
-        self.windows.attach(kv)
-        kv.resume_points = {resumable, matched, request.tokens.prompt_length}
+        pool.attach(kv)
+        kv.resume_points = {resumable, matched}
 
     def _lock_prefix(self, request: Request, tokens: "array[int]") -> None:
         kv = request.kv
@@ -112,8 +123,8 @@ class KVCache:
         """Unlock a request's path, and free the slots that are its own."""
         kv = request.kv
         self.tree.unlock(kv.node)
-        if self.windows:
-            self.windows.release(kv)
+        if pool := self.windows or self.states:
+            pool.release(kv)
         self.give_back(kv.duplicates + kv.slots[kv.shared :])
         kv.node = self.tree.root
         kv.shared = 0
@@ -135,5 +146,5 @@ class KVCache:
     def give_back(self, slots: "array[int]") -> None:
         """Return slots to the free list. Every slot that is freed passes through here."""
         self.free += slots
-        if self.windows:
-            self.windows.forget(slots)
+        if pool := self.windows or self.states:
+            pool.forget(slots)

@@ -61,9 +61,11 @@ class HeldKV:
         "bypasses_cache",
         "duplicates",
         "node",
+        "own_state",
         "resume_points",
         "shared",
         "slots",
+        "state",
         "valid_end",
         "window_slots",
         "window_start",
@@ -77,10 +79,12 @@ class HeldKV:
         self.duplicates = array("i")
         self.valid_end = 0  # KV from this position on belongs to a token that was taken back
         self.bypasses_cache = False  # for a second try after logits that were not finite
-        # The rest is only for a model with a pool of windows.
+        # The rest is only for a model with windows or recurrent states.
         self.window_slots = array("i")  # of the positions from `window_start` on
         self.window_start = 0
         self.resume_points: set[int] = set()  # where others are likely to part from its text
+        self.state = 0  # the slot with its state after the computed positions; 0 at the start
+        self.own_state = 0  # the slot that it alone writes
 
 
 class Row:

@@ -97,6 +97,8 @@ class Roster:
         self._sharing.leave(request.row.index, request.kv.node)
         # Its tokens enter the tree here, not at release: the next turn may arrive before that.
         node = self._cache.publish(request)
+        if self._cache.states:
+            self._cache.states.keep_last(request.kv)
         if request.lease and request.finished and not request.kv.bypasses_cache:
             self._leases.hold(request.lease, node)
         if not request.row.in_flight:

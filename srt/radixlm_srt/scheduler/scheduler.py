@@ -24,7 +24,6 @@ from .roster import Roster
 from .sharing import Sharing
 from .step import Step, StepResult
 from .step_builder import StepBuilder
-from .windows import WindowPool
 
 
 class Scheduler:
@@ -37,13 +36,10 @@ class Scheduler:
         self, limits: Limits, prefix_cache: bool, lease_seconds: float, speculate: int = 0
     ) -> None:
         self.limits = limits
-        windows = None
-        if limits.window:
-            windows = WindowPool(limits.window_tokens, limits.window, limits.kv_tokens)
-        self.cache = KVCache(limits.kv_tokens, prefix_cache, windows)
+        self.cache = KVCache(limits, share=prefix_cache)
         self.leases = Leases(self.cache.tree, limits.kv_tokens, lease_seconds, time.monotonic)
-        if windows:
-            windows.leased_nodes = self.leases.ends
+        if pool := self.cache.windows or self.cache.states:
+            pool.leased_nodes = self.leases.ends
         self.sharing = Sharing()
         self.roster = Roster(limits.max_running, self.cache, self.leases, self.sharing)
         self.requests = self.roster.requests  # by job id
@@ -96,7 +92,7 @@ class Scheduler:
         Returns None if there is nothing to compute.
         """
         self._expire_leases()
-        self._slide_windows()
+        self._release_last_step()
         step = StepBuilder(self.limits.step_tokens, self.cache, self.sharing)
         undrafted = self._add_drafts(step)
         decoding, prefilling = _split_by_gap(undrafted)
@@ -113,8 +109,11 @@ class Scheduler:
         if self.leases.deadlines and self.leases.expire():
             self.roster.blocked = False
 
-    def _slide_windows(self) -> None:
+    def _release_last_step(self) -> None:
+        """Let go of the windows and the checkpoints that only the last step had to read."""
         if self.cache.windows and self.cache.windows.slide():
+            self.roster.blocked = False
+        if self.cache.states and self.cache.states.begin_step():
             self.roster.blocked = False
 
     def _add_drafts(self, step: StepBuilder) -> list[Request]:

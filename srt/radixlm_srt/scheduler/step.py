@@ -20,6 +20,14 @@ class ForcedRun(NamedTuple):
     tokens: "array[int]"
 
 
+class StateRun(NamedTuple):
+    """Takes the recurrent state in slot ``source`` on to position ``end``, and into ``target``."""
+
+    end: int
+    source: int
+    target: int
+
+
 class Span(NamedTuple):
     """The positions ``start:end`` of one row, which a step computes."""
 
@@ -34,6 +42,7 @@ class Span(NamedTuple):
     # The last so many tokens of that run are guesses, and the position of each is drawn too.
     drafted: int = 0
     window_slots: "array[int] | None" = None  # where it goes in the pool of windows, if any
+    runs: tuple[StateRun, ...] = ()  # in a model with recurrent states; the last ends at `end`
 
 
 class NewRow(NamedTuple):

@@ -118,4 +118,6 @@ class StepBuilder:
         span = Span(request.job, row.index, start, end, slots, samples, scored, forced)
         if self._cache.windows:
             span = span._replace(window_slots=request.kv.window_slots[-length:])
+        elif self._cache.states:
+            span = span._replace(runs=self._cache.states.runs(request.kv, start, end))
         self._spans.append(span)

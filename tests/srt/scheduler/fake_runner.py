@@ -49,6 +49,7 @@ class FakeRunner:
         """With a ``window``, each token's hash is kept in a pool of windows too."""
         self.steps = []
         self._window = window
+        self._states = {0: []}  # by slot: all that each has read
         self._window_kv = {}  # by slot
         self._window_slots = {}  # by row, and then by position
         self._queue = []
@@ -62,10 +63,11 @@ class FakeRunner:
     def computed(self):
         return sum(span.end - span.start for step in self.steps for span in step.spans)
 
-    def poison(self, slots, windowed=False):
-        if windowed:
-            # A window slot may be freed while a step that reads it is queued.
-            self._queue.append(lambda: [self._window_kv.pop(slot, None) for slot in slots])
+    def poison(self, slots, pool="main"):
+        if pool != "main":
+            # Such a slot may be freed while a step that reads it is queued.
+            contents = self._window_kv if pool == "windows" else self._states
+            self._queue.append(lambda: [contents.pop(slot, None) for slot in slots])
             return
         for slot in slots:
             self._kv.pop(slot, None)
@@ -117,6 +119,7 @@ class FakeRunner:
 
     def _read(self, step, result):
         self._check_groups(step)
+        self._run_states(step)
         for span in step.spans:
             tokens = self._tokens[span.row]
             context = self._context(span.row)
@@ -129,6 +132,26 @@ class FakeRunner:
                 first, *after_draft = self._draw(span, context)
                 result.tokens[span.job.id] = first
                 result.after_drafts[span.job.id] = [(token, None) for token in after_draft]
+
+    def _run_states(self, step):
+        """Each run must begin from a state that has read its row's text, no more and no less."""
+        used = set()
+        written = set()
+        for span in step.spans:
+            sources = {run.source for run in span.runs}
+            targets = {run.target for run in span.runs}
+            assert not (targets & used or sources & written or 0 in targets), "spans race"
+            used |= sources | targets
+            written |= targets
+            assert not span.runs or span.runs[-1].end == span.end
+
+            context = self._context(span.row)
+            start = span.start
+            for run in span.runs:
+                assert self._states[run.source] == context[:start]
+                assert run.end > start
+                self._states[run.target] = context[: run.end]
+                start = run.end
 
     def _check_window(self, span, context):
         """The pool of windows has the same tokens, as far back as the span reads."""
@@ -159,7 +182,7 @@ class FakeRunner:
         return draws
 
 
-def fake(kv_tokens=256, rows=8, step_tokens=64, window=0, window_tokens=0, **options):
+def fake(kv_tokens=256, rows=8, step_tokens=64, window=0, window_tokens=0, states=0, **options):
     """A driver over a `FakeRunner`. The options are the engine's."""
     runner = FakeRunner(window)
     limits = Limits(
@@ -170,6 +193,7 @@ def fake(kv_tokens=256, rows=8, step_tokens=64, window=0, window_tokens=0, **opt
         vocab=64,
         window_tokens=window_tokens,
         window=window,
+        state_slots=states,
     )
     loop = StepLoop(runner, limits, EngineConfig(model="", **options), Compiler("none"))
     driver = Driver(loop, runner.poison)

@@ -17,7 +17,7 @@ from fake_runner import (
 )
 
 from driver import job
-from radixlm_srt.scheduler import windows
+from radixlm_srt.scheduler import states, windows
 
 
 def random_prompt(rng, texts, pool):
@@ -73,10 +73,17 @@ def random_windows(rng, monkeypatch):
     return {"window": window, "window_tokens": size}
 
 
+def random_states(rng, monkeypatch):
+    monkeypatch.setattr(states, "SAVE_EVERY", rng.choice([7, 4096]))
+    monkeypatch.setattr(states, "LEAST_GAIN", rng.choice([1, 4]))
+    return {"states": rng.choice([2, 3, 8, 60]), "speculate": 0}
+
+
 @pytest.mark.parametrize(
-    ("seed", "windowed"), [*product(range(280), [False]), *product(range(200), [True])]
+    ("seed", "second_pool"),
+    [*product(range(280), [None]), *product(range(100), [random_windows, random_states])],
 )
-def test_no_mechanism_changes_the_output(seed, windowed, monkeypatch):
+def test_no_mechanism_changes_the_output(seed, second_pool, monkeypatch):
     monkeypatch.setattr("radixlm_srt.scheduler.speculation.FIRST_MATCH", 2)
     monkeypatch.setattr("radixlm_srt.scheduler.drafts.SEARCH_EVERY", 2)
     rng = random.Random(seed)
@@ -87,8 +94,8 @@ def test_no_mechanism_changes_the_output(seed, windowed, monkeypatch):
         step_tokens=rng.choice([1, 5, 16, 200]),
         overlap=rng.random() < 0.7,
         prefix_cache=rng.random() < 0.8,
-        speculate=(0, 0, 1, 5)[seed % 4],
-        **(random_windows(rng, monkeypatch) if windowed else {}),
+        **{"speculate": (0, 0, 1, 5)[seed % 4]}
+        | (second_pool(rng, monkeypatch) if second_pool else {}),
     )
     texts = [[0]]
     jobs = []

@@ -1,0 +1,191 @@
+"""The pool of the layers that keep a recurrent state in place of keys and values.
+
+A running request has one state of its own. A checkpoint is a state that is tied to the tree's slot
+of the last token that it has read, so a request can resume right after that token. Nothing is
+copied: a span is cut into runs, each of which reads one slot and writes another.
+
+A state cannot be rolled back. One that has read a token which was then taken back is dropped.
+"""
+
+from array import array
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from .radix_tree import Node
+from .request import HeldKV
+from .step import StateRun
+
+EMPTY = 0  # the slot of zeros, from which a text begins. It is never written or handed out.
+SAVE_EVERY = 4096  # tokens of a prompt, so that a miss far into one costs little
+LEAST_GAIN = 16  # tokens that a branch must lie past the checkpoint before it
+
+
+class StatePool:
+    """The state slots 1 to ``size``. Each is free, held by requests, or cached and evictable."""
+
+    def __init__(self, size: int, main_size: int) -> None:
+        self.size = size
+        self.free = list(range(size, EMPTY, -1))
+        self.holders = [0] * (size + 1)
+        self.main_of: dict[int, int] = {}  # the tree's slot that each checkpoint is tied to
+        self.state_of = np.zeros(main_size + 1, np.int32)  # and the other way round
+        self.leased_nodes: Callable[[], Iterable[Node]] = tuple  # where programs will go on
+        self.in_step: list[int] = []  # checkpoints that are held for the step being planned
+        self._written: set[int] = set()  # those that it writes
+        # The evictable ones, the least recently used first. Those that nobody has been seen to
+        # need go before the others.
+        self._unneeded: OrderedDict[int, None] = OrderedDict()
+        self._needed: OrderedDict[int, None] = OrderedDict()
+        self._is_needed = [False] * (size + 1)
+
+    @property
+    def available(self) -> int:
+        return len(self.free) + len(self._unneeded) + len(self._needed)
+
+    def resumable_length(self, cached_slots: "array[int]") -> int:
+        """The length of the longest beginning of a cached prefix that ends at a checkpoint."""
+        saved = np.flatnonzero(self.state_of[np.frombuffer(cached_slots, np.int32)])
+        return int(saved[-1]) + 1 if len(saved) else 0
+
+    def attach(self, kv: HeldKV) -> None:
+        """Hold the checkpoint at the end of a request's cached prefix, which must be resumable."""
+        kv.state = int(self.state_of[kv.slots[-1]]) if kv.slots else EMPTY
+        if kv.state != EMPTY:
+            self._hold(kv.state)
+            self._is_needed[kv.state] = True
+
+    def is_unwritten(self, kv: HeldKV) -> bool:
+        """Whether a request's checkpoint is written by this very step, too late to be read."""
+        return kv.state in self._written
+
+    def start(self, kv: HeldKV, exact_points: Iterable[int]) -> None:
+        """Give a request its own state, which must be available, and settle where it saves.
+
+        It saves at ``exact_points``, and at each resume point that is not just past another.
+        """
+        kv.own_state = self._take()
+        points = set(exact_points)
+        last = len(kv.slots)
+        for point in sorted(points | kv.resume_points):
+            if point in points or point >= last + LEAST_GAIN:
+                points.add(point)
+                last = max(last, point)
+        kv.resume_points = points
+
+    def runs(self, kv: HeldKV, start: int, end: int) -> tuple[StateRun, ...]:
+        """Cut a span at the checkpoints that it saves. Only tokens in the tree can have one."""
+        runs = []
+        if start < kv.shared:
+            for position in _save_points(kv, start, min(end, kv.shared)):
+                main = _slot_before(kv.node, position)
+                if self.available and not self.state_of[main]:
+                    checkpoint = self._take()
+                    self._tie(checkpoint, main, is_needed=position in kv.resume_points)
+                    self._written.add(checkpoint)
+                    runs.append(self._run_to(kv, position, checkpoint))
+        if not runs or runs[-1].end < end:
+            runs.append(self._run_to(kv, end, kv.own_state))
+        return tuple(runs)
+
+    def begin_step(self) -> bool:
+        """Let go of the checkpoints that only the last step needed. Returns whether it had any."""
+        held = self.in_step
+        self.in_step = []
+        self._written.clear()
+        for slot in held:
+            self._let_go(slot)
+        return bool(held)
+
+    def keep_last(self, kv: HeldKV) -> None:
+        """Make a checkpoint of a stopped request's state, if the tree has all that it has read."""
+        if kv.state != kv.own_state or kv.shared != len(kv.slots):
+            return
+        main = kv.node.slots[-1]
+        if not self.state_of[main]:
+            self._tie(kv.own_state, main, is_needed=True)
+
+    def release(self, kv: HeldKV) -> None:
+        for slot in {kv.state, kv.own_state} - {EMPTY}:
+            self._let_go(slot)
+        kv.state = EMPTY
+        kv.own_state = EMPTY
+
+    def forget(self, main_slots: "array[int]") -> None:
+        """Drop the checkpoints of tokens that have left the main pool."""
+        slots = self.state_of[np.frombuffer(main_slots, np.int32)]
+        for slot in slots[slots != EMPTY].tolist():
+            self._untie(slot)
+
+    def give_back(self, slot: int) -> None:
+        """Return a slot to the free list. Every slot that is freed passes through here."""
+        self.free.append(slot)
+
+    def _run_to(self, kv: HeldKV, end: int, target: int) -> StateRun:
+        source = kv.state
+        if source not in (kv.own_state, EMPTY):
+            self.in_step.append(source)  # The request's hold passes to the step.
+        kv.state = target
+        return StateRun(end, source, target)
+
+    def _take(self) -> int:
+        if not self.free:
+            self._untie(self._least_useful())
+        slot = self.free.pop()
+        self.holders[slot] = 1
+        return slot
+
+    def _least_useful(self) -> int:
+        if self._unneeded:
+            return next(iter(self._unneeded))
+        leased = {self._deepest_checkpoint(node) for node in self.leased_nodes()}
+        unleased = (slot for slot in self._needed if slot not in leased)
+        return next(unleased, next(iter(self._needed)))
+
+    def _deepest_checkpoint(self, end: Node) -> int:
+        for node in end.path():
+            if length := self.resumable_length(node.slots):
+                return int(self.state_of[node.slots[length - 1]])
+        return EMPTY
+
+    def _hold(self, slot: int) -> None:
+        self.holders[slot] += 1
+        self._unneeded.pop(slot, None)
+        self._needed.pop(slot, None)
+
+    def _let_go(self, slot: int) -> None:
+        self.holders[slot] -= 1
+        if self.holders[slot]:
+            return
+        if slot not in self.main_of:
+            self.give_back(slot)
+        elif self._is_needed[slot]:
+            self._needed[slot] = None
+        else:
+            self._unneeded[slot] = None
+
+    def _tie(self, slot: int, main: int, is_needed: bool) -> None:
+        self.state_of[main] = slot
+        self.main_of[slot] = main
+        self._is_needed[slot] = is_needed
+
+    def _untie(self, slot: int) -> None:
+        self.state_of[self.main_of.pop(slot)] = EMPTY
+        if not self.holders[slot]:
+            self._unneeded.pop(slot, None)
+            self._needed.pop(slot, None)
+            self.give_back(slot)
+
+
+def _save_points(kv: HeldKV, start: int, end: int) -> list[int]:
+    """The positions after ``start``, up to ``end``, at which a request saves its state."""
+    first_regular = (start // SAVE_EVERY + 1) * SAVE_EVERY
+    points = {point for point in kv.resume_points if start < point <= end}
+    return sorted(points.union(range(first_regular, end + 1, SAVE_EVERY)))
+
+
+def _slot_before(end: Node, position: int) -> int:
+    """The tree's slot of the token before a position, on the path to ``end``."""
+    node = next(node for node in end.path() if node.end - len(node.slots) < position)
+    return node.slots[position - node.end - 1]
