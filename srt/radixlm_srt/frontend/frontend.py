@@ -25,7 +25,7 @@ from ..text.stop_regex.request import StopPatterns
 from ..worker.start import Start
 from .choice import Choice, PromptScores
 from .core_client import CoreClient
-from .jobs import ProgramPart, check_prompt, make_jobs
+from .jobs import ProgramPart, check_prompt, fleeting_tokens, make_jobs
 from .mailbox import Mailbox
 from .model_files import ModelFiles, read_model_files
 from .startup_block import startup_block
@@ -168,8 +168,12 @@ class Frontend:
         constraint = None
         if constraint_field(params) or tools or params.thinking_budget is not None:
             constraint = self._constraint(prompt, params, tools, program, cache)
+        fleeting = 0
+        if self.limits.state_slots:
+            thought_token = self.tokenizer.backend.token_to_id(self.template.format.thought.open)
+            fleeting = fleeting_tokens(prompt, thought_token)
         jobs = make_jobs(
-            packed, max_tokens, params, constraint, program, self.defaults, self._job_ids
+            packed, max_tokens, params, constraint, program, self.defaults, self._job_ids, fleeting
         )
 
         scores = None

@@ -18,6 +18,7 @@ from ..text.healing import Healing
 
 GREEDY_BELOW = 1e-5  # a temperature
 GREEDY = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+LONGEST_THOUGHT_OPENING = 4  # tokens: both tags, and the blank lines after each
 SEED_BYTES = 8
 # A job takes these from the request's parameters as they are, unless `make_jobs` adapts them.
 SAME_NAMES = [field.name for field in fields(SamplingParams) if field.name in Job.__struct_fields__]
@@ -80,6 +81,7 @@ def make_jobs(
     program: ProgramPart | None,
     model: ModelDefaults,
     ids: Iterator[int],
+    fleeting: int = 0,
 ) -> list[Job]:
     """Make one job for each choice. ``tokens`` and ``max_tokens`` come from `check_prompt`."""
     if constraint:
@@ -93,6 +95,7 @@ def make_jobs(
     job |= _sampling(params, model)
     job.update(
         prompt=tokens,
+        fleeting=fleeting,
         max_tokens=max_tokens,
         stop_ids=_stop_ids(params, model, constrained=constraint is not None),
         logit_bias=dict(params.logit_bias or {}),
@@ -112,6 +115,15 @@ def make_jobs(
         job["prompt_logprobs"] = params.prompt_logprobs if choice == 0 else None
         jobs.append(Job(id=next(ids), **job))
     return jobs
+
+
+def fleeting_tokens(prompt: Sequence[int], thought_token: int | None) -> int:
+    """How many of a prompt's last tokens open a thought, or an empty one.
+
+    Most templates leave old thoughts out, so the next turn parts from this one before them.
+    """
+    tail = list(prompt[-LONGEST_THOUGHT_OPENING:])
+    return len(tail) - tail.index(thought_token) if thought_token in tail else 0
 
 
 def _check_room_to_close(constraint: Constraint, max_tokens: int) -> None:

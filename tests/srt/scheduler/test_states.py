@@ -6,6 +6,7 @@ import pytest
 from fake_runner import VOCAB, expected, fake, prompt_of
 
 from driver import job
+from radixlm_srt.frontend.jobs import fleeting_tokens
 
 
 def hybrid(states=300, **options):
@@ -86,3 +87,10 @@ def test_a_programs_checkpoint_is_evicted_last(lease, cached):
     for i in range(8):
         hits(driver, job(1, text(20 + i, 30), 2))
     assert hits(driver, job(2, [*text(10, 60), 7], 1, lease=lease)) == [cached]
+
+
+@pytest.mark.parametrize(
+    ("tail", "count"), [([], 0), ([8, 1], 2), ([8, 2, 9, 2], 4), ([8, 1, 1, 1, 1], 0)]
+)
+def test_only_a_thought_that_the_prompt_has_just_opened_is_fleeting(tail, count):
+    assert fleeting_tokens([3, 3, 3, *tail], thought_token=8) == count
