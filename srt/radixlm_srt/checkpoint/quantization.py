@@ -73,8 +73,11 @@ def _gptq(given: Config) -> dict[str, Any]:
         layout = "marlin"
     if layout not in ("gptq", "gptq_v2"):
         _refuse("gptq", f"the layout {layout}")
-    # The first changes some modules' settings; the others, what a module computes.
-    for name in ("dynamic", "adapter", "rotation"):
+    # A module that "-:" leaves in 16 bits is known by its tensors, but its own settings are not.
+    dynamic = given.get("dynamic") or {}
+    if any(own and not modules.startswith("-:") for modules, own in dynamic.items()):
+        _refuse("gptq", "the setting dynamic")
+    for name in ("adapter", "rotation"):  # These change what a module computes.
         if given.get(name):
             _refuse("gptq", f"the setting {name}")
     if given.get("pack_dtype", "int32") != "int32":

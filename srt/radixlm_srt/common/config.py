@@ -77,6 +77,7 @@ class EngineConfig:
     kv_dtype: Annotated[str, _one_of("auto", "fp8")] = "auto"
     kv_tokens: Annotated[int | None, SIZE] = None
     window_tokens: Annotated[int | None, SIZE] = None
+    state_slots: Annotated[int | None, SIZE] = None
     context_length: Annotated[int | None, SIZE] = None
     memory_fraction: Annotated[float | None, FRACTION] = None
     max_running: Annotated[int | None, SIZE] = None

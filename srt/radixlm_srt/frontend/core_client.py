@@ -99,9 +99,11 @@ class CoreClient:
         self._receiver.join()
         # Ask for the same pool, since requests are validated against its size.
         limits = self.ready.limits
-        window_tokens = limits.window_tokens or None
         config = replace(
-            self._start.config, kv_tokens=limits.kv_tokens, window_tokens=window_tokens
+            self._start.config,
+            kv_tokens=limits.kv_tokens,
+            window_tokens=limits.window_tokens or None,
+            state_slots=limits.state_slots or None,
         )
         start = structs.replace(self._start, config=config)
 

@@ -46,7 +46,10 @@ def _pool(config: EngineConfig, ready: Ready, share: ModelSpec) -> str:
     text = f"{limits.kv_tokens:,} tokens"
     if limits.window:
         text += f" and {limits.window_tokens:,} in windows of {limits.window:,}"
-    text += f", {values * ready.kv_itemsize / GIB:.3g} GiB"
+    if limits.state_slots:
+        text += f" and {limits.state_slots:,} states"
+    size = values * ready.kv_itemsize + limits.state_slots * share.state_bytes(ready.itemsize)
+    text += f", {size / GIB:.3g} GiB"
     if config.tp > 1:
         text += " on each rank"
     if ready.kv_itemsize == 1:

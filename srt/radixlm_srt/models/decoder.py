@@ -81,7 +81,7 @@ class Decoder:
 
 def shared_needs(spec: ModelSpec, conditions: Conditions) -> Needs:
     """The memory for what outlasts a layer: RoPE's tables, and the layers' own inputs."""
-    tables = {(layer.mixer.rope, layer.mixer.head_size) for layer in spec.layers}
+    tables = {(mixer.rope, mixer.head_size) for mixer in spec.attentions}
     input_widths = sum(layer.own_input.width for layer in spec.layers if layer.own_input)
     return Needs(
         activations=conditions.step_tokens * input_widths * INPUT_BYTES,

@@ -8,14 +8,14 @@ from torch import Tensor
 from radixlm_kernels.choose import Kernels
 from radixlm_kernels.experts.interface import Expert, Experts, Gate, Router
 from radixlm_kernels.linear.plain import Linear, Norm
-from radixlm_kernels.linear.quantized import QuantizedLinear
+from radixlm_kernels.linear.quantized import Quantized, QuantizedLinear
 
 from ..checkpoint.rope import Rope
 from .rope import rotation_table
 from .specs.base import Matrix
 from .specs.experts import ExpertsSpec
 from .specs.model import ModelSpec
-from .weights.base import ALL, Cut, Weights
+from .weights.base import ALL, Cut, Weights, pick_rows
 from .weights.experts import check_alike
 
 EMBEDDING = "model.embed_tokens"
@@ -53,9 +53,13 @@ class Loader:
     def vector(self, name: str, size: int) -> Tensor:
         return self.weights.tensor(name, (size,))
 
+    def own(self, width: int, units: int) -> slice:
+        """This rank's share of a side that is made of so many units."""
+        return slice(0, width)
+
     def own_part(self, name: str, heads: int) -> Tensor:
         """Of a vector with a number for each head, the part for this rank's heads."""
-        return self.vector(name, heads)
+        return self.weights.tensor(name, (heads,), cut=(self.own(heads, heads),))
 
     def gains(self, name: str, size: int) -> Tensor:
         """A norm's weights. Any offset is added in float32, as 16 bits would round the sum."""
@@ -123,11 +127,7 @@ class Loader:
         return not self.decoder.tied or self.weights.has(name)
 
     def _stacked(self, prefix: str, cuts: dict[Matrix, Cut]) -> Linear:
-        weights = []
-        for matrix, cut in cuts.items():
-            name = f"{prefix}.{matrix.name}"
-            shape = (matrix.outputs, matrix.inputs)
-            weights.append(self.weights.matrix(name, shape, cut, in_layer=True))
+        weights = [self._weight(prefix, matrix, cut) for matrix, cut in cuts.items()]
         biases = [self._bias(prefix, matrix, cut) for matrix, cut in cuts.items()]
         return self.kernels.stacked(weights, biases)
 
@@ -144,10 +144,22 @@ class Loader:
 
         return self.kernels.experts(router, one_by_one(), Gate(spec.gate, spec.alpha, spec.limit))
 
+    def _weight(self, prefix: str, matrix: Matrix, cut: Cut) -> Tensor | Quantized:
+        name = f"{prefix}.{matrix.name}"
+        if matrix.within is None:
+            return self.weights.matrix(name, (matrix.outputs, matrix.inputs), cut, in_layer=True)
+        rows = matrix.stored_rows()[cut.rows]
+        around = slice(min(rows), max(rows) + 1)
+        shape = (matrix.within.stored, matrix.inputs)
+        stored = self.weights.matrix(name, shape, Cut(around, cut.columns), in_layer=True)
+        return pick_rows(stored, torch.tensor(rows, device=self.weights.device) - around.start)
+
     def _bias(self, prefix: str, matrix: Matrix, cut: Cut) -> Tensor | None:
         if not matrix.bias:
             return None
         name = f"{prefix}.{matrix.name}.bias"
+        if matrix.within:
+            return self.vector(name, matrix.within.stored)[matrix.stored_rows()[cut.rows]]
         bias = self.weights.tensor(name, (matrix.outputs,), cut=(cut.rows,))
         # Products over cuts of the columns are summed, so only the first cut keeps the bias.
         return bias if cut.columns.start == 0 else bias.zero_()

@@ -50,6 +50,11 @@ def check_options(spec: ModelSpec, config: EngineConfig) -> None:
         )
     if config.tp > 1 and not spec.decoder:
         raise StartupError(f"tp takes only {OWN_FAMILIES} models, and this one {_bridged(spec)}.")
+    if config.speculate and spec.states:
+        raise StartupError(
+            f"speculate does not work with a {spec.family} model, whose recurrent layers "
+            "cannot take back a wrong guess. Leave it at 0."
+        )
     spec.shard(config.tp)  # Raises if it does not divide among so many ranks.
     spec.context_length(config.context_length)  # Raises if that is more than it allows.
 

@@ -3,14 +3,19 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..checkpoint.rope import Rope
 
 
 def rotation_table(rope: Rope, head_size: int, positions: int, device: torch.device) -> Tensor:
-    """``[position]`` holds the cosines, then the sines. In float32, as the models were trained."""
-    exponents = torch.arange(0, head_size, 2, dtype=torch.float32) / head_size
+    """``[position]`` holds the cosines, then the sines. In float32, as the models were trained.
+
+    Where only a part of a head is rotated, the other pairs come last and never turn.
+    """
+    rotated = rope.rotated(head_size)
+    exponents = torch.arange(0, rotated, 2, dtype=torch.float32) / rotated
     speeds = 1.0 / rope.rope_theta**exponents
     slowed = _slowed_share(rope, speeds)
     speeds = speeds / rope.factor * slowed + speeds * (1 - slowed)
@@ -18,7 +23,10 @@ def rotation_table(rope: Rope, head_size: int, positions: int, device: torch.dev
         speeds[int(rope.partial_rotary_factor * head_size // 2) :] = 0
     each_position = torch.arange(positions, dtype=torch.float32, device=device)
     angles = torch.outer(each_position, speeds.to(device))
-    return torch.cat([angles.cos(), angles.sin()], 1) * _amplitude(rope)
+    still_pairs = (0, (head_size - rotated) // 2)
+    cosines = F.pad(angles.cos() * _amplitude(rope), still_pairs, value=1)
+    sines = F.pad(angles.sin() * _amplitude(rope), still_pairs, value=0)
+    return torch.cat([cosines, sines], 1)
 
 
 def _slowed_share(rope: Rope, speeds: Tensor) -> Tensor:

@@ -52,8 +52,11 @@ class ShardLoader(Loader):
         self.token_ids = _share(spec.vocab, ranks.rank, ranks.size)
         self.joining_matrices = 0  # those that had to be split by outputs instead
 
-    def own_part(self, name: str, heads: int) -> Tensor:
-        return self.weights.tensor(name, (heads,), cut=(self._own(heads, heads),))
+    def own(self, width: int, units: int) -> slice:
+        """With fewer units than ranks, neighbours hold the same."""
+        shares = min(units, self.ranks.size)
+        index = self.ranks.rank * shares // self.ranks.size
+        return _share(width, index, shares)
 
     def experts(self, name: str, spec: ExpertsSpec, router: Router) -> Experts:
         units = spec.own_units(self.ranks.rank, self.ranks.size)
@@ -65,23 +68,17 @@ class ShardLoader(Loader):
         if matrices[0].split == "inputs":
             (matrix,) = matrices
             return self._split_by_inputs(prefix, matrix)
-        cuts = {matrix: Cut(rows=self._own(matrix.outputs, matrix.units)) for matrix in matrices}
+        cuts = {matrix: Cut(rows=self.own(matrix.outputs, matrix.units)) for matrix in matrices}
         return self._stacked(prefix, cuts)
 
     def _split_by_inputs(self, prefix: str, matrix: Matrix) -> Linear:
-        columns = self._own(matrix.inputs, matrix.units)
+        columns = self.own(matrix.inputs, matrix.units)
         width = columns.stop - columns.start
         if self.weights.can_cut(f"{prefix}.{matrix.name}", matrix.inputs, width):
             return Summing(self._stacked(prefix, {matrix: Cut(columns=columns)}), self.ranks)
         self.joining_matrices += 1
         rows = _share(matrix.outputs, self.ranks.rank, self.ranks.size)
         return Joining(self._stacked(prefix, {matrix: Cut(rows=rows)}), self.ranks)
-
-    def _own(self, width: int, units: int) -> slice:
-        """This rank's share of a side. With fewer units than ranks, neighbours hold the same."""
-        shares = min(units, self.ranks.size)
-        index = self.ranks.rank * shares // self.ranks.size
-        return _share(width, index, shares)
 
 
 class ShardedDecoder(Decoder):

@@ -1,9 +1,9 @@
 """The least time that a device needs for a call.
 
 Prefill of each distinct token runs at the device's matrix rate. Each decode step then reads, once
-and at its bandwidth, the weights that it uses and every distinct cached token in reach. Rows choose
-their experts at random. All requests run together, the cache forgets nothing, and nothing else
-costs time.
+and at its bandwidth, the weights that it uses and every distinct cached token in reach; it reads and
+writes each row's recurrent state. Rows choose their experts at random. All requests run together,
+the cache forgets nothing, and nothing else costs time.
 """
 
 from array import array
@@ -57,12 +57,12 @@ class Floor:
         layer_bytes = model.dense_parameters * sizes.layer_weight
         head_bytes = model.vocab * model.hidden * sizes.head_weight
         self._weight_bytes = layer_bytes + head_bytes
+        self._state_bytes = model.state_bytes(itemsize=0)  # without the convolution's small part
 
         # Sums over the layers, by how many tokens back they see.
         self._query_values = Counter[int]()
         self._bytes_per_token = Counter[int]()
-        for layer in model.layers:
-            mixer = layer.mixer
+        for mixer in model.attentions:
             reach = mixer.window or model.positions
             self._query_values[reach] += mixer.heads * mixer.head_size
             self._bytes_per_token[reach] += 2 * mixer.cache.key_size * sizes.kv
@@ -99,6 +99,7 @@ class Floor:
         for step in range(1, counts.max()):  # The prefill gives the first token.
             lengths = own_tokens[counts > step] + step
             read = self._weight_bytes + self._expert_bytes(len(lengths))
+            read += 2 * len(lengths) * self._state_bytes
             for reach, token_bytes in self._bytes_per_token.items():
                 read += token_bytes * int(lengths.clip(max=reach).sum())
             flops = self._flops_per_token * len(lengths)

@@ -33,8 +33,11 @@ class AttentionBlock(Block[AttentionSpec]):
             names = ["q_norm", "k_norm"] if own_keys else ["q_norm"]
             gains = [loader.gains(f"{prefix}.self_attn.{name}", spec.head_size) for name in names]
             self.head_norms = torch.stack(gains)
+            if spec.head_order:
+                self.head_norms = self.head_norms[:, list(spec.head_order)].contiguous()
         self.out = loader.linear(prefix, spec.out)
         self.linears = (self.qkv, self.out)
+        self.gate = loader.linear(prefix, spec.gate) if spec.gated else None
         self.out_norm = None
         if spec.out_norm:
             self.out_norm = loader.out_norm(prefix, "post_attention_layernorm")
@@ -64,6 +67,8 @@ class AttentionBlock(Block[AttentionSpec]):
         )
         attended = residual.new_empty(queries.shape)
         places.attention(queries, keys, values, attended, self._variant)
+        if self.gate:
+            attended *= self.gate.normed(residual, self.norm).sigmoid_().view_as(attended)
         if self.out_norm:
             self.out_norm.add_to(residual, self.out(attended.flatten(1)))
         else:
@@ -83,8 +88,9 @@ class AttentionBlock(Block[AttentionSpec]):
             if spec.softcap or spec.sinks:
                 per_position += CAPPED_SCORE_BYTES * spec.heads * QUERY_BLOCK
         qkv_outputs = sum(matrix.outputs for matrix in spec.qkv)
+        gates = spec.gate.outputs if spec.gated else 0
         return Needs(
-            activations=tokens * LIVE_STATES * spec.hidden * itemsize,
+            activations=tokens * (LIVE_STATES * spec.hidden + gates) * itemsize,
             largest_matrix=qkv_outputs * spec.hidden * itemsize,
             buffers=buffers,
             per_position=per_position,

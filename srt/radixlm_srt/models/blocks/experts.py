@@ -7,7 +7,7 @@ from radixlm_kernels.experts.interface import Router
 
 from ..base import Places
 from ..loader import Loader
-from ..specs.experts import ExpertsSpec, MlpAndExpertsSpec
+from ..specs.experts import ExpertsSpec, MlpAndExpertsSpec, SharedAndRoutedSpec
 from .base import Block, Conditions, Needs
 from .mlp import MlpBlock
 
@@ -78,3 +78,27 @@ class MlpAndExpertsBlock(Block[MlpAndExpertsSpec]):
     def needs(spec: MlpAndExpertsSpec, conditions: Conditions) -> Needs:
         dense = MlpBlock.needs(spec.mlp, conditions)
         return Needs.together([dense, ExpertsBlock.needs(spec.experts, conditions)])
+
+
+class SharedAndRoutedBlock(Block[SharedAndRoutedSpec]):
+    """Routed experts, and one that every token takes. All read the residual under one norm."""
+
+    def __init__(self, spec: SharedAndRoutedSpec, loader: Loader, prefix: str) -> None:
+        self.routed = ExpertsBlock(spec.experts, loader, prefix)
+        self.experts = self.routed.experts
+        self.gate_up = loader.linear(prefix, *spec.mlp.gate_up)
+        self.down = loader.linear(prefix, spec.mlp.down)
+        self.linears = (self.gate_up, self.down)
+        share = loader.widened(f"{prefix}.mlp.shared_expert_gate", (1, spec.mlp.hidden))
+        self.share = loader.kernels.stacked([share], [None])
+
+    def add_to(self, residual: Tensor, places: Places, cache: Tensor) -> None:
+        norm = self.routed.norm
+        units = self.gate_up.gated(residual, norm)
+        units *= self.share.normed(residual, norm).sigmoid_()
+        self.routed.add_to(residual, places, cache)
+        self.down.add_to(residual, units)
+
+    @staticmethod
+    def needs(spec: SharedAndRoutedSpec, conditions: Conditions) -> Needs:
+        return MlpAndExpertsBlock.needs(spec, conditions)

@@ -132,7 +132,7 @@ class TransformersModel:
         if len(windows) != len(self.spec.layers):
             refuse(f"does not call transformers' attention interface once in each layer ({family})")
         # Kernels were chosen for the windows in the spec.
-        expected = {layer.mixer.window for layer in self.spec.layers} | {0}
+        expected = {mixer.window for mixer in self.spec.attentions} | {0}
         if not expected.issuperset(windows):
             refuse(f"slides a window that its config.json does not give ({family})")
         return windows

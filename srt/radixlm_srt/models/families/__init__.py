@@ -13,7 +13,9 @@ from .mistral import Mistral
 from .mixtral import Mixtral
 from .qwen2 import Qwen2
 from .qwen3 import Qwen3
+from .qwen3_5 import Qwen35, Qwen35Moe
 from .qwen3_moe import Qwen3Moe
+from .qwen3_next import Qwen3Next
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
@@ -21,6 +23,11 @@ FAMILIES: dict[str, type[Family]] = {
     "qwen2": Qwen2,
     "qwen3": Qwen3,
     "qwen3_moe": Qwen3Moe,
+    "qwen3_next": Qwen3Next,
+    "qwen3_5": Qwen35,
+    "qwen3_5_text": Qwen35,
+    "qwen3_5_moe": Qwen35Moe,
+    "qwen3_5_moe_text": Qwen35Moe,
     "mixtral": Mixtral,
     "gpt_oss": GptOss,
     "gemma3": Gemma3,

@@ -37,17 +37,24 @@ class Family(msgspec.Struct, kw_only=True):
 
     default_theta: ClassVar[float] = DEFAULT_THETA
     has_bridge: ClassVar[bool] = False  # whether transformers' code may run what ours cannot
+    multimodal: ClassVar[bool] = False  # whether all but its `_text` kind hold other senses too
     renames: ClassVar[tuple[tuple[str, str], ...]] = ()  # as in `DecoderSpec`
 
     @classmethod
     def text_settings(cls, config: Config) -> Config:
         """The language model's settings, where config.json describes more than that."""
-        return config
+        if not cls.multimodal or config["model_type"].endswith("_text"):
+            return config
+        outer = ("model_type", "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
+        given = {name: config[name] for name in outer if config.get(name) is not None}
+        return (config.get("text_config") or {}) | given
 
     @classmethod
     def architectures(cls, model_type: str) -> list[str]:
-        """The names of transformers' classes that have a language model's head, in lower case."""
-        return [model_type.replace("_", "") + "forcausallm"]
+        """transformers' classes with a language model's head, in lower case and without "_"."""
+        name = model_type.removesuffix("_text").replace("_", "")
+        heads = ["causallm", "conditionalgeneration"] if cls.multimodal else ["causallm"]
+        return [f"{name}for{head}" for head in heads]
 
     def decoder(self) -> DecoderSpec:
         """What lies around the layers."""
@@ -97,9 +104,12 @@ class Family(msgspec.Struct, kw_only=True):
         """Whether a layer has a window: as `layer_types` says, or else ``default``."""
         if not self.layer_types:
             return default
-        if len(self.layer_types) != self.num_hidden_layers:
+        return self.given_layer_type(index) == "sliding_attention"
+
+    def given_layer_type(self, index: int) -> str:
+        if not self.layer_types or len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have an entry for each layer")
-        return self.layer_types[index] == "sliding_attention"
+        return self.layer_types[index]
 
 
 def read_family(family: type[Family], whole: Config) -> ModelSpec:
@@ -145,5 +155,5 @@ def _check_architecture(family: type[Family], config: Config) -> None:
     """Refuse a model with another head than a language model's, such as a classifier's."""
     names = config.get("architectures")
     expected = family.architectures(config["model_type"])
-    if names and not any(name.lower() in expected for name in names):
+    if names and not any(name.lower().replace("_", "") in expected for name in names):
         refuse(f"is a {names[0]}", "Use the family's plain ForCausalLM model.")

@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from ...checkpoint.config import Config, refuse
+from ...checkpoint.config import refuse
 from ..specs.mlp import MlpSpec
 from ..specs.model import DecoderSpec
 from .base import Family, Flag
@@ -27,23 +27,11 @@ class Gemma(Family, kw_only=True):
     final_logit_softcapping: float | None = None
     use_bidirectional_attention: Flag | str = None  # "vision" leaves text causal.
 
+    multimodal = True
     renames = (
         (r"^language_model\.lm_head\.", "lm_head."),
         (r"^(model\.)?language_model\.(model\.)?", "model."),
     )
-
-    @classmethod
-    def text_settings(cls, config: Config) -> Config:
-        if config["model_type"].endswith("_text"):
-            return config
-        outer = ("model_type", "dtype", "torch_dtype", "quantization_config", "tie_word_embeddings")
-        given = {name: config[name] for name in outer if config.get(name) is not None}
-        return (config.get("text_config") or {}) | given
-
-    @classmethod
-    def architectures(cls, model_type: str) -> list[str]:
-        name = model_type.removesuffix("_text").replace("_", "")
-        return [f"{name}forcausallm", f"{name}forconditionalgeneration"]
 
     def decoder(self) -> DecoderSpec:
         if self.use_bidirectional_attention and self.use_bidirectional_attention != "vision":

@@ -5,7 +5,7 @@ from typing import Self
 import msgspec
 
 from ...checkpoint.rope import Rope
-from .base import KvCache, Matrix
+from .base import KvCache, Matrix, Within
 
 
 class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
@@ -24,21 +24,40 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     value_norm: bool = False  # whether each value head is normed
     own_values: bool = True  # If not, the keys' projection gives the values too.
     out_norm: bool = False  # whether the result is normed before it is added
+    gated: bool = False  # whether the queries' projection also gives a gate for the result
     shares_with: int | None = None  # an earlier layer, whose keys and values this one reads
 
     @property
     def qkv(self) -> tuple[Matrix, ...]:
-        def projection(name: str, heads: int) -> Matrix:
-            outputs = heads * self.head_size
-            return Matrix(name, outputs, self.hidden, self.qkv_bias, split="outputs", units=heads)
-
-        queries = projection("self_attn.q_proj", self.heads)
+        queries = self._projection("q_proj", self.heads, self.head_order, has_gates=self.gated)
         if self.shares_with is not None:
             return (queries,)
-        keys = projection("self_attn.k_proj", self.kv_heads)
+        keys = self._projection("k_proj", self.kv_heads, self.head_order)
         if not self.own_values:
             return (queries, keys)
-        return (queries, keys, projection("self_attn.v_proj", self.kv_heads))
+        return (queries, keys, self._projection("v_proj", self.kv_heads))
+
+    @property
+    def gate(self) -> Matrix:
+        """Each head's gates are stored after its queries."""
+        after_queries = tuple(range(self.head_size, 2 * self.head_size))
+        return self._projection("q_proj", self.heads, after_queries, has_gates=True)
+
+    @property
+    def head_order(self) -> tuple[int, ...]:
+        """The order in which a query or key head's numbers are loaded, or none for the stored one.
+
+        Kernels pair a head's two halves. So where RoPE takes only a part, each half of that part
+        leads a half of the head. Scores are the same in any order that queries and keys share.
+        """
+        size = self.head_size
+        rotated = self.rope.rotated(size) if self.rope else size
+        if rotated == size:
+            return ()
+        middle = (rotated + size) // 2  # of the numbers that are not rotated
+        low = (*range(rotated // 2), *range(rotated, middle))
+        high = (*range(rotated // 2, rotated), *range(middle, size))
+        return low + high
 
     @property
     def out(self) -> Matrix:
@@ -49,7 +68,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
-        return (*self.qkv, self.out)
+        return (*self.qkv, self.gate, self.out) if self.gated else (*self.qkv, self.out)
 
     @property
     def cache(self) -> KvCache:
@@ -70,3 +89,12 @@ class AttentionSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     def shard(self, ranks: int) -> Self:
         kv_heads = max(self.kv_heads // ranks, 1)
         return msgspec.structs.replace(self, heads=self.heads // ranks, kv_heads=kv_heads)
+
+    def _projection(
+        self, name: str, heads: int, order: tuple[int, ...] = (), has_gates: bool = False
+    ) -> Matrix:
+        stride = 2 * self.head_size if has_gates else self.head_size
+        within = Within(heads * stride, 0, stride, order) if order or has_gates else None
+        outputs = heads * self.head_size
+        name = f"self_attn.{name}"
+        return Matrix(name, outputs, self.hidden, self.qkv_bias, "outputs", heads, within)

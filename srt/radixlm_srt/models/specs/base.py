@@ -3,6 +3,15 @@
 from typing import Literal, NamedTuple, Protocol, Self
 
 
+class Within(NamedTuple):
+    """Where a matrix's rows lie in a stored one, which holds others too or has another order."""
+
+    stored: int  # that one's outputs
+    first: int  # the row at which the first unit begins
+    stride: int  # from there to the next unit
+    order: tuple[int, ...] = ()  # of the rows in each unit, if it is not the stored one
+
+
 class Matrix(NamedTuple):
     """One matrix of a block, and how ranks split it.
 
@@ -16,6 +25,15 @@ class Matrix(NamedTuple):
     bias: bool
     split: Literal["outputs", "inputs", "none"]
     units: int  # what that side is made of, such as heads. No unit is cut in two.
+    within: Within | None = None
+
+    def stored_rows(self) -> list[int]:
+        """For each output, its row in the checkpoint."""
+        if self.within is None:
+            return list(range(self.outputs))
+        _, first, stride, order = self.within
+        in_unit = order or range(self.outputs // self.units)
+        return [first + unit * stride + row for unit in range(self.units) for row in in_unit]
 
 
 class KvCache(NamedTuple):
@@ -29,6 +47,26 @@ class KvCache(NamedTuple):
     def key_size(self) -> int:
         """The numbers in a token's keys. Its values have as many."""
         return self.heads * self.head_size
+
+
+class StateCache(NamedTuple):
+    """What a recurrent layer keeps of a whole text, however long."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int
+
+    @property
+    def channels(self) -> int:
+        """The numbers in a token's queries, keys and values, which the convolution reads."""
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+    def state_bytes(self, itemsize: int) -> int:
+        """A float32 matrix for each value head, and the convolution's last inputs."""
+        matrices = self.value_heads * self.key_size * self.value_size
+        return 4 * matrices + itemsize * (self.taps - 1) * self.channels
 
 
 class LayerKind(NamedTuple):

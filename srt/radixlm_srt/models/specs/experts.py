@@ -70,3 +70,7 @@ class MlpAndExpertsSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     def shard(self, ranks: int) -> Self:
         mlp = self.mlp.shard(ranks)
         return msgspec.structs.replace(self, mlp=mlp, experts=self.experts.shard(ranks))
+
+
+class SharedAndRoutedSpec(MlpAndExpertsSpec, frozen=True, kw_only=True, tag=True):
+    """The MLP is an expert that every token takes, with a share that a gate of its own gives."""

@@ -10,6 +10,7 @@ from .base import Matrix
 class MlpSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     hidden: int
     units: int
+    name: str = "mlp"  # in the checkpoint
     bias: bool = False
     gelu: bool = False  # whether the gate is GELU, by its tanh approximation, and not SiLU
     out_norm: bool = False  # whether the result is normed before it is added
@@ -19,14 +20,13 @@ class MlpSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
     def gate_up(self) -> tuple[Matrix, ...]:
         return tuple(
             Matrix(name, self.units, self.hidden, self.bias, split="outputs", units=self.units)
-            for name in ("mlp.gate_proj", "mlp.up_proj")
+            for name in (f"{self.name}.gate_proj", f"{self.name}.up_proj")
         )
 
     @property
     def down(self) -> Matrix:
-        return Matrix(
-            "mlp.down_proj", self.hidden, self.units, self.bias, split="inputs", units=self.units
-        )
+        name = f"{self.name}.down_proj"
+        return Matrix(name, self.hidden, self.units, self.bias, split="inputs", units=self.units)
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:

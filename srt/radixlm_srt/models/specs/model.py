@@ -9,8 +9,9 @@ import msgspec
 from ...checkpoint.quantization import Quantization
 from ...common.errors import StartupError
 from .attention import AttentionSpec
-from .base import BlockSpec, LayerKind
-from .experts import ExpertsSpec, MlpAndExpertsSpec
+from .base import BlockSpec, LayerKind, StateCache
+from .delta_net import DeltaNetSpec
+from .experts import ExpertsSpec, MlpAndExpertsSpec, SharedAndRoutedSpec
 from .layer_input import LayerInputSpec
 from .mlp import MlpSpec
 
@@ -21,8 +22,8 @@ class LayerSpec(msgspec.Struct, frozen=True):
     Block specs are tagged, so that either field can be a union and still reach the core.
     """
 
-    mixer: AttentionSpec
-    mlp: MlpSpec | ExpertsSpec | MlpAndExpertsSpec
+    mixer: AttentionSpec | DeltaNetSpec
+    mlp: MlpSpec | ExpertsSpec | MlpAndExpertsSpec | SharedAndRoutedSpec
     own_input: LayerInputSpec | None = None  # a third block, in a few models
 
     @property
@@ -61,32 +62,53 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
     decoder: DecoderSpec | None = None  # Without it, transformers runs the model.
 
     @property
+    def attentions(self) -> list[AttentionSpec]:
+        """The mixers of the layers that are not recurrent."""
+        return [layer.mixer for layer in self.layers if isinstance(layer.mixer, AttentionSpec)]
+
+    @property
     def attention(self) -> AttentionSpec:
-        """The first layer's attention. Where transformers runs the model, all have its heads."""
-        return self.layers[0].mixer
+        """The first of them. Where transformers runs the model, all have its heads."""
+        return self.attentions[0]
+
+    @property
+    def states(self) -> list[StateCache]:
+        """What each recurrent layer keeps."""
+        return [layer.mixer.cache for layer in self.layers if isinstance(layer.mixer, DeltaNetSpec)]
+
+    def state_bytes(self, itemsize: int) -> int:
+        """The size of one state, over all layers."""
+        return sum(cache.state_bytes(itemsize) for cache in self.states)
 
     @property
     def kv_values(self) -> int:
         """The numbers in one token's keys and values, over all layers."""
-        return sum(2 * layer.mixer.cache.key_size for layer in self._caching_layers())
+        return sum(2 * mixer.cache.key_size for mixer in self._caching_mixers())
 
     def window_values(self, context_length: int) -> int:
         """Those of `kv_values` that are kept in the pool of windows."""
-        caches = [self._kind(layer, context_length).cache for layer in self._caching_layers()]
+        caches = [self._kind(mixer, context_length).cache for mixer in self._caching_mixers()]
         return sum(2 * cache.key_size for cache in caches if cache.window)
 
-    def kinds(self, context_length: int) -> list[LayerKind]:
-        """Each layer's kind."""
-        return [self._kind(layer, context_length) for layer in self.layers]
+    def kinds(self, context_length: int) -> list[LayerKind | StateCache]:
+        """Each layer's kind. That of a recurrent one is its cache."""
+        return [
+            mixer.cache if isinstance(mixer, DeltaNetSpec) else self._kind(mixer, context_length)
+            for mixer in (layer.mixer for layer in self.layers)
+        ]
+
+    def attention_kinds(self, context_length: int) -> list[LayerKind]:
+        """The kind of each of `attentions`."""
+        return [self._kind(mixer, context_length) for mixer in self.attentions]
 
     def window(self, context_length: int) -> int:
         """The tokens that a request needs in the pool of windows, or 0 if there is no such pool."""
-        return max(kind.cache.window for kind in self.kinds(context_length))
+        return max(kind.cache.window for kind in self.attention_kinds(context_length))
 
     @cached_property
     def query_values(self) -> int:
         """The numbers in one token's queries, over all layers."""
-        return sum(layer.mixer.heads * layer.mixer.head_size for layer in self.layers)
+        return sum(mixer.heads * mixer.head_size for mixer in self.attentions)
 
     @property
     def experts(self) -> list[ExpertsSpec]:
@@ -105,7 +127,7 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     def has_plain_attention(self, context_length: int) -> bool:
         """Whether no layer soft-caps its scores, or slides a window over the main pool."""
-        mixers = [layer.mixer for layer in self.layers]
+        mixers = self.attentions
         if any(mixer.softcap for mixer in mixers):
             return False
         if self.decoder:  # Its windows have a pool of their own.
@@ -149,13 +171,13 @@ class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
             self, layers=layers, layer_parameters=count_met(layers), parameters=parameters
         )
 
-    def _caching_layers(self) -> list[LayerSpec]:
-        return [layer for layer in self.layers if layer.mixer.shares_with is None]
+    def _caching_mixers(self) -> list[AttentionSpec]:
+        return [mixer for mixer in self.attentions if mixer.shares_with is None]
 
-    def _kind(self, layer: LayerSpec, context_length: int) -> LayerKind:
+    def _kind(self, mixer: AttentionSpec, context_length: int) -> LayerKind:
         # transformers' code may ignore a window that config.json names, so there all is kept.
-        window = layer.mixer.window_within(context_length) if self.decoder else 0
-        return LayerKind(layer.mixer.heads, layer.mixer.cache._replace(window=window))
+        window = mixer.window_within(context_length) if self.decoder else 0
+        return LayerKind(mixer.heads, mixer.cache._replace(window=window))
 
     def _indivisible(self, ranks: int) -> str | None:
         for layer in self.layers:

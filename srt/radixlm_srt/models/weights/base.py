@@ -31,6 +31,9 @@ class Weights(Protocol):
     def tensor(self, name: str, shape: tuple[int, ...], cut: tuple[slice, ...] = ()) -> Tensor:
         """A tensor that is never quantised, in the model's dtype."""
 
+    def exact(self, name: str, shape: tuple[int, ...], cut: tuple[slice, ...] = ()) -> Tensor:
+        """The same in float32, for one that may be stored more finely than the rest."""
+
     def matrix(
         self, name: str, shape: tuple[int, int], cut: Cut, in_layer: bool
     ) -> Tensor | Quantized:
@@ -45,3 +48,10 @@ class Weights(Protocol):
 
 def divide_up(dividend: int, divisor: int) -> int:
     return -(-dividend // divisor)
+
+
+def pick_rows(matrix: Tensor | Quantized, rows: Tensor) -> Tensor | Quantized:
+    if isinstance(matrix, Tensor):
+        return matrix[rows]
+    zeros = None if matrix.zeros is None else matrix.zeros[rows]
+    return matrix._replace(words=matrix.words[rows], scales=matrix.scales[rows], zeros=zeros)

@@ -62,6 +62,9 @@ class Checkpoint:
     def tensor(self, name: str, shape: tuple[int, ...], cut: tuple[slice, ...] = ()) -> Tensor:
         return self.read(name, FLOATS, shape, cut).to(self.dtype)
 
+    def exact(self, name: str, shape: tuple[int, ...], cut: tuple[slice, ...] = ()) -> Tensor:
+        return self.read(name, FLOATS, shape, cut).float()
+
     def matrix(
         self, name: str, shape: tuple[int, int], cut: Cut, in_layer: bool
     ) -> Tensor | Quantized:

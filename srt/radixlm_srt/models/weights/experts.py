@@ -10,7 +10,7 @@ from radixlm_kernels.linear.quantized import Quantized
 
 from ...common.errors import StartupError
 from ..specs.experts import ExpertsSpec
-from .base import ALL, Cut
+from .base import ALL, Cut, pick_rows
 from .formats import Dtypes, StoredMatrix
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def read_single(checkpoint: "Checkpoint", name: str, spec: ExpertsSpec, units: s
         bias = checkpoint.tensor(f"{half_name}.bias", shape[:1], (rows,)) if spec.bias else None
         if order is None:
             return matrix, bias
-        return _pick_rows(matrix, order), None if bias is None else bias[order]
+        return pick_rows(matrix, order), None if bias is None else bias[order]
 
     gate, gate_bias = half(f"{name}.gate_proj")
     up, up_bias = half(f"{name}.up_proj")
@@ -137,10 +137,3 @@ def _order(matrix: Matrix) -> list[int] | None:
     if not isinstance(matrix, Quantized) or matrix.order is None:
         return None
     return matrix.order.tolist()
-
-
-def _pick_rows(matrix: Tensor | Quantized, rows: Tensor) -> Tensor | Quantized:
-    if isinstance(matrix, Tensor):
-        return matrix[rows]
-    zeros = None if matrix.zeros is None else matrix.zeros[rows]
-    return matrix._replace(words=matrix.words[rows], scales=matrix.scales[rows], zeros=zeros)

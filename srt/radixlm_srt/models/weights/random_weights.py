@@ -39,6 +39,9 @@ class RandomWeights:
             return tensor.fill_(NEUTRAL[kind])
         return tensor.uniform_(-LARGEST, LARGEST, generator=self._generator)
 
+    def exact(self, name: str, shape: tuple[int, ...], cut: tuple[slice, ...] = ()) -> Tensor:
+        return self.tensor(name, shape, cut).float()
+
     def matrix(
         self, name: str, shape: tuple[int, int], cut: Cut, in_layer: bool
     ) -> Tensor | Quantized:
