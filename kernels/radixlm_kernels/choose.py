@@ -14,6 +14,8 @@ from .experts.interface import Expert, Experts, Gate, Router
 from .experts.plain import PlainExperts
 from .linear.plain import Joined, Linear, OneDnnLinear, has_onednn
 from .linear.quantized import Quantized, QuantizedLinear, stack
+from .recurrent.interface import DeltaHeads, Recurrence
+from .recurrent.plain import PlainRecurrence
 
 AMPERE = (8, 0)  # the first with bfloat16, and with the matrix instructions that Triton uses
 
@@ -30,6 +32,7 @@ class Kernels:
     linear: type[Linear]
     quantized_linear: Callable[[Quantized, Tensor | None], Linear]
     experts: Callable[[Router, Iterable[Expert], Gate], Experts]
+    recurrence: Callable[[DeltaHeads, torch.device, int], Recurrence]
     rope_store: RopeStore
     add_normed: Callable[[Tensor, Tensor, Tensor | None, Tensor, float, float], None]
     soft_cap: Callable[[Tensor, float], None]
@@ -61,6 +64,7 @@ TORCH_KERNELS = Kernels(
     linear=Linear,
     quantized_linear=QuantizedLinear,
     experts=PlainExperts,
+    recurrence=PlainRecurrence,
     rope_store=reference.rope_store,
     add_normed=reference.add_normed,
     soft_cap=reference.soft_cap,
@@ -98,6 +102,7 @@ def _triton_kernels(
         linear=CublasLinear,
         quantized_linear=QuantizedLinear,
         experts=PlainExperts,
+        recurrence=PlainRecurrence,
         rope_store=rope_store,
         add_normed=add_normed,
         soft_cap=soft_cap,

@@ -1,0 +1,1 @@
+"""Gated DeltaNet layers, over a pool of states."""
