@@ -126,8 +126,8 @@ def _delta_rule(
     between = (since_start - since_start.mT).float().exp().tril()  # [later token, earlier token]
     kept = since_start.float().exp()
 
-    recalled = kept * (torch.cat([q, k], dim=1) @ matrices.mT)
-    corrections = beta * (v - recalled[:, count:])
+    read, recalled = (torch.cat([q, k], dim=1) @ matrices.mT).split(count, dim=1)
+    corrections = beta * (v - kept * recalled)
     if count > 1:
         system = beta * between * (k @ k.mT)
         corrections = torch.linalg.solve_triangular(
@@ -135,7 +135,7 @@ def _delta_rule(
         )
     matrices.mul_(kept[:, -1:])
     matrices.baddbmm_(corrections.mT * between[:, -1:], k)
-    return torch.baddbmm(recalled[:, :count], between * (q @ k.mT), corrections)
+    return torch.baddbmm(kept * read, between * (q @ k.mT), corrections)
 
 
 def _gated_norm(read: Tensor, z: Tensor, weights: DeltaWeights) -> Tensor:
