@@ -1,13 +1,27 @@
-"""Tiny checkpoints of the families with experts and windows, saved by transformers itself."""
+"""Tiny checkpoints of the families with experts, windows and states, saved by transformers."""
 
+import random
+
+import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from tiny import VOCAB, edit_json, make_model, reference_model
+from driver import job
+from harness import record_logits
+from tiny import (
+    VOCAB,
+    edit_json,
+    make_model,
+    random_ids,
+    reference_logits,
+    reference_logprobs,
+    reference_model,
+)
 
 FULL = "full_attention"
 SLIDING = "sliding_attention"
+RECURRENT = "linear_attention"
 WINDOW = 9
 WIDTHS = {"hidden_size": 64, "intermediate_size": 96, "pad_token_id": None}
 GEMMA = {"sliding_window": WINDOW, "layer_types": [SLIDING, FULL], "final_logit_softcapping": 3.0}
@@ -60,10 +74,30 @@ KINDS = {
         },
     ),
 }
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": [RECURRENT, FULL, RECURRENT],
+    "partial_rotary_factor": 0.5,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 32,
+    "linear_value_head_dim": 16,
+}
+SHARED_AND_ROUTED = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 96,
+    "shared_expert_intermediate_size": 128,
+}
+HYBRIDS = {
+    "qwen3_5": ("qwen3_5_text", HYBRID),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | SHARED_AND_ROUTED),
+    "qwen3_next": ("qwen3_next", HYBRID | SHARED_AND_ROUTED),
+}
 
 
 def make_kind(folder, kind, **changes):
-    family, settings = KINDS[kind]
+    family, settings = (KINDS | HYBRIDS)[kind]
     make_model(folder, family, **WIDTHS | settings | changes)
     generator = torch.Generator().manual_seed(0)
 
@@ -83,6 +117,10 @@ def make_kind(folder, kind, **changes):
             return tensor / 8
         if family.startswith("gemma4") and name.endswith("k_norm.weight"):
             return tensor * len(tensor) ** -0.5
+        if name.endswith("A_log"):  # Some heads remember a whole prompt, and some a token.
+            return tensor + torch.linspace(-5, 1, len(tensor))
+        if kind in HYBRIDS and name.endswith("norm.weight") and "linear_attn" not in name:
+            return tensor - 1  # These are stored less one.
         return tensor
 
     edit_tensors(folder, lambda name, tensor: {name: unusual(name, tensor)})
@@ -135,5 +173,39 @@ def add_other_senses(folder):
     return folder
 
 
+def add_vision(folder):
+    """Save a Qwen3.5 again as the text half of a multimodal model."""
+    text_model = reference_model(folder)
+    text = text_model.config.to_dict()
+    tower = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 1}
+    family = text["model_type"].removesuffix("_text")
+    config = transformers.AutoConfig.for_model(family, text_config=text, vision_config=tower)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    model.model.language_model.load_state_dict(text_model.model.state_dict())
+    model.lm_head.load_state_dict(text_model.lm_head.state_dict())
+    model.save_pretrained(folder)
+    return folder
+
+
 def set_quantization(folder, **settings):
     edit_json(folder / "config.json", quantization_config=settings)
+
+
+def assert_matches(driver, folder, length=30):
+    """Compare a prompt's last logits, and those of two steps of decoding."""
+    assert driver.runner.model.spec.decoder
+    prompt = random_ids(random.Random(0), length)
+    logits = record_logits(driver)
+    (result,) = driver.run(job(0, prompt, 3))
+    wanted = reference_logits(reference(folder), prompt + result.tokens[:-1])[-3:]
+    torch.testing.assert_close(torch.cat(logits), wanted, atol=1e-3, rtol=0)
+
+
+def run_and_compare(driver, model, prompts, tokens):
+    jobs = [job(i, prompt, tokens, temperature=1, logprobs=0) for i, prompt in enumerate(prompts)]
+    results = driver.run(*jobs)
+    for prompt, result in zip(prompts, results, strict=True):
+        wanted = reference_logprobs(model, prompt + result.tokens)[-tokens:]
+        ours = [score.logprob for score in result.logprobs]
+        assert ours == pytest.approx(wanted.tolist(), abs=1e-3)
+    return results

@@ -11,6 +11,9 @@ import torch
 from families import edit_tensors, set_quantization
 
 GROUP = 64  # An expert's 96 units end in a short group, and two ranks part the first.
+# Those of a recurrent layer. Published checkpoints quantise only the large ones, if any.
+LARGE_PROJECTIONS = ["in_proj_qkv.weight", "in_proj_z.weight", "in_proj_qkvz.weight"]
+SMALL_PROJECTIONS = ["in_proj_a.weight", "in_proj_b.weight", "in_proj_ba.weight"]
 AWQ_ORDER = [0, 2, 4, 6, 1, 3, 5, 7]
 FLOAT4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -80,10 +83,11 @@ FORMATS = {
 }
 
 
-def quantize_layers(folder, format_name, also=()):
+def quantize_layers(folder, format_name, also=(), but=()):
     """Quantise a model in place. Return a second folder, with the rounded weights as floats.
 
-    ``also`` has the endings of more names to quantise, besides the layers' projections.
+    ``also`` has the endings of more names to quantise, besides the layers' projections. Names
+    with any part in ``but`` stay as they are.
     """
     quantize, settings = FORMATS[format_name]
     twin = shutil.copytree(folder, folder.with_name(f"{folder.name}-rounded"))
@@ -97,7 +101,8 @@ def quantize_layers(folder, format_name, also=()):
             rounded[name] = torch.stack([each.T if transposed else each for each in weights])
             return _stacked(name, parts, format_name)
         endings = ("_proj.weight", "w1.weight", "w2.weight", "w3.weight", *also)
-        if format_name == "mxfp4" or not name.endswith(endings):
+        is_left = any(part in name for part in but)
+        if format_name == "mxfp4" or is_left or not name.endswith(endings):
             return {name: tensor}
         stored, rounded[name] = quantize(tensor)
         return {name.removesuffix("weight") + suffix: each for suffix, each in stored.items()}

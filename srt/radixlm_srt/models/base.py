@@ -1,7 +1,7 @@
 """What the runner needs of a model."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -9,8 +9,11 @@ from torch import Tensor
 from radixlm_kernels.attention.interface import Attention
 from radixlm_kernels.choose import Kernels
 from radixlm_kernels.experts.interface import Experts
+from radixlm_kernels.recurrent.interface import Recurrence
 
 from .specs.model import ModelSpec
+
+Cache = Any  # a layer's share of a pool: a tensor of keys and values, or `States`
 
 
 class Places(NamedTuple):
@@ -19,6 +22,7 @@ class Places(NamedTuple):
     positions: Tensor  # each token's, in its own text
     slots: Tensor  # where each token's keys and values go
     attention: Attention
+    recurrence: Recurrence | None = None  # what a recurrent layer calls in its place
 
 
 class Model(Protocol):
@@ -29,7 +33,7 @@ class Model(Protocol):
     kernel_names: dict[str, str]  # for the start-up block, where it does a task its own way
     experts: Sequence[Experts]  # those that our kernels run
 
-    def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Tensor]) -> Tensor:
+    def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Cache]) -> Tensor:
         """Write each token's keys and values to ``kv[layer][:, slot]``; return the last states.
 
         ``places`` are by layer too. A layer that shares another's keys is given that one's cache.

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radixlm_kernels.experts.interface import Experts
 
-from .base import Places
+from .base import Cache, Places
 from .blocks import block_type
 from .blocks.base import Conditions, Needs
 from .blocks.layer_input import INPUT_BYTES, LayerInputBlock, LayerInputs
@@ -59,7 +59,7 @@ class Decoder:
     def look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
         return F.embedding(tokens, table)
 
-    def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Tensor]) -> Tensor:
+    def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Cache]) -> Tensor:
         residual = self.look_up(tokens, self.embedding)
         if self._embedding_scale != 1:
             residual *= self._embedding_scale

@@ -15,15 +15,15 @@ from radixlm_kernels.choose import AMPERE
 from ..common.config import EngineConfig
 from ..models.specs.base import LayerKind
 from .attentions import Attentions, heads_of
-from .runner import ModelRunner
+from .inputs import NO_RUNS
+from .runner import COMPILED_SIZES, ModelRunner
 from .tables import TokenInputs
 
 if TYPE_CHECKING:
     from radixlm_kernels.attention.gpu import GpuAttention
 
 COMPILER_THREADS = 8
-COMPILED_SIZES = (1, 2, 4, 32, 128)  # Steps of these sizes launch every variant of our kernels.
-EXPERT_SIZES = (8, 256, 512, 1024, 2048)  # and these the other tiles of the experts'
+EXPERT_SIZES = (8, 256, 512, 1024, 2048)  # Steps of these sizes launch the experts' other tiles.
 NOTICE_SECONDS = 5
 COMPILING_TRITON = "Compiling Triton kernels, which takes some seconds at a model's first start."
 COMPILING_FLASHINFER = (
@@ -86,6 +86,8 @@ class GpuSetup:
 
         if not self._config.cuda_graphs:
             steps = "eager"
+        elif runner.recurrence and not runner.recurrence.suits_graph(NO_RUNS):
+            steps = "eager, since the recurrent layers run in torch"
         elif _waits_for_device(runner, for_graph(2)):
             steps = "eager, since the model's code reads values back from the device"
         else:

@@ -8,12 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from radixlm_kernels.arrays import Ints, ranges
+from radixlm_kernels.arrays import Ints, offsets, ranges
 from radixlm_kernels.attention.interface import Groups, Spans
+from radixlm_kernels.recurrent.interface import Runs
 
 from ..models.specs.model import ModelSpec
 from ..scheduler.step import ForcedRun, NewRow, Span, Step
 from .logprobs import Wanted
+
+NO_RUNS = Runs(*np.empty((len(Runs._fields), 0), np.int32))
 
 
 class StepInputs(NamedTuple):
@@ -24,6 +27,7 @@ class StepInputs(NamedTuple):
     spans: Spans
     slots: Ints  # one for each of the step's tokens
     window_slots: Ints | None  # the same in the pool of windows, if there is one
+    runs: Runs | None  # in a model with recurrent layers
     groups: Groups
     drawing: Ints  # the tokens whose logits draw the next token
     scoring: list[int]  # the tokens whose logits score the known token after them
@@ -68,7 +72,16 @@ def step_inputs(step: Step) -> StepInputs:
     if step.spans[0].window_slots:
         window_slots = _joined([span.window_slots for span in step.spans if span.window_slots])
     return StepInputs(
-        step.new_rows, forced, spans, slots, window_slots, step.groups, drawing, scoring, wanted
+        new_rows=step.new_rows,
+        forced=forced,
+        spans=spans,
+        slots=slots,
+        window_slots=window_slots,
+        runs=_runs(step) if step.spans[0].runs else None,
+        groups=step.groups,
+        drawing=drawing,
+        scoring=scoring,
+        wanted=wanted,
     )
 
 
@@ -81,11 +94,24 @@ def empty_step() -> StepInputs:
         spans=spans,
         slots=nothing,
         window_slots=None,
+        runs=NO_RUNS,
         groups=(),
         drawing=nothing,
         scoring=[],
         wanted=[],
     )
+
+
+def _runs(step: Step) -> Runs:
+    """The spans' runs, end to end as their tokens are."""
+    fields = []
+    for span in step.spans:
+        start = span.start
+        for end, source, target in span.runs:
+            fields.append((end - start, source, target))
+            start = end
+    counts, sources, targets = np.array(fields, np.int32).T.copy()
+    return Runs(offsets(counts)[:-1], counts, sources, targets)
 
 
 def _joined(parts: "list[array[int]]") -> Ints:

@@ -63,12 +63,17 @@ class MemoryPlanner:
         weights = self._weight_bytes(stored_bytes)
         working = self._working_bytes(needs)
         pools = self._pool_sizes(needs, context)
-        fits = pools.tokens_that_fit(int((free - weights - working) * self._fraction()))
+        left = free - weights - working
+        room = int(left * self._fraction())
         needed = config.kv_tokens or config.context_length or min(context, MIN_KV_TOKENS)
+        state_slots = pools.state_slots(room, int(left * self._usual_fraction()), needed)
+        state_bytes = pools.state_bytes(state_slots)
+        fits = pools.tokens_that_fit(room - state_bytes)
         if fits < min(needed, MAX_KV_TOKENS):
+            states = f"{state_slots} states {_gib(state_bytes)}, " if state_slots else ""
             raise StartupError(
                 f"Too little memory on {self._device}: {_gib(free)} is free, the weights take "
-                f"{_gib(weights)}, a step {_gib(working)}, and a KV pool of {needed} "
+                f"{_gib(weights)}, a step {_gib(working)}, {states}and a KV pool of {needed} "
                 f"tokens {_gib(pools.pool_bytes(needed))}. {self._remedy(fits)}"
             )
 
@@ -89,6 +94,7 @@ class MemoryPlanner:
             vocab=self._model.vocab,
             window_tokens=window_tokens if window else 0,
             window=window,
+            state_slots=state_slots,
         )
 
     def _pool_sizes(self, needs: Needs, context: int) -> PoolSizes:
@@ -101,6 +107,7 @@ class MemoryPlanner:
             per_position=cell_bytes * (self._rows + 1) + needs.per_position,
             per_token=(self._model.kv_values - in_windows) * kv_itemsize,
             per_window_token=in_windows * kv_itemsize,
+            per_state=self._model.state_bytes(self._itemsize),
         )
         return PoolSizes(
             costs=costs,
@@ -109,12 +116,13 @@ class MemoryPlanner:
             rows=self._rows,
             step_tokens=self._step_tokens,
             wanted_window_tokens=config.window_tokens,
+            wanted_state_slots=config.state_slots,
             is_pool_given=config.kv_tokens is not None,
         )
 
     def _indexable(self, context: int, windowed: bool) -> int:
         """The most tokens in one of the pools that kernels can index."""
-        caches = [kind.cache for kind in self._model.kinds(context)]
+        caches = [kind.cache for kind in self._model.attention_kinds(context)]
         key_sizes = [cache.key_size for cache in caches if bool(cache.window) == windowed]
         return (INDEX_LIMIT - 1) // max(key_sizes, default=1) - 1
 
@@ -175,12 +183,15 @@ class MemoryPlanner:
 
     def _fraction(self) -> float:
         """How much of the memory that is left the pool may take."""
-        if self._config.kv_tokens:
-            return 1.0
+        return 1.0 if self._config.kv_tokens else self._usual_fraction()
+
+    def _usual_fraction(self) -> float:
         usual = GPU_MEMORY_FRACTION if self._on_gpu else CPU_MEMORY_FRACTION
         return self._config.memory_fraction or usual
 
     def _remedy(self, fits: int) -> str:
+        if self._config.state_slots and self._model.states and fits < MIN_KV_TOKENS:
+            return "Lower state_slots."
         if fits < MIN_KV_TOKENS:
             return (
                 "Free some memory, or use a smaller model, a 16-bit dtype, or a lower max_running "

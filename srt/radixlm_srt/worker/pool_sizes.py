@@ -1,4 +1,4 @@
-"""Sizes the main pool and the pool of windows, which share what memory is left."""
+"""Sizes the main pool and those of windows and of states, which share what memory is left."""
 
 from bisect import bisect_right
 from typing import NamedTuple
@@ -11,6 +11,9 @@ MAX_KV_TOKENS = 2**24
 WINDOWS_PER_REQUEST = 8
 # No more is of use than so many windows for each row: its own, and others to resume from.
 WINDOWS_PER_ROW = 3
+STATES_PER_ROW = 3  # Likewise: its own, and checkpoints.
+STATES_SHARE = 0.5  # of the pools' memory, at most, by default
+FEWEST_STATES = 2  # a request's own, and one to resume from
 
 
 class Costs(NamedTuple):
@@ -19,6 +22,7 @@ class Costs(NamedTuple):
     per_position: int  # of the context
     per_token: int  # in the main pool
     per_window_token: int
+    per_state: int
 
 
 class PoolSizes(NamedTuple):
@@ -30,6 +34,7 @@ class PoolSizes(NamedTuple):
     rows: int
     step_tokens: int
     wanted_window_tokens: int | None
+    wanted_state_slots: int | None
     is_pool_given: bool  # whether the user chose the main pool's size
 
     def window_tokens(self, kv_tokens: int) -> int:
@@ -54,9 +59,26 @@ class PoolSizes(NamedTuple):
 
     def tokens_that_fit(self, room: int) -> int:
         """The largest main pool in ``room``. The context shrinks to it, where it is smaller."""
+        return bisect_right(range(MAX_KV_TOKENS + 1), room, key=self._total_bytes) - 1
 
-        def total_bytes(kv_tokens: int) -> int:
-            positions = min(self.context, kv_tokens)
-            return self.pool_bytes(kv_tokens) + positions * self.costs.per_position
+    def state_slots(self, room: int, usual_room: int, kv_tokens: int) -> int:
+        """The size of the pool of states, which leaves ``room`` for ``kv_tokens`` if it can.
 
-        return bisect_right(range(MAX_KV_TOKENS + 1), room, key=total_bytes) - 1
+        ``usual_room`` is what the pools would share if the user had chosen no size.
+        """
+        if not self.costs.per_state:
+            return 0
+        if self.wanted_state_slots:
+            if self.wanted_state_slots < FEWEST_STATES:
+                raise StartupError(f"state_slots must be at least {FEWEST_STATES}.")
+            return self.wanted_state_slots
+        own_room = min(int(usual_room * STATES_SHARE), room - self._total_bytes(kv_tokens))
+        fits = own_room // self.costs.per_state - 1
+        return max(min(fits, STATES_PER_ROW * self.rows), FEWEST_STATES)
+
+    def state_bytes(self, state_slots: int) -> int:
+        return (state_slots + 1) * self.costs.per_state  # with the empty state
+
+    def _total_bytes(self, kv_tokens: int) -> int:
+        positions = min(self.context, kv_tokens)
+        return self.pool_bytes(kv_tokens) + positions * self.costs.per_position

@@ -1,23 +1,32 @@
-"""Allocates the memory in which each layer keeps its keys and values."""
+"""Allocates the memory in which each layer keeps its keys and values, or its states."""
 
 import torch
-from torch import Tensor
+
+from radixlm_kernels.recurrent.interface import States
 
 from ..common.messages import Limits
-from ..models.specs.model import ModelSpec
+from ..models.base import Cache, Model
+from ..models.specs.delta_net import DeltaNetSpec
+from .attentions import delta_heads_of
 
 
-def allocate_pools(
-    spec: ModelSpec, limits: Limits, dtype: torch.dtype, device: torch.device
-) -> list[Tensor]:
-    """Each layer's cache, indexed by keys or values, slot, and head."""
-    caches: list[Tensor] = []
-    for layer, (_, cache) in zip(spec.layers, spec.kinds(limits.context_length), strict=True):
-        if layer.mixer.shares_with is not None:
-            caches.append(caches[layer.mixer.shares_with])
+def allocate_pools(model: Model, limits: Limits, kv_dtype: torch.dtype) -> list[Cache]:
+    """Each layer's cache. That of attention is indexed by keys or values, slot, and head."""
+    caches: list[Cache] = []
+    kinds = iter(model.spec.attention_kinds(limits.context_length))
+    for layer in model.spec.layers:
+        mixer = layer.mixer
+        if isinstance(mixer, DeltaNetSpec):
+            heads = delta_heads_of(mixer.cache)
+            slots = limits.state_slots + 1  # with the empty state's
+            caches.append(States.allocate(heads, slots, model.dtype, model.device))
+            continue
+        cache = next(kinds).cache
+        if mixer.shares_with is not None:
+            caches.append(caches[mixer.shares_with])
             continue
         tokens = limits.window_tokens if cache.window else limits.kv_tokens
         slots = tokens + 1  # with the padding's
         shape = (2, slots, cache.heads, cache.head_size)
-        caches.append(torch.empty(shape, dtype=dtype, device=device))
+        caches.append(torch.empty(shape, dtype=kv_dtype, device=model.device))
     return caches

@@ -10,12 +10,13 @@ from torch import Tensor
 from radixlm_kernels.arrays import upload
 from radixlm_kernels.attention.interface import LONG_SPAN
 from radixlm_kernels.attention.plain import TorchAttention
+from radixlm_kernels.recurrent.interface import Recurrence
 
 from ..common.messages import Limits
 from ..models.base import Model
 from ..models.specs.base import LayerKind
 from ..scheduler.step import Masks, Span, Step, StepResult
-from .attentions import Attentions
+from .attentions import Attentions, delta_heads_of
 from .graphs import Buffers, Graph, Graphs, capture, graph_outputs
 from .inputs import StepInputs, attention_flops, empty_step, step_inputs
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
@@ -27,6 +28,7 @@ from .tables import Tables, TokenInputs
 # In a graph, tree attention takes long spans too. It is slower at them than FlashInfer, which
 # shows past this much work.
 GRAPH_ATTENTION_FLOPS = 2**43
+COMPILED_SIZES = (1, 2, 4, 32, 128)  # Steps of these sizes launch every variant of our kernels.
 
 
 class Forward(NamedTuple):
@@ -45,13 +47,14 @@ class ModelRunner:
         self.model = model
         self.limits = limits
         self.device = model.device
-        self.kv = allocate_pools(model.spec, limits, kv_dtype, self.device)
+        self.kv = allocate_pools(model, limits, kv_dtype)
         self.tables = Tables(limits, self.device)
         self.graphs = Graphs([], mixed=False)
         self.kinds = model.spec.kinds(limits.context_length)  # by layer
         self.latest: tuple[StepInputs, ...] = ()  # the steps that the device may still be running
         self._share = share
         self.attention = Attentions(self.kinds, self._torch_attention)
+        self.recurrence = self._make_recurrence()  # for eager steps and graphs alike
         self._stream = None
         if self.device.type == "cuda":
             self._stream = torch.cuda.current_stream(self.device)
@@ -95,12 +98,14 @@ class ModelRunner:
         if not attention.plan_reads_table:
             self.tables.write_slots(inputs)  # Here it is part of a graph, and free to the host.
         tokens = self.tables.flat_tokens.index_select(0, inputs.cells)
-        return self.model.forward(tokens, attention.places(inputs), self.kv)
+        return self.model.forward(tokens, attention.places(inputs, self.recurrence), self.kv)
 
-    def plan_padding(self, tokens: int, attention: Attentions) -> TokenInputs:
+    def plan_padding(
+        self, tokens: int, attention: Attentions, graphed: bool = False
+    ) -> TokenInputs:
         """Plan a step of nothing but padding, and return its inputs."""
         inputs = self.tables.new_inputs(tokens)
-        self._plan(inputs, attention, empty_step())
+        self._plan(inputs, attention, empty_step(), graphed)
         return inputs
 
     def capture_graphs(
@@ -111,7 +116,7 @@ class ModelRunner:
         def prepare(output: Tensor) -> Buffers:
             tokens = len(output)
             attention = attention_for(tokens)
-            inputs = self.plan_padding(tokens, attention)
+            inputs = self.plan_padding(tokens, attention, graphed=True)
             return Buffers(inputs, attention, output, has_logits=tokens <= self.limits.max_running)
 
         def run(buffers: Buffers) -> None:
@@ -128,7 +133,17 @@ class ModelRunner:
         window = kind.cache.window
         return TorchAttention(self.model.dtype, self.tables.slots_for(window), self._share, window)
 
+    def _make_recurrence(self) -> Recurrence | None:
+        states = self.model.spec.states
+        if not states:
+            return None
+        (cache,) = set(states)
+        widest = max(self.limits.step_tokens, self.limits.max_running, *COMPILED_SIZES)
+        return self.model.kernels.recurrence(delta_heads_of(cache), self.device, widest)
+
     def _graph_for(self, step: StepInputs) -> Graph | None:
+        if self.recurrence and step.runs and not self.recurrence.suits_graph(step.runs):
+            return None
         tokens = len(step.slots)
         graph = self.graphs.find(tokens)
         only_decodes = tokens == len(step.spans.rows)
@@ -141,22 +156,27 @@ class ModelRunner:
 
     def _replay(self, graph: Graph, step: StepInputs) -> Buffers:
         buffers = graph.buffers
-        self._plan(buffers.inputs, buffers.attention, step)
+        self._plan(buffers.inputs, buffers.attention, step, graphed=True)
         graph.replay()
         return buffers
 
     def _run_eagerly(self, step: StepInputs) -> Buffers:
         inputs = self.tables.new_inputs(len(step.slots))
-        self._plan(inputs, self.attention, step)
+        self._plan(inputs, self.attention, step, graphed=False)
         hidden = self.hidden(inputs, self.attention)
         return Buffers(inputs, self.attention, hidden, has_logits=False)
 
-    def _plan(self, inputs: TokenInputs, attention: Attentions, step: StepInputs) -> None:
+    def _plan(
+        self, inputs: TokenInputs, attention: Attentions, step: StepInputs, graphed: bool
+    ) -> None:
         """Tell the device where the step's tokens stand, and have attention plan its work."""
         self.tables.fill_inputs(inputs, step.spans, step.slots, step.window_slots)
         if attention.plan_reads_table:
             self.tables.write_slots(inputs)
         attention.plan(step.spans, step.groups if self._share else (), len(inputs.cells))
+        if self.recurrence:
+            assert step.runs is not None
+            self.recurrence.plan(step.runs, len(inputs.cells), graphed)
 
     def _draw_logits(self, step: StepInputs, buffers: Buffers) -> Tensor | None:
         draws = len(step.drawing)

@@ -67,7 +67,7 @@ class Rank:
             rendezvous = Path(start.rendezvous, "store")
             self.ranks = Ranks(start.rank, config.tp, self._device, rendezvous)
 
-        kinds = self._spec.kinds(self._spec.positions)
+        kinds = self._spec.attention_kinds(self._spec.positions)
         largest_heads = max(map(heads_of, kinds), key=attrgetter("size"))
         overflows = bool(self._spec.decoder and self._spec.decoder.overflows_float16)
         self._dtype = choose_dtype(config.dtype, self._spec.stored_dtype, self._device, overflows)
@@ -123,7 +123,7 @@ class Rank:
 
     def _load_fast(self) -> tuple[ModelRunner, KernelReport]:
         plain = self._spec.has_plain_attention(self._limits.context_length)
-        kinds = self._spec.kinds(self._limits.context_length)
+        kinds = self._spec.attention_kinds(self._limits.context_length)
         setup = GpuSetup(self._start.config, kinds, self._dtype, self._device, plain)
         runner = self._load_runner()  # FlashInfer builds meanwhile.
         return runner, setup.equip(runner)

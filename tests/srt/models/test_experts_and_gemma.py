@@ -9,25 +9,26 @@ import pytest
 import torch
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-from driver import job
 from families import (
     FULL,
     KINDS,
     SLIDING,
     add_other_senses,
+    assert_matches,
     edit_tensors,
     make_kind,
     reference,
+    run_and_compare,
     set_quantization,
 )
-from harness import load, read_spec_here, record_logits
+from harness import load, read_spec_here
 from quantizers import mxfp4, quantize_layers
 from radixlm_srt import StartupError
 from radixlm_srt.common.config import EngineConfig
 from radixlm_srt.models.read import check_options
 from radixlm_srt.worker.device import choose_dtype
 from radixlm_srt.worker.memory import MemoryPlanner
-from tiny import edit_json, random_ids, reference_logits, reference_logprobs
+from tiny import edit_json, random_ids
 
 QUANTIZED = [
     ("qwen3_moe", "gptq"),
@@ -40,26 +41,6 @@ QUANTIZED = [
     ("gemma4_experts", "fp8-block"),
     ("gemma4_experts", "quantize"),
 ]
-
-
-def assert_matches(driver, folder, length=30):
-    """Compare a prompt's last logits, and those of two steps of decoding."""
-    assert driver.runner.model.spec.decoder
-    prompt = random_ids(random.Random(0), length)
-    logits = record_logits(driver)
-    (result,) = driver.run(job(0, prompt, 3))
-    wanted = reference_logits(reference(folder), prompt + result.tokens[:-1])[-3:]
-    torch.testing.assert_close(torch.cat(logits), wanted, atol=1e-3, rtol=0)
-
-
-def run_and_compare(driver, model, prompts, tokens):
-    jobs = [job(i, prompt, tokens, temperature=1, logprobs=0) for i, prompt in enumerate(prompts)]
-    results = driver.run(*jobs)
-    for prompt, result in zip(prompts, results, strict=True):
-        wanted = reference_logprobs(model, prompt + result.tokens)[-tokens:]
-        ours = [score.logprob for score in result.logprobs]
-        assert ours == pytest.approx(wanted.tolist(), abs=1e-3)
-    return results
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -237,7 +218,12 @@ def test_gemma_never_defaults_to_float16(tmp_path, monkeypatch, capability, dtyp
 
 @pytest.mark.parametrize(
     ("name", "parameters", "gigabytes"),
-    [("qwen3-30b-a3b", 30.5, 61.0), ("gpt-oss-20b", 20.9, 13.8), ("gemma-4-26b-a4b", 25.2, 50.5)],
+    [
+        ("qwen3-30b-a3b", 30.5, 61.0),
+        ("gpt-oss-20b", 20.9, 13.8),
+        ("gemma-4-26b-a4b", 25.2, 50.5),
+        ("qwen3.5-9b", 8.95, 17.9),
+    ],
 )
 def test_a_published_shape_has_its_published_size(request, name, parameters, gigabytes):
     spec = read_spec_here(request.config.rootpath / "bench/models" / name)

@@ -1,4 +1,4 @@
-"""The families with experts and windows on a GPU's tuned path, at their real head sizes."""
+"""The families with experts, windows and states on a GPU's tuned path, at their real head sizes."""
 
 import random
 
@@ -8,7 +8,7 @@ import torch
 from driver import job
 from families import make_kind, reference
 from harness import load
-from quantizers import quantize_layers
+from quantizers import LARGE_PROJECTIONS, quantize_layers
 from tiny import random_ids, reference_logprobs
 
 pytestmark = pytest.mark.gpu
@@ -16,6 +16,14 @@ pytestmark = pytest.mark.gpu
 WINDOW = 128
 WIDE = {"hidden_size": 256, "intermediate_size": 384}
 GEMMA4 = {"head_dim": 256, "global_head_dim": 512, "sliding_window": WINDOW}
+HYBRID = {
+    "num_attention_heads": 8,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "partial_rotary_factor": 0.25,
+    "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128,
+}
 # The heads of a published model of each kind, or one KV head's share of them.
 SHAPES = {
     "qwen3_moe": {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 128},
@@ -34,6 +42,9 @@ SHAPES = {
     },
     "gemma4_experts": {"num_attention_heads": 8, "num_key_value_heads": 4, **GEMMA4},
     "gemma4_small": {"num_attention_heads": 8, "num_key_value_heads": 1, **GEMMA4},
+    "qwen3_5": HYBRID | {"num_key_value_heads": 2, "linear_num_value_heads": 6},
+    "qwen3_5_moe": HYBRID,
+    "qwen3_next": HYBRID | {"num_experts": 512, "num_experts_per_tok": 10},
 }
 ON_GPU = {"device": "cuda", "dtype": "bfloat16", "max_running": 4, "step_tokens": 256}
 
@@ -47,12 +58,15 @@ ON_GPU = {"device": "cuda", "dtype": "bfloat16", "max_running": 4, "step_tokens"
         ("gemma3", None),
         ("gemma4_experts", None),
         ("gemma4_small", None),
+        ("qwen3_5", None),
+        ("qwen3_5_moe", "fp8-block"),
+        ("qwen3_next", None),
     ],
 )
 def test_a_family_is_as_exact_as_transformers_in_16_bits(tmp_path, kind, format_name):
     folder = make_kind(tmp_path / "model", kind, **WIDE | SHAPES[kind])
-    rounded = quantize_layers(folder, format_name) if format_name else folder
-    driver = load(folder, kv_tokens=1280, **ON_GPU)
+    rounded = quantize_layers(folder, format_name, LARGE_PROJECTIONS) if format_name else folder
+    driver = load(folder, kv_tokens=1280, state_slots=16, **ON_GPU)
     assert driver.runner.graphs
     exact_model = reference(rounded, torch.float32, driver.runner.device)
     their_model = reference(rounded, torch.bfloat16, driver.runner.device)

@@ -12,12 +12,13 @@ import psutil
 import pytest
 import torch
 
-from families import KINDS, make_kind
+from families import HYBRIDS, KINDS, make_kind, reference
 from harness import read_spec_here
-from quantizers import quantize_layers
+from quantizers import LARGE_PROJECTIONS, quantize_layers
 from radixlm_kernels.attention.interface import Heads, Spans
 from radixlm_kernels.attention.plain import TorchAttention
 from radixlm_kernels.choose import choose_kernels
+from radixlm_kernels.recurrent.interface import Runs, States
 from radixlm_srt import Engine, EngineError, SamplingParams, StartupError
 from radixlm_srt.common.config import EngineConfig
 from radixlm_srt.models.base import Places
@@ -26,8 +27,9 @@ from radixlm_srt.models.loader import Loader
 from radixlm_srt.models.read import check_options
 from radixlm_srt.models.sharding import ShardedDecoder, ShardLoader
 from radixlm_srt.models.weights.open import open_weights
+from radixlm_srt.worker.attentions import delta_heads_of
 from serving import all_ended, eventually
-from tiny import REAL_MODEL, make_model, random_ids
+from tiny import REAL_MODEL, make_model, random_ids, reference_logprobs
 
 CPU = torch.device("cpu")
 QUANTIZED = Path(__file__).parents[2] / "quantized"
@@ -104,13 +106,21 @@ def run_model(folder, ranks=None, quantize=False, files=True):
     attention = TorchAttention(torch.float32, slots[None], share=False)
     rows, starts, ends = torch.tensor([[0], [0], [length]], dtype=torch.int32).numpy()
     attention.plan(Spans(rows, starts, ends), (), length)
+    recurrence = None
+    if own.states:
+        delta_heads = delta_heads_of(own.states[0])
+        recurrence = kernels.recurrence(delta_heads, CPU, length)
+        recurrence.plan(Runs(starts, ends, sources=rows, targets=rows + 1), length)
     kv = []
     for layer in own.layers:
         mixer = layer.mixer
+        if mixer.cache in own.states:
+            kv.append(States.allocate(delta_heads, 2, torch.float32, CPU))
+            continue
         own_cache = torch.zeros(2, length, mixer.kv_heads, mixer.head_size)
         kv.append(own_cache if mixer.shares_with is None else kv[mixer.shares_with])
     tokens = positions * (spec.vocab - 1) // (length - 1)
-    hidden = model.forward(tokens, [Places(positions, slots, attention)] * len(kv), kv)
+    hidden = model.forward(tokens, [Places(positions, slots, attention, recurrence)] * len(kv), kv)
     return Run(model, model.logits(hidden))
 
 
@@ -147,20 +157,23 @@ def test_shards_add_up_to_the_model(tmp_path, family, size, settings):
 @pytest.mark.parametrize(
     ("kind", "format_name", "size"),
     [
-        *((kind, None, 2) for kind in KINDS),
+        *((kind, None, 2) for kind in KINDS | HYBRIDS),
         ("qwen3_moe", None, 4),
         ("qwen3_moe", "awq", 2),
         ("mixtral", "gptq-act-order", 2),
         ("gpt_oss", "mxfp4", 2),
         ("gemma4_experts", "fp8-block", 2),
+        ("qwen3_5", "gptq-act-order", 2),
+        ("qwen3_5_moe", "fp8-block", 2),
+        ("qwen3_next", "awq", 2),
     ],
 )
-def test_shards_of_experts_and_of_gemma_add_up(tmp_path, kind, format_name, size):
+def test_shards_of_experts_of_gemma_and_of_hybrids_add_up(tmp_path, kind, format_name, size):
     # Two ranks take 96 and 64 of an expert's 160 units, which parts a group of 64.
     units = {"intermediate_size": 160, "moe_intermediate_size": 160}
     folder = make_kind(tmp_path / "model", kind, **units)
     if format_name:
-        quantize_layers(folder, format_name)
+        quantize_layers(folder, format_name, LARGE_PROJECTIONS)
     wanted = run_model(folder).logits
     for _, logits in run_ranks(folder, size):
         torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
@@ -337,3 +350,21 @@ def test_nccl_in_cuda_graphs(tmp_path, monkeypatch, name):
             errors.append(abs(ours.logprob - theirs.logprob))
     assert sum(errors) / len(errors) < 0.05
     assert max(errors) < 0.3
+
+
+def test_two_ranks_keep_their_states_in_step(tmp_path):
+    folder = make_kind(tmp_path, "qwen3_next")
+    with pytest.raises(StartupError, match="2 recurrent key heads do not divide among 4"):
+        Engine(folder, tp=4)
+
+    rng = random.Random(0)
+    document = random_ids(rng, 40)
+    prompts = [document + random_ids(rng, count) for count in (2, 3, 30)]
+    params = SamplingParams(max_tokens=8, temperature=1, seed=0, logprobs=0, ignore_eos=True)
+    with Engine(folder, tp=2, device="cpu", kv_tokens=256, step_tokens=32, quiet=True) as engine:
+        outputs = engine.generate(prompts, params)
+    assert [output.cached_tokens for output in outputs] == [0, 40, 40]
+    model = reference(folder)
+    for prompt, output in zip(prompts, outputs, strict=True):
+        wanted = reference_logprobs(model, prompt + output.token_ids)[-8:]
+        assert logprobs_of(output) == pytest.approx(wanted.tolist(), abs=1e-3)

@@ -1,4 +1,4 @@
-"""How memory is shared between the main pool and the pool of windows."""
+"""How memory is shared between the main pool and those of windows and of states."""
 
 from pathlib import Path
 from unittest import mock
@@ -62,3 +62,27 @@ def test_a_restart_gets_the_pools_that_it_asks_for():
 def test_a_pool_of_windows_must_hold_one():
     with pytest.raises(StartupError, match="window_tokens must be over"):
         plan("gpt-oss-20b", window_tokens=128)
+
+
+def test_128_chats_keep_four_states_each_and_a_restart_gets_the_same():
+    first = plan("qwen3.5-9b")
+    assert first.state_slots >= 4 * 128
+    assert first.kv_tokens >= 128 * 6000
+    assert plan("qwen3.5-9b", kv_tokens=first.kv_tokens, state_slots=first.state_slots) == first
+
+
+def test_states_give_way_to_a_chosen_pool_and_to_few_rows():
+    usual = plan("qwen3.5-9b")
+    assert 2 <= plan("qwen3.5-9b", kv_tokens=2 * usual.kv_tokens).state_slots < usual.state_slots
+    few = plan("qwen3.5-9b", max_running=8)
+    assert few.state_slots == 24
+    assert few.kv_tokens > 1.9 * usual.kv_tokens
+    assert plan("llama-8b", state_slots=8) == plan("llama-8b")
+
+
+@pytest.mark.parametrize(
+    ("slots", "message"), [(1, "must be at least 2"), (2000, "2000 states .* Lower state_slots")]
+)
+def test_a_pool_of_states_that_cannot_be_had_is_refused(slots, message):
+    with pytest.raises(StartupError, match=message):
+        plan("qwen3.5-9b", state_slots=slots)

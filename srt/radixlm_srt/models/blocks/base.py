@@ -8,7 +8,7 @@ from torch import Tensor
 from radixlm_kernels.experts.interface import Experts
 from radixlm_kernels.linear.plain import Linear
 
-from ..base import Places
+from ..base import Cache, Places
 from ..loader import Loader
 
 Spec = TypeVar("Spec")
@@ -57,7 +57,7 @@ class Block(ABC, Generic[Spec]):
         """Load this rank's share of the whole block ``spec``, from the names under ``prefix``."""
 
     @abstractmethod
-    def add_to(self, residual: Tensor, places: Places, cache: Tensor) -> None:
+    def add_to(self, residual: Tensor, places: Places, cache: Cache) -> None:
         """Run one step. ``cache`` is the layer's share of the pool."""
 
     @staticmethod

@@ -59,14 +59,14 @@ class StateCache(NamedTuple):
     taps: int
 
     @property
-    def channels(self) -> int:
-        """The numbers in a token's queries, keys and values, which the convolution reads."""
-        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+    def read_numbers(self) -> int:
+        """What the value heads read of a token: each a query, a key and a value."""
+        return self.value_heads * (2 * self.key_size + self.value_size)
 
     def state_bytes(self, itemsize: int) -> int:
-        """A float32 matrix for each value head, and the convolution's last inputs."""
+        """For each value head, a float32 matrix and the convolution's last inputs."""
         matrices = self.value_heads * self.key_size * self.value_size
-        return 4 * matrices + itemsize * (self.taps - 1) * self.channels
+        return 4 * matrices + itemsize * (self.taps - 1) * self.read_numbers
 
 
 class LayerKind(NamedTuple):
