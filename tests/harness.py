@@ -11,6 +11,7 @@ from radixlm_srt.checkpoint.hub import find_folder, find_weights
 from radixlm_srt.common.config import EngineConfig
 from radixlm_srt.models.bridge.describe import describe
 from radixlm_srt.models.read import read_spec
+from radixlm_srt.models.specs.base import StateCache
 from radixlm_srt.worker.start import Start
 from radixlm_srt.worker.startup import start_core
 
@@ -40,8 +41,13 @@ def load(model, **options):
 
     def poison(slots, pool="main"):
         for kind, cache in zip(core.runner.kinds, core.runner.kv, strict=True):
-            if bool(kind.cache.window) == (pool == "windows"):
-                cache.view(torch.uint8)[:, slots] = 255  # a NaN in every dtype
+            if isinstance(kind, StateCache):
+                own_pool, by_slot = "states", cache
+            else:
+                own_pool, by_slot = "windows" if kind.cache.window else "main", cache.unbind()
+            if own_pool == pool:
+                for tensor in by_slot:
+                    tensor.view(torch.uint8)[slots] = 255  # a NaN in every dtype
 
     driver = Driver(core.loop, poison)
     driver.runner = core.runner

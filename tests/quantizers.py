@@ -95,7 +95,7 @@ def quantize_layers(folder, format_name, also=(), but=()):
     rounded = {}
 
     def edit(name, tensor):
-        if tensor.ndim == 3:
+        if tensor.ndim == 3 and "experts" in name:
             stack = tensor.transpose(1, 2) if transposed else tensor
             parts, weights = zip(*map(quantize, stack), strict=True)
             rounded[name] = torch.stack([each.T if transposed else each for each in weights])

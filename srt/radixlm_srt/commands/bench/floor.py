@@ -1,9 +1,9 @@
 """The least time that a device needs for a call.
 
 Prefill of each distinct token runs at the device's matrix rate. Each decode step then reads, once
-and at its bandwidth, the weights that it uses and every distinct cached token in reach; it reads and
-writes each row's recurrent state. Rows choose their experts at random. All requests run together,
-the cache forgets nothing, and nothing else costs time.
+and at its bandwidth, the weights that it uses and every distinct cached token in reach; it reads
+and writes each row's recurrent state. Rows choose their experts at random. All requests run
+together, the cache forgets nothing, and nothing else costs time.
 """
 
 from array import array
