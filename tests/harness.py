@@ -1,8 +1,11 @@
 """Loads a model into the test's own process."""
 
 import gc
+from dataclasses import replace
+from functools import partial
 from unittest import mock
 
+import pytest
 import torch
 
 from driver import Driver
@@ -12,6 +15,7 @@ from radixlm_srt.common.config import EngineConfig
 from radixlm_srt.models.bridge.describe import describe
 from radixlm_srt.models.read import read_spec
 from radixlm_srt.models.specs.base import StateCache
+from radixlm_srt.worker.graphs import Graph
 from radixlm_srt.worker.start import Start
 from radixlm_srt.worker.startup import start_core
 
@@ -68,3 +72,41 @@ def record_logits(driver):
 
     driver.runner.forward = recording
     return seen
+
+
+def fake_graphs(runner, monkeypatch):
+    """Make each graph a function. Returns a list that gains the size of each one replayed."""
+    sizes = []
+
+    def replay(run, buffers):
+        sizes.append(len(buffers.output))
+        run(buffers)
+
+    def capture(outputs, prepare, run, quiet):
+        all_buffers = [prepare(output) for output in outputs]
+        return [Graph(len(each.output), each, partial(replay, run, each)) for each in all_buffers]
+
+    monkeypatch.setattr("radixlm_srt.worker.runner.capture", capture)
+    attention = runner.attention
+    runner.attention = None  # An eager step would fail.
+    runner.capture_graphs(lambda tokens: attention, mixed=True, quiet=True)
+    return sizes
+
+
+def use_tritons_interpreter(monkeypatch):
+    """Have `load` choose the Triton kernels, but for attention's."""
+    pytest.importorskip("triton")
+    from radixlm_kernels import choose
+    from radixlm_kernels.linear import fused, fused_quantized
+
+    monkeypatch.setattr(fused, "_hopper_blocks", lambda device: 1)
+    monkeypatch.setattr(choose, "_attention_obstacle", lambda *_: None)
+
+    def triton_kernels(heads, dtype, device, fuse_linear):
+        kernels = choose._triton_kernels(heads, dtype, device, fuse_linear)
+        quantized = partial(fused_quantized.FusedQuantizedLinear, dense=fused.FusedLinear)
+        return replace(
+            kernels, linear=fused.FusedLinear, quantized_linear=quantized, gpu_attention=False
+        )
+
+    monkeypatch.setattr("radixlm_srt.worker.startup.choose_kernels", triton_kernels)

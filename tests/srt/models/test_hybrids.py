@@ -20,7 +20,7 @@ from families import (
     run_and_compare,
     set_quantization,
 )
-from harness import load, read_spec_here
+from harness import fake_graphs, load, read_spec_here, use_tritons_interpreter
 from quantizers import GPTQ, LARGE_PROJECTIONS, SMALL_PROJECTIONS, quantize_layers
 from radixlm_srt import Engine, SamplingParams, StartupError
 from tiny import edit_json, random_ids, reference_logprobs
@@ -146,6 +146,24 @@ def test_gptq_that_leaves_all_but_the_routed_experts_in_16_bits(tmp_path):
     set_quantization(folder, **GPTQ, dynamic=dynamic | {"+:.*experts.*": {"bits": 8}})
     with pytest.raises(StartupError, match="the setting dynamic"):
         read_spec_here(folder)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="A GPU runs these kernels themselves.")
+def test_tritons_kernels_in_its_interpreter_eagerly_and_in_graphs(tmp_path, monkeypatch):
+    use_tritons_interpreter(monkeypatch)
+    small = {"num_hidden_layers": 2, "layer_types": [RECURRENT, FULL], "mlp_only_layers": [0]}
+    folder = make_kind(tmp_path / "model", "qwen3_next", **small)
+    model = reference(quantize_layers(folder, "fp8-block", LARGE_PROJECTIONS))
+    driver = load(folder, max_running=4)
+    rng = random.Random(0)
+    trunk = random_ids(rng, 18)
+    run_and_compare(driver, model, [trunk], tokens=1)
+
+    sizes = fake_graphs(driver.runner, monkeypatch)
+    forks = [trunk + random_ids(rng, 2) for _ in range(3)]
+    results = run_and_compare(driver, model, forks, tokens=2)
+    assert min(result.cached for result in results) >= 17
+    assert set(sizes) == {4, 32}  # Both are padded.
 
 
 def test_a_setting_is_refused_by_name(tmp_path):

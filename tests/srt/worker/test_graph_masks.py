@@ -1,35 +1,14 @@
 """Grammar masks and forced runs in the runner's CUDA graphs, which are faked on a CPU."""
 
 import json
-from functools import partial
 
 import pytest
 
 from driver import job
-from harness import load
-from radixlm_srt.worker.graphs import Graph
+from harness import fake_graphs, load
 
 GRAMMAR = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9]the quick brown fox, ){2}/"}]})
 MAX_RUNNING = 96
-
-
-def fake_graphs(runner, monkeypatch):
-    """Make each graph a function. Returns a list that gains the size of each one replayed."""
-    sizes = []
-
-    def replay(run, buffers):
-        sizes.append(len(buffers.output))
-        run(buffers)
-
-    def capture(outputs, prepare, run, quiet):
-        all_buffers = [prepare(output) for output in outputs]
-        return [Graph(len(each.output), each, partial(replay, run, each)) for each in all_buffers]
-
-    monkeypatch.setattr("radixlm_srt.worker.runner.capture", capture)
-    attention = runner.attention
-    runner.attention = None  # An eager step would fail.
-    runner.capture_graphs(lambda tokens: attention, mixed=True, quiet=True)
-    return sizes
 
 
 def test_forced_runs_in_graphs_equal_eager_steps(tiny_model, monkeypatch):

@@ -64,7 +64,7 @@ def test_a_pool_of_windows_must_hold_one():
         plan("gpt-oss-20b", window_tokens=128)
 
 
-def test_128_chats_keep_four_states_each_and_a_restart_gets_the_same():
+def test_128_chats_keep_three_checkpoints_each_and_a_restart_gets_the_same():
     first = plan("qwen3.5-9b")
     assert first.state_slots >= 4 * 128
     assert first.kv_tokens >= 128 * 6000

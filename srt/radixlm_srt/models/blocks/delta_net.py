@@ -11,7 +11,9 @@ from ..specs.delta_net import DeltaNetSpec
 from .attention import LIVE_STATES
 from .base import Block, Conditions, Needs
 
-SCAN_BYTES = 32  # of the scan's temporaries, for each number that a value head reads of a token
+# The bytes of the scan's temporaries, for each number that a value head reads of a token.
+TRITON_SCAN_BYTES = 4
+TORCH_SCAN_BYTES = 32
 
 
 class DeltaNetBlock(Block[DeltaNetSpec]):
@@ -49,11 +51,12 @@ class DeltaNetBlock(Block[DeltaNetSpec]):
 
     @staticmethod
     def needs(spec: DeltaNetSpec, conditions: Conditions) -> Needs:
-        tokens, itemsize, _ = conditions
+        tokens, itemsize, gpu_attention = conditions
+        scan_bytes = TRITON_SCAN_BYTES if gpu_attention else TORCH_SCAN_BYTES
         projected = sum(matrix.outputs for matrix in spec.qkvz + spec.ba)
         numbers = LIVE_STATES * spec.hidden + projected + spec.out.inputs
         return Needs(
-            activations=tokens * (numbers * itemsize + SCAN_BYTES * spec.cache.read_numbers),
+            activations=tokens * (numbers * itemsize + scan_bytes * spec.cache.read_numbers),
             largest_matrix=projected * spec.hidden * itemsize,
         )
 
