@@ -95,6 +95,7 @@ def _triton_kernels(
     from .linear.fused import CublasLinear, FusedLinear
     from .linear.fused_quantized import FusedQuantizedLinear
     from .norm import add_normed
+    from .recurrent.fused import FusedRecurrence
     from .rope import rope_store
     from .sampling import mask, pick
 
@@ -123,6 +124,7 @@ def _triton_kernels(
         linear=linear,
         quantized_linear=quantized_linear,
         experts=FusedExperts,
+        recurrence=FusedRecurrence,
         gpu_attention=True,
     )
 

@@ -51,7 +51,7 @@ class DeltaHeads(NamedTuple):
 class States(NamedTuple):
     """One layer's pool. Each value head has its own tail, so that heads never wait for another."""
 
-    matrices: Tensor  # float32 [slot, value head, value size, key size]
+    matrices: Tensor  # float32 [slot, value head, key size, value size]
     tails: Tensor  # the convolution's last inputs: [slot, value head, taps - 1, head channels]
 
     @classmethod
@@ -59,7 +59,7 @@ class States(NamedTuple):
         cls, heads: DeltaHeads, slots: int, dtype: torch.dtype, device: torch.device
     ) -> "States":
         """A pool of so many slots, `EMPTY_SLOT` among them. The others hold anything."""
-        matrix_shape = (slots, heads.value, heads.value_size, heads.key_size)
+        matrix_shape = (slots, heads.value, heads.key_size, heads.value_size)
         tail_shape = (slots, heads.value, heads.taps - 1, heads.head_channels)
         matrices = torch.empty(matrix_shape, dtype=torch.float32, device=device)
         tails = torch.empty(tail_shape, dtype=dtype, device=device)

@@ -126,7 +126,7 @@ def _delta_rule(
     between = (since_start - since_start.mT).float().exp().tril()  # [later token, earlier token]
     kept = since_start.float().exp()
 
-    read, recalled = (torch.cat([q, k], dim=1) @ matrices.mT).split(count, dim=1)
+    read, recalled = (torch.cat([q, k], dim=1) @ matrices).split(count, dim=1)
     corrections = beta * (v - kept * recalled)
     if count > 1:
         system = beta * between * (k @ k.mT)
@@ -134,7 +134,7 @@ def _delta_rule(
             system, corrections, upper=False, unitriangular=True
         )
     matrices.mul_(kept[:, -1:])
-    matrices.baddbmm_(corrections.mT * between[:, -1:], k)
+    matrices.baddbmm_(k.mT * between[:, -1:], corrections)
     return torch.baddbmm(kept * read, between * (q @ k.mT), corrections)
 
 
