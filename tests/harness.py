@@ -1,11 +1,9 @@
 """Loads a model into the test's own process."""
 
 import gc
-from dataclasses import replace
 from functools import partial
 from unittest import mock
 
-import pytest
 import torch
 
 from driver import Driver
@@ -91,22 +89,3 @@ def fake_graphs(runner, monkeypatch):
     runner.attention = None  # An eager step would fail.
     runner.capture_graphs(lambda tokens: attention, mixed=True, quiet=True)
     return sizes
-
-
-def use_tritons_interpreter(monkeypatch):
-    """Have `load` choose the Triton kernels, but for attention's."""
-    pytest.importorskip("triton")
-    from radixlm_kernels import choose
-    from radixlm_kernels.linear import fused, fused_quantized
-
-    monkeypatch.setattr(fused, "_hopper_blocks", lambda device: 1)
-    monkeypatch.setattr(choose, "_attention_obstacle", lambda *_: None)
-
-    def triton_kernels(heads, dtype, device, fuse_linear):
-        kernels = choose._triton_kernels(heads, dtype, device, fuse_linear)
-        quantized = partial(fused_quantized.FusedQuantizedLinear, dense=fused.FusedLinear)
-        return replace(
-            kernels, linear=fused.FusedLinear, quantized_linear=quantized, gpu_attention=False
-        )
-
-    monkeypatch.setattr("radixlm_srt.worker.startup.choose_kernels", triton_kernels)

@@ -2,6 +2,8 @@
 
 import json
 import random
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from families import (
     run_and_compare,
     set_quantization,
 )
-from harness import load, read_spec_here, use_tritons_interpreter
+from harness import load, read_spec_here
 from quantizers import mxfp4, quantize_layers
 from radixlm_srt import StartupError
 from radixlm_srt.common.config import EngineConfig
@@ -236,7 +238,21 @@ def test_a_published_shape_has_its_published_size(request, name, parameters, gig
     ("kind", "format_name"), [("gemma4_experts", "fp8-block"), ("gpt_oss", "mxfp4")]
 )
 def test_a_family_on_tritons_kernels_in_its_interpreter(tmp_path, monkeypatch, kind, format_name):
-    use_tritons_interpreter(monkeypatch)
+    pytest.importorskip("triton")
+    from radixlm_kernels import choose
+    from radixlm_kernels.linear import fused, fused_quantized
+
+    monkeypatch.setattr(fused, "_hopper_blocks", lambda device: 1)
+    monkeypatch.setattr(choose, "_attention_obstacle", lambda *_: None)
+
+    def triton_kernels(heads, dtype, device, fuse_linear):
+        kernels = choose._triton_kernels(heads, dtype, device, fuse_linear)
+        quantized = partial(fused_quantized.FusedQuantizedLinear, dense=fused.FusedLinear)
+        return replace(
+            kernels, linear=fused.FusedLinear, quantized_linear=quantized, gpu_attention=False
+        )
+
+    monkeypatch.setattr("radixlm_srt.worker.startup.choose_kernels", triton_kernels)
     folder = make_kind(tmp_path / "model", kind)
     wanted = quantize_layers(folder, format_name)
     assert_matches(load(folder), wanted, length=4)

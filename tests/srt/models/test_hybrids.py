@@ -2,6 +2,7 @@
 
 import json
 import random
+from dataclasses import replace
 
 import pytest
 import torch
@@ -20,8 +21,9 @@ from families import (
     run_and_compare,
     set_quantization,
 )
-from harness import fake_graphs, load, read_spec_here, use_tritons_interpreter
+from harness import fake_graphs, load, read_spec_here
 from quantizers import GPTQ, LARGE_PROJECTIONS, SMALL_PROJECTIONS, quantize_layers
+from radixlm_kernels.choose import TORCH_KERNELS
 from radixlm_srt import Engine, SamplingParams, StartupError
 from tiny import edit_json, random_ids, reference_logprobs
 
@@ -150,10 +152,16 @@ def test_gptq_that_leaves_all_but_the_routed_experts_in_16_bits(tmp_path):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="A GPU runs these kernels themselves.")
 def test_tritons_kernels_in_its_interpreter_eagerly_and_in_graphs(tmp_path, monkeypatch):
-    use_tritons_interpreter(monkeypatch)
-    small = {"num_hidden_layers": 2, "layer_types": [RECURRENT, FULL], "mlp_only_layers": [0]}
-    folder = make_kind(tmp_path / "model", "qwen3_next", **small)
-    model = reference(quantize_layers(folder, "fp8-block", LARGE_PROJECTIONS))
+    pytest.importorskip("triton")
+    from radixlm_kernels.recurrent.fused import FusedRecurrence
+    from radixlm_kernels.rope import rope_store
+
+    kernels = replace(TORCH_KERNELS, recurrence=FusedRecurrence, rope_store=rope_store)
+    monkeypatch.setattr("radixlm_srt.worker.startup.choose_kernels", lambda *_: kernels)
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    layers = {"num_hidden_layers": 2, "layer_types": [RECURRENT, FULL]}
+    folder = make_kind(tmp_path, "qwen3_5", **heads, **layers)
+    model = reference(folder)
     driver = load(folder, max_running=4)
     rng = random.Random(0)
     trunk = random_ids(rng, 18)
