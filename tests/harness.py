@@ -65,7 +65,7 @@ def record_logits(driver):
     def recording(step):
         result = forward(step)
         if result.logits is not None:
-            seen.append(result.logits.float().cpu())
+            seen.append(result.logits.to("cpu", torch.float32, copy=True))  # Graphs reuse theirs.
         return result
 
     driver.runner.forward = recording
