@@ -17,12 +17,13 @@ from .pieces import (
     SOURCE,
     SPAN_RUNS_END,
     SPAN_RUNS_START,
-    convolved,
     gated_norm,
+    input_cells,
     log_decay,
     matrix_of,
     own_records,
     save_tail,
+    silu,
     tail_of,
     unit,
 )
@@ -121,7 +122,32 @@ def _mixed(
     q_at = head // SIZES.per_key * KEY
     k_at = SIZES.keys_at + q_at
     v_at = SIZES.values_at + head * VALUE
-    q = convolved(fresh, stride, tail, conv, q_at, position, True, key_columns, KEY, SIZES)
-    k = convolved(fresh, stride, tail + KEY, conv, k_at, position, True, key_columns, KEY, SIZES)
-    v = convolved(fresh, stride, tail + 2 * KEY, conv, v_at, position, True, columns, VALUE, SIZES)
+    q = _convolved(fresh, stride, tail, conv, q_at, position, key_columns, KEY, SIZES)
+    k = _convolved(fresh, stride, tail + KEY, conv, k_at, position, key_columns, KEY, SIZES)
+    v = _convolved(fresh, stride, tail + 2 * KEY, conv, v_at, position, columns, VALUE, SIZES)
     return unit(q) * SIZES.query_scale, unit(k), v
+
+
+@triton.jit
+def _convolved(
+    fresh: tl.tensor,
+    stride: int,
+    tail: tl.tensor,
+    conv: tl.tensor,
+    channel: tl.tensor,
+    position: tl.tensor,
+    columns: tl.tensor,
+    SIZE: tl.constexpr,
+    SIZES: tl.constexpr,
+) -> tl.tensor:
+    """One token's vector that starts at ``channel``."""
+    TAPS: tl.constexpr = SIZES.taps
+    inside = columns < SIZE
+    total = 0.0
+    for tap in tl.static_range(TAPS):
+        seen = position - (TAPS - 1 - tap)
+        cells = input_cells(fresh + channel, stride, tail, seen, columns, SIZES)
+        inputs = tl.load(cells, inside, 0)
+        weights = tl.load(conv + (channel + columns) * TAPS + tap, inside, 0)
+        total += inputs.to(tl.float32) * weights.to(tl.float32)
+    return silu(total)

@@ -129,4 +129,7 @@ class Recurrence(Protocol):
     def __call__(
         self, inputs: DeltaInputs, weights: DeltaWeights, states: States, out: Tensor
     ) -> None:
-        """Advance the states, and fill the contiguous ``out[token, value head * value size]``."""
+        """Advance the states, and fill the contiguous ``out[token, value head * value size]``.
+
+        The inputs, the tails and ``out`` have one dtype.
+        """

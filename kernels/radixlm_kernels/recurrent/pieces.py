@@ -34,7 +34,7 @@ class Sizes:
     key_block: int
     value_block: int
     taps: int
-    tail_block: int
+    tap_block: int
     keys_at: int  # the first channel of the keys
     values_at: int
     channels: int
@@ -52,7 +52,7 @@ class Sizes:
             key_block=dot_side(heads.key_size),
             value_block=dot_side(heads.value_size),
             taps=heads.taps,
-            tail_block=triton.next_power_of_2(heads.taps),
+            tap_block=triton.next_power_of_2(heads.taps),
             keys_at=heads.key * heads.key_size,
             values_at=2 * heads.key * heads.key_size,
             channels=heads.channels,
@@ -90,36 +90,17 @@ def tail_of(tails: tl.tensor, slot: tl.tensor, head: tl.tensor, SIZES: tl.conste
 
 
 @triton.jit
-def _input_rows(
-    fresh: tl.tensor, stride: int, tail: tl.tensor, positions: tl.tensor, SIZES: tl.constexpr
-) -> tl.tensor:
-    """Where the convolution's inputs lie. Position 0 is at ``fresh``, and the tail is before it."""
-    in_tail = tail + (positions + (SIZES.taps - 1)) * SIZES.head_channels
-    return tl.where(positions >= 0, fresh + positions.to(tl.int64) * stride, in_tail)
-
-
-@triton.jit
-def convolved(
+def input_cells(
     fresh: tl.tensor,
     stride: int,
     tail: tl.tensor,
-    conv: tl.tensor,
-    channel: tl.tensor,
     positions: tl.tensor,
-    wanted: tl.tensor,
     columns: tl.tensor,
-    SIZE: tl.constexpr,
     SIZES: tl.constexpr,
 ) -> tl.tensor:
-    """One head's query, key or value, which starts at ``channel``, or a column of them."""
-    inside = columns < SIZE
-    total = 0.0
-    for tap in tl.static_range(SIZES.taps):
-        rows = _input_rows(fresh + channel, stride, tail, positions - (SIZES.taps - 1 - tap), SIZES)
-        inputs = tl.load(rows + columns, wanted & inside, 0)
-        weights = tl.load(conv + (channel + columns) * SIZES.taps + tap, inside, 0)
-        total += inputs.to(tl.float32) * weights.to(tl.float32)
-    return silu(total)
+    """Where the convolution's inputs lie. Position 0 is at ``fresh``, and the tail is before it."""
+    in_tail = tail + (positions + (SIZES.taps - 1)) * SIZES.head_channels + columns
+    return tl.where(positions >= 0, fresh + positions.to(tl.int64) * stride + columns, in_tail)
 
 
 @triton.jit
@@ -134,7 +115,7 @@ def save_tail(
     """Write a value head's tail as the run leaves it. A short run keeps some of its source's."""
     fresh = qkv + tl.load(run + FIRST).to(tl.int64) * stride
     source = tail_of(tails, tl.load(run + SOURCE), head, SIZES)
-    rows = tl.arange(0, SIZES.tail_block)[:, None]
+    rows = tl.arange(0, SIZES.tap_block)[:, None]
     positions = tl.load(run + COUNT) - (SIZES.taps - 1) + rows
     key_columns = tl.arange(0, SIZES.key_block)[None, :]
     value_columns = tl.arange(0, SIZES.value_block)[None, :]
@@ -142,13 +123,13 @@ def save_tail(
     in_value = (rows < SIZES.taps - 1) & (value_columns < SIZES.value_size)
 
     fresh_q = fresh + head // SIZES.per_key * SIZES.key_size
+    fresh_k = fresh_q + SIZES.keys_at
     fresh_v = fresh + SIZES.values_at + head * SIZES.value_size
-    q_rows = _input_rows(fresh_q, stride, source, positions, SIZES)
-    k_rows = _input_rows(fresh_q + SIZES.keys_at, stride, source + SIZES.key_size, positions, SIZES)
-    v_rows = _input_rows(fresh_v, stride, source + 2 * SIZES.key_size, positions, SIZES)
-    q = tl.load(q_rows + key_columns, in_key)
-    k = tl.load(k_rows + key_columns, in_key)
-    v = tl.load(v_rows + value_columns, in_value)
+    source_k = source + SIZES.key_size
+    source_v = source_k + SIZES.key_size
+    q = tl.load(input_cells(fresh_q, stride, source, positions, key_columns, SIZES), in_key)
+    k = tl.load(input_cells(fresh_k, stride, source_k, positions, key_columns, SIZES), in_key)
+    v = tl.load(input_cells(fresh_v, stride, source_v, positions, value_columns, SIZES), in_value)
 
     target = tail_of(tails, tl.load(run + RUN_TARGET), head, SIZES) + rows * SIZES.head_channels
     tl.debug_barrier()  # The target may be the source, which other threads still read.

@@ -19,12 +19,13 @@ from .pieces import (
     SPAN_RUNS_END,
     SPAN_RUNS_START,
     await_unless_spare,
-    convolved,
     gated_norm,
+    input_cells,
     log_decay,
     matrix_of,
     own_records,
     save_tail,
+    silu,
     tail_of,
     unit,
 )
@@ -80,21 +81,31 @@ def _convolve_chunk(
     SIZES: tl.constexpr,
 ) -> None:
     SIZE: tl.constexpr = SIZES.value_size if VALUES else SIZES.key_size
-    columns = tl.arange(0, SIZES.value_block if VALUES else SIZES.key_block)[None, :]
+    TAPS: tl.constexpr = SIZES.taps
+    columns = tl.arange(0, SIZES.value_block if VALUES else SIZES.key_block)
+    # A load for each tap would make Triton pass every input through shared memory.
+    taps = tl.arange(0, SIZES.tap_block)[None, :]
+    in_weights = (columns[:, None] < SIZE) & (taps < TAPS)
+    weights = tl.load(conv + (channel + columns[:, None]) * TAPS + taps, in_weights, 0)
+
     first = tl.load(chunk + FIRST).to(tl.int64)
     count = tl.load(chunk + COUNT)
     position = tl.load(chunk + CHUNK_POSITION)
-    fresh = qkv + (first - position) * stride
+    fresh = qkv + (first - position) * stride + channel
     target = mixed + first * SIZES.channels + channel
     for done in range(0, count, ROWS):
         rows = done + tl.arange(0, ROWS)[:, None]
-        wanted = rows < count
-        vectors = convolved(
-            fresh, stride, tail, conv, channel, position + rows, wanted, columns, SIZE, SIZES
-        )
+        inside = (rows < count) & (columns < SIZE)
+        total = 0.0
+        for tap in tl.static_range(TAPS):
+            seen = position + rows - (TAPS - 1 - tap)
+            cells = input_cells(fresh, stride, tail, seen, columns, SIZES)
+            inputs = tl.load(cells, inside, 0).to(tl.float32)
+            total += inputs * tl.sum(tl.where(taps == tap, weights.to(tl.float32), 0), 1)
+        vectors = silu(total)
         if not VALUES:
             vectors = unit(vectors)
-        tl.store(target + rows * SIZES.channels + columns, vectors, wanted & (columns < SIZE))
+        tl.store(target + rows * SIZES.channels + columns, vectors, inside)
 
 
 @triton.jit
@@ -123,7 +134,7 @@ def solve(
     await_unless_spare(start < end, EARLY)
     head = tl.program_id(0)
     rows = tl.arange(0, CHUNK)
-    for chunk in range(start, end, step):
+    for chunk in tl.range(start, end, step, disable_licm=True):  # Hoisted masks would spill.
         first = tl.load(plan + chunk + FIRST).to(tl.int64)
         wanted = rows < tl.load(plan + chunk + COUNT)
         own_b = tl.load(b + (first + rows) * b_stride + head, wanted, 0)
