@@ -308,6 +308,8 @@ def test_bench_loads_a_server(wide_model, capsys):
         ("gpt-oss-20b", "shared", [0.98]),
         ("gemma-4-26b-a4b", "single", [1.27]),
         ("gemma-4-26b-a4b", "docs", [5.37]),
+        ("qwen3.5-9b", "single", [2.63]),
+        ("qwen3.5-9b", "docs", [3.88]),
     ],
 )
 def test_the_floor_on_an_h100(request, shape, name, seconds):
