@@ -92,6 +92,8 @@ class Rank:
             "sampling": self._kernels.name,
             **runner.model.kernel_names,
         }
+        if runner.recurrence:
+            names["recurrent layers"] = "Triton" if self._kernels.gpu_attention else "torch"
         self._check_alike("kernels", names)
         ready = Ready(
             limits=self._limits,

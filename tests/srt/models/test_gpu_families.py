@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from driver import job
-from families import make_kind, reference
+from families import HYBRIDS, make_kind, reference
 from harness import load
 from quantizers import LARGE_PROJECTIONS, quantize_layers
 from tiny import random_ids, reference_logprobs
@@ -88,7 +88,8 @@ def test_a_family_is_as_exact_as_transformers_in_16_bits(tmp_path, kind, format_
     rng = random.Random(0)
     trunk = random_ids(rng, 4 * WINDOW + 9)
     assert run_and_compare("cold and chunked", [trunk], tokens=48) == [0]
-    assert run_and_compare("cached", [trunk + random_ids(rng, 5)], tokens=48)[0] >= len(trunk)
+    kept = len(trunk) - 1 if kind in HYBRIDS else len(trunk)  # A state is saved before the end.
+    assert run_and_compare("cached", [trunk + random_ids(rng, 5)], tokens=48)[0] >= kept
 
     trunk = random_ids(rng, 3 * WINDOW + 1)
     forks = [trunk + random_ids(rng, count) for count in (1, 7, 140)]

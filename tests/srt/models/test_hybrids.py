@@ -226,6 +226,8 @@ def test_a_reply_and_the_turn_after_it(hybrid, options):
     params = SamplingParams(max_tokens=24, temperature=1, seed=0, logprobs=0, n=3, **options)
     for output in engine.generate(prompt, params):
         assert_scores_match(model, prompt, output)
+        if "regex" in options:
+            assert output.forced_tokens > 12
         if "json_schema" in options:
             assert len(json.loads(output.text)) >= 3
         next_turn = prompt + output.token_ids + [7, 8]
