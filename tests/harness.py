@@ -1,6 +1,7 @@
 """Loads a model into the test's own process."""
 
 import gc
+from functools import partial
 from unittest import mock
 
 import torch
@@ -11,6 +12,8 @@ from radixlm_srt.checkpoint.hub import find_folder, find_weights
 from radixlm_srt.common.config import EngineConfig
 from radixlm_srt.models.bridge.describe import describe
 from radixlm_srt.models.read import read_spec
+from radixlm_srt.models.specs.base import StateCache
+from radixlm_srt.worker.graphs import Graph
 from radixlm_srt.worker.start import Start
 from radixlm_srt.worker.startup import start_core
 
@@ -40,8 +43,13 @@ def load(model, **options):
 
     def poison(slots, pool="main"):
         for kind, cache in zip(core.runner.kinds, core.runner.kv, strict=True):
-            if bool(kind.cache.window) == (pool == "windows"):
-                cache.view(torch.uint8)[:, slots] = 255  # a NaN in every dtype
+            if isinstance(kind, StateCache):
+                own_pool, by_slot = "states", cache
+            else:
+                own_pool, by_slot = "windows" if kind.cache.window else "main", cache.unbind()
+            if own_pool == pool:
+                for tensor in by_slot:
+                    tensor.view(torch.uint8)[slots] = 255  # a NaN in every dtype
 
     driver = Driver(core.loop, poison)
     driver.runner = core.runner
@@ -57,8 +65,27 @@ def record_logits(driver):
     def recording(step):
         result = forward(step)
         if result.logits is not None:
-            seen.append(result.logits.float().cpu())
+            seen.append(result.logits.to("cpu", torch.float32, copy=True))  # Graphs reuse theirs.
         return result
 
     driver.runner.forward = recording
     return seen
+
+
+def fake_graphs(runner, monkeypatch):
+    """Make each graph a function. Returns a list that gains the size of each one replayed."""
+    sizes = []
+
+    def replay(run, buffers):
+        sizes.append(len(buffers.output))
+        run(buffers)
+
+    def capture(outputs, prepare, run, quiet):
+        all_buffers = [prepare(output) for output in outputs]
+        return [Graph(len(each.output), each, partial(replay, run, each)) for each in all_buffers]
+
+    monkeypatch.setattr("radixlm_srt.worker.runner.capture", capture)
+    attention = runner.attention
+    runner.attention = None  # An eager step would fail.
+    runner.capture_graphs(lambda tokens: attention, mixed=True, quiet=True)
+    return sizes

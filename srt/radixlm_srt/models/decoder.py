@@ -8,7 +8,7 @@ from torch import Tensor
 
 from radixlm_kernels.experts.interface import Experts
 
-from .base import Places
+from .base import Cache, Places
 from .blocks import block_type
 from .blocks.base import Conditions, Needs
 from .blocks.layer_input import INPUT_BYTES, LayerInputBlock, LayerInputs
@@ -59,7 +59,7 @@ class Decoder:
     def look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
         return F.embedding(tokens, table)
 
-    def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Tensor]) -> Tensor:
+    def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Cache]) -> Tensor:
         residual = self.look_up(tokens, self.embedding)
         if self._embedding_scale != 1:
             residual *= self._embedding_scale
@@ -81,7 +81,7 @@ class Decoder:
 
 def shared_needs(spec: ModelSpec, conditions: Conditions) -> Needs:
     """The memory for what outlasts a layer: RoPE's tables, and the layers' own inputs."""
-    tables = {(layer.mixer.rope, layer.mixer.head_size) for layer in spec.layers}
+    tables = {(mixer.rope, mixer.head_size) for mixer in spec.attentions}
     input_widths = sum(layer.own_input.width for layer in spec.layers if layer.own_input)
     return Needs(
         activations=conditions.step_tokens * input_widths * INPUT_BYTES,
