@@ -69,7 +69,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("steps", nargs="*", default=DECODING + SHORT + LONG)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3.5-9b")
-    parser.add_argument("--columns", type=int, choices=[16, 32, 64], default=fused.SCAN_COLUMNS)
+    parser.add_argument("--columns", type=int, choices=[32, 64], default=fused.SCAN_COLUMNS)
     arguments = parser.parse_args()
     fused.SCAN_COLUMNS = arguments.columns
 

@@ -27,7 +27,7 @@ CPU = torch.device("cpu")
 DTYPE = torch.bfloat16 if DEVICE.type == "cuda" else torch.float32  # The interpreter has no bf16.
 SMALL = DeltaHeads(key=1, value=2, key_size=16, value_size=16, taps=4)
 UNEVEN = DeltaHeads(key=2, value=4, key_size=24, value_size=12, taps=3)
-WIDE = DeltaHeads(key=1, value=1, key_size=16, value_size=80, taps=4)  # Two blocks scan each head.
+WIDE = DeltaHeads(key=1, value=1, key_size=16, value_size=80, taps=4)  # Several blocks scan it.
 
 # Each run is (count, source, target).
 SHORT_SPANS = [

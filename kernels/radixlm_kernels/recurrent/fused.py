@@ -22,7 +22,7 @@ LONG_SPAN = 16  # tokens, from which the scan is faster than the decode kernel
 # A graph of no more tokens holds the decode kernel alone, to spare decoding four idle launches.
 SMALL_GRAPH = 64
 LARGEST_SCANNED_KEY = 128  # Longer keys overfill the scan's shared memory.
-SCAN_COLUMNS = 64  # of a matrix, for each block
+SCAN_COLUMNS = 64  # of a matrix, for each block. On all but Hopper, half, or registers spill.
 
 # A graph cannot know its work, and each spare block takes time to start. Past these numbers, a
 # block takes several records in turn.
@@ -48,6 +48,8 @@ class FusedRecurrence:
         self._sizes = Sizes.of(heads)
         self._can_scan = major >= AMPERE and heads.key_size <= LARGEST_SCANNED_KEY
         self._scan_stages = 3 if major == HOPPER else 2
+        columns = SCAN_COLUMNS if major == HOPPER else SCAN_COLUMNS // 2
+        self._scan_columns = min(columns, self._sizes.value_block)
         self._early = early_launch(device)
         self._plan = torch.zeros(most_ints(step_tokens), dtype=torch.int32, device=device)
         self._grids = Grids(0, 0, 0)
@@ -105,7 +107,7 @@ class FusedRecurrence:
         qkv, z, b, a = inputs
         _, spans, chunks = self._grids
         mixed, squares, decays = self._scratch(len(out), qkv.dtype, qkv.device)
-        columns = min(SCAN_COLUMNS, self._sizes.value_block)
+        columns = self._scan_columns
         common = {"SIZES": self._sizes, "num_stages": 1, **self._early}
 
         scan_kernels.convolve[(2 * heads.key + heads.value, chunks)](

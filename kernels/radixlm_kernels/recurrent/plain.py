@@ -90,7 +90,7 @@ class PlainRecurrence:
         log_decay = -weights.a_log.float().exp() * F.softplus(chunk.a.float() + weights.dt_bias)
         gates = [each.mT.flatten(0, 1)[..., None] for each in (beta, log_decay)]
         read = _delta_rule(matrices.flatten(0, 1), q, _unit(k), v, *gates)
-        return read.unflatten(0, (-1, heads.value)).transpose(1, 2)
+        return read.view(-1, heads.value, *read.shape[1:]).transpose(1, 2)
 
 
 def _head_channels(heads: DeltaHeads) -> Tensor:
