@@ -54,9 +54,6 @@ class FusedRecurrence:
         self._plan = torch.zeros(most_ints(step_tokens), dtype=torch.int32, device=device)
         self._grids = Grids(0, 0, 0)
 
-    def working_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        return sum(each.nbytes for each in self._scratch(tokens, dtype, torch.device("meta")))
-
     def suits_graph(self, runs: Runs) -> bool:
         return True  # A graph that can hold a long run holds the scan too.
 

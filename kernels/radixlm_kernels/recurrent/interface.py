@@ -114,9 +114,6 @@ class Recurrence(Protocol):
     the most tokens in a step, and one object serves eager steps and every CUDA graph.
     """
 
-    def working_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        """The most memory that a call takes, beside its arguments."""
-
     def suits_graph(self, runs: Runs) -> bool:
         """Whether to replay a graph for such a step. If not, an eager step is faster."""
 

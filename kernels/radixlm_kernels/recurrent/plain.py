@@ -34,12 +34,6 @@ class PlainRecurrence:
         self._batches: list[Batch] = []
         self._used_tokens = 0
 
-    def working_bytes(self, tokens: int, dtype: torch.dtype) -> int:
-        heads = self._heads
-        matrices = 2 * BATCH_RUNS * heads.value_size * heads.key_size
-        chunks = min(tokens, BATCH_RUNS * CHUNK) * 6 * (heads.head_channels + CHUNK)
-        return heads.value * (matrices + chunks) * torch.float32.itemsize
-
     def suits_graph(self, runs: Runs) -> bool:
         return False
 
