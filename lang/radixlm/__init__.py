@@ -4,7 +4,7 @@ from .backends.base import flush_cache, set_default_backend
 from .backends.native import Engine, Runtime, RuntimeEndpoint
 from .backends.openai import OpenAI
 from .errors import BackendError, Cancelled, CompileError
-from .primitives import gen, gen_int, gen_string, select, separate_reasoning
+from .primitives import gen, gen_int, gen_string, select, separate_reasoning, use_tools
 from .program import Program, function
 from .roles import (
     assistant,
@@ -24,6 +24,7 @@ from .scoring import (
     unconditional_likelihood_normalized,
 )
 from .state import State
+from .tools import ToolCall, tool_result
 
 __all__ = [
     "BackendError",
@@ -35,6 +36,7 @@ __all__ = [
     "Runtime",
     "RuntimeEndpoint",
     "State",
+    "ToolCall",
     "assistant",
     "assistant_begin",
     "assistant_end",
@@ -51,8 +53,10 @@ __all__ = [
     "system_begin",
     "system_end",
     "token_length_normalized",
+    "tool_result",
     "total_probability",
     "unconditional_likelihood_normalized",
+    "use_tools",
     "user",
     "user_begin",
     "user_end",

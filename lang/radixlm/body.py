@@ -7,8 +7,10 @@ from contextvars import copy_context
 from functools import partial
 from typing import Any, NamedTuple
 
+from .contents import Contents
 from .errors import BackendError
 from .executor import Run, enclosing_run
+from .inline import Place
 from .options import Options
 from .state import State
 
@@ -33,29 +35,42 @@ class Body:
         self.function = function
         self.name: str = getattr(function, "__name__", "program")
         self.is_async = inspect.iscoroutinefunction(function)
+        self.place = Place.ASYNC_BODY if self.is_async else Place.PLAIN_BODY
         if not inspect.signature(function).parameters:
             raise TypeError(f"{self.name} needs a first parameter, for the state")
         self.signature = inspect.signature(partial(function, None))  # after the state
 
     def prepare(
-        self, arguments: inspect.BoundArguments, options: Options, batch_index: int = 0
+        self,
+        arguments: inspect.BoundArguments,
+        options: Options,
+        batch_index: int | None = None,
+        earlier: Contents | None = None,
     ) -> Launch:
-        """Make a run and its state. The caller chooses where the body then starts."""
-        run = Run(self.name, options, batch_index)
-        state = State(run, awaits=self.is_async)
+        """Make a run and its state, which goes on from ``earlier`` if that is given.
+
+        The caller chooses where the body then starts.
+        """
+        run = Run(self.name, options, batch_index or 0)
+        contents = earlier.continued() if earlier else Contents()
+        state = State(run, contents, self.place)
+        # A batch keeps many states, and each carry is as long as a prompt.
+        run.ended.then(contents.drop_ids if batch_index is None else contents.drop_carry)
         if enclosing := enclosing_run.get():
             enclosing.adopt(run)
         # The body sees the caller's context variables, with its own run as the enclosing one.
         context = copy_context()
         context.run(enclosing_run.set, run)
         start = partial(context.run, self._start, state, arguments)
-        return Launch(state._seen_from_outside(), start)
+        return Launch(state._seen_from(Place.OUTSIDE), start)
 
     def _start(self, state: State, arguments: inspect.BoundArguments) -> None:
         run = state._run
         try:
             run.check_live()
             run.begin_body()
+            if state._contents.history.has_roles:
+                run.need_template()
             result = self.function(state, *arguments.args, **arguments.kwargs)
         except BaseException as error:  # Ctrl-C too. Whoever waits for the run raises it.
             run.end_body(error=error)

@@ -4,17 +4,19 @@ Each function imports the runtime for itself, so that `import radixlm` does not.
 """
 
 import asyncio
+import copy
 import os
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import aiohttp
 
 from .errors import BackendError
-from .ir import Json
-from .transcript import Message, Template
+from .ir import Json, Message
+from .template import Template
 
 if TYPE_CHECKING:
     from radixlm_srt.grammar.python_types import TypeConstraint
@@ -43,15 +45,17 @@ class SplitReply(NamedTuple):
     answer: str
 
 
-def split_thought(prompt: str, begun_reply: str, text: str, reply_format: str | None) -> SplitReply:
-    """Split a call's text into thought and answer. Without a format, the tag is <think>.
+def split_thought(
+    prompt: str, begun_reply: str, text: str, template: Template | None
+) -> SplitReply:
+    """Split a call's text into thought and answer. With no template of ours, the tag is <think>.
 
     ``begun_reply`` is the end of the prompt that belongs to the same message as ``text``.
     """
     from radixlm_srt.text.formats import Expected, ReplyParser, Text, find_format
     from radixlm_srt.text.reasoning import ReasoningSplitter, starts_thinking
 
-    form = find_format("", reply_format)
+    form = template.compiled.format if template and template.compiled else find_format("", None)
     opened_by_prompt = starts_thinking(prompt, begun_reply, form.thought)
     splitter = ReasoningSplitter(opened_by_prompt, bool(begun_reply), form.thought)
     thought, answer = splitter.push(text, final=True)
@@ -66,6 +70,47 @@ def split_thought(prompt: str, begun_reply: str, text: str, reply_format: str | 
         _, tag, after_tag = text.partition(form.thought.close)
         closing = tag + after_tag.removesuffix(answer)
     return SplitReply(thought, closing, answer)
+
+
+class ReplyReader:
+    """Sorts the text of a gen with tools into its thought, its answer and its calls."""
+
+    def __init__(
+        self,
+        template: Template,
+        marked_prompt: str,
+        tools: Sequence[Json],
+        must_call: bool,
+        is_constrained: bool,
+    ) -> None:
+        from radixlm_srt.api.program.gen import callable_tools
+
+        self._parser = template.compiled.reply_parser(
+            marked_prompt, callable_tools(tools, must_call), constrained=is_constrained
+        )
+        self.answer = ""
+        self.thought = ""
+        self.tool_calls: list[Json] = []  # in OpenAI's format
+
+    def push(self, text: str, final: bool) -> str:
+        """Read more text. Returns what the answer gained."""
+        from radixlm_srt.text.formats import CallArguments, CallStart, Text, Thought
+
+        known = len(self.answer)
+        for event in self._parser.push(text, final):
+            match event:
+                case Text(piece):
+                    self.answer += piece
+                case Thought(piece):
+                    self.thought += piece
+                case CallStart(_, name, call_id):
+                    function = {"name": name, "arguments": ""}
+                    self.tool_calls.append(
+                        {"id": call_id, "type": "function", "function": function}
+                    )
+                case CallArguments(index, piece):
+                    self.tool_calls[index]["function"]["arguments"] += piece
+        return self.answer[known:]
 
 
 class Scanner:
@@ -128,20 +173,31 @@ class ModelTemplate:
     """
 
     def __init__(
-        self, source: str, tokens: Mapping[str, str], controls: Sequence[str], reply_format: str
+        self,
+        source: str,
+        tool_source: str,
+        tokens: Mapping[str, str],
+        controls: Sequence[str],
+        reply_format: str,
+        thinks: bool,
     ) -> None:
         from radixlm_srt import RequestError
         from radixlm_srt.text import marks
         from radixlm_srt.text.chat_template import ChatTemplate
         from radixlm_srt.text.formats import FORMATS
 
-        self._compiled = ChatTemplate(source, tokens, controls, FORMATS[reply_format])
+        form = replace(FORMATS[reply_format], thinks=thinks)
+        self._compiled = ChatTemplate(source, tokens, controls, form, tool_source)
         self._marks = marks
         self._refusal = RequestError
-        self._plain = self._bind(variables=None)
+        self._latest: tuple[Json | None, Template] = (None, self._bind(variables=None))
 
     def with_variables(self, variables: Json | None) -> Template:
-        return self._bind(variables) if variables else self._plain
+        """The same variables get the same object, so that a continued run keeps its rendering."""
+        if variables != self._latest[0]:
+            variables = copy.deepcopy(variables)
+            self._latest = (variables, self._bind(variables))
+        return self._latest[1]
 
     def content(self, text: str, role: str) -> str:
         try:
@@ -159,17 +215,18 @@ class ModelTemplate:
         def render(
             messages: Sequence[Message],
             *,
+            tools: Sequence[Json] = (),
             continue_final_message: bool = False,
             add_generation_prompt: bool = False,
         ) -> str:
             try:
                 return self._compiled.render(
-                    messages, continue_final_message, add_generation_prompt, variables
+                    messages, continue_final_message, add_generation_prompt, variables, tools
                 )
             except self._refusal as error:
                 raise BackendError(str(error)) from error
 
-        return Template(render, marks=self, reply_format=self._compiled.format.name)
+        return Template(render, marks=self, compiled=self._compiled)
 
 
 class LocalServer:

@@ -3,18 +3,19 @@
 A run starts all the traced calls at once, each to wait only for those that it depends on.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import wraps
 from typing import Any
 
+from .carry import Carry
+from .cursor import text_after
 from .graph import Graph
-from .ir import Argument, Call, Item, Json, Plain, Scope, Thought, Variable, has_roles
+from .history import EMPTY, History
+from .ir import Argument, Call, Item, Json, Plain, Scope, Stored, Thought, Variable, calls_in
 from .parameters import Parameters
 from .program import Program
 from .state import State
 from .tracing import Text, Trace, trace
-from .transcript import text_after
 from .waiting import awaiting
 
 
@@ -88,6 +89,7 @@ class Replay:
         self._run = state._run
         self._arguments = arguments
         self._own_calls: dict[Call, Call] = {}  # by the traced call
+        self._own_histories: dict[History, History] = {}  # by the traced one
 
     async def run(self, traced: Trace) -> Any:
         """Do what the body would, and return what it would."""
@@ -95,29 +97,42 @@ class Replay:
             raise TypeError(
                 "n changes a program's graph, so a compiled program takes it in gen() alone"
             )
-        if has_roles(traced.items) or any(has_roles(call.before) for call in traced.calls):
+        contents = self._state._contents
+        if contents.history or contents.variables:
+            raise TypeError("A compiled program needs an empty state. Use it uncompiled here.")
+        histories = [traced.contents.history, *(call.before for call in traced.calls)]
+        if any(history.has_roles for history in histories):
             self._run.need_template()
+        carries: dict[Call | None, Carry] = {None: contents.carry}  # by the traced call
         for call in traced.calls:
-            own_call = replace(call, before=self._items(call.before), chunks=[])
+            previous = self._own_calls[call.previous] if call.previous else None
+            before = self._history(call.before)
+            own_call = replace(call, before=before, previous=previous, steps=[], chunks=[])
             self._own_calls[call] = own_call
-            self._run.add(own_call)
-        self._state._items += self._items(traced.items)
+            carries[call] = self._run.add(own_call, carries[call.previous])
+
+        contents.history = self._history(traced.contents.history)
+        contents.open_role = traced.contents.open_role
+        contents.call_count = traced.contents.call_count
+        contents.fork_count = traced.contents.fork_count
+        if last_call := traced.contents.last_call:
+            contents.last_call = self._own_calls[last_call]
+            contents.carry = carries[last_call]
         self._run.announce()
         for name, variable in traced.variables.items():
-            self._state._set(name, await self._variable(variable))
+            contents.set(name, await self._variable(variable))
             self._run.announce()
         return await self._value(traced.returned)
 
-    def _items(self, traced_items: Sequence[Item]) -> tuple[Item, ...]:
-        items: list[Item] = []
-        for item in traced_items:
-            if isinstance(item, Call):
-                items.append(self._own_calls[item])
-            elif isinstance(item, Argument):
-                items.append(self._arguments[item.name])
-            else:
-                items.append(item)
-        return tuple(items)
+    def _history(self, traced: History) -> History:
+        return traced.mapped(self._item, self._own_histories)
+
+    def _item(self, item: Item) -> Item:
+        if isinstance(item, Call):
+            return self._own_calls[item]
+        if isinstance(item, Argument):
+            return str(self._arguments[item.name])
+        return item
 
     async def _variable(self, variable: Variable) -> Variable:
         match variable:
@@ -125,8 +140,10 @@ class Replay:
                 return self._own_calls[variable]
             case Thought(call):
                 return Thought(self._own_calls[call])
-            case Scope(items, start):
-                return Scope(self._items(items), start)
+            case Scope(history, start):
+                return Scope(self._history(history), start)
+            case Stored():
+                return variable
             case Plain(value):
                 return Plain(await self._value(value))
         return [await self._variable(each) for each in variable]
@@ -134,9 +151,10 @@ class Replay:
     async def _value(self, value: Any) -> Any:
         """Fill in the texts within a captured value, waiting for the calls that they quote."""
         if isinstance(value, Text):
-            items = self._items(value.items)
-            await awaiting(self._run.ready(items))
-            return text_after(items, start=0, template=None)
+            history = EMPTY.extended(map(self._item, value.items))
+            for call in calls_in(history):
+                await awaiting(call.outcome())
+            return text_after(history, start=0, template=None)
         if type(value) is dict:
             return {key: await self._value(each) for key, each in value.items()}
         if type(value) in (list, tuple):

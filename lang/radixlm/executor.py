@@ -9,25 +9,36 @@ import itertools
 import secrets
 import threading
 import time
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from .backends.loop import CLOSED
+from .carry import Carry
 from .errors import BackendError, Cancelled
-from .ir import Call, Item, Json, Result, Role
+from .history import History
+from .ir import Call, Gen, Json, Result
 from .options import Options
 from .primitives import ROUTING
 from .requests import derive_seed, make_input, request
-from .transcript import Template
+from .template import Template
+from .tool_loop import ToolLoop
+from .tools import ToolCall
 from .waiting import Signal, Waits, Work, awaiting, blocking
 
 T = TypeVar("T")
 
 # The run whose body is executing, if any.
 enclosing_run: ContextVar["Run | None"] = ContextVar("enclosing_run", default=None)
+
+
+class ToolRun(NamedTuple):
+    """A tool that was run, and the reply that called it."""
+
+    tool_call: ToolCall
+    reply: Call
 
 
 class Run:
@@ -42,10 +53,12 @@ class Run:
         self._lease = ""  # The id, once a request has carried it as a lease.
         self._loop = options.backend._loop
         self._lock = threading.RLock()
+        self.callers_loop: asyncio.AbstractEventLoop | None = None  # under `run_async`
 
         # Its work
         self.body: Work[Any] = Work()
         self.calls: list[Call] = []
+        self.tool_runs: list[ToolRun] = []
         self.template: Work[Template] | None = None
         self._unfinished = 1  # how many of those three kinds have not ended; at first, the body
         self.ended = Signal()  # set when none is left
@@ -104,12 +117,35 @@ class Run:
 
     # Calls
 
-    def add(self, call: Call) -> None:
-        """Start a call. Its request goes out when the calls before it have ended."""
+    def add(self, call: Call, carry: Carry) -> Carry:
+        """Start a call. Its request goes out when the calls before it have ended.
+
+        It takes the carry of the previous call, and gives the one that this call will fill in.
+        """
         if self.options.stream:
             call.news = Signal()
-        self._start(call, partial(self._execute, call))
+        own_carry = Carry()
+        execute = self._run_tool_loop if call.is_loop else self._execute
+        self._start(call, partial(execute, call, carry, own_carry))
         self.calls.append(call)
+        return own_carry
+
+    def tool_calls(self, reply: Call) -> list[ToolCall]:
+        """The calls in a reply that has ended. The run keeps the time of those that are run."""
+        listed = (reply.result.fields or {}).get("tool_calls", ())
+        if not listed or not isinstance(reply.op, Gen):
+            return []
+        finish_reason = reply.result.meta["finish_reason"]
+        if finish_reason["type"] != "stop" or isinstance(finish_reason.get("matched"), str):
+            raise ValueError(
+                f"The tool calls of {reply.op.name!r} were cut short ({finish_reason}). "
+                "Raise max_tokens, or give no stop string."
+            )
+
+        def on_start(tool_call: ToolCall) -> None:
+            self.tool_runs.append(ToolRun(tool_call, reply))
+
+        return [ToolCall(fields, reply.op.tools or (), on_start) for fields in listed]
 
     def need_template(self) -> None:
         """Start to fetch the chat template, once.
@@ -147,36 +183,56 @@ class Run:
             self._loop.soon(launch)
             self._unfinished += 1
 
-    async def _execute(self, call: Call) -> Result:
+    async def _execute(self, call: Call, carry: Carry, own_carry: Carry) -> Result:
         template = await awaiting(self.ready(call.before))
-        # Take a lease only while the body runs: nothing else can keep the next request waiting.
-        if not self.body.done.is_set:
+        # Take a lease only where the body or a tool can keep the next request waiting.
+        if not self.body.done.is_set or call.step is not None:
             self._lease = self._id
-        source = make_input(call, template, program=self._id, lease=self._lease)
+        source = make_input(call, carry, template, program=self._id, lease=self._lease)
         on_text = partial(_add_streamed_text, call) if self.options.stream else None
         call.began = time.perf_counter()
         try:
-            return await request(call, source, self.options, self._batch_index, on_text)
+            result = await request(call, source, self.options, self._batch_index, on_text)
         finally:
             call.ended = time.perf_counter()
 
+        own_carry.length = len(call.before)
+        own_carry.transcript = source.transcript
+        own_carry.rendering = source.rendering
+        own_carry.checkpoint = result.checkpoint or source.checkpoint
+        result.checkpoint = None
+        return result
+
+    async def _run_tool_loop(self, call: Call, carry: Carry, own_carry: Carry) -> Result:
+        loop = ToolLoop(self, call, carry)
+        result = await loop.answer()
+        # In the state's own history, all of the loop's steps are one item.
+        own_carry.length = len(call.before) + 1
+        own_carry.transcript = loop.carry.transcript.extended(call.steps[-1:])
+        own_carry.rendering = loop.carry.rendering
+        own_carry.checkpoint = loop.carry.checkpoint
+        return result
+
     # Waiting
 
-    def ready(self, items: Sequence[Item]) -> Waits[Template | None]:
-        """Wait for the calls among the items. Gives the chat template if they need one."""
-        has_roles = False
-        for item in items:
-            if isinstance(item, Call):
-                yield from item.outcome()
-            elif isinstance(item, Role):
-                has_roles = True
-        if has_roles and self.template:
-            return (yield from self.template.outcome())
-        return None
+    def ready(self, history: History) -> Waits[Template | None]:
+        """Wait for a history's calls. Gives the chat template if it needs one."""
+        for call in history.latest_calls():
+            yield from call.outcome()
+        return (yield from self.chat_template()) if history.has_roles else None
+
+    def chat_template(self) -> Waits[Template | None]:
+        return (yield from self.template.outcome()) if self.template else None
 
     def read(self, waits: Waits[T]) -> T:
         """Block this thread until the value is known."""
         return blocking(waits, self.wait)
+
+    def await_on_loop(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the backend's loop as a part of this run, and block until it ends."""
+        work = Work[T]()
+        self._start(work, lambda: coroutine)
+        return self.read(work.outcome())
 
     def wait(self, needed: Signal) -> None:
         """Block this thread until the signal is set. Ctrl-C meanwhile stops the run."""
@@ -190,15 +246,20 @@ class Run:
 
     # Nested programs
 
-    def inherited_options(self) -> Json:
-        """The options of the next program that this one runs, unless that is given its own."""
+    def lasting_options(self) -> Json:
+        """The options that hold for a run that continues this one, unless that is given its own."""
         options = self.options
-        inherited = {name: options.sampling.get(name) for name in ROUTING}
-        inherited["backend"] = options.backend
-        inherited["chat_template_kwargs"] = options.chat_template_kwargs
-        if options.seed is not None:
+        lasting = {name: options.sampling.get(name) for name in ROUTING}
+        lasting["backend"] = options.backend
+        lasting["chat_template_kwargs"] = options.chat_template_kwargs
+        return lasting
+
+    def inherited_options(self) -> Json:
+        """The same for the next program that this one runs, which also gets a seed."""
+        inherited = self.lasting_options()
+        if self.options.seed is not None:
             number = next(self._nested_numbers)
-            inherited["seed"] = derive_seed(options.seed, self._batch_index, number)
+            inherited["seed"] = derive_seed(self.options.seed, self._batch_index, number)
         return inherited
 
     def adopt(self, nested: "Run") -> None:
@@ -242,10 +303,6 @@ class Run:
             self._unfinished -= 1
             if self._unfinished:
                 return
-        # Drop the checkpoints: a batch keeps its states, and each of these is as long as a prompt.
-        for call in self.calls:
-            if not call.error:
-                call.result.checkpoint = None
         if self._loop.is_current():
             self._end_timer_and_lease()
         elif self._lease or self.options.timeout:
@@ -265,6 +322,4 @@ def _add_streamed_text(call: Call, text: str, meta: Json) -> None:
     call.meta = meta
     if text:
         call.chunks.append(text)
-        news = call.news
-        call.news = Signal()
-        news.set()
+        call.announce()

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, Self
 
-from .ir import calls_in
+from .roles import is_message
 
 if TYPE_CHECKING:
     from .state import State
@@ -15,7 +15,7 @@ class Forks:
     def __init__(self, parent: "State", states: list["State"]) -> None:
         self._parent = parent
         self._states = states
-        self._inherited_items = len(parent._items)
+        self._inherited_items = len(parent._contents.history)
 
     def __len__(self) -> int:
         return len(self._states)
@@ -32,8 +32,11 @@ class Forks:
             raise TypeError("A fork cannot be replaced. Append to it with +=.")
 
     def __iadd__(self, value: Any) -> Self:
-        """Append to all: the same for each, a list with one each, or a function of the index."""
-        is_list = isinstance(value, list | tuple)
+        """Append to all: the same for each, a list with one each, or a function of the index.
+
+        A list of messages is one thing, which each fork gets whole.
+        """
+        is_list = isinstance(value, list | tuple) and not any(map(is_message, value))
         if is_list and len(value) != len(self):
             raise ValueError(
                 f"There are {len(self)} forks, and {len(value)} things to append to them"
@@ -65,18 +68,18 @@ class Forks:
         run.announce()
         calls = []
         for state in self._states:
-            calls += calls_in(state._items)
+            calls += state._contents.history.latest_calls()
         return self._parent._wait_for(calls)
 
     def _gather_variables(self) -> None:
         gathered: dict[str, list[Any]] = {}
         for state in self._states:
-            for name, variable in state._own_variables.items():
+            for name, variable in state._contents.own_variables.items():
                 gathered.setdefault(name, []).append(variable)
         for name, variables in gathered.items():
-            self._parent._set(name, variables)
+            self._parent._contents.set(name, variables)
 
     def _append_texts(self) -> None:
         for state in self._states:
-            for item in state._items[self._inherited_items :]:
+            for item in state._contents.history.since(self._inherited_items):
                 self._parent._append(item)

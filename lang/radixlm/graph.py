@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
 
-from .ir import Argument, Call, Gen, Item, Role, calls_in
+from .ir import Argument, Call, Gen, Item, Offer, Role, calls_in
 
 SHOWN_CHARACTERS = 60  # of one constant
 
@@ -98,6 +98,8 @@ class Graph:
                 return "{" + self._names[item] + "}"
             case Argument(name):
                 return "{" + name + "}"
+            case Offer(tools):
+                return f"[{len(tools)} tools]"
             case Role(name, begins):
                 return f"<{name}>" if begins else f"</{name}>"
         return json.dumps(_shorten(item), ensure_ascii=False)
@@ -106,6 +108,8 @@ class Graph:
 def describe(call: Call) -> str:
     """A call's kind and variable, as in ``gen(city)``."""
     kind = "gen" if isinstance(call.op, Gen) else "select"
+    if call.is_loop:
+        kind = "use_tools"
     return f"{kind}({call.op.name or ''})"
 
 
@@ -124,7 +128,7 @@ def _constant_beginning(call: Call) -> str:
     for item in call.before:
         if isinstance(item, str):
             texts.append(item)
-        elif not isinstance(item, Role):
+        elif not isinstance(item, Role | Offer):
             break
     return "".join(texts)
 

@@ -1,17 +1,23 @@
 """What a program is made of.
 
-A body appends text and expressions to a state, which keeps them as a list of items. Each `gen` or
-`select` becomes a `Call` there, a node of the program's graph. A variable points into the items.
+A body appends text and expressions to a state, which keeps them as a history of items. Each `gen`
+or `select` becomes a `Call` there, a node of the program's graph. A variable points into the items.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from .scoring import Method
-from .waiting import Work
+from .waiting import Signal, Work
+
+if TYPE_CHECKING:
+    from .carry import Checkpoint
+    from .history import History
+    from .tools import Tool
 
 Json = dict[str, Any]
+Message = dict[str, Any]  # in OpenAI's format
 
 # The way from a run's first state to one of its forks. Each pair says which fork() of the parent
 # was taken, and which of its forks. They are plain tuples because seeds are made from their repr.
@@ -42,6 +48,11 @@ class Gen(Expression):
     options: Json  # those that were given, with a dtype's constraint
     parse: Callable[[str], Any] | None = None  # from the text to what `State.value` gives
     separates_thought: bool = False
+    list_append: bool = False
+    # With these, even none, it writes a whole message: a thought, an answer and calls.
+    tools: "tuple[Tool, ...] | None" = None
+    must_call: bool = False
+    max_steps: int | None = None  # With this it is a tool loop, which runs the calls too.
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,7 @@ class Select(Expression):
     temperature: float
     method: Method
     seed: int | None = None
+    list_append: bool = False
 
 
 @dataclass(frozen=True)
@@ -61,6 +73,14 @@ class Role(Expression):
 
     name: str
     begins: bool
+    fields: Json = field(default_factory=dict, hash=False)  # the message's, besides its content
+
+
+@dataclass(frozen=True)
+class Offer:
+    """From here on, the prompt lists these tools."""
+
+    tools: tuple[Json, ...] = field(hash=False)
 
 
 @dataclass(frozen=True)
@@ -79,25 +99,31 @@ def terms_of(value: object) -> tuple[str | Expression, ...]:
     )
 
 
-class Checkpoint(NamedTuple):
-    """A beginning of a state's text, and the token ids that the model had for it."""
-
-    text: str = ""
-    ids: str = ""  # as the backend gave them
-
-
 @dataclass(slots=True)
 class Result:
     """What a call ends with."""
 
     text: str
     meta: Json
-    checkpoint: Checkpoint | None = None
+    checkpoint: "Checkpoint | None" = None  # until it moves to the call's carry
     computed: int | None = None  # characters at the prompt's end that were not cached
     forced: Sequence[Sequence[int]] = ()  # ranges of the text that a grammar dictated
     thought: str = ""
     # The end of a thought that was open before the call. It stays wherever the opening does.
     closing: str = ""
+    fields: Json | None = None  # that a gen with tools adds to its message
+
+    def set_reply(self, answer: str, thought: str, tool_calls: list[Json]) -> None:
+        """Make this the result of a gen with tools, whose text is only its message's content."""
+        if answer != self.text:
+            self.forced = ()  # They were ranges of the whole text.
+        self.text = answer
+        self.thought = thought
+        self.fields = {}
+        if thought:
+            self.fields["reasoning_content"] = thought
+        if tool_calls:
+            self.fields["tool_calls"] = tool_calls
 
 
 @dataclass(eq=False)
@@ -105,10 +131,13 @@ class Call(Work[Result]):
     """A `gen` or `select` in its place. It depends on every call among the items before it."""
 
     op: Gen | Select
-    before: tuple["Item", ...]
+    before: "History"
     path: ForkPath  # of the state that made it
     number: int  # among that state's calls
     choice: int = 0  # which of a gen's n
+    previous: "Call | None" = field(default=None, repr=False)  # of that state, or an ancestor
+    step: int | None = None  # which reply of a tool loop it is
+    steps: list["Item"] = field(default_factory=list, repr=False)  # that a tool loop has appended
     # While it streams: the text so far, and the latest counts.
     chunks: list[str] = field(default_factory=list)
     meta: Json = field(default_factory=dict)
@@ -118,12 +147,16 @@ class Call(Work[Result]):
     def __post_init__(self) -> None:
         super().__init__()
 
-    def is_made_in(self, path: ForkPath) -> bool:
-        """Whether the state at ``path``, or an ancestor of it, made this call.
+    @property
+    def is_loop(self) -> bool:
+        return isinstance(self.op, Gen) and self.op.max_steps is not None
 
-        Otherwise only the call's text has been put there, as by a join.
-        """
-        return path[: len(self.path)] == self.path
+    def announce(self) -> None:
+        """Wake whoever streams this call: its chunks or its steps have grown."""
+        news = self.news
+        if news is not self.done:
+            self.news = Signal()
+            news.set()
 
 
 class Argument(NamedTuple):
@@ -132,13 +165,13 @@ class Argument(NamedTuple):
     name: str
 
 
-Item = str | Role | Call | Argument
+Item = str | Role | Offer | Call | Argument
 
 
 class Scope(NamedTuple):
-    """A variable that holds the text of ``items[start:]``."""
+    """A variable that holds the text of a history's items from ``start`` on."""
 
-    items: tuple[Item, ...]
+    history: "History"
     start: int
 
 
@@ -154,12 +187,28 @@ class Plain(NamedTuple):
     value: Any
 
 
-Variable = Call | Scope | Thought | Plain | list["Variable"]
+class Stored(NamedTuple):
+    """A variable of a state that was saved. Each field is what a read gave, or a `Raised`."""
+
+    text: Any
+    value: Any
+    meta: Any
+    tool_calls: Sequence[Json] | Any  # in OpenAI's format
 
 
-def calls_in(items: Sequence[Item]) -> list[Call]:
+class Raised(NamedTuple):
+    error: BaseException
+
+
+Variable = Call | Scope | Thought | Plain | Stored | list["Variable"]
+
+
+def calls_in(items: Iterable[Item]) -> list[Call]:
     return [item for item in items if isinstance(item, Call)]
 
 
-def has_roles(items: Sequence[Item]) -> bool:
-    return any(isinstance(item, Role) for item in items)
+def has_roles(items: Iterable[Item]) -> bool:
+    """Whether the items' text depends on the chat template. A tool loop's steps have roles."""
+    return any(
+        isinstance(item, Role) or (isinstance(item, Call) and item.is_loop) for item in items
+    )

@@ -6,8 +6,6 @@ from .backends.base import Backend, choose_backend
 from .ir import Json
 from .primitives import SAMPLING_OPTIONS, checked_options, without_none
 
-DEFAULT_MAX_TOKENS = 128
-
 # The keywords that give a default to every gen, each with the name that it has there.
 GEN_DEFAULTS = {name: name for name, option in SAMPLING_OPTIONS.items() if option.run_default}
 GEN_DEFAULTS["max_new_tokens"] = "max_tokens"
@@ -39,7 +37,7 @@ def read_options(keywords: Json) -> Options:
 
     settings = {name: given[name] for name in SETTINGS if name in given}
     settings["backend"] = choose_backend(given.get("backend"))
-    sampling = {"max_tokens": DEFAULT_MAX_TOKENS}
+    sampling = {}
     for name, value in given.items():
         if name in GEN_DEFAULTS:
             sampling[GEN_DEFAULTS[name]] = value

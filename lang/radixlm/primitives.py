@@ -7,13 +7,15 @@ import json
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard, cast
 
 from .dtypes import read_dtype
 from .ir import Concatenation, Expression, Gen, Json, Select, terms_of
 from .scoring import Method, greedy_token_selection, total_probability
+from .tools import read_tools
 
 MAX_N = 1024
+TOOL_CHOICES = (None, "auto", "required")
 EXCLUSIVE = ("dtype", "regex", "json_schema", "grammar", "choices")  # A gen takes one at most.
 
 
@@ -99,6 +101,9 @@ def gen(
     logit_bias: Mapping[int, float] | None = None,
     seed: int | None = None,
     heal: bool | None = None,
+    list_append: bool = False,
+    tools: Sequence[Callable[..., Any]] | None = None,
+    tool_choice: str | None = None,
 ) -> Expression:
     """Let the model continue the text, and keep what it writes as the variable ``name``."""
     given = without_none(locals())
@@ -106,14 +111,20 @@ def gen(
     exclusive = [key for key in EXCLUSIVE if key in given]
     if len(exclusive) > 1:
         raise TypeError(f"gen() cannot take both {exclusive[0]} and {exclusive[1]}")
+    if tool_choice not in TOOL_CHOICES or (tool_choice and not tools):
+        raise ValueError(
+            f'tool_choice needs tools, and is "auto" or "required", not {tool_choice!r}'
+        )
 
     if choices is not None:
+        if tools is not None:
+            raise TypeError("gen() cannot take both choices and tools")
         if logit_bias:
             raise TypeError("gen() cannot take both choices and logit_bias")
         if n not in (None, 1):
             raise TypeError("gen() cannot take both choices and n")
         selection = select(name, choices, temperature or 0.0, choices_method or total_probability)
-        return replace(selection, seed=seed)
+        return replace(selection, seed=seed, list_append=list_append)
 
     options = {key: value for key, value in given.items() if key in SAMPLING_OPTIONS}
     parse: Callable[[str], Any] | None = None
@@ -122,7 +133,29 @@ def gen(
     elif dtype is not None:
         constraint, parse = read_dtype(dtype)
         options |= constraint
-    return Gen(name, checked_options(options), parse)
+    return Gen(
+        name,
+        checked_options(options),
+        parse,
+        list_append=list_append,
+        tools=None if tools is None else read_tools(tools),
+        must_call=tool_choice == "required",
+    )
+
+
+def use_tools(
+    name: str | None, tools: Sequence[Callable[..., Any]], *, max_steps: int = 10, **options: Any
+) -> Expression:
+    """Let the model call tools until it answers, and keep the answer as the variable ``name``.
+
+    After ``max_steps`` rounds of calls it has to answer. The options are `gen`'s, for each reply.
+    """
+    if type(max_steps) is not int or max_steps < 1:
+        raise ValueError(f"max_steps must be a positive integer, not {max_steps!r}")
+    if tools is None:
+        raise TypeError("tools must be a list of functions, not None")
+    reply = cast(Gen, gen(name, tools=tools, **options))
+    return replace(reply, max_steps=max_steps)
 
 
 def gen_int(
@@ -174,10 +207,14 @@ def select(
 def separate_reasoning(expr: Expression, model_type: str | None = None) -> Expression:
     """Move each gen's thought out of the text, to the variable ``NAME_reasoning_content``."""
     terms = [
-        replace(term, separates_thought=True) if isinstance(term, Gen) else term
+        replace(term, separates_thought=True) if _keeps_thought(term) else term
         for term in terms_of(expr)
     ]
     return Concatenation(tuple(terms))
+
+
+def _keeps_thought(term: object) -> TypeGuard[Gen]:
+    return isinstance(term, Gen) and term.tools is None  # With tools, it is always set apart.
 
 
 def without_none(arguments: Json) -> Json:

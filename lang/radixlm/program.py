@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 from .batch import BATCH_THREADS, run_in_order
 from .body import Body, Launch
 from .executor import Run, enclosing_run
+from .inline import Inline
 from .ir import Json
 from .options import OPTION_NAMES, Options, read_options
 from .parameters import Parameters
@@ -38,6 +39,10 @@ class Program:
         program._parameters = self._parameters.fix(arguments)
         return program
 
+    def inline(self, /, *args: Any, **kwargs: Any) -> Inline:
+        """An expression that runs the body in the state that it is appended to."""
+        return Inline(self._body, self._parameters.bind(args, kwargs))
+
     def compile(self, **arguments: Any) -> "CompiledProgram":
         """Trace the body once into a graph of requests.
 
@@ -52,7 +57,16 @@ class Program:
 
         It returns once the body and all its requests have ended; with ``stream=True``, at once.
         """
-        state, start = self._prepare(args, kwargs)
+        return self._run(self._prepare(args, kwargs))
+
+    __call__ = run
+
+    def run_from(self, state: State, /, *args: Any, **kwargs: Any) -> State:
+        """`run`, on a copy of a finished state's text and variables."""
+        return self._run(self._prepare(args, kwargs, _checked_state(state)._finished()))
+
+    def _run(self, launch: Launch) -> State:
+        state, start = launch
         run = state._run
         if self._body.is_async:
             run.options.backend._loop.soon(start)
@@ -65,15 +79,23 @@ class Program:
             _raise_failure(run)
         return state
 
-    __call__ = run
-
     async def run_async(self, /, *args: Any, **kwargs: Any) -> State:
         """`run` for an event loop, on which an async body then runs.
 
         Cancelling it stops the program.
         """
-        state, start = self._prepare(args, kwargs)
+        return await self._run_async(self._prepare(args, kwargs))
+
+    async def run_from_async(self, state: State, /, *args: Any, **kwargs: Any) -> State:
+        """`run_from` for an event loop."""
+        if _checked_state(state)._outside:
+            await state._run.ended.wait_async()
+        return await self._run_async(self._prepare(args, kwargs, state._finished()))
+
+    async def _run_async(self, launch: Launch) -> State:
+        state, start = launch
         run = state._run
+        run.callers_loop = asyncio.get_running_loop()
         if self._body.is_async:
             start()
         else:
@@ -127,7 +149,7 @@ class Program:
         except TypeError as error:
             raise TypeError(f"Item {index} of the batch: {error}") from None
 
-    def _prepare(self, args: Sequence[Any], kwargs: Json) -> Launch:
+    def _prepare(self, args: Sequence[Any], kwargs: Json, earlier: State | None = None) -> Launch:
         """Take the options out of the keywords, and make a run of the rest.
 
         A keyword that the body names is the body's, even if it is an option's name too.
@@ -135,7 +157,11 @@ class Program:
         not_the_bodys = kwargs.keys() - self._body.signature.parameters.keys()
         options = {name: kwargs.pop(name) for name in OPTION_NAMES & not_the_bodys}
         arguments = self._parameters.bind(args, kwargs)
-        return self._body.prepare(arguments, _run_options(options))
+        if earlier is None:
+            return self._body.prepare(arguments, _run_options(options))
+        earlier._check_whole()
+        run_options = _run_options(options, earlier._run)
+        return self._body.prepare(arguments, run_options, earlier=earlier._contents)
 
 
 def function(func: Callable[..., Any] | None = None, num_api_spec_tokens: int | None = None) -> Any:
@@ -146,10 +172,18 @@ def function(func: Callable[..., Any] | None = None, num_api_spec_tokens: int | 
     return Program if func is None else Program(func)
 
 
-def _run_options(given: Json) -> Options:
-    """The options that were given, over those inherited from a program that runs this one."""
+def _checked_state(state: object) -> State:
+    if not isinstance(state, State):
+        raise TypeError(f"The first argument is the state to go on from, not {state!r:.100}")
+    return state
+
+
+def _run_options(given: Json, earlier: Run | None = None) -> Options:
+    """The given options, over those of a run that this one continues or is run by."""
     enclosing = enclosing_run.get()
     inherited = enclosing.inherited_options() if enclosing else {}
+    if earlier:
+        inherited |= without_none(earlier.lasting_options())
     has_other_backend = given.get("backend") not in (None, inherited.get("backend"))
     if has_other_backend:
         inherited.pop("chat_template_kwargs", None)

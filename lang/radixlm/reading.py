@@ -1,12 +1,13 @@
-"""What each kind of variable gives when it is read: its text, its value or its meta info."""
+"""What each kind of variable gives when it is read: its text, value, meta info or calls."""
 
 from collections.abc import Callable
 from typing import Any
 
+from .cursor import text_after
 from .dtypes import OWN_STOP
 from .executor import Run
-from .ir import Call, Gen, Plain, Result, Scope, Thought, Variable
-from .transcript import text_after
+from .ir import Call, Gen, Plain, Raised, Result, Scope, Stored, Thought, Variable
+from .tools import ToolCall
 from .waiting import Waits
 
 QUOTED_CHARACTERS = 80  # of the end of a text that was cut short
@@ -23,9 +24,11 @@ def text_of(run: Run, variable: Variable) -> Waits[Any]:
         case Thought(call):
             result = yield from call.outcome()
             return result.thought
-        case Scope(items, start):
-            template = yield from run.ready(items)
-            return text_after(items, start, template)
+        case Scope(history, start):
+            template = yield from run.ready(history)
+            return text_after(history, start, template)
+        case Stored():
+            return stored(variable.text)
         case Plain(value):
             return value
     return (yield from _read_each(text_of, run, variable))
@@ -35,6 +38,8 @@ def value_of(run: Run, variable: Variable) -> Waits[Any]:
     """A variable's text, parsed if its gen had a ``dtype`` or a ``json_schema``."""
     if isinstance(variable, list):
         return (yield from _read_each(value_of, run, variable))
+    if isinstance(variable, Stored):
+        return stored(variable.value)
     text = yield from text_of(run, variable)
     if isinstance(variable, Call) and isinstance(variable.op, Gen) and variable.op.parse:
         _check_complete(variable.op, variable.result)
@@ -44,6 +49,8 @@ def value_of(run: Run, variable: Variable) -> Waits[Any]:
 
 def _check_complete(op: Gen, result: Result) -> None:
     """Raise if the text was cut short. Parsing alone would not tell: "12" may begin 123."""
+    if result.fields and "tool_calls" in result.fields:
+        raise ValueError(f"{op.name!r} has no value, since the model called tools instead")
     finish_reason = result.meta["finish_reason"]
     matched = finish_reason.get("matched")
     # A number has no end of its own, so any stop string ends it rightly.
@@ -60,10 +67,32 @@ def meta_of(run: Run, variable: Variable) -> Waits[Any]:
     """The meta info of a variable's call, or None if no one call made it."""
     if isinstance(variable, list):
         return (yield from _read_each(meta_of, run, variable))
+    if isinstance(variable, Stored):
+        return stored(variable.meta)
     if not isinstance(variable, Call):
         return None
     result = yield from variable.outcome()
     return result.meta
+
+
+def tool_calls_of(run: Run, variable: Variable) -> Waits[Any]:
+    """The calls that a variable's reply made. Those of a saved state have no functions to run."""
+    if isinstance(variable, list):
+        return (yield from _read_each(tool_calls_of, run, variable))
+    if isinstance(variable, Stored):
+        listed = stored(variable.tool_calls)
+        return [ToolCall(fields, tools=(), on_start=lambda call: None) for fields in listed]
+    if not isinstance(variable, Call):
+        return []
+    yield from variable.outcome()
+    return run.tool_calls(variable)
+
+
+def stored(outcome: Any) -> Any:
+    """Repeat a read that was saved: give what it gave, or raise what it raised."""
+    if isinstance(outcome, Raised):
+        raise outcome.error
+    return outcome
 
 
 def _read_each(reader: Reader, run: Run, variables: list[Variable]) -> Waits[list[Any]]:

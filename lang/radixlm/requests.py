@@ -3,45 +3,45 @@
 import hashlib
 
 from . import bridge
-from .backends.base import Backend, CallInput, OnText
+from .backends.base import Backend, CallInput, OnText, Reply
+from .carry import Carry
 from .dtypes import OWN_STOP
-from .ir import Call, Checkpoint, Gen, Json, Result, Select
+from .ir import Call, Gen, Json, Result, Select
 from .options import Options
+from .primitives import EXCLUSIVE
 from .scoring import decide
+from .splicing import render
 from .stop_regex import generate_until_match
-from .transcript import Template, Transcript
+from .template import Template
 
+DEFAULT_MAX_TOKENS = 128
+DEFAULT_REPLY_TOKENS = 4096  # of a gen with tools, which may think and write several calls
 SEED_BYTES = 7
 
 
-def make_input(call: Call, template: Template | None, program: str, lease: str) -> CallInput:
+def make_input(
+    call: Call, carry: Carry, template: Template | None, program: str, lease: str
+) -> CallInput:
     """Render the text before a call, and find how much of it has known token ids."""
-    transcript = Transcript.of(call.before)
+    transcript = carry.transcript.extended(call.before.since(carry.length))
+    rendering = None
     if template is None:
-        text = marked = transcript.text(template)
+        text = marked = transcript.unfinished
     else:
-        marked = transcript.marked_text(template)
+        rendering = render(transcript, template, carry.rendering)
+        marked = rendering.marked
         text = template.marks.remove(marked)
     # A gen writes the space that opens a reply for itself. A select's choices may lack it.
     lacks_space = isinstance(call.op, Select) and not call.op.choices[0].startswith(" ")
     if lacks_space and template and transcript.opens_reply:
         text += template.reply_gap
         marked += template.reply_gap
-    checkpoint = _latest_checkpoint(call, text)
-    return CallInput(transcript, template, text, marked, checkpoint, program, lease)
 
-
-def _latest_checkpoint(call: Call, text: str) -> Checkpoint:
-    """The last checkpoint before the call that is a beginning of ``text``.
-
-    Usually that is the previous call's, unless the template has since rewritten what it covered.
-    """
-    for item in reversed(call.before):
-        if isinstance(item, Call) and item.is_made_in(call.path):
-            checkpoint = item.result.checkpoint
-            if checkpoint is not None and text.startswith(checkpoint.text):
-                return checkpoint
-    return Checkpoint()
+    reply = None
+    if isinstance(call.op, Gen) and call.op.tools is not None:
+        reply = Reply(call.op.must_call, any(name in call.op.options for name in EXCLUSIVE))
+    checkpoint = carry.checkpoint.within(text)
+    return CallInput(transcript, rendering, text, marked, checkpoint, program, lease, reply)
 
 
 async def request(
@@ -55,7 +55,10 @@ async def request(
         return await _select(call.op, source, options, seed)
 
     sampling = options.sampling | call.op.options
+    sampling.setdefault("max_tokens", DEFAULT_REPLY_TOKENS if source.reply else DEFAULT_MAX_TOKENS)
     seed = sampling.get("seed", seed)
+    if seed is not None and call.step:
+        seed = derive_seed(seed, "step", call.step)
     if seed is not None:
         sampling["seed"] = derive_seed(seed, call.choice) if call.choice else seed
     if _follows_select(call) and not source.text.endswith(" "):
@@ -109,8 +112,8 @@ async def _generate(
 
 def _separate_thought(source: CallInput, result: Result) -> None:
     """Leave only the answer in the result's text."""
-    form = source.template.reply_format if source.template else None
-    reply = bridge.split_thought(source.text, source.transcript.unfinished, result.text, form)
+    begun_reply = source.transcript.unfinished
+    reply = bridge.split_thought(source.text, begun_reply, result.text, source.template)
     result.text = reply.answer
     result.closing = reply.closing
     result.thought = result.meta.get("reasoning_content", reply.thought)  # if a server split it

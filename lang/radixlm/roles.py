@@ -1,12 +1,57 @@
 """The expressions that mark the messages of a conversation."""
 
-from .ir import Concatenation, Expression, Role, terms_of
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from .ir import Concatenation, Expression, Json, Role, terms_of
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+TEXT_PARTS = ("text", "refusal")  # A part's text is in the field that its type names.
 
 
-def message(role: str, expr: str | Expression | None) -> Expression:
+def message(role: str, expr: str | Expression | None, fields: Json | None = None) -> Expression:
     """A whole message: the role's beginning, ``expr``, and the role's end."""
     content = () if expr is None else terms_of(expr)
-    return Concatenation((Role(role, begins=True), *content, Role(role, begins=False)))
+    beginning = Role(role, begins=True, fields=fields or {})
+    return Concatenation((beginning, *content, Role(role, begins=False)))
+
+
+def is_message(value: object) -> bool:
+    """Whether it is meant as a message in OpenAI's format: a mapping, or an object of their SDK."""
+    if hasattr(type(value), "model_dump"):
+        return hasattr(value, "role")
+    return isinstance(value, Mapping)
+
+
+def from_messages(messages: Sequence[Any]) -> Expression:
+    terms: list[str | Expression] = []
+    for index, given in enumerate(messages):
+        terms += terms_of(_from_message(given, where=f"Message {index}"))
+    return Concatenation(tuple(terms))
+
+
+def _from_message(given: Any, where: str) -> Expression:
+    if not is_message(given):
+        raise TypeError(f"{where} must be a dict with a role and content, not {given!r:.100}")
+    listed = given if isinstance(given, Mapping) else given.model_dump()
+    fields = {name: value for name, value in listed.items() if value not in (None, [])}
+    role = fields.pop("role", None)
+    if role not in ROLES:
+        raise ValueError(f"{where} has the role {role!r:.40}, not one of {', '.join(ROLES)}")
+    if "content" not in listed and role != "assistant":
+        raise ValueError(f"{where} has no content")
+    content = _content(fields.pop("content", ""), where)
+    return message(role, content, copy.deepcopy(fields))  # The caller may change them later.
+
+
+def _content(content: Any, where: str) -> str | Expression:
+    if isinstance(content, str | Expression):
+        return content
+    parts: list[Any] = content if isinstance(content, list) else [None]
+    if not all(isinstance(part, Mapping) and part.get("type") in TEXT_PARTS for part in parts):
+        raise TypeError(f"{where} may hold only text, or parts of type text")
+    return "\n".join(part[part["type"]] for part in parts)
 
 
 def system(expr: str | Expression | None = None) -> Expression:

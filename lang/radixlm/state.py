@@ -2,39 +2,34 @@
 
 import asyncio
 import copy
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from .contents import Contents
+from .cursor import text_after
 from .errors import Cancelled
 from .executor import Run
 from .forks import Forks
-from .ir import (
-    Call,
-    Expression,
-    ForkPath,
-    Gen,
-    Item,
-    Plain,
-    Role,
-    Scope,
-    Select,
-    Thought,
-    Variable,
-    calls_in,
-    terms_of,
-)
-from .reading import Reader, meta_of, text_of, value_of
-from .roles import message
-from .streaming import Piece, Pieces, pieces_of_text, pieces_of_variable
-from .transcript import Template, Transcript, text_after
+from .history import History
+from .inline import BLOCKING_READ, Inline, Place
+from .ir import Call, Expression, Message, Plain, Role, Scope, Variable, terms_of
+from .partial_values import growing_values
+from .reading import Reader, meta_of, text_of, tool_calls_of, value_of
+from .roles import from_messages, is_message, message
+from .streaming import Pieces, pieces_of_text, pieces_of_variable
+from .template import Template
+from .transcript import Transcript
 from .view import embedded, page
-from .waiting import Pending, Waits
+from .waiting import Pending, Signal, Waits
+
+if TYPE_CHECKING:
+    from .program import Program
 
 T = TypeVar("T")
 
 # The items that a read is about. None stands for all that the state has when the body ends.
-Snapshot = tuple[Item, ...] | None
+Snapshot = History | None
 
 
 class State:
@@ -44,68 +39,42 @@ class State:
     Within an ``async def`` body, every read is awaited.
     """
 
-    def __init__(self, run: Run, awaits: bool) -> None:
+    def __init__(self, run: Run, contents: Contents, place: Place) -> None:
         self._run = run
-        self._awaits = awaits  # whether it belongs to an async body
-        self._outside = False  # whether it is the caller's view of the state, not the body's
-        self._items: list[Item] = []
-        self._open_role: str | None = None
-        self._variables: dict[str, Variable] = {}
-        self._own_variables: dict[str, Variable] = {}  # set since the fork that made this state
-        self._path: ForkPath = ()
-        self._call_count = 0
-        self._fork_count = 0
+        self._contents = contents
+        self._place = place
 
-    def _seen_from_outside(self) -> "State":
-        """The same state for the caller, whose reads wait for the body to get that far."""
-        view = copy.copy(self)
-        view._outside = True
-        view._awaits = False
-        return view
+    def _seen_from(self, place: Place) -> Self:
+        """The same state, for code that reads it in another way."""
+        return type(self)(self._run, self._contents, place)
+
+    @property
+    def _outside(self) -> bool:
+        return self._place is Place.OUTSIDE
 
     # Appending
 
-    def __iadd__(self, value: str | Expression) -> Self:
+    def __iadd__(self, value: Any) -> Self:
         self._run.check_live()
+        if is_message(value):
+            value = [value]
+        if isinstance(value, list | tuple):
+            value = from_messages(value)
         for term in terms_of(value):
             self._append(term)
         self._run.announce()
         return self
 
     def _append(self, term: Any) -> None:
-        """Add one term of an expression, or one item of a fork that is being joined."""
-        if isinstance(term, Gen | Select):
-            self._append_call(term)
-            return
-        if isinstance(term, Role):
-            self._change_role(term)
-        self._items.append(term)
+        if isinstance(term, Inline):
+            term.append_to(self)
+        else:
+            self._contents.append(term, self._run)
 
-    def _append_call(self, op: Gen | Select) -> None:
-        """Start a call, or the n calls of a gen. The text goes on with the first."""
-        count = op.options.get("n", self._run.default_n) if isinstance(op, Gen) else 1
-        before = tuple(self._items)
-        self._call_count += 1
-        calls = [Call(op, before, self._path, self._call_count, choice) for choice in range(count)]
-        for call in calls:
-            self._run.add(call)
-        if op.name is not None:
-            self._set(op.name, _one_or_list(calls))
-            if isinstance(op, Gen) and op.separates_thought:
-                thoughts = [Thought(call) for call in calls]
-                self._set(f"{op.name}_reasoning_content", _one_or_list(thoughts))
-        self._items.append(calls[0])
-
-    def _change_role(self, role: Role) -> None:
-        must_be_open = None if role.begins else role.name
-        if self._open_role != must_be_open:
-            verb = "begin" if role.begins else "end"
-            where = "where no role is open"
-            if self._open_role:
-                where = f"inside the {self._open_role} role"
-            raise ValueError(f"The {role.name} role cannot {verb} {where}")
-        self._open_role = role.name if role.begins else None
-        self._run.need_template()
+    def call(self, program: "Program", /, *args: Any, **kwargs: Any) -> Any:
+        """Run another program's body in this state, and give what it returns."""
+        self._run.check_live()
+        return program.inline(*args, **kwargs).call_in(self)
 
     def system(self, expr: str | Expression | None = None) -> Any:
         return self._message("system", expr)
@@ -138,16 +107,8 @@ class State:
         self._run.check_live()
         if isinstance(size, bool) or not hasattr(size, "__index__") or size < 0:
             raise ValueError(f"fork() takes the number of forks, not {size!r}")
-        self._fork_count += 1
-        return Forks(self, [self._new_fork(index) for index in range(size)])
-
-    def _new_fork(self, index: int) -> "State":
-        fork = type(self)(self._run, self._awaits)
-        fork._items = list(self._items)
-        fork._open_role = self._open_role
-        fork._variables = dict(self._variables)
-        fork._path = (*self._path, (self._fork_count, index))
-        return fork
+        forks = self._contents.forks(size)
+        return Forks(self, [type(self)(self._run, fork, self._place) for fork in forks])
 
     @contextmanager
     def copy(self) -> Iterator["State"]:
@@ -159,7 +120,7 @@ class State:
     # Variables
 
     def __setitem__(self, name: str, value: Any) -> None:
-        self._set(name, Plain(value))
+        self._contents.set(name, Plain(value))
         self._run.announce()
 
     set_var = __setitem__
@@ -167,17 +128,13 @@ class State:
     @contextmanager
     def var_scope(self, name: str) -> Iterator[None]:
         """Keep all the text that the block appends as the variable ``name``."""
-        start = len(self._items)
+        start = len(self._contents.history)
         yield
-        self._set(name, Scope(tuple(self._items), start))
+        self._contents.set(name, Scope(self._contents.history, start))
         self._run.announce()
 
-    def _set(self, name: str, variable: Variable) -> None:
-        self._variables[name] = variable
-        self._own_variables[name] = variable
-
     def __contains__(self, name: str) -> bool:
-        return name in self._variables
+        return name in self._contents.variables
 
     def __getitem__(self, name: str) -> Any:
         return self._read_variable(name, text_of)
@@ -193,6 +150,10 @@ class State:
         """The counts and finish reason of a variable's request; for `select`, the probabilities."""
         return self._read_variable(name, meta_of)
 
+    def tool_calls(self, name: str) -> Any:
+        """The `ToolCall`s that the model made in the variable's reply."""
+        return self._read_variable(name, tool_calls_of)
+
     def _read_variable(self, name: str, reader: Reader) -> Any:
         """Read the variable as it is at this moment, even if the read is awaited later."""
 
@@ -201,7 +162,7 @@ class State:
                 variable = yield from self._find(name)
             return (yield from reader(self._run, variable))
 
-        return self._read(waits(self._variables.get(name)))
+        return self._read(waits(self._contents.variables.get(name)))
 
     def _find(self, name: str) -> Waits[Variable]:
         """Look a variable up. From outside, wait until the body has set it or has ended."""
@@ -209,62 +170,83 @@ class State:
             # These two are taken before the variables are looked at, so that nothing is missed.
             news = self._run.news
             body_ended = self._run.body.done.is_set
-            if name in self._variables:
-                return self._variables[name]
+            if name in self._contents.variables:
+                return self._contents.variables[name]
             if body_ended or not self._outside:
                 raise self._run.body.error or self._not_set(name)
             yield news
 
     def _not_set(self, name: str) -> KeyError:
-        return KeyError(f"{name!r} is not set. The variables are {list(self._variables)}.")
+        return KeyError(f"{name!r} is not set. The variables are {list(self._contents.variables)}.")
 
     # The whole text
 
     def text(self) -> Any:
         """The whole text, with any roles as the model's chat template writes them."""
-        return self._read_items(lambda items, template: text_after(items, 0, template))
+        return self._read_history(lambda history, template: text_after(history, 0, template))
 
     def messages(self) -> Any:
         """The roles that have ended, in OpenAI's format."""
-        return self._read_items(lambda items, template: Transcript.of(items).ended_messages)
+        return self._read_history(lambda history, template: _ended_messages(history))
 
-    def _read_items(self, reader: Callable[[Sequence[Item], Template | None], T]) -> Any:
-        def waits(items: Snapshot) -> Waits[T]:
-            if items is None:
+    def _read_history(self, reader: Callable[[History, Template | None], T]) -> Any:
+        def waits(history: Snapshot) -> Waits[T]:
+            if history is None:
                 yield from self._run.body.outcome()
-                items = tuple(self._items)
-            template = yield from self._run.ready(items)
-            return reader(items, template)
+                history = self._contents.history
+            template = yield from self._run.ready(history)
+            return reader(history, template)
 
         return self._read(waits(self._snapshot()))
 
+    # Streaming
+
     def text_iter(self, var_name: str | None = None) -> Iterator[str]:
         """The text, or a variable, in pieces: as they come, if the run has ``stream=True``."""
-        for piece_or_signal in self._pieces(var_name):
-            if isinstance(piece_or_signal, Piece):
-                yield piece_or_signal.text
-            else:
-                self._run.wait(piece_or_signal)
+        for piece in self._iterate(self._pieces(var_name)):
+            yield piece.text
 
     async def text_async_iter(
         self, var_name: str | None = None, return_meta_data: bool = False
     ) -> AsyncIterator[Any]:
         """`text_iter` for an event loop. Cancelling it, outside the body, stops the program."""
-        for piece_or_signal in self._pieces(var_name):
-            if isinstance(piece_or_signal, Piece):
-                text, meta = piece_or_signal
-                yield (text, meta) if return_meta_data else text
+        async for text, meta in self._iterate_async(self._pieces(var_name)):
+            yield (text, meta) if return_meta_data else text
+
+    def value_iter(self, name: str) -> Iterator[Any]:
+        """A typed variable as it grows, in plain dicts and lists. The last item is its `value`."""
+        return self._iterate(self._values(name))
+
+    def value_async_iter(self, name: str) -> AsyncIterator[Any]:
+        """`value_iter` for an event loop."""
+        return self._iterate_async(self._values(name))
+
+    def _iterate(self, things_and_signals: Iterator[T | Signal]) -> Iterator[T]:
+        for each in things_and_signals:
+            if isinstance(each, Signal):
+                self._run.wait(each)
+            else:
+                yield each
+
+    async def _iterate_async(self, things_and_signals: Iterator[T | Signal]) -> AsyncIterator[T]:
+        for each in things_and_signals:
+            if not isinstance(each, Signal):
+                yield each
                 continue
             try:
-                await piece_or_signal.wait_async()
+                await each.wait_async()
             except asyncio.CancelledError:
                 if self._outside:
                     self.cancel()
                 raise
 
+    def _values(self, name: str) -> Iterator[Any]:
+        variable = yield from self._find(name)
+        yield from growing_values(self._run, variable)
+
     def _pieces(self, name: str | None) -> Pieces:
         if name is None:
-            yield from pieces_of_text(self._run, self._items, follow_body=self._outside)
+            yield from pieces_of_text(self._run, self._contents, follow_body=self._outside)
         else:
             variable = yield from self._find(name)
             yield from pieces_of_variable(self._run, variable)
@@ -273,15 +255,22 @@ class State:
 
     def _read(self, waits: Waits[T]) -> Any:
         """Block until the value is known. A running async body gets something to await instead."""
-        if self._awaits and not self._run.body.done.is_set:
-            return Pending(waits)
+        if not self._run.body.done.is_set:
+            if self._place is Place.ASYNC_BODY:
+                return Pending(waits)
+            if self._place is Place.INLINE_ON_LOOP:
+                raise TypeError(BLOCKING_READ)
         return self._run.read(waits)
 
     def _snapshot(self) -> Snapshot:
-        return None if self._outside else tuple(self._items)
+        return None if self._outside else self._contents.history
 
     def _wait_for(self, calls: list[Call]) -> Any:
-        return self._read(self._run.ready(calls))
+        def waits() -> Waits[None]:
+            for call in calls:
+                yield from call.outcome()
+
+        return self._read(waits())
 
     def sync(self) -> Any:
         """Wait for all that has been appended. It raises nothing: see `error`."""
@@ -293,16 +282,16 @@ class State:
         For the state that `run` returned, it is the first in the whole run.
         """
 
-        def waits(items: Snapshot) -> Waits[BaseException | None]:
-            errors = yield from self._errors(items)
+        def waits(history: Snapshot) -> Waits[BaseException | None]:
+            errors = yield from self._errors(history)
             return next(filter(None, errors), None)
 
         return self._read(waits(self._snapshot()))
 
-    def _errors(self, items: Snapshot) -> Waits[list[BaseException | None]]:
-        """Wait for the items' calls, or for the whole run, and give each one's error or None."""
-        if items is not None:
-            calls = calls_in(items)
+    def _errors(self, history: Snapshot) -> Waits[list[BaseException | None]]:
+        """Wait for a history's calls, or for the whole run, and give each one's error or None."""
+        if history is not None:
+            calls = history.latest_calls()
             for call in calls:
                 yield call.done
             return [call.error for call in calls]
@@ -332,15 +321,51 @@ class State:
         if not self._outside and not self._run.ended.is_set:
             raise RuntimeError("A run can be looked at only from outside its body")
         self._run.wait(self._run.ended)
-        return page(self._run, self._items)
+        return page(self._run, self._contents)
 
     def _repr_html_(self) -> str | None:
         """What a notebook shows, once the run has ended."""
         return embedded(self.html(), self._run) if self._run.ended.is_set else None
 
+    # Saving
+
+    def to_json(self) -> str:
+        """The finished state as JSON, which `from_json` opens in this and every later release."""
+        from .saving import to_json
+
+        return to_json(self._finished())
+
+    @staticmethod
+    def from_json(text: str | bytes) -> "State":
+        """A state to read, or to go on from with `Program.run_from`."""
+        from .saving import from_json
+
+        return from_json(text)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from .saving import document_of, restore
+
+        return restore, (document_of(self._finished()),)
+
+    def __copy__(self) -> Self:
+        return self._seen_from(self._place)
+
+    def _finished(self) -> Self:
+        """The state as its caller sees it, once the run has ended."""
+        if not self._outside and not self._run.ended.is_set:
+            raise RuntimeError("A state can be saved or continued only from outside its body")
+        self._run.wait(self._run.ended)
+        return self._seen_from(Place.OUTSIDE)
+
+    def _check_whole(self) -> None:
+        """Raise the error of a finished state whose text is not all there."""
+        self._run.read(self._run.body.outcome())
+        self._run.read(self._run.ready(self._contents.history))
+
     def __repr__(self) -> str:
-        return f"<State of {self._run.name}, with the variables {list(self._variables)}>"
+        return f"<State of {self._run.name}, with the variables {list(self._contents.variables)}>"
 
 
-def _one_or_list(variables: Sequence[Variable]) -> Variable:
-    return variables[0] if len(variables) == 1 else list(variables)
+def _ended_messages(history: History) -> list[Message]:
+    """Copies, since the items share their calls with them."""
+    return copy.deepcopy(Transcript().extended(history).ended_messages)

@@ -3,13 +3,14 @@
 Each generator here yields pieces, and between them the signals that its caller must wait for.
 """
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
+from .contents import Contents
+from .cursor import Cursor
 from .executor import Run
 from .ir import Call, Gen, Item, Json, Variable, has_roles
 from .reading import text_of
-from .transcript import text_after
 from .waiting import Signal
 
 
@@ -22,9 +23,13 @@ Pieces = Generator[Piece | Signal, None, None]
 
 
 def pieces_of_variable(run: Run, variable: Variable) -> Pieces:
-    """A call's text as it comes. Any other variable is one piece."""
+    """A call's text as it comes, or that of each reply in a tool loop. Any other is one piece."""
     if isinstance(variable, Call):
-        yield from _pieces_of_call(variable)
+        for step in _steps_of(variable):
+            if isinstance(step, Signal):
+                yield step
+            elif isinstance(step, Call):
+                yield from pieces_of_call(step)
         return
     text = yield from text_of(run, variable)
     if not isinstance(text, str):
@@ -34,7 +39,7 @@ def pieces_of_variable(run: Run, variable: Variable) -> Pieces:
     yield Piece(text, meta={})
 
 
-def _pieces_of_call(call: Call) -> Pieces:
+def pieces_of_call(call: Call) -> Pieces:
     chunks_sent = 0
     done = False
     while not done:
@@ -52,44 +57,72 @@ def _pieces_of_call(call: Call) -> Pieces:
         yield Piece(result.text, result.meta)
 
 
-def pieces_of_text(run: Run, growing_items: list[Item], *, follow_body: bool) -> Pieces:
+def pieces_of_text(run: Run, contents: Contents, *, follow_body: bool) -> Pieces:
     """A state's text. With ``follow_body``, also what the body appends until it ends."""
-    start = 0  # the first item that has not been given
+    cursor = Cursor()
+    unread: list[Item] = []  # none of them a call
+
+    def read_them() -> Pieces:
+        nonlocal cursor
+        template = (yield from run.chat_template()) if has_roles(unread) else None
+        text, cursor = cursor.read(unread, template)
+        unread.clear()
+        if text:
+            yield Piece(text, meta={})
+
+    for item in _items_of(run, contents, follow_body):
+        if isinstance(item, Signal):
+            # What a template makes of a message is known only once a call follows it.
+            if not has_roles(unread):
+                yield from read_them()
+            yield item
+        elif isinstance(item, Call):
+            yield from read_them()
+            yield from _closing_of_thought(item)
+            yield from pieces_of_call(item)
+            cursor = cursor.skip([item])
+        else:
+            unread.append(item)
+    yield from read_them()
+    if run.body.error:
+        raise run.body.error
+
+
+def _items_of(run: Run, contents: Contents, follow_body: bool) -> Iterator[Item | Signal]:
+    """A state's items as they come, with the steps of each tool loop in its place."""
+    given = 0
     while True:
         # These two are taken before the items are looked at, so that nothing is missed.
         news = run.news
         may_grow = follow_body and not run.body.done.is_set
-        items = tuple(growing_items)
-        end, call = _next_call(items, start)
-
-        # What a template makes of a message is known only once a call follows it, or the body ends.
-        if call is None and may_grow and has_roles(items[start:]):
-            yield news
-            continue
-        template = yield from run.ready(items[:end])
-        if text := text_after(items[:end], start, template):
-            yield Piece(text, meta={})
-
-        if call is not None:
-            start = end + 1
-            yield from _closing_of_thought(call)
-            yield from _pieces_of_call(call)
-        elif may_grow:
-            start = end
-            yield news
-        elif run.body.error:
-            raise run.body.error
-        else:
+        items = contents.history.since(given)
+        given += len(items)
+        for item in items:
+            if isinstance(item, Call):
+                yield from _steps_of(item)
+            else:
+                yield item
+        if not may_grow:
             return
+        yield news
 
 
-def _next_call(items: Sequence[Item], start: int) -> tuple[int, Call | None]:
-    """The first call from ``start`` on, after its index. With none, the index is the items' end."""
-    for index in range(start, len(items)):
-        item = items[index]
-        if isinstance(item, Call):
-            return index, item
-    return len(items), None
+def _steps_of(call: Call) -> Iterator[Item | Signal]:
+    """A tool loop's items as they come. Any other call is its own one step."""
+    if not call.is_loop:
+        yield call
+        return
+    given = 0
+    done = False
+    while not done:
+        news = call.news
+        done = call.done.is_set
+        steps = call.steps[given:]
+        given += len(steps)
+        yield from steps
+        if not done:
+            yield news
+    yield from call.outcome()
 
 
 def _closing_of_thought(call: Call) -> Pieces:

@@ -9,10 +9,13 @@ from contextvars import Context
 from typing import Any, NamedTuple, NoReturn, cast
 
 from .body import Body
+from .carry import Carry
+from .contents import Contents
 from .errors import CompileError
 from .executor import Run, enclosing_run
 from .holes import Hole, Holes, TextItem, users_line
-from .ir import Argument, Call, Gen, Item, Json, Plain, Scope, Select, Variable
+from .inline import Place
+from .ir import Argument, Call, Gen, Json, Plain, Scope, Select, Variable
 from .state import State
 from .waiting import Pending, Waits
 
@@ -27,7 +30,7 @@ class Trace(NamedTuple):
     """What a body did: its calls, and its state and result at the end."""
 
     calls: list[Call]  # each after those that it depends on
-    items: list[Item]
+    contents: Contents
     variables: dict[str, Variable]
     returned: Any
 
@@ -41,8 +44,9 @@ class Tracer(Holes):
         super().__init__()
         self.calls: list[Call] = []
 
-    def add(self, call: Call) -> None:
+    def add(self, call: Call, carry: Carry) -> Carry:
         self.calls.append(call)
+        return carry
 
     def check_live(self) -> None:
         pass
@@ -98,14 +102,15 @@ class TracedState(State):
                 "The arguments of this call hold a value that is not known until the program runs."
             )
         if isinstance(term, str):  # or a hole
-            self._items += self._run.expand(term)
+            for item in self._run.expand(term):
+                super()._append(item)
         else:
             super()._append(term)
 
     def __getitem__(self, name: str) -> Any:
-        if name not in self._variables:
+        if name not in self:
             raise self._not_set(name)
-        return self._at_once(self._stand_in(self._variables[name], read=object()))
+        return self._at_once(self._stand_in(self._contents.variables[name], read=object()))
 
     def _stand_in(self, variable: Variable, read: object) -> Any:
         """What a variable reads as. The holes in a list share one ``read``: using any uses it."""
@@ -113,7 +118,13 @@ class TracedState(State):
             return [self._stand_in(each, read) for each in variable]
         if isinstance(variable, Plain):
             return variable.value
-        items = variable.items[variable.start :] if isinstance(variable, Scope) else (variable,)
+        items: tuple[object, ...] = (variable,)
+        if isinstance(variable, Scope):
+            items = tuple(variable.history.since(variable.start))
+        if any(
+            isinstance(item, Call) and getattr(item.op, "tools", None) is not None for item in items
+        ):
+            self._run.refuse("A reply that has tools can be read only after the run.")
         if not all(isinstance(item, TextItem) for item in items):
             self._run.refuse("A thought, or a scope with roles, can be read only after the run.")
         self._run.unused[read] = self._run.current_line()
@@ -132,12 +143,15 @@ class TracedState(State):
             yield from ()
             return value
 
-        return Pending(waits()) if self._awaits else value
+        return Pending(waits()) if self._place is Place.ASYNC_BODY else value
 
     def _read(self, waits: object) -> NoReturn:
         self._refuse_read()
 
     def _pieces(self, name: str | None) -> NoReturn:
+        self._refuse_read()
+
+    def _values(self, name: str) -> NoReturn:
         self._refuse_read()
 
     def _refuse_read(self) -> NoReturn:
@@ -148,7 +162,7 @@ class TracedState(State):
 def trace(body: Body, fixed: Json) -> Trace:
     """Run the body with a hole for each argument that is not fixed."""
     tracer = Tracer()
-    state = TracedState(cast(Run, tracer), awaits=body.is_async)
+    state = TracedState(cast(Run, tracer), Contents(), body.place)
     arguments = body.signature.bind_partial()
     for name in body.signature.parameters:
         if name in fixed:
@@ -171,7 +185,8 @@ def trace(body: Body, fixed: Json) -> Trace:
         raise tracer.refusal
 
     tracer.result_label = f"The result of {getattr(body.function, '__name__', 'the program')}"
-    variables = {name: tracer.capture_variable(each) for name, each in state._variables.items()}
+    contents = state._contents
+    variables = {name: tracer.capture_variable(each) for name, each in contents.variables.items()}
     returned = tracer.capture(returned)
     if line := tracer.first_unused_line():
         tracer.refuse(
@@ -179,7 +194,7 @@ def trace(body: Body, fixed: Json) -> Trace:
             "so it is used some other way.",
             line,
         )
-    return Trace(tracer.calls, state._items, variables, returned)
+    return Trace(tracer.calls, contents, variables, returned)
 
 
 def _call_in_new_context(body: Body, state: TracedState, arguments: inspect.BoundArguments) -> Any:

@@ -3,16 +3,18 @@
 The page has no script and loads nothing, and all text in it is escaped.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import groupby
 from typing import NamedTuple
 
-from .errors import BackendError
-from .executor import Run
+from .contents import Contents
+from .executor import Run, ToolRun
 from .graph import describe
-from .ir import Call, ForkPath, Item, Result, Select, calls_in
-from .transcript import text_after
+from .ir import Call, ForkPath, Result, Select
+from .new_texts import NewTexts
+from .tools import ToolCall
 
 FOLDED_OVER = 600  # characters of one colour
 SHOWN_PROBABILITIES = 8  # of a select
@@ -37,6 +39,7 @@ small, .axis { color: #5c6675; font-weight: 400; font-size: 12px }
 .bar { position: absolute; top: 3px; height: 18px; min-width: 3px; box-sizing: border-box;
   overflow: hidden; white-space: nowrap; font-size: 12px; line-height: 16px; text-indent: 4px;
   border: 1px solid #6b7686; border-radius: 3px; background: #e4e8ee }
+.bar.tool { border-color: #8a5a00; background: #fdeecb }
 .bar.failed { border-color: #b3261e; background: #f9d0cd }
 pre { margin: 0; padding: 6px 8px; white-space: pre-wrap; overflow-wrap: anywhere;
   border: 1px solid #dfe3e8 }
@@ -58,24 +61,44 @@ class Stretch(NamedTuple):
     text: str
 
 
-def page(run: Run, items: Sequence[Item]) -> str:
-    """The whole page. ``items`` are the shown state's, whose text may go on after its last call."""
-    name = escape(run.name)
-    seconds = max((call.ended - run.began for call in run.calls if call.ended), default=0.0)
+class Bar(NamedTuple):
+    """A request or a tool on the timeline."""
+
+    label: str
+    kind: str  # its classes
+    began: float
+    ended: float
+
+
+def page(run: Run, contents: Contents) -> str:
+    """The whole page. ``contents`` are the shown state's, whose text may go on after its calls."""
+    calls = [call for call in run.calls if not call.is_loop]  # A loop's replies stand for it.
+    tracks = _tracks(calls, run.tool_runs)
+    ends = [bar.ended for bars in tracks.values() for bar in bars]
+    seconds = max(ends, default=run.began) - run.began
     legend = "".join(f"<span class={kind}>{kind}</span>" for kind in KINDS)
     lines = [
+        _summary(calls, seconds),
+        f"<p class=failed>{escape(repr(run.failure))}</p>" if run.failure else "",
+        *_timeline(tracks, run.began, seconds),
+        f"<p class=legend>{legend}</p>",
+        *_sections(run, calls, contents),
+    ]
+    return _document(run.name, lines)
+
+
+def text_page(name: str, text: str) -> str:
+    """The page of a state that has only its text."""
+    return _document(name, [f"<pre>\n{escape(text)}</pre>"])
+
+
+def _document(name: str, lines: list[str]) -> str:
+    head = [
         "<!doctype html><html lang=en><meta charset=utf-8>",
         f'<meta http-equiv=Content-Security-Policy content="{POLICY}">',
-        f"<title>{name}</title><style>{STYLE}</style><h1>{name}</h1>",
-        _summary(run.calls, seconds),
-        f"<p class=failed>{escape(repr(run.failure))}</p>" if run.failure else "",
-        *_timeline(run, seconds),
-        f"<p class=legend>{legend}</p>",
-        *(_section(run, call) for call in run.calls),
-        _ending(run, items),
-        "</html>",
+        f"<title>{escape(name)}</title><style>{STYLE}</style><h1>{escape(name)}</h1>",
     ]
-    return "\n".join(lines)
+    return "\n".join([*head, *lines, "</html>"])
 
 
 def embedded(html: str, run: Run) -> str:
@@ -99,59 +122,102 @@ def _summary(calls: Sequence[Call], seconds: float) -> str:
 # The timeline
 
 
-def _timeline(run: Run, seconds: float) -> Iterator[str]:
-    """A track for each state that made a call, and for its ancestors; then the time axis."""
-    calls_by_path: dict[ForkPath, list[Call]] = {}
-    for call in run.calls:
-        for depth in range(len(call.path) + 1):
-            calls_by_path.setdefault(call.path[:depth], [])
-        calls_by_path[call.path].append(call)
+Track = tuple[ForkPath, int]  # a state, and 0 for its requests or from 1 on for its tools
 
+
+def _tracks(calls: Sequence[Call], tool_runs: Sequence[ToolRun]) -> dict[Track, list[Bar]]:
+    """A track for each state that made a call, for its ancestors, and for tools run at once."""
+    tracks: dict[Track, list[Bar]] = {}
+    for call in calls:
+        for depth in range(len(call.path) + 1):
+            tracks.setdefault((call.path[:depth], 0), [])
+        if call.began and call.ended:  # It was sent.
+            kind = "bar failed" if call.error else "bar"
+            tracks[call.path, 0].append(Bar(describe(call), kind, call.began, call.ended))
+
+    tools_of_reply: Counter[Call] = Counter()
+    for tool_call, reply in tool_runs:
+        if tool_call._ended:
+            tools_of_reply[reply] += 1
+            kind = "bar failed" if tool_call._failed else "bar tool"
+            bar = Bar(tool_call.name, kind, tool_call._began, tool_call._ended)
+            tracks.setdefault((reply.path, tools_of_reply[reply]), []).append(bar)
+    return tracks
+
+
+def _timeline(tracks: dict[Track, list[Bar]], origin: float, seconds: float) -> Iterator[str]:
     yield "<div>"
-    for path in sorted(calls_by_path):
-        bars = "".join(_bar(call, run.began, seconds or 1) for call in calls_by_path[path])
-        yield f"<div class=row>{_track_label(path)}<div class=track>{bars}</div></div>"
+    for track in sorted(tracks):
+        bars = "".join(_bar(bar, origin, seconds or 1) for bar in tracks[track])
+        yield f"<div class=row>{_track_label(track)}<div class=track>{bars}</div></div>"
     times = [seconds * i / AXIS_INTERVALS for i in range(AXIS_INTERVALS + 1)]
     ticks = "".join(f"<span>{time:.3g} s</span>" for time in times)
     yield f'</div><div class="row axis"><div class=name></div><div class=track>{ticks}</div></div>'
 
 
-def _track_label(path: ForkPath) -> str:
-    indent = max(len(path) - 1, 0) * INDENT_PIXELS
-    corner = "└ " if path else ""
-    return f'<div class=name style="padding-left: {indent}px">{corner}{_state_name(path)}</div>'
+def _track_label(track: Track) -> str:
+    path, tool = track
+    depth = len(path) + 1 if tool else len(path)
+    indent = max(depth - 1, 0) * INDENT_PIXELS
+    corner = "└ " if depth else ""
+    name = f"tool {tool}" if tool else _state_name(path)
+    return f'<div class=name style="padding-left: {indent}px">{corner}{name}</div>'
 
 
 def _state_name(path: ForkPath) -> str:
+    """As in "fork 1.0". The forks of a state's second `fork` are "0 (2)", "1 (2)" and so on."""
     if not path:
         return "main"
-    return "fork " + ".".join(str(index) for _, index in path)
+    parts = [f"{index} ({number})" if number > 1 else str(index) for number, index in path]
+    return "fork " + ".".join(parts)
 
 
-def _bar(call: Call, origin: float, seconds: float) -> str:
-    """A call's bar, on a track that covers ``seconds`` from ``origin``."""
-    if not (call.began and call.ended):  # It was never sent.
-        return ""
-    kind = "bar failed" if call.error else "bar"
-    left = (call.began - origin) / seconds
-    width = (call.ended - call.began) / seconds
+def _bar(bar: Bar, origin: float, seconds: float) -> str:
+    """A bar on a track that covers ``seconds`` from ``origin``."""
+    left = (bar.began - origin) / seconds
+    width = (bar.ended - bar.began) / seconds
     style = f"left: {left:.2%}; width: {width:.2%}"
-    label = escape(describe(call))
-    return f'<div class="{kind}" style="{style}" title="{label}">{label}</div>'
+    label = escape(bar.label)
+    return f'<div class="{bar.kind}" style="{style}" title="{label}">{label}</div>'
 
 
 # The texts
 
 
-def _section(run: Run, call: Call) -> str:
+def _sections(run: Run, calls: Sequence[Call], contents: Contents) -> Iterator[str]:
+    """A section for each call with the tools that it called, and one for the text at the end."""
+    tools_by_reply: dict[Call, list[ToolCall]] = {}
+    for tool_call, reply in run.tool_runs:
+        tools_by_reply.setdefault(reply, []).append(tool_call)
+    texts = NewTexts(run, [*(call.previous for call in calls), contents.last_call])
+
+    for call in calls:
+        title = f"{_state_name(call.path)}: {escape(describe(call))}"
+        if call.error:
+            yield f"<h2>{title}</h2><pre class=failed>{escape(repr(call.error))}</pre>"
+            continue
+        yield _call_section(title, call, texts.before(call))
+        yield from map(_tool_section, tools_by_reply.get(call, ()))
+
+    failed = run.failure or any(call.error for call in contents.history.latest_calls())
+    if not failed and (text := texts.at_end(contents)):
+        heading = "<h2>The end <small>never sent to the model</small></h2>"
+        yield f"{heading}<pre>\n{_coloured(Stretch('plain', text))}</pre>"
+
+
+def _call_section(title: str, call: Call, prompt: str) -> str:
     """A call's heading, the text that is new in its prompt, and what it wrote."""
-    title = f"{_state_name(call.path)}: {escape(describe(call))}"
-    if call.error:
-        return f"<h2>{title}</h2><pre class=failed>{escape(repr(call.error))}</pre>"
-    prompt = _new_text(run, call.before, call.path)
     stretches = [*_prompt_stretches(prompt, call.result), *_output_stretches(call.result)]
     text = "".join(_coloured(stretch) for stretch in stretches if stretch.text)
     return f"<h2>{title} <small>{escape(_notes(call))}</small></h2><pre>\n{text}</pre>"
+
+
+def _tool_section(call: ToolCall) -> str:
+    note = f"{call._ended - call._began:.3g} s" if call._ended else "did not end"
+    if call._failed:
+        note += ", failed"
+    arguments = _coloured(Stretch("sampled", call._json))
+    return f"<h2>tool {escape(call.name)} <small>{note}</small></h2><pre>\n{arguments}</pre>"
 
 
 def _notes(call: Call) -> str:
@@ -165,33 +231,6 @@ def _notes(call: Call) -> str:
         for choice, probability in zip(shown, meta["probabilities"], strict=False):
             notes.append(f"{choice!r} {probability:.0%}")
     return ", ".join(notes)
-
-
-def _ending(run: Run, items: Sequence[Item]) -> str:
-    """The text after the last call, if there is any and nothing failed."""
-    if run.failure or any(call.error for call in calls_in(items)):
-        return ""
-    text = _new_text(run, items, path=())
-    if not text:
-        return ""
-    heading = "<h2>The end <small>never sent to the model</small></h2>"
-    return f"{heading}<pre>\n{_coloured(Stretch('plain', text))}</pre>"
-
-
-def _new_text(run: Run, items: Sequence[Item], path: ForkPath) -> str:
-    """The text after the last call that the state at ``path``, or an ancestor, made."""
-    start = 0
-    for index, item in enumerate(items):
-        # A compiled program may quote a call later too, so check that this is its own place.
-        if isinstance(item, Call) and item.is_made_in(path) and len(item.before) == index:
-            start = index + 1
-    template = None
-    if run.template and not run.template.error:
-        template = run.template.result
-    try:
-        return text_after(items, start, template)
-    except BackendError as error:
-        return f"({error})"
 
 
 def _prompt_stretches(prompt: str, result: Result) -> list[Stretch]:

@@ -6,24 +6,39 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Self
 
+from ..carry import Checkpoint
 from ..errors import BackendError
-from ..ir import Checkpoint, Json, Result
-from ..transcript import Template, Transcript
+from ..ir import Json, Result
+from ..splicing import Rendering
+from ..template import Template
+from ..transcript import Transcript
 from .loop import LoopThread
 
 OnText = Callable[[str, Json], None]  # takes new text, and the counts so far
+
+
+class Reply(NamedTuple):
+    """Says that a gen writes a whole message, which may call the transcript's tools."""
+
+    must_call: bool
+    is_constrained: bool  # Its answer, if it gives one, is held to a constraint.
 
 
 class CallInput(NamedTuple):
     """What a call continues, and the run that it belongs to."""
 
     transcript: Transcript
-    template: Template | None  # if the transcript has messages
+    rendering: Rendering | None  # if the transcript has messages
     text: str
     marked_text: str  # the same, with the template's marks
     checkpoint: Checkpoint  # the longest beginning of the text whose ids are known
     program: str  # the same for all the calls of a run
     lease: str  # under which the runtime keeps the text cached; empty for none
+    reply: Reply | None = None
+
+    @property
+    def template(self) -> Template | None:
+        return self.rendering.template if self.rendering else None
 
 
 class Backend(ABC):

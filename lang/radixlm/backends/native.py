@@ -1,6 +1,7 @@
 """The radixlm runtime, in this process or behind a URL. Both take the same calls."""
 
 import asyncio
+import base64
 import math
 import time
 from collections.abc import Callable, Coroutine
@@ -10,9 +11,9 @@ from typing import Any
 from .. import bridge
 from ..bridge import OnEvent
 from ..errors import BackendError
-from ..ir import Checkpoint, Json, Result
+from ..ir import Json, Result
 from ..primitives import ROUTING, SAMPLING_OPTIONS
-from ..transcript import Template
+from ..template import Template
 from .base import Backend, CallInput, OnText
 from .http import HttpClient
 from .leases import Leases
@@ -59,19 +60,31 @@ class NativeBackend(Backend):
             if name not in OUTER_FIELDS
         }
         fields["stream"] = on_text is not None
+        reader = None
+        if source.reply and source.template:
+            tools = source.transcript.tools
+            fields["tools"] = tools
+            fields["must_call"] = source.reply.must_call
+            reader = bridge.ReplyReader(source.template, source.marked_text, tools, *source.reply)
         texts: list[str] = []
         latest: Json = {}
 
         def on_event(event: Json) -> None:
             latest.update(event)
-            texts.append(event["text"])
+            text = event["text"]
+            texts.append(text)
+            if reader:
+                text = reader.push(text, final="ids" in event)
             if on_text:
-                on_text(event["text"], event["meta_info"])
+                on_text(text, event["meta_info"])
 
         await self._post("gen", fields, on_event)
         if "ids" not in latest:  # Only the last event has them.
             raise BackendError("The server's reply ended before its text did")
-        return _result(source, "".join(texts), latest)
+        result = _result(source, "".join(texts), latest)
+        if reader:
+            result.set_reply(reader.answer, reader.thought, reader.tool_calls)
+        return result
 
     async def _score(
         self, source: CallInput, choices: tuple[str, ...], unconditional: bool, options: Json
@@ -95,7 +108,7 @@ class NativeBackend(Backend):
         fields = {name: options[name] for name in passed_on if name in options}
         fields["ids"] = source.checkpoint.ids
         fields["text"] = _marked_new_text(source)
-        fields["chat"] = bool(source.transcript.messages)
+        fields["chat"] = source.transcript.has_messages
         fields["program"] = source.program
         fields["lease"] = source.lease
         return fields
@@ -123,13 +136,13 @@ def _marked_choice(source: CallInput, choice: str) -> str:
 
 
 def _result(source: CallInput, text: str, reply: Json) -> Result:
-    """Read a call's last reply, whose ids cover all but ``unsettled`` characters of the text."""
+    """Read a call's last reply. With its new ids, only ``unsettled`` characters have none."""
     whole = source.text + text
     settled = whole[: len(whole) - reply["unsettled"]]
     return Result(
         text=text,
         meta=reply["meta_info"],
-        checkpoint=Checkpoint(settled, reply["ids"]),
+        checkpoint=source.checkpoint.extended(settled, base64.b64decode(reply["ids"])),
         computed=reply["computed"],
         forced=reply.get("forced", ()),
     )
@@ -188,5 +201,7 @@ class RuntimeEndpoint(NativeBackend):
 def _post_by_http(
     client: HttpClient, name: str, fields: Json, on_event: OnEvent
 ) -> Coroutine[Any, Any, None]:
+    if "ids" in fields:
+        fields = fields | {"ids": base64.b64encode(fields["ids"]).decode()}
     path = "/flush_cache" if name == "flush_cache" else f"/_program/{name}"
     return client.post(client.url.removesuffix("/v1") + path, fields, on_event)

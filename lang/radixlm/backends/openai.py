@@ -10,9 +10,10 @@ from os.path import commonprefix
 from typing import Any
 
 from ..errors import BackendError
-from ..ir import Json, Result
+from ..ir import Json, Message, Result
 from ..primitives import ROUTING, SAMPLING_OPTIONS
-from ..transcript import Message, Template, Transcript
+from ..template import Template
+from ..transcript import Transcript
 from .base import Backend, CallInput, OnText
 from .http import HttpClient
 
@@ -50,10 +51,11 @@ class OpenAI(Backend):
 
     async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
         fields = _sampling_fields(options)
-        if source.transcript.messages:
+        if source.transcript.has_messages:
             url = f"{self._client.url}/chat/completions"
             fields["max_completion_tokens"] = fields.pop("max_tokens")
             fields["messages"] = _messages_to_answer(source.transcript)
+            fields |= _tool_fields(source)
         else:
             url = f"{self._client.url}/completions"
             fields["prompt"] = source.text
@@ -67,9 +69,12 @@ class OpenAI(Backend):
         finish_reason = reply.meta["finish_reason"]
         if not finish_reason:
             raise BackendError(f"The reply from {self._client.url} ended without a finish_reason")
-        if "response_format" in fields and finish_reason["type"] == "stop":
-            _check_document(text, fields["response_format"]["json_schema"]["schema"])
-        return Result(text, reply.meta)
+        result = Result(text, reply.meta)
+        if source.reply:
+            result.set_reply(text, reply.meta.get("reasoning_content", ""), reply.tool_calls)
+        if finish_reason["type"] == "stop" and not reply.tool_calls:
+            _check_answer(text, fields)
+        return result
 
     async def _score(
         self, source: CallInput, choices: tuple[str, ...], unconditional: bool, options: Json
@@ -77,7 +82,7 @@ class OpenAI(Backend):
         for name in ROUTING:
             if name in options:
                 _refuse_unless_neutral(name, options[name])
-        if source.transcript.messages or unconditional or not source.text:
+        if source.transcript.has_messages or unconditional or not source.text:
             raise _cannot(
                 "select in a conversation, with no text before it, or by unconditional likelihood"
             )
@@ -110,6 +115,11 @@ class _Reply:
         self.texts: list[str] = []
         self.meta: Json = {"finish_reason": None}
         self._on_text = on_text
+        self._calls: dict[int, Json] = {}  # by index
+
+    @property
+    def tool_calls(self) -> list[Json]:
+        return list(self._calls.values())
 
     def add(self, event: Json) -> None:
         meta = self.meta
@@ -124,10 +134,23 @@ class _Reply:
             thought = message.get("reasoning_content") or message.get("reasoning")
             if thought:
                 meta["reasoning_content"] = meta.get("reasoning_content", "") + thought
-            if choice.get("finish_reason"):
-                meta["finish_reason"] = {"type": choice["finish_reason"]}
+            for position, piece in enumerate(message.get("tool_calls") or ()):
+                self._add_to_call(piece.get("index", position), piece)
+            if reason := choice.get("finish_reason"):
+                # As on our own backends, a reply that ends with its calls has stopped.
+                meta["finish_reason"] = {"type": "stop" if reason == "tool_calls" else reason}
             if self._on_text:
                 self._on_text(text, dict(meta))
+
+    def _add_to_call(self, index: int, piece: Json) -> None:
+        """Take a whole call, or a streamed piece of one."""
+        function = {"name": "", "arguments": ""}
+        empty = {"id": f"call_{index}", "type": "function", "function": function}
+        call = self._calls.setdefault(index, empty)
+        call["id"] = piece.get("id") or call["id"]
+        given = piece.get("function") or {}
+        call["function"]["name"] = given.get("name") or call["function"]["name"]
+        call["function"]["arguments"] += given.get("arguments") or ""
 
 
 def _counts(usage: Json) -> Json:
@@ -165,6 +188,16 @@ def _refuse_unless_neutral(name: str, value: Any) -> None:
     raise _cannot(f"do {name}")
 
 
+def _tool_fields(source: CallInput) -> Json:
+    """Tools stay listed for a later gen that has none, so that the prompt's beginning stays too."""
+    if not source.transcript.tools:
+        return {}
+    choice = "none"
+    if source.reply:
+        choice = "required" if source.reply.must_call else "auto"
+    return {"tools": source.transcript.tools, "tool_choice": choice}
+
+
 def _messages_to_answer(transcript: Transcript) -> list[Message]:
     """The messages before the reply. The chat API can only write a whole one."""
     loose_text = "".join(transcript.loose.values())
@@ -200,6 +233,14 @@ def _tokens_within(echo: Json, characters: int) -> int:
     return len([end for end in token_ends if end <= characters])
 
 
+def _check_answer(text: str, fields: Json) -> None:
+    """Raise if the server has ignored a field of the request."""
+    if fields.get("tool_choice") == "required":
+        raise BackendError(f"The server called no tool, though it had to: {text!r:.200}")
+    if "response_format" in fields:
+        _check_document(text, fields["response_format"]["json_schema"]["schema"])
+
+
 def _check_document(text: str, schema: Json) -> None:
     import jsonschema
 
@@ -214,16 +255,23 @@ def _check_document(text: str, schema: Json) -> None:
 def _render_plainly(
     messages: Sequence[Message],
     *,
+    tools: Sequence[Json] = (),
     continue_final_message: bool = False,
     add_generation_prompt: bool = False,
 ) -> str:
     """Write each message as ``role: content``, for `State.text`. The API is sent the messages."""
-    text = "".join(f"{message['role']}: {message['content']}\n" for message in messages)
+    text = "".join(map(_plain_message, messages))
     if continue_final_message:
         return text.removesuffix("\n")
     if add_generation_prompt:
         return text + "assistant: "
     return text
+
+
+def _plain_message(message: Message) -> str:
+    functions = [call["function"] for call in message.get("tool_calls", ())]
+    calls = "".join(f"[{function['name']} {function['arguments']}]" for function in functions)
+    return f"{message['role']}: {message['content']}{calls}\n"
 
 
 def _cannot(what: str) -> BackendError:

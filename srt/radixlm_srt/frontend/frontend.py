@@ -196,7 +196,8 @@ class Frontend:
     ) -> Constraint | None:
         """Build a request's constraint, unless an earlier request of the call has the same one."""
         # A program's constraint is for the whole of its variable, so no thought may come first.
-        thought = "none" if program else self.constraints.thought(prompt)
+        is_variable = program and not program.whole_reply
+        thought = "none" if is_variable else self.constraints.thought(prompt)
         if thought in ("none", "closed") and not (constraint_field(params) or tools):
             return None  # There is only a budget, for a thought that cannot come.
         values = [value for name, value in vars(params).items() if name not in NOT_IN_CONSTRAINTS]

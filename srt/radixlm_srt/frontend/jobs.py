@@ -29,6 +29,7 @@ class ProgramPart(NamedTuple):
 
     lease: str
     healing: Healing | None
+    whole_reply: bool = False  # It writes a message, not just the text of a variable.
 
 
 def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":

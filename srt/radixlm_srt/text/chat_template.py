@@ -54,6 +54,7 @@ class ChatTemplate:
         ``tool_source`` is a second template, for conversations that have tools.
         """
         self.source = source
+        self.tool_source = tool_source
         self.controls = controls
         self._tokens = tokens
         self._template, syntax = _compile(source)

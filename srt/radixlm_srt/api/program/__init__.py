@@ -1,9 +1,9 @@
 """The calls of the language, over HTTP and in process alike. They are private to it.
 
-A program's text is settled ids, which its last reply held, and then text that has yet to be
-tokenised. Each reply gives the new ids, and how many characters at the end of the text they leave
-out: those are "unsettled". A call's text and choices are marked text (text/marks.py), and no count
-of characters includes the marks.
+A program's text is settled ids, which its earlier replies held, and then text that has yet to be
+tokenised. Each reply adds to the ids, and says how many characters at the end of the text they
+leave out: those are "unsettled". A call's text and choices are marked text (text/marks.py), and no
+count of characters includes the marks.
 """
 
 from ...common.params import CONSTRAINTS
@@ -31,6 +31,9 @@ def is_quick(fields: Json) -> bool:
     if isinstance(sampling, dict) and not sampling.keys().isdisjoint(COMPILED_NAMES):
         return False  # It may have to wait for a compiler.
 
+    if fields.get("tools"):
+        return False
+
     choices = fields.get("choices")
     if not isinstance(choices, list | tuple):
         choices = ()
@@ -48,9 +51,11 @@ def template(service: Service, fields: Json) -> Json:
     frontend = service.frontend
     return {
         "source": frontend.template.source,
+        "tool_source": frontend.template.tool_source,
         "tokens": frontend.tokenizer.named,
         "controls": frontend.template.controls,
         "reply_format": frontend.template.format.name,
+        "thinks": frontend.template.format.thinks,
     }
 
 

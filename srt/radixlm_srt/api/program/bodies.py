@@ -11,7 +11,7 @@ MAX_LEASE_LENGTH = 64
 class ProgramBody(Body, kw_only=True):
     """A program's text so far, and how the runtime should treat it."""
 
-    ids: bytes = b""  # the settled ids: native int32, in base64
+    ids: bytes = b""  # the settled ids: native int32, in base64 over HTTP
     text: str = ""  # what follows them
     chat: bool = False  # A chat template wrote the text, BOS included.
     lease: str = ""
@@ -26,6 +26,9 @@ class GenBody(ProgramBody, kw_only=True):
 
     sampling_params: dict[str, Any] = {}
     heal: bool = True
+    # With these, even none, the call writes a whole reply, which may think first and call them.
+    tools: list[dict[str, Any]] | None = None
+    must_call: bool = False
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = NO_PROMPT_LOGPROBS

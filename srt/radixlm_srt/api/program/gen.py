@@ -1,11 +1,15 @@
 """The language's `gen`: continues a program's text, and says which of the new ids are settled."""
 
 from array import array
+from collections.abc import Sequence
 
+from ...common.fields import with_fields
 from ...common.outputs import Output
 from ...common.params import SamplingParams
 from ...frontend.choice import Choice
 from ...frontend.jobs import ProgramPart
+from ...frontend.tools import ToolChoice, read_tools
+from ...text.formats import Tools
 from ...text.healing import Healing
 from ...text.marks import unmarked
 from ...text.pipeline import TextPipeline
@@ -34,15 +38,33 @@ def gen_call(service: Service, fields: Json) -> Prepared:
     new_ids = frontend.continuations.encode(body.text, settled.text_start, body.cache_salt)
     prompt = settled.ids + new_ids
 
-    # Only a token of the new text can be taken back, and the prompt must keep at least one.
+    tools = None
     healing = None
-    if body.heal and new_ids and len(prompt) > 1:
+    if body.tools is not None:
+        tools = callable_tools(body.tools, body.must_call)
+        params = _within_context(service, params, len(prompt))
+    elif body.heal and new_ids and len(prompt) > 1:
+        # Only a token of the new text can be taken back, and the prompt must keep at least one.
         healing = _healing(service, unmarked(body.text), params, last_token=prompt[-1])
-    (choice,) = service.prepare([prompt], [params], program=ProgramPart(body.lease, healing))
+    program = ProgramPart(body.lease, healing, whole_reply=body.tools is not None)
+    (choice,) = service.prepare([prompt], [params], tools, program)
 
     speller = frontend.tokenizer if body.return_text_in_logprobs else None
     result = Result(body.lease, prompt, params, speller, new_list=list)
-    return Prepared([choice], GenWriter(choice, prompt, result, frontend.tokenizer), body.stream)
+    writer = GenWriter(choice, prompt, len(settled.ids), result, frontend.tokenizer)
+    return Prepared([choice], writer, body.stream)
+
+
+def callable_tools(entries: Sequence[Json], must_call: bool) -> Tools | None:
+    return read_tools(entries, ToolChoice("required" if must_call else "auto"))
+
+
+def _within_context(service: Service, params: SamplingParams, prompt_length: int) -> SamplingParams:
+    """A whole reply runs to the context's end at most, as a chat's does."""
+    if not params.max_tokens:
+        return params
+    room = service.frontend.limits.fit(prompt_length, None)
+    return with_fields(params, max_tokens=min(params.max_tokens, room))
 
 
 def _healing(
@@ -61,8 +83,15 @@ class GenWriter:
     """Writes events whose ``text`` is what is new. Only the last has the logprobs and the ids."""
 
     def __init__(
-        self, choice: Choice, prompt: "array[int]", result: Result, tokenizer: Tokenizer
+        self,
+        choice: Choice,
+        prompt: "array[int]",
+        known_ids: int,
+        result: Result,
+        tokenizer: Tokenizer,
     ) -> None:
+        """``known_ids`` is how many of the prompt's ids the program has already."""
+        self._known_ids = known_ids
         self._choice = choice
         self._prompt = prompt
         self._result = result
@@ -141,7 +170,7 @@ class GenWriter:
                 settled_end = end
 
         return {
-            "ids": pack_ids(prompt + array("i", ids[:settled_count])),
+            "ids": pack_ids(prompt[self._known_ids :] + array("i", ids[:settled_count])),
             "unsettled": len(text) - settled_end,
             "forced": forced_ranges,
         }

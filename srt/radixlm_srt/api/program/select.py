@@ -31,6 +31,7 @@ class Selection(NamedTuple):
     """A call's text and choices, tokenised."""
 
     settled: "array[int]"  # the ids of the text, as far as no choice can change them
+    new_ids: "array[int]"  # those of them that the program lacks
     unsettled: int  # how many characters of the text follow those
     conditional: list[Scored]  # each choice after the text
     unconditional: list[Scored]  # each choice alone, if the call asks for that
@@ -79,7 +80,7 @@ def _tokenize(service: Service, body: SelectBody) -> Selection:
     unconditional = []
     if body.unconditional:
         unconditional = [Scored(ending[common:], start=0) for ending in endings]
-    return Selection(settled, len(unmarked(rest)), conditional, unconditional)
+    return Selection(settled, new_ids, len(unmarked(rest)), conditional, unconditional)
 
 
 def _common_length(sequences: "list[array[int]]") -> int:
@@ -127,7 +128,7 @@ class SelectWriter:
         uncached = count_characters(self._tokenizer, selection.settled[cached_tokens:])
         return {
             "meta_info": meta,
-            "ids": pack_ids(selection.settled),
+            "ids": pack_ids(selection.new_ids),
             "unsettled": selection.unsettled,
             "computed": uncached + selection.unsettled,
         }

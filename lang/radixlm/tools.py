@@ -1,0 +1,205 @@
+"""Python functions as a model's tools, and the calls that it makes of them."""
+
+import inspect
+import json
+import re
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from inspect import Parameter
+from typing import Annotated, Any
+
+from . import bridge
+from .ir import Expression, Json
+from .roles import message
+
+NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what OpenAI's API takes
+CACHED_SIGNATURES = 256
+COLLECTS = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
+
+
+@dataclass(frozen=True, eq=False)
+class Tool:
+    """A function, with what a model is told of it."""
+
+    function: Callable[..., Any]
+    entry: Json  # as OpenAI's API lists a tool
+    parse: Callable[[str], Any]  # from a call's JSON to a Pydantic model of its arguments
+
+    @property
+    def name(self) -> str:
+        return str(self.entry["function"]["name"])
+
+
+def read_tools(functions: Sequence[Callable[..., Any]]) -> tuple[Tool, ...]:
+    if not isinstance(functions, list | tuple) or not all(map(callable, functions)):
+        raise TypeError(f"tools must be a list of functions, not {functions!r:.200}")
+    tools = tuple(map(_read_tool, functions))
+    names = [tool.name for tool in tools]
+    for name in names:
+        if names.count(name) > 1:
+            raise ValueError(f"Two tools are named {name!r}")
+    return tools
+
+
+def _read_tool(function: Callable[..., Any]) -> Tool:
+    """Describe a function. The keywords that a ``partial`` has fixed are hidden from the model."""
+    described = function.func if isinstance(function, partial) else function
+    fixed = function.keywords if isinstance(function, partial) else {}
+    name = getattr(function, "__name__", None) or getattr(described, "__name__", "")
+    if not NAME.fullmatch(name):
+        raise TypeError(
+            f"A tool needs a name of up to 64 ASCII letters, digits, _ and -, "
+            f"which {function!r:.100} lacks. Define it with def."
+        )
+    parameters = tuple(
+        parameter
+        for parameter in _signature(function, name).parameters.values()
+        if parameter.kind not in COLLECTS and parameter.name not in fixed
+    )
+    describe = _describe_once if _is_hashable(parameters) else _describe
+    return Tool(function, *describe(name, inspect.getdoc(described) or "", parameters))
+
+
+def _signature(function: Callable[..., Any], name: str) -> inspect.Signature:
+    try:
+        return inspect.signature(function, eval_str=True)
+    except (NameError, ValueError) as error:
+        raise TypeError(f"The signature of the tool {name} cannot be read: {error}") from error
+
+
+def _is_hashable(value: object) -> bool:
+    try:
+        hash(value)
+    except TypeError:
+        return False
+    return True
+
+
+def _describe(
+    name: str, docstring: str, parameters: tuple[Parameter, ...]
+) -> tuple[Json, Callable[[str], Any]]:
+    """A tool's entry, and the parser of its arguments."""
+    # Imported here, since they are slow to load.
+    import docstring_parser
+    import pydantic
+
+    documented = docstring_parser.parse(docstring)
+    descriptions = {param.arg_name: param.description for param in documented.params}
+    fields: dict[str, Any] = {}
+    for index, parameter in enumerate(parameters):
+        kind = Any if parameter.annotation is Parameter.empty else parameter.annotation
+        default = ... if parameter.default is Parameter.empty else parameter.default
+        # By an alias, since Pydantic keeps some names, such as "schema", for itself.
+        details: Json = {"alias": parameter.name}
+        if description := descriptions.get(parameter.name):
+            details["description"] = description
+        fields[f"argument_{index}"] = (Annotated[kind, pydantic.Field(**details)], default)
+    try:
+        config = pydantic.ConfigDict(extra="forbid")
+        constraint = bridge.from_type(pydantic.create_model(name, __config__=config, **fields))
+    except (ValueError, pydantic.PydanticUserError) as error:
+        raise TypeError(f"A model cannot write the arguments of {name}: {error}") from error
+
+    function: Json = {"name": name, "description": (documented.description or "").strip()}
+    function["parameters"] = _without_titles(constraint.value)
+    return {"type": "function", "function": function}, constraint.parse
+
+
+_describe_once = lru_cache(CACHED_SIGNATURES)(_describe)  # A Pydantic model takes milliseconds.
+
+
+def _without_titles(schema: Json) -> Json:
+    """Drop the titles that Pydantic makes of the names. They would only lengthen the prompt."""
+    for part in (schema, *schema["properties"].values()):
+        part.pop("title", None)
+    return schema
+
+
+class ToolCall:
+    """A model's call of a tool. Call it to run the function on its arguments."""
+
+    def __init__(
+        self, fields: Json, tools: Sequence[Tool], on_start: Callable[["ToolCall"], None]
+    ) -> None:
+        self._fields = fields  # in OpenAI's format
+        self.id: str = fields["id"]
+        self.name: str = fields["function"]["name"]
+        self._json: str = fields["function"]["arguments"]
+        self._tool = next((tool for tool in tools if tool.name == self.name), None)
+        self._on_start = on_start
+        # For the trace
+        self._began = 0.0
+        self._ended: float | None = None
+        self._failed = False
+
+    @cached_property
+    def arguments(self) -> Json:
+        """The arguments that the model gave, each of its parameter's type, or a ValueError."""
+        if self._tool is None:
+            return dict(json.loads(self._json))
+        model = self._tool.parse(self._json or "{}")
+        fields = type(model).model_fields
+        given = [name for name in fields if name in model.model_fields_set]
+        return {fields[name].alias: getattr(model, name) for name in given}
+
+    @property
+    def _is_async(self) -> bool:
+        return self._tool is not None and inspect.iscoroutinefunction(self._tool.function)
+
+    def __call__(self) -> Any:
+        """Give the function's result. That of an async function is to be awaited."""
+        if self._is_async:
+            return self._call_async()
+        with self._timed():
+            return self._call()
+
+    async def _call_async(self) -> Any:
+        with self._timed():
+            return await self._call()
+
+    def _call(self) -> Any:
+        if self._tool is None:
+            raise LookupError(f"There is no tool named {self.name!r}")
+        keywords = dict(self.arguments)
+        positional = [
+            keywords.pop(parameter.name, parameter.default)
+            for parameter in inspect.signature(self._tool.function).parameters.values()
+            if parameter.kind is Parameter.POSITIONAL_ONLY
+        ]
+        return self._tool.function(*positional, **keywords)
+
+    @contextmanager
+    def _timed(self) -> Iterator[None]:
+        self._began = time.perf_counter()
+        self._on_start(self)
+        try:
+            yield
+        except BaseException:
+            self._failed = True
+            raise
+        finally:
+            self._ended = time.perf_counter()
+
+    def __repr__(self) -> str:
+        return f"<ToolCall {self.name} {self._json}>"
+
+
+def tool_result(call: ToolCall, value: object) -> Expression:
+    """The message that gives the model a call's result. Anything but text is written as JSON."""
+    import pydantic_core
+
+    if not isinstance(call, ToolCall):
+        raise TypeError(f"The first argument is one of s.tool_calls(name), not {call!r:.100}")
+    if inspect.isawaitable(value):
+        raise TypeError(f"The tool {call.name} is async: await its call")
+    if isinstance(value, BaseException):
+        text = f"Error: {type(value).__name__}: {value}"
+    elif isinstance(value, str):
+        text = value
+    else:
+        data = pydantic_core.to_jsonable_python(value, fallback=str)
+        text = json.dumps(data, ensure_ascii=False)
+    return message("tool", text, {"tool_call_id": call.id, "name": call.name})
