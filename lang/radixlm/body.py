@@ -26,6 +26,8 @@ class Launch(NamedTuple):
 class Body:
     """The function that a program was made from."""
 
+    run_type = Run
+
     def __init__(self, function: Callable[..., Any]) -> None:
         yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         if not callable(function) or yields:
@@ -51,7 +53,7 @@ class Body:
 
         The caller chooses where the body then starts.
         """
-        run = Run(self.name, options, batch_index or 0)
+        run = self.run_type(self.name, options, batch_index or 0)
         contents = earlier.continued() if earlier else Contents()
         state = State(run, contents, self.place)
         # A batch keeps many states, and each carry is as long as a prompt.

@@ -8,6 +8,7 @@ import copy
 import os
 import re
 from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from contextlib import aclosing
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
@@ -19,6 +20,7 @@ from .ir import Json, Message
 from .template import Template
 
 if TYPE_CHECKING:
+    from radixlm_srt.api.service import Prepared
     from radixlm_srt.grammar.python_types import TypeConstraint
 
 OnEvent = Callable[[Json], None]  # takes a whole reply, or each event of a streamed one
@@ -259,18 +261,28 @@ class LocalServer:
             elif name in self._handlers.ANSWERS:
                 answer = self._handlers.ANSWERS[name]
                 on_event(answer(self._service, fields))
+            elif name == "chain":
+                await self._run_chain(fields, on_event)
             else:
                 await self._generate(name, fields, on_event)
         except self._errors as error:
             raise BackendError(str(error)) from error
 
-    async def _generate(self, name: str, fields: Json, on_event: OnEvent) -> None:
-        """Run a call that needs the model. Cancelling this aborts its jobs."""
+    async def _prepare(self, name: str, fields: Json) -> "Prepared":
         prepare = self._handlers.CALLS[name]
         if self._handlers.is_quick(fields):
-            prepared = prepare(self._service, fields)
-        else:
-            prepared = await asyncio.to_thread(prepare, self._service, fields)
+            return prepare(self._service, fields)
+        return await asyncio.to_thread(prepare, self._service, fields)
+
+    async def _run_chain(self, fields: Json, on_event: OnEvent) -> None:
+        body = self._handlers.read_chain(self._service, fields)
+        async with aclosing(self._handlers.run_chain(self._service, body, self._prepare)) as events:
+            async for event in events:
+                on_event(event)
+
+    async def _generate(self, name: str, fields: Json, on_event: OnEvent) -> None:
+        """Run a call that needs the model. Cancelling this aborts its jobs."""
+        prepared = await self._prepare(name, fields)
         mailbox = self._service.frontend.core.submit(prepared.choices)
         try:
             while outputs := await mailbox.get_async(whole=not prepared.stream):

@@ -10,4 +10,4 @@ class Cancelled(RuntimeError):
 
 
 class CompileError(TypeError):
-    """What a program does depends on a value that is not known until it runs."""
+    """Never raised, since every program compiles. It remains for code that catches it."""

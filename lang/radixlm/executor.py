@@ -13,8 +13,9 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from contextvars import ContextVar
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
+from .backends.base import CallInput
 from .backends.loop import CLOSED
 from .carry import Carry
 from .errors import BackendError, Cancelled
@@ -27,6 +28,9 @@ from .template import Template
 from .tool_loop import ToolLoop
 from .tools import ToolCall
 from .waiting import Signal, Waits, Work, awaiting, blocking
+
+if TYPE_CHECKING:
+    from .contents import Contents
 
 T = TypeVar("T")
 
@@ -105,6 +109,10 @@ class Run:
                 news = self.news
                 self.news = Signal()
             news.set()
+
+    def appended(self, contents: "Contents") -> None:
+        """The body has appended to this state."""
+        self.announce()
 
     def end_body(self, result: Any = None, error: BaseException | None = None) -> None:
         if error:
@@ -188,7 +196,7 @@ class Run:
         # Take a lease only where the body or a tool can keep the next request waiting.
         if not self.body.done.is_set or call.step is not None:
             self._lease = self._id
-        source = make_input(call, carry, template, program=self._id, lease=self._lease)
+        source = self._input(call, carry, template)
         on_text = partial(_add_streamed_text, call) if self.options.stream else None
         call.began = time.perf_counter()
         try:
@@ -202,6 +210,9 @@ class Run:
         own_carry.checkpoint = result.checkpoint or source.checkpoint
         result.checkpoint = None
         return result
+
+    def _input(self, call: Call, carry: Carry, template: Template | None) -> CallInput:
+        return make_input(call, carry, template, program=self._id, lease=self._lease)
 
     async def _run_tool_loop(self, call: Call, carry: Carry, own_carry: Carry) -> Result:
         loop = ToolLoop(self, call, carry)

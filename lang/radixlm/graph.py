@@ -4,8 +4,13 @@ import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
+from typing import TYPE_CHECKING
 
+from .history import History
 from .ir import Argument, Call, Gen, Item, Offer, Role, calls_in
+
+if TYPE_CHECKING:
+    from .tracing import Trace
 
 SHOWN_CHARACTERS = 60  # of one constant
 
@@ -31,10 +36,15 @@ class Node:
 class Graph:
     """The nodes of a program, each after its parent, and two ways to show them."""
 
-    def __init__(self, name: str, parameters: Sequence[str], calls: Sequence[Call]) -> None:
+    def __init__(self, name: str, trace: "Trace") -> None:
+        calls = trace.calls
+        texts = [call.before for call in calls]
+        if trace.end:  # Any of its states may go on to make a call.
+            texts += trace.histories
         self.nodes: list[Node] = []
-        self.prefix = commonprefix([_constant_beginning(call) for call in calls])
-        self._title = f"{name}({', '.join(parameters)})"
+        self.prefix = commonprefix([_constant_beginning(text) for text in texts])
+        self._end = trace.end
+        self._title = f"{name}({', '.join(trace.open_names)})"
         self._names = {call: f"r{number}" for number, call in enumerate(calls, start=1)}
         self._shared_texts = 0
         root = _tree_of(calls)
@@ -71,6 +81,9 @@ class Graph:
             if node.parent:
                 terms.insert(0, node.parent)
             lines.append(f"  {node.name} = {' + '.join(terms)}")
+        if self._end:
+            lines.append(f"The trace ends at {self._end.line}")
+            lines.append(f"  since {self._end.reason}. A run goes on from there.")
         return "\n".join(lines)
 
     def mermaid(self) -> str:
@@ -84,6 +97,9 @@ class Graph:
                 lines.append(f"  {node.parent} --> {node.name}")
             for quoted in dict.fromkeys(calls_in(node.items)):
                 lines.append(f"  {self._names[quoted]} -.-> {node.name}")
+        if self._end:
+            label = _mermaid_escape(f"The trace ends at {self._end.line}")
+            lines.append(f'  rest>"{label}"]')
         return "\n".join(lines)
 
     def _terms(self, node: Node) -> list[str]:
@@ -122,10 +138,10 @@ def _tree_of(calls: Sequence[Call]) -> Branch:
     return root
 
 
-def _constant_beginning(call: Call) -> str:
-    """The text before a call, up to the first argument or call in it. Roles are left out."""
+def _constant_beginning(history: History) -> str:
+    """The text up to the first argument or call. Roles are left out."""
     texts = []
-    for item in call.before:
+    for item in history:
         if isinstance(item, str):
             texts.append(item)
         elif not isinstance(item, Role | Offer):

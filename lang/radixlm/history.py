@@ -1,7 +1,6 @@
 """A state's items, kept so that a call, a fork or a read can hold on to them at no cost."""
 
-from collections.abc import Callable, Iterable, Iterator
-from itertools import takewhile
+from collections.abc import Iterable, Iterator
 
 from .ir import Call, Item, Role
 
@@ -34,13 +33,6 @@ class History:
         for item in items:
             history = history.plus(item)
         return history
-
-    def mapped(self, change: Callable[[Item], Item], known: "dict[History, History]") -> "History":
-        """A history of the changed items. Those mapped with one ``known`` share what these do."""
-        unknown = list(takewhile(lambda node: node not in known, self._nodes_back_to(0)))
-        for node in reversed(unknown):
-            known[node] = known.get(node._earlier, EMPTY).plus(change(node._item))
-        return known.get(self, EMPTY)
 
     def __len__(self) -> int:
         return self._length

@@ -44,9 +44,9 @@ class Program:
         return Inline(self._body, self._parameters.bind(args, kwargs))
 
     def compile(self, **arguments: Any) -> "CompiledProgram":
-        """Trace the body once into a graph of requests.
+        """A program that gives the same results, and sends its requests ahead where it can.
 
-        Arguments given here are fixed; the rest stand for text.
+        Arguments given here are fixed, as by `bind`.
         """
         from .compiler import CompiledProgram
 

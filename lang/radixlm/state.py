@@ -62,7 +62,7 @@ class State:
             value = from_messages(value)
         for term in terms_of(value):
             self._append(term)
-        self._run.announce()
+        self._run.appended(self._contents)
         return self
 
     def _append(self, term: Any) -> None:

@@ -1,55 +1,63 @@
-"""Runs a body once without a model, to learn which calls it makes."""
+"""Runs a body without a model, for as far as that goes, to learn which calls it will make.
 
-import asyncio
+A trace is only ever a forecast. Nothing that a run gives comes from it.
+"""
+
 import inspect
-import sys
+import threading
 import traceback
-from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context
 from typing import Any, NamedTuple, NoReturn, cast
 
 from .body import Body
 from .carry import Carry
 from .contents import Contents
-from .errors import CompileError
+from .effects import MAY_ACT, Guard, TraceEnd, Unwind
 from .executor import Run, enclosing_run
-from .holes import Hole, Holes, TextItem, users_line
+from .history import History
+from .holes import NEEDS_VALUE, Hole, Marks, TextItem
 from .inline import Place
 from .ir import Argument, Call, Gen, Json, Plain, Scope, Select, Variable
 from .state import State
 from .waiting import Pending, Waits
 
-
-class Text(NamedTuple):
-    """In a traced return value or plain variable: a string with holes."""
-
-    items: list[TextItem]
+MOST_APPENDS = 10_000  # A body may well loop until something that only a run has stops it.
 
 
 class Trace(NamedTuple):
-    """What a body did: its calls, and its state and result at the end."""
+    """What a body did with stand-ins."""
 
     calls: list[Call]  # each after those that it depends on
-    contents: Contents
-    variables: dict[str, Variable]
-    returned: Any
+    histories: list[History]  # of its states at the end, the first state's first
+    open_names: list[str]  # the parameters that stood for text
+    assumed: Json  # the values of the others
+    end: TraceEnd | None  # None if the body returned
 
 
-class Tracer(Holes):
-    """Takes a `Run`'s place. It records the calls, starts nothing, and refuses all else."""
+class Tracer:
+    """Takes a `Run`'s place. It records the calls and starts nothing. All else ends the trace."""
 
     default_n = 1
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, guard: Guard) -> None:
+        self.guard = guard
+        self.marks = Marks(guard.end_trace)
         self.calls: list[Call] = []
+        self.states: list[Contents] = []
+        self._appends = 0
 
     def add(self, call: Call, carry: Carry) -> Carry:
         self.calls.append(call)
         return carry
 
     def check_live(self) -> None:
-        pass
+        if self.guard.end:  # The body has caught it.
+            raise Unwind
+
+    def appended(self, contents: Contents) -> None:
+        self._appends += 1
+        if self._appends == MOST_APPENDS:
+            self.guard.end_trace(f"a trace takes at most {MOST_APPENDS:,} appends")
 
     def announce(self) -> None:
         pass
@@ -58,77 +66,51 @@ class Tracer(Holes):
         pass
 
     def __getattr__(self, name: str) -> NoReturn:
-        self.refuse("This needs a run in progress.")
-
-    def capture(self, value: Any) -> Any:
-        """Copy a value, with a `Text` for each string in it or in its lists, tuples and dicts."""
-        if type(value) in (Hole, str):
-            return Text(self.expand(value))
-        if type(value) is dict:
-            return {self._keep_whole(key): self.capture(each) for key, each in value.items()}
-        if type(value) in (list, tuple):
-            return type(value)(map(self.capture, value))
-        return self._keep_whole(value)
-
-    def capture_variable(self, variable: Variable) -> Variable:
-        """Capture the values that the body set itself. Other variables are made of items."""
-        if isinstance(variable, list):
-            return [self.capture_variable(each) for each in variable]
-        if isinstance(variable, Plain):
-            return Plain(self.capture(variable.value))
-        return variable
-
-    def _keep_whole(self, value: Any) -> Any:
-        """Check that an object which is kept as it is holds no stand-in.
-
-        A mark shows in its repr, and the repr of a hole refuses by itself.
-        """
-        attributes = getattr(value, "__dict__", None)
-        if self.key in repr((value, attributes)):
-            self.refuse(
-                f"A {type(value).__name__} holds a value that is not known until the program runs."
-            )
-        return value
+        self.guard.end_trace("it needs a run in progress")
 
 
 class TracedState(State):
-    """A state whose variables read as holes. Any other read of a result is refused."""
+    """A state whose variables read as holes. Any other read of a result ends the trace."""
 
     _run: Any  # a Tracer
 
+    def __init__(self, run: Run, contents: Contents, place: Place) -> None:
+        super().__init__(run, contents, place)
+        self._run.states.append(contents)
+
     def _append(self, term: Any) -> None:
-        if isinstance(term, Gen | Select) and self._run.key in repr(term):
-            self._run.refuse(
-                "The arguments of this call hold a value that is not known until the program runs."
-            )
+        if isinstance(term, Gen | Select) and self._run.marks.key in repr(term):
+            self._end_trace()
         if isinstance(term, str):  # or a hole
-            for item in self._run.expand(term):
+            for item in self._run.marks.expand(term):
                 super()._append(item)
         else:
             super()._append(term)
 
+    def call(self, program: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Run the other body in this thread, since only this one is watched."""
+        inline = program.inline(*args, **kwargs)
+        result = inline._start(self._seen_from(inline.body.place))
+        return self._at_once(_finish(result, self._run.guard) if inline.body.is_async else result)
+
     def __getitem__(self, name: str) -> Any:
         if name not in self:
             raise self._not_set(name)
-        return self._at_once(self._stand_in(self._contents.variables[name], read=object()))
+        return self._at_once(self._stand_in(self._contents.variables[name]))
 
-    def _stand_in(self, variable: Variable, read: object) -> Any:
-        """What a variable reads as. The holes in a list share one ``read``: using any uses it."""
+    def _stand_in(self, variable: Variable) -> Any:
         if isinstance(variable, list):
-            return [self._stand_in(each, read) for each in variable]
+            return [self._stand_in(each) for each in variable]
         if isinstance(variable, Plain):
             return variable.value
         items: tuple[object, ...] = (variable,)
         if isinstance(variable, Scope):
             items = tuple(variable.history.since(variable.start))
-        if any(
-            isinstance(item, Call) and getattr(item.op, "tools", None) is not None for item in items
-        ):
-            self._run.refuse("A reply that has tools can be read only after the run.")
-        if not all(isinstance(item, TextItem) for item in items):
-            self._run.refuse("A thought, or a scope with roles, can be read only after the run.")
-        self._run.unused[read] = self._run.current_line()
-        return Hole(self._run, cast(tuple[TextItem, ...], items), reads=(read,))
+        for item in items:
+            has_tools = isinstance(item, Call) and getattr(item.op, "tools", None) is not None
+            if has_tools or not isinstance(item, TextItem):
+                self._end_trace()
+        return Hole(self._run.marks, cast(tuple[TextItem, ...], items))
 
     def sync(self) -> Any:
         return self._at_once(None)
@@ -146,73 +128,63 @@ class TracedState(State):
         return Pending(waits()) if self._place is Place.ASYNC_BODY else value
 
     def _read(self, waits: object) -> NoReturn:
-        self._refuse_read()
+        self._end_trace()
 
     def _pieces(self, name: str | None) -> NoReturn:
-        self._refuse_read()
+        self._end_trace()
 
     def _values(self, name: str) -> NoReturn:
-        self._refuse_read()
+        self._end_trace()
 
-    def _refuse_read(self) -> NoReturn:
+    def _end_trace(self) -> NoReturn:
         tracer: Tracer = self._run
-        tracer.refuse("This reads a result that is not known until the program runs.")
+        tracer.guard.end_trace(NEEDS_VALUE)
 
 
 def trace(body: Body, fixed: Json) -> Trace:
-    """Run the body with a hole for each argument that is not fixed."""
-    tracer = Tracer()
+    """Run the body with a hole for each argument, unless it is fixed or its default is not text.
+
+    A body may test such a default, as with ``is None``, and no stand-in could notice that.
+    """
+    guard = Guard(getattr(body.function, "__module__", None) or "")
+    tracer = Tracer(guard)
     state = TracedState(cast(Run, tracer), Contents(), body.place)
     arguments = body.signature.bind_partial()
-    for name in body.signature.parameters:
-        if name in fixed:
-            arguments.arguments[name] = fixed[name]
-        else:
-            arguments.arguments[name] = Hole(tracer, (Argument(name),))
+    arguments.apply_defaults()
+    defaults = arguments.arguments
+    assumed = {name: value for name, value in defaults.items() if not isinstance(value, str)}
+    assumed |= fixed
+    open_names = [name for name in body.signature.parameters if name not in assumed]
+    arguments.arguments |= assumed
+    arguments.arguments |= {name: Hole(tracer.marks, (Argument(name),)) for name in open_names}
 
+    # A thread of its own leaves a debugger's hooks, and the caller's event loop, alone.
+    work = (_call_watched, body, state, arguments)
+    thread = threading.Thread(target=Context().run, args=work, name="radixlm-trace", daemon=True)
+    thread.start()
+    thread.join()
+    histories = [contents.history for contents in tracer.states]
+    return Trace(tracer.calls, histories, open_names, assumed, guard.end)
+
+
+def _call_watched(body: Body, state: TracedState, arguments: inspect.BoundArguments) -> None:
+    guard = state._run.guard
+    enclosing_run.set(state._run)  # So that running a program from the body ends the trace.
+    guard.watch()
     try:
-        returned = _call_in_new_context(body, state, arguments)
-    except CompileError:
-        raise
-    except Exception as error:
-        # Code that wants a real string, as json.loads and str.join do, raises without asking.
-        if "Hole" in str(error) or tracer.unused:
-            frames = reversed(list(traceback.walk_tb(error.__traceback__)))
-            problem = f"This failed on a stand-in for a value ({error!r:.200})."
-            tracer.refuse(problem, users_line(frames))
-        raise
-    if tracer.refusal:  # The body caught it.
-        raise tracer.refusal
-
-    tracer.result_label = f"The result of {getattr(body.function, '__name__', 'the program')}"
-    contents = state._contents
-    variables = {name: tracer.capture_variable(each) for name, each in contents.variables.items()}
-    returned = tracer.capture(returned)
-    if line := tracer.first_unused_line():
-        tracer.refuse(
-            "This value goes neither into the text nor into the result, "
-            "so it is used some other way.",
-            line,
-        )
-    return Trace(tracer.calls, contents, variables, returned)
+        result = body.function(state, *arguments.args, **arguments.kwargs)
+        if body.is_async:
+            _finish(result, guard)
+    except BaseException as error:
+        # Code that wants a real string raises without asking. A true error comes again in a run.
+        frames = reversed(list(traceback.walk_tb(error.__traceback__)))
+        guard.note_end(f"with stand-ins it raises {type(error).__name__}", frames)
 
 
-def _call_in_new_context(body: Body, state: TracedState, arguments: inspect.BoundArguments) -> Any:
-    """Call the body to its end, while the tracer watches the calls that it makes."""
-    tracer = state._run
-
-    def call() -> Any:
-        enclosing_run.set(tracer)  # So that running a program from the body is refused.
-        profiler = sys.getprofile()
-        sys.setprofile(tracer.watch)
-        try:
-            result = body.function(state, *arguments.args, **arguments.kwargs)
-            return asyncio.run(result) if body.is_async else result
-        finally:
-            sys.setprofile(profiler if callable(profiler) else None)
-
-    if not body.is_async:
-        return Context().run(call)
-    # In a thread, since the caller's own may be running a loop, as a notebook's is.
-    with ThreadPoolExecutor(max_workers=1) as thread:
-        return thread.submit(Context().run, call).result()
+def _finish(coroutine: Any, guard: Guard) -> Any:
+    """The result of an async body. It needs no loop, since a traced read never waits."""
+    try:
+        coroutine.send(None)
+    except StopIteration as end:
+        return end.value
+    guard.end_trace(MAY_ACT)

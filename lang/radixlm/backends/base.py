@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Self
 
+from ..bridge import OnEvent
 from ..carry import Checkpoint
 from ..errors import BackendError
 from ..ir import Json, Result
@@ -15,6 +16,8 @@ from ..transcript import Transcript
 from .loop import LoopThread
 
 OnText = Callable[[str, Json], None]  # takes new text, and the counts so far
+# Sends one call to the runtime. It takes the call's name, its fields, and who gets the reply.
+Post = Callable[[str, Json, OnEvent], Coroutine[Any, Any, None]]
 
 
 class Reply(NamedTuple):
@@ -35,6 +38,7 @@ class CallInput(NamedTuple):
     program: str  # the same for all the calls of a run
     lease: str  # under which the runtime keeps the text cached; empty for none
     reply: Reply | None = None
+    post: Post | None = None  # If given, a native backend sends the call through this.
 
     @property
     def template(self) -> Template | None:

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import math
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,9 @@ from ..errors import BackendError
 from ..ir import Json, Result
 from ..primitives import ROUTING, SAMPLING_OPTIONS
 from ..template import Template
-from .base import Backend, CallInput, OnText
+from .base import Backend, CallInput, OnText, Post
 from .http import HttpClient
 from .leases import Leases
-
-# Sends one call to the runtime. It takes the call's name, its fields, and who gets the reply.
-Post = Callable[[str, Json, OnEvent], Coroutine[Any, Any, None]]
 
 NATIVE_NAMES = {
     name: option.native_name for name, option in SAMPLING_OPTIONS.items() if option.native_name
@@ -78,7 +75,7 @@ class NativeBackend(Backend):
             if on_text:
                 on_text(text, event["meta_info"])
 
-        await self._post("gen", fields, on_event)
+        await (source.post or self._post)("gen", fields, on_event)
         if "ids" not in latest:  # Only the last event has them.
             raise BackendError("The server's reply ended before its text did")
         result = _result(source, "".join(texts), latest)
@@ -92,7 +89,7 @@ class NativeBackend(Backend):
         fields = self._common_fields(source, options, ROUTING)
         fields["choices"] = [_marked_choice(source, choice) for choice in choices]
         fields["unconditional"] = unconditional
-        reply = await self._ask("select", fields)
+        reply = await self._ask("select", fields, source.post)
         return _result(source, text="", reply=reply)
 
     def _release(self, lease: str) -> None:
@@ -113,10 +110,10 @@ class NativeBackend(Backend):
         fields["lease"] = source.lease
         return fields
 
-    async def _ask(self, name: str, fields: Json) -> Json:
+    async def _ask(self, name: str, fields: Json, post: Post | None = None) -> Json:
         """Make a call whose reply is not streamed."""
         replies: list[Json] = []
-        await self._post(name, fields, replies.append)
+        await (post or self._post)(name, fields, replies.append)
         return replies[0]
 
 

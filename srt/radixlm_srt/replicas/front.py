@@ -21,6 +21,7 @@ from ..api.errors import queue_full
 from ..api.responses.store import store_name
 from ..common.errors import EngineError, RequestError
 from ..server.app import GENERATING
+from ..server.chains import CHAIN_PATH
 from ..server.config import ServerConfig
 from ..server.guards import add_guards
 from ..server.http import json_response, read_body, route_path
@@ -158,7 +159,7 @@ async def _read_request(request: Request) -> Forwarded:
 async def _routing_key(request: Forwarded) -> RoutingKey:
     if request.path.startswith(STORED):
         return RoutingKey(store=store_name(request.path.removeprefix(STORED)))
-    if request.path not in GENERATING:
+    if request.path not in GENERATING and request.path != CHAIN_PATH:
         return RoutingKey()
     if len(request.body) <= INLINE_BYTES:
         return _parse_routing_key(request.body)

@@ -23,6 +23,7 @@ from ..api.sglang.bodies import GenerateBody
 from ..api.sglang.generate import generate_call
 from ..frontend.core_client import CoreClient
 from ..frontend.frontend import Frontend
+from .chains import CHAIN_PATH, ChainEndpoint
 from .config import ServerConfig
 from .endpoints import AnsweringEndpoint, GeneratingEndpoint, PlainEndpoints, ProfileEndpoints
 from .guards import add_guards
@@ -116,6 +117,7 @@ def _add_body_routes(app: FastAPI, service: Service, intake: Intake) -> None:
     for path, answering in ANSWERING.items():
         answer = AnsweringEndpoint(intake, answering.handler, answering.inline).respond
         app.post(path, **_documentation(answering, service))(answer)
+    app.post(CHAIN_PATH, include_in_schema=False)(ChainEndpoint(service, intake).respond)
 
 
 def _documentation(route: Route[Any], service: Service) -> dict[str, Any]:

@@ -53,13 +53,13 @@ class Intake:
         """Read a request's body, and run the handler on its fields."""
         data = await read_body(request)
         if len(data) > inline.most_bytes:
-            return await self._in_thread(lambda: handler(self._service, parse_json(data)))
+            return await self.in_thread(lambda: handler(self._service, parse_json(data)))
         fields = parse_json(data)
         if inline.is_quick(fields):
             return handler(self._service, fields)
-        return await self._in_thread(lambda: handler(self._service, fields))
+        return await self.in_thread(lambda: handler(self._service, fields))
 
-    async def _in_thread(self, work: Callable[[], T]) -> T:
+    async def in_thread(self, work: Callable[[], T]) -> T:
         self.check_room(choices=1)
         self._in_threads += 1
         try:

@@ -10,10 +10,11 @@ from ...common.params import CONSTRAINTS
 from ..service import Json, Service
 from ..sglang.bodies import RENAMED
 from .bodies import MAX_LEASE_LENGTH, ReleaseBody
+from .chain import read_chain, run_chain
 from .gen import gen_call
 from .select import select_call
 
-__all__ = ["ANSWERS", "CALLS", "gen_call", "is_quick", "select_call"]
+__all__ = ["ANSWERS", "CALLS", "gen_call", "is_quick", "read_chain", "run_chain", "select_call"]
 
 QUICK_CHOICES = 16
 QUICK_CHARACTERS = 2**16  # up to 30 ms of tokenising on two CPUs, if none of it has been seen

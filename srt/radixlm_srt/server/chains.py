@@ -1,0 +1,77 @@
+"""The route for a chain of a program's calls, whose reply is always a stream."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from dataclasses import dataclass
+
+from fastapi import Request, Response
+from starlette.types import Receive, Scope, Send
+
+from ..api import program
+from ..api.errors import ApiError
+from ..api.service import Json, Prepared, Service
+from ..common.errors import EngineError, GenerationError, RequestError
+from .events import HEADERS, OPENAI
+from .http import wait_for_hang_up
+from .intake import Inline, Intake
+
+CHAIN_PATH = "/_program/chain"
+CHAIN_INLINE = Inline(most_bytes=2**17, is_quick=lambda fields: True)  # Only its shape is read.
+
+
+@dataclass(frozen=True)
+class ChainEndpoint:
+    """Takes in each link of a chain as if it were a request of its own."""
+
+    service: Service
+    intake: Intake
+
+    async def respond(self, request: Request) -> Response:
+        self.intake.check_room(choices=1)
+        body = await self.intake.handle(request, program.read_chain, CHAIN_INLINE)
+        return ChainResponse(program.run_chain(self.service, body, self._prepare))
+
+    async def _prepare(self, name: str, fields: Json) -> Prepared:
+        arrival = time.perf_counter()
+        prepare = program.CALLS[name]
+        if program.is_quick(fields):
+            call = prepare(self.service, fields)
+        else:
+            call = await self.intake.in_thread(lambda: prepare(self.service, fields))
+        self.intake.check_room(len(call.choices))
+        for choice in call.choices:
+            choice.waiting_since = arrival
+        return call
+
+
+class ChainResponse(Response):
+    """Sends a chain's events. As soon as the client hangs up, the chain ends."""
+
+    def __init__(self, events: AsyncGenerator[Json, None]) -> None:
+        super().__init__()
+        self._events = events
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": 200, "headers": list(HEADERS)})
+        sender = asyncio.create_task(self._stream(send))
+        watcher = asyncio.create_task(wait_for_hang_up(receive))
+        try:
+            await asyncio.wait([sender, watcher], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            sender.cancel()
+            watcher.cancel()
+        if sender.done():
+            sender.result()
+
+    async def _stream(self, send: Send) -> None:
+        last_events = []
+        try:
+            async with aclosing(self._events) as events:
+                async for event in events:
+                    body = b"".join(OPENAI.event_pieces([event]))
+                    await send({"type": "http.response.body", "body": body, "more_body": True})
+        except (ApiError, EngineError, GenerationError, RequestError) as error:
+            last_events = [OPENAI.error_event(ApiError.of(error))]
+        await send({"type": "http.response.body", "body": OPENAI.ending(last_events)})
