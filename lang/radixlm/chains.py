@@ -28,8 +28,8 @@ class Chain:
         self._events: asyncio.Queue[Json | None] = asyncio.Queue()  # None is the last.
         body = {name: first_fields[name] for name in SHARED_FIELDS if name in first_fields}
         body["links"] = [link.body() for link in links]
-        self._request = asyncio.create_task(post("chain", body, self._events.put_nowait))
-        self._request.add_done_callback(self._end)
+        self.request = asyncio.create_task(post("chain", body, self._events.put_nowait))
+        self.request.add_done_callback(self._end)
 
     @property
     def next_place(self) -> CallPlace | None:
@@ -44,7 +44,7 @@ class Chain:
                 return False
             await self._hand_on(on_event)
             if not self._links:  # Read to the end, so that the connection can be used again.
-                await asyncio.wait([self._request])
+                await asyncio.wait([self.request])
         except BaseException:
             self.close()
             raise
@@ -52,7 +52,7 @@ class Chain:
 
     def close(self) -> None:
         self._links.clear()
-        self._request.cancel()
+        self.request.cancel()
 
     async def _has_begun(self, link: Link, name: str, fields: Json) -> bool:
         lease = {"lease": ""}  # It changes no result.
@@ -78,7 +78,7 @@ class Chain:
         raise self._error()
 
     def _error(self) -> BaseException:
-        error = None if self._request.cancelled() else self._request.exception()
+        error = None if self.request.cancelled() else self.request.exception()
         return error or BackendError("The server's reply ended before its text did")
 
     def _end(self, request: asyncio.Task[None]) -> None:

@@ -102,6 +102,7 @@ class CompiledRun(Run):
         assert isinstance(backend, NativeBackend)
         if len(finder.links) > 1:
             chain = Chain(backend._post, finder.links, fields)
+            self.watch(chain.request)
             self._chains[call.path] = chain
             if await chain.answer(name, fields, on_event):
                 return

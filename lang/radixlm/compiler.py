@@ -4,6 +4,7 @@ Every run executes the body, so its results are the plain program's. The trace a
 what the body will append after it has read a value.
 """
 
+from functools import cached_property
 from inspect import BoundArguments
 from typing import Any, cast
 
@@ -75,7 +76,11 @@ class CompiledProgram(Program):
         body = CompiledBody(program._body, program._parameters.fixed)
         self._body = body
         self._parameters = program._parameters
-        self._graph = Graph(body.name, body.trace)
+        self._trace = body.trace
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return Graph(self._body.name, self._trace)
 
     @property
     def prefix(self) -> str:

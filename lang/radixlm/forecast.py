@@ -53,7 +53,7 @@ class Forecast:
         return None
 
     def is_due(self, path: ForkPath, number: int) -> bool:
-        """Whether the body has made this call, and it quotes nothing that is still being written."""
+        """Whether the body has made this call, and it has nothing left to wait for."""
         call = self._added.get((path, number, 0))
         return call is not None and all(map(has_result, call.before.latest_calls()))
 

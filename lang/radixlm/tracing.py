@@ -15,13 +15,13 @@ from .contents import Contents
 from .effects import MAY_ACT, Guard, TraceEnd, Unwind
 from .executor import Run, enclosing_run
 from .history import History
-from .holes import NEEDS_VALUE, Hole, Marks, TextItem
+from .holes import NEEDS_VALUE, Hole, TextItem
 from .inline import Place
 from .ir import Argument, Call, Gen, Json, Plain, Scope, Select, Variable
 from .state import State
 from .waiting import Pending, Waits
 
-MOST_APPENDS = 10_000  # A body may well loop until something that only a run has stops it.
+MOST_APPENDS = 1000  # A body may well loop until something that only a run has stops it.
 
 
 class Trace(NamedTuple):
@@ -41,7 +41,7 @@ class Tracer:
 
     def __init__(self, guard: Guard) -> None:
         self.guard = guard
-        self.marks = Marks(guard.end_trace)
+        self.marks = guard.marks
         self.calls: list[Call] = []
         self.states: list[Contents] = []
         self._appends = 0
@@ -170,11 +170,11 @@ def trace(body: Body, fixed: Json) -> Trace:
 def _call_watched(body: Body, state: TracedState, arguments: inspect.BoundArguments) -> None:
     guard = state._run.guard
     enclosing_run.set(state._run)  # So that running a program from the body ends the trace.
-    guard.watch()
     try:
-        result = body.function(state, *arguments.args, **arguments.kwargs)
-        if body.is_async:
-            _finish(result, guard)
+        with guard:
+            result = body.function(state, *arguments.args, **arguments.kwargs)
+            if body.is_async:
+                _finish(result, guard)
     except BaseException as error:
         # Code that wants a real string raises without asking. A true error comes again in a run.
         frames = reversed(list(traceback.walk_tb(error.__traceback__)))

@@ -1,9 +1,10 @@
 """Compiled programs."""
 
-import dataclasses
+import asyncio
 import json
 import re
 import textwrap
+import threading
 
 import pytest
 
@@ -66,28 +67,39 @@ def test_a_compiled_program_gives_what_the_plain_one_does(backend, program):
     assert results(program.compile()) == results(program)
 
 
-def test_what_was_fixed_cannot_be_given_again(backend):
+def test_only_what_compile_was_given_is_fixed(backend):
     with pytest.raises(TypeError, match="count has been fixed"):
-        tips.compile().run("tea", count=3, backend=backend)
-    with pytest.raises(TypeError, match="topic was compiled as text"):
-        tips.compile().run(None, backend=backend)
-
-
-@dataclasses.dataclass
-class Box:
-    value: str
-
-
-def test_a_stand_in_is_never_returned():
-    with pytest.raises(rl.CompileError, match="The result of"):
-        rl.function(lambda s, text: Box(text)).compile()
+        tips.compile(count=2).run("tea", count=3, backend=backend)
+    plain, compiled = (
+        each.run(7, count=3, backend=backend, seed=1) for each in (tips, tips.compile())
+    )
+    assert compiled.text() == plain.text()
+    assert compiled["topic"] == 7
 
 
 def swallow(s):
     try:
         return bool(s["x"])
-    except Exception:
+    except BaseException:
         return False
+
+
+def line_of_end(compiled):
+    return int(re.search(r"The trace ends at .*test_compile\.py, line (\d+)", str(compiled))[1])
+
+
+def using(use):
+    @rl.function
+    def program(s):
+        s += "the:" + rl.gen("x", regex="7")
+        s += f"{s['x']} is {use(s)}" + rl.gen("y", regex=WORDS)
+
+    return program
+
+
+def assert_runs_alike(program, compiled, backend):
+    plain_state, state = (each.run(backend=backend, seed=1) for each in (program, compiled))
+    assert state.text() == plain_state.text()
 
 
 @pytest.mark.parametrize(
@@ -101,34 +113,166 @@ def swallow(s):
         lambda s: {"7": "a"}.get(s["x"]),
         lambda s: re.match("7", s["x"]) is None,
         lambda s: json.loads(s["x"]),
-        lambda s: "7" in f"is {s['x']}",
         lambda s: f"{s['x']}".strip(),
         lambda s: f"{s['x']:>4}",
         lambda s: f"{[s['x']]}",
-        lambda s: Box(s["x"]),
-        lambda s: s.user(f"is {s['x']}".replace("7", "8")),
-        lambda s: s.user(re.sub("7", "8", f"is {s['x']}")),
-        lambda s: s.user(textwrap.dedent(f"  is {s['x']}")),
+        lambda s: f"is {s['x']}".replace("7", "8"),
+        lambda s: re.sub("7", "8", f"is {s['x']}"),
+        lambda s: textwrap.dedent(f"  is {s['x']}"),
         lambda s: s.user(f"is {s['x']}"[:2000]),
         lambda s: s.text(),
         lambda s: s.value("x"),
-        lambda s: s.get_meta_info("x"),
-        lambda s: s.user(rl.select("y", [f"{s['x']}", "b"])),
-        lambda s: s.user(rl.select("y", [s["x"], "b"])),
-        lambda s: tips.run(s["x"]),
+        lambda s: s.get_meta_info("x")["completion_tokens"],
+        lambda s: s.user(rl.select("z", [f"{s['x']}", "b"])),
+        lambda s: s.user(rl.select("z", [s["x"], "b"])),
+        lambda s: tips.run(s["x"]).text(),
         swallow,
     ],
 )
-def test_a_use_of_a_generated_value_is_refused_by_line_and_still_runs(backend, use):
+def test_a_run_goes_on_from_the_line_where_the_trace_ends(backend, use):
+    program = using(use)
+    compiled = program.compile()
+    lines_into_function = 2 if use is swallow else 0
+    assert line_of_end(compiled) == use.__code__.co_firstlineno + lines_into_function
+    assert compiled.prefix == "the:"
+    assert_runs_alike(program, compiled, backend)
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda s: type(s["x"]) is str,
+        lambda s: f"is {s['x']}" == "is 7",
+        lambda s: len(f"{s['x']}"),
+        lambda s: re.compile("^7$").match(f"{s['x']}") is None,
+    ],
+)
+def test_a_use_that_misleads_the_trace_changes_no_result(backend, use):
+    program = using(use)
+    compiled = program.compile()
+    assert "The trace ends" not in str(compiled)
+    assert_runs_alike(program, compiled, backend)
+
+
+class Tally:
+    count = 0
+
+
+def test_compiling_has_none_of_the_bodys_side_effects(backend, tmp_path, capsys):
+    log = []
+    counts = {"runs": 0}
+    tally = Tally()
+    total = 0
+    lock = threading.Lock()
+
+    def set_item():
+        counts["runs"] += 1
+
+    def set_attribute():
+        tally.count += 1
+
+    def set_outer():
+        nonlocal total
+        total += 1
+
+    def clean_up():
+        try:
+            with lock:
+                print("in")
+        finally:
+            try:
+                log.append("cleaned")
+            finally:
+                log.append("twice")
+
+    effects = [set_item, set_attribute, set_outer, clean_up, (tmp_path / "file").touch]
+
+    @rl.function
+    def program(s, effect):
+        s += "the" + rl.gen("x", 1)
+        effect()
+
+    def seen():
+        files = len(list(tmp_path.iterdir()))
+        return counts["runs"], tally.count, total, capsys.readouterr().out, log, files
+
+    programs = [program.compile(effect=effect) for effect in effects]
+    assert all("may have a side effect" in str(compiled) for compiled in programs)
+    assert seen() == (0, 0, 0, "", [], 0)
+    assert not lock.locked()
+    for compiled in programs:
+        compiled.run(backend=backend)
+    assert seen() == (1, 1, 1, "in\n", ["cleaned", "twice"], 1)
+
+
+def test_a_loop_that_only_a_value_ends_is_traced_to_a_limit():
     @rl.function
     def program(s):
-        s += "the:" + rl.gen("x", regex="7")
-        s += s["x"]
-        return use(s)
+        s += "the" + rl.gen("x", 1)
+        while f"{s['x']}" != "end":
+            s += "."
 
-    with pytest.raises(rl.CompileError, match=r"test_compile\.py, line \d+") as caught:
-        program.compile()
-    line = int(re.search(r"line (\d+)", str(caught.value))[1])
-    lines_into_function = 2 if use is swallow else 0
-    assert line == use.__code__.co_firstlineno + lines_into_function
-    assert program.run(backend=backend).error() is None
+    assert "at most 1,000 appends" in str(program.compile())
+
+
+def test_an_error_in_the_body_is_the_runs_to_raise(backend):
+    compiled = rl.function(lambda s: s["never set"]).compile()
+    assert "raises KeyError" in str(compiled)
+    with pytest.raises(KeyError, match="never set"):
+        compiled.run(backend=backend)
+
+
+@rl.function
+def react(s, question):
+    s += f"Question: {question}\n"
+    for _ in range(4):
+        s += "Thought:" + rl.gen("thought", 4) + "\nAction: "
+        s += rl.select("action", ["search", "finish"]) + "[" + rl.gen("input", regex=WORDS) + "]"
+        if s["action"] == "finish" and s["input"] > "t":
+            break
+        s += f"\nObservation: {s['input'].upper()}\n"
+    s += "Answer: " + rl.gen("answer", 4, dtype=int)
+
+
+@rl.function
+def tree_of_thought(s, question):
+    s += question
+    for _ in range(2):
+        forks = s.fork(3)
+        forks += " Step:" + rl.gen("step", 4) + " Score: " + rl.gen("score", regex="[0-9]")
+        s += max(forks, key=lambda fork: int(fork["score"]))["step"].strip()
+    s += rl.gen("answer", 4)
+
+
+@pytest.mark.parametrize("program", [react, tree_of_thought])
+def test_agents_compile(backend, program):
+    for seed in range(2):
+        plain, compiled = (
+            each.run("the fox", backend=backend, seed=seed) for each in (program, program.compile())
+        )
+        assert compiled.text() == plain.text()
+
+
+def test_a_compiled_program_composes(backend):
+    def outcomes(inner):
+        @rl.function
+        def outer(s):
+            s += "the" + rl.gen("x", 2) + inner.inline("a")
+            return s.call(inner, "b")
+
+        @rl.function
+        async def outer_async(s):
+            return await s.call(inner, "c")
+
+        first = outer.run(backend=backend, seed=1)
+        states = [
+            first,
+            outer.compile().run(backend=backend, seed=1),
+            inner.run_from(first, "d", seed=1),
+            asyncio.run(outer_async.compile().run_async(backend=backend, seed=1)),
+        ]
+        return [(state.text(), state.ret_value) for state in states]
+
+    plain = outcomes(tips)
+    assert plain[0] == plain[1]
+    assert outcomes(tips.compile()) == plain
