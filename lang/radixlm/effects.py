@@ -23,6 +23,7 @@ LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 # How the full names of pure functions begin.
 PURE_NAMES = (
     "contextlib._GeneratorContextManager.",
+    "contextlib.contextmanager.",
     "enum.",
     "json.dumps",
     "json.loads",

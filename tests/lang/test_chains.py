@@ -150,7 +150,7 @@ def test_the_runtime_stops_when_the_program_does(backend, runtime_stats, posts, 
         if f"{s['a']}" != "7" or ending == "cancel":  # The trace takes this way in either case.
             s += endless("b") + endless("c")
 
-    before = runtime_stats()["generated_tokens"]
+    before = runtime_stats()["output_tokens"]
     state = program.compile().run(backend=backend, stream=True)
     assert state["a"] == "7"
     if ending == "cancel":
@@ -160,7 +160,7 @@ def test_the_runtime_stops_when_the_program_does(backend, runtime_stats, posts, 
     assert shapes(posts) == [3]
     eventually(lambda: runtime_stats()["running"] == 0)
     rl.function(lambda s: s.__iadd__("the" + rl.gen("x", 1))).run(backend=backend)
-    assert runtime_stats()["generated_tokens"] - before < 3000
+    assert runtime_stats()["output_tokens"] - before < 3000
 
 
 @pytest.mark.parametrize("in_fork", [False, True])
@@ -169,15 +169,15 @@ def test_text_is_computed_and_kept_while_a_tool_runs(backend, runtime_stats, in_
     def program(s):
         state = s.fork()[0] if in_fork else s
         state += LONG_TEXT
-        eventually(lambda: runtime_stats()["leased_tokens"] > 100)
+        eventually(lambda: runtime_stats()["leased_slots"] > 100)
         state += "Found: a dog." + rl.gen("x", 2)
         return state.get_meta_info("x")
 
-    eventually(lambda: runtime_stats()["leased_tokens"] == 0)
+    eventually(lambda: runtime_stats()["leased_slots"] == 0)
     backend.flush_cache()
     meta = program.compile().run(backend=backend).ret_value
     assert meta["prompt_tokens"] - meta["cached_tokens"] < 20
-    eventually(lambda: runtime_stats()["leased_tokens"] == 0)
+    eventually(lambda: runtime_stats()["leased_slots"] == 0)
 
 
 def test_the_text_after_a_join_is_computed_while_the_forks_run(backend, posts):
