@@ -7,7 +7,6 @@ from typing import Any
 from .ir import Concatenation, Expression, Json, Role, terms_of
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
-TEXT_PARTS = ("text", "refusal")  # A part's text is in the field that its type names.
 
 
 def message(role: str, expr: str | Expression | None, fields: Json | None = None) -> Expression:
@@ -41,6 +40,9 @@ def _from_message(given: Any, where: str) -> Expression:
         raise ValueError(f"{where} has the role {role!r:.40}, not one of {', '.join(ROLES)}")
     if "content" not in listed and role != "assistant":
         raise ValueError(f"{where} has no content")
+    calls = fields.get("tool_calls", [])
+    if not isinstance(calls, list) or not all(map(_is_function_call, calls)):
+        raise TypeError(f"The tool_calls of {where.lower()} must list function calls")
     content = _content(fields.pop("content", ""), where)
     return message(role, content, copy.deepcopy(fields))  # The caller may change them later.
 
@@ -49,9 +51,23 @@ def _content(content: Any, where: str) -> str | Expression:
     if isinstance(content, str | Expression):
         return content
     parts: list[Any] = content if isinstance(content, list) else [None]
-    if not all(isinstance(part, Mapping) and part.get("type") in TEXT_PARTS for part in parts):
+    if not all(map(_is_text_part, parts)):
         raise TypeError(f"{where} may hold only text, or parts of type text")
-    return "\n".join(part[part["type"]] for part in parts)
+    return "\n".join(part[part["type"]] for part in parts)  # The type names the text's field.
+
+
+def _is_text_part(part: object) -> bool:
+    match part:
+        case {"type": "text", "text": str()} | {"type": "refusal", "refusal": str()}:
+            return True
+    return False
+
+
+def _is_function_call(call: object) -> bool:
+    match call:
+        case {"function": {"name": str()}}:
+            return True
+    return False
 
 
 def system(expr: str | Expression | None = None) -> Expression:

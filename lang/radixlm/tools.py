@@ -59,8 +59,10 @@ def _read_tool(function: Callable[..., Any]) -> Tool:
         for parameter in _signature(function, name).parameters.values()
         if parameter.kind not in COLLECTS and parameter.name not in fixed
     )
-    describe = _describe_once if _is_hashable(parameters) else _describe
-    return Tool(function, *describe(name, inspect.getdoc(described) or "", parameters))
+    docstring = inspect.getdoc(described) or ""
+    if _is_hashable(parameters):
+        return Tool(function, *_describe_once(name, docstring, parameters, repr(parameters)))
+    return Tool(function, *_describe(name, docstring, parameters))
 
 
 def _signature(function: Callable[..., Any], name: str) -> inspect.Signature:
@@ -104,17 +106,24 @@ def _describe(
         raise TypeError(f"A model cannot write the arguments of {name}: {error}") from error
 
     function: Json = {"name": name, "description": (documented.description or "").strip()}
-    function["parameters"] = _without_titles(constraint.value)
+    function["parameters"] = _as_listed(constraint.value, parameters)
     return {"type": "function", "function": function}, constraint.parse
 
 
-_describe_once = lru_cache(CACHED_SIGNATURES)(_describe)  # A Pydantic model takes milliseconds.
+@lru_cache(CACHED_SIGNATURES)
+def _describe_once(
+    name: str, docstring: str, parameters: tuple[Parameter, ...], spelling: str
+) -> tuple[Json, Callable[[str], Any]]:
+    """A Pydantic model takes milliseconds. ``spelling`` tells a default of 1 from one of True."""
+    return _describe(name, docstring, parameters)
 
 
-def _without_titles(schema: Json) -> Json:
-    """Drop the titles that Pydantic makes of the names. They would only lengthen the prompt."""
-    for part in (schema, *schema["properties"].values()):
-        part.pop("title", None)
+def _as_listed(schema: Json, parameters: Sequence[Parameter]) -> Json:
+    """Unlike a dtype's schema, a tool's lets the model leave out what has a default."""
+    schema["required"] = [each.name for each in parameters if each.default is Parameter.empty]
+    for parameter in parameters:
+        if type(parameter.default) in (bool, int, float, str):
+            schema["properties"][parameter.name]["default"] = parameter.default
     return schema
 
 

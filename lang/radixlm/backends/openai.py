@@ -40,6 +40,7 @@ class OpenAI(Backend):
         base_url = base_url or os.environ.get("OPENAI_BASE_URL") or DEFAULT_URL
         api_key = api_key or os.environ.get("OPENAI_API_KEY")
         self._client = HttpClient(base_url, self._loop, api_key=api_key, timeout=timeout)
+        self._plain_template = Template(_render_plainly)
         self._common_fields = {"model": model_name, **(extra_body or {})}
 
     async def _template(self, variables: Json | None) -> Template:
@@ -47,7 +48,7 @@ class OpenAI(Backend):
             raise _cannot(
                 "set chat_template_kwargs for a run. Put it in extra_body, if the server takes it"
             )
-        return Template(_render_plainly)
+        return self._plain_template
 
     async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
         fields = _sampling_fields(options)
@@ -270,7 +271,7 @@ def _render_plainly(
 
 def _plain_message(message: Message) -> str:
     functions = [call["function"] for call in message.get("tool_calls", ())]
-    calls = "".join(f"[{function['name']} {function['arguments']}]" for function in functions)
+    calls = "".join(f"[{each['name']} {each.get('arguments', '')}]" for each in functions)
     return f"{message['role']}: {message['content']}{calls}\n"
 
 
