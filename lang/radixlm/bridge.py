@@ -46,16 +46,16 @@ class SplitReply(NamedTuple):
 
 
 def split_thought(
-    prompt: str, begun_reply: str, text: str, template: Template | None
+    prompt: str, begun_reply: str, text: str, reply_format: str | None
 ) -> SplitReply:
-    """Split a call's text into thought and answer. With no template of ours, the tag is <think>.
+    """Split a call's text into thought and answer. Without a format, the tag is <think>.
 
     ``begun_reply`` is the end of the prompt that belongs to the same message as ``text``.
     """
     from radixlm_srt.text.formats import Expected, ReplyParser, Text, find_format
     from radixlm_srt.text.reasoning import ReasoningSplitter, starts_thinking
 
-    form = template.compiled.format if template and template.compiled else find_format("", None)
+    form = find_format("", reply_format)
     opened_by_prompt = starts_thinking(prompt, begun_reply, form.thought)
     splitter = ReasoningSplitter(opened_by_prompt, bool(begun_reply), form.thought)
     thought, answer = splitter.push(text, final=True)

@@ -112,8 +112,8 @@ async def _generate(
 
 def _separate_thought(source: CallInput, result: Result) -> None:
     """Leave only the answer in the result's text."""
-    begun_reply = source.transcript.unfinished
-    reply = bridge.split_thought(source.text, begun_reply, result.text, source.template)
+    form = source.template.reply_format if source.template else None
+    reply = bridge.split_thought(source.text, source.transcript.unfinished, result.text, form)
     result.text = reply.answer
     result.closing = reply.closing
     result.thought = result.meta.get("reasoning_content", reply.thought)  # if a server split it

@@ -58,6 +58,10 @@ class Template:
         self.marks = marks or NoMarks()
         self.compiled = compiled  # the runtime's own object, for bridge.py, if the backend is ours
 
+    @property
+    def reply_format(self) -> str | None:
+        return self.compiled.format.name if self.compiled else None
+
     @cached_property
     def reply_gap(self) -> str:
         """The space that the template puts between a reply's opening and its content, if any.

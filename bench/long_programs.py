@@ -1,0 +1,90 @@
+"""Measures the host's time for a program of a usual length, and for one ten times as long.
+
+    python bench/long_programs.py MODEL
+
+The time is this process's CPU time: the language, the chat template, the tokenizer and the link
+to the core. The model runs in the core's process, so a tiny one with a long context will do.
+"""
+
+import argparse
+import time
+
+import radixlm as rl
+
+REPEATS = 3  # The fastest counts.
+CONTEXT = 2**17
+WRITE = {"max_tokens": 2, "regex": "[a-z]{2}"}
+
+
+@rl.function
+def gens(s, count):
+    for number in range(count):
+        s += f" {number}:" + rl.gen(f"x{number}", **WRITE)
+
+
+@rl.function
+def turn(s, number):
+    s += rl.user(f"{number}?") + rl.assistant(rl.gen("reply", **WRITE))
+    return s["reply"]
+
+
+@rl.function
+def turns(s, count):
+    for number in range(count):
+        s.call(turn, number)
+
+
+def continued_runs(count, backend):
+    state = turn.run(0, backend=backend)
+    for number in range(1, count):
+        state = turn.run_from(state, number)
+    return state
+
+
+def streamed_turns(count, backend):
+    state = turns.run(count, backend=backend, stream=True)
+    "".join(state.text_iter())
+    return state
+
+
+WORKS = {
+    "gens": lambda count, backend: gens.run(count, backend=backend),
+    "turns": lambda count, backend: turns.run(count, backend=backend),
+    "turns, streamed": streamed_turns,
+    "turns, by run_from": continued_runs,
+}
+
+
+def cpu_seconds(work, *arguments):
+    """The least time that ``work`` takes, and what it gave."""
+    times = []
+    for _ in range(REPEATS):
+        start = time.process_time()
+        result = work(*arguments)
+        times.append(time.process_time() - start)
+    return min(times), result
+
+
+def print_row(name, short, long):
+    print(f"{name:20}{short:10.3f}{long:10.3f}{long / short:8.1f}", flush=True)
+
+
+def main(model, calls):
+    print(f"{'':20}{calls:10}{10 * calls:10}{'times':>8}")
+    with rl.Engine(model, context_length=CONTEXT, kv_tokens=2 * CONTEXT, quiet=True) as backend:
+        for name, work in WORKS.items():
+            short, short_state = cpu_seconds(work, calls, backend)
+            long, long_state = cpu_seconds(work, 10 * calls, backend)
+            long_state.text()  # Raises if it failed.
+            print_row(name, short, long)
+            if name == "turns":
+                short, _ = cpu_seconds(short_state.html)
+                long, _ = cpu_seconds(long_state.html)
+                print_row("their html()", short, long)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("model")
+    parser.add_argument("--calls", type=int, default=200, help="in the shorter program")
+    main(**vars(parser.parse_args()))
