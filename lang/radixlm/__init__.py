@@ -18,6 +18,7 @@ from .roles import (
     user_end,
 )
 from .scoring import (
+    distinct_prefix_probability,
     greedy_token_selection,
     token_length_normalized,
     total_probability,
@@ -38,6 +39,7 @@ __all__ = [
     "assistant",
     "assistant_begin",
     "assistant_end",
+    "distinct_prefix_probability",
     "flush_cache",
     "function",
     "gen",

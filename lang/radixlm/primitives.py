@@ -162,7 +162,7 @@ def select(
             f"choices must be a list of strings, none of them empty, not {choices!r:.200}"
         )
     if not isinstance(choices_method, Method):
-        raise TypeError(f"choices_method must be one of radixlm's four, not {choices_method!r}")
+        raise TypeError(f"choices_method must be one of radixlm's, not {choices_method!r}")
     can_draw = choices_method is not greedy_token_selection  # whose scores are not numbers
     if not (temperature >= 0 and (can_draw or temperature == 0)):
         raise ValueError(

@@ -5,12 +5,24 @@ docs/language.md has the formulas.
 
 import math
 import random
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 Logprobs = Sequence[Sequence[float]]  # by choice, then by token
+Tokens = tuple[Hashable, ...]
+
+LEAST_SHARE = 1e-6  # A smaller remainder of a probability is lost in the rounding of logprobs.
+
+
+class Evidence(NamedTuple):
+    """What the backend found for each choice."""
+
+    tokens: Sequence[Tokens]
+    given: Logprobs  # after the text
+    alone: Logprobs  # after no text, if the method asks for them
 
 
 @dataclass(frozen=True, repr=False)
@@ -18,39 +30,71 @@ class Method:
     """A way to score choices. The greatest score wins."""
 
     name: str
-    # Takes the choices' logprobs after the text, and their logprobs after no text.
-    rank: Callable[[Logprobs, Logprobs], Sequence[Any]]
-    unconditional: bool = False  # whether it needs the second of those
+    rank: Callable[[Evidence], Sequence[Any]]
+    unconditional: bool = False  # whether it needs the logprobs after no text
 
     def __repr__(self) -> str:
         return self.name
 
 
-def _sums(given: Logprobs, alone: Logprobs) -> list[float]:
-    return [sum(tokens) for tokens in given]
+def _sums(evidence: Evidence) -> list[float]:
+    return [sum(tokens) for tokens in evidence.given]
 
 
-def _means(given: Logprobs, alone: Logprobs) -> list[float]:
-    return [fmean(tokens) for tokens in given]
+def _means(evidence: Evidence) -> list[float]:
+    return [fmean(tokens) for tokens in evidence.given]
 
 
-def _token_by_token(given: Logprobs, alone: Logprobs) -> list[list[float]]:
+def _token_by_token(evidence: Evidence) -> list[list[float]]:
     """The logprobs themselves, as lists compare. A short choice is padded with its mean."""
-    longest = max(map(len, given))
+    longest = max(map(len, evidence.given))
     padded = []
-    for tokens in given:
+    for tokens in evidence.given:
         padding = [fmean(tokens)] * (longest - len(tokens))
         padded.append([*tokens, *padding])
     return padded
 
 
-def _gains_from_text(given: Logprobs, alone: Logprobs) -> list[float]:
+def _gains_from_text(evidence: Evidence) -> list[float]:
     """How much the text raises each choice's mean logprob."""
-    pairs = zip(given, alone, strict=True)
+    pairs = zip(evidence.given, evidence.alone, strict=True)
     return [fmean(with_text) - fmean(without_text) for with_text, without_text in pairs]
 
 
+def _until_distinct(evidence: Evidence) -> list[float]:
+    """Each choice's logprob as far as the first token that no other choice has there."""
+    logprobs_of = dict(zip(evidence.tokens, evidence.given, strict=True))  # Repeats count once.
+    scores: dict[Tokens, float] = {}
+    groups = [list(logprobs_of)]  # Each holds choices whose first `depth` tokens are the same.
+    depth = 0
+    while groups:
+        subgroups = []
+        for group in groups:
+            by_next_token = defaultdict(list)
+            for tokens in group:
+                by_next_token[tokens[depth : depth + 1]].append(tokens)
+            ended = by_next_token.pop((), [])
+            ways_on = [logprobs_of[sharing[0]][depth] for sharing in by_next_token.values()]
+            for tokens in ended:  # It begins the others, so what sets it apart is not going on.
+                scores[tokens] = sum(logprobs_of[tokens]) + _none_of(ways_on)
+            for sharing in by_next_token.values():
+                if len(sharing) == 1:
+                    scores[sharing[0]] = sum(logprobs_of[sharing[0]][: depth + 1])
+                else:
+                    subgroups.append(sharing)
+        groups = subgroups
+        depth += 1
+    return [scores[tokens] for tokens in evidence.tokens]
+
+
+def _none_of(logprobs: Sequence[float]) -> float:
+    """The logprob that the next token is none of those that have these."""
+    remainder = 1 - sum(map(math.exp, logprobs))
+    return math.log(max(remainder, LEAST_SHARE))
+
+
 total_probability = Method("total_probability", _sums)
+distinct_prefix_probability = Method("distinct_prefix_probability", _until_distinct)
 token_length_normalized = Method("token_length_normalized", _means)
 greedy_token_selection = Method("greedy_token_selection", _token_by_token)
 unconditional_likelihood_normalized = Method(
@@ -63,12 +107,16 @@ def decide(method: Method, temperature: float, seed: int | None, meta: dict[str,
 
     ``meta`` holds the logprobs, and gains the figures that are made of them.
     """
-    given = _logprobs(meta.get("input_token_logprobs", ()))
-    alone = _logprobs(meta.get("unconditional_token_logprobs", ()))
-    scores = method.rank(given, alone)
+    entries = meta.get("input_token_logprobs", ())
+    evidence = Evidence(
+        tokens=[tuple((token, text) for _logprob, token, text in choice) for choice in entries],
+        given=_logprobs(entries),
+        alone=_logprobs(meta.get("unconditional_token_logprobs", ())),
+    )
+    scores = method.rank(evidence)
     meta["scores"] = scores
-    meta["probabilities"] = _softmax(_sums(given, alone), temperature=1)
-    meta["normalized_prompt_logprobs"] = _means(given, alone)
+    meta["probabilities"] = _softmax(_sums(evidence), temperature=1)
+    meta["normalized_prompt_logprobs"] = _means(evidence)
     if not temperature:
         return scores.index(max(scores))
     (index,) = random.Random(seed).choices(range(len(scores)), _softmax(scores, temperature))

@@ -3,36 +3,26 @@
 import asyncio
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import fields
-from typing import Any, NamedTuple, Self
+from dataclasses import fields, replace
+from numbers import Integral
+from typing import Any, Self
 
 from ..common.checks import check_flag, check_text
 from ..common.config import EngineConfig
-from ..common.errors import RequestError
-from ..common.outputs import Output
+from ..common.errors import GenerationError, RequestError
 from ..common.params import SamplingParams
 from ..text.chat_template import Message
 from .chat import Chat, chat_prompt
-from .chat_outputs import ReplyFields
-from .choice import Choice
+from .engine_call import EngineCall, Item, encode_together
 from .frontend import Frontend, Prompt
 from .jobs import check_ids
+from .progress import wait_with_progress
 from .stream import Stream
-from .tools import Tool, read_tool_choice
+from .tools import Tool, read_tool_choice, read_tools
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Conversations = Sequence[Message] | Sequence[Sequence[Message]]
-
-
-class _Call(NamedTuple):
-    """A validated call that has not been sent yet."""
-
-    choices: list[Choice]
-    single: bool  # whether its result is one output, not a list
-
-    def result(self, outputs: list[Output]) -> Output | list[Output]:
-        return outputs[0] if self.single else outputs
 
 
 class Engine:
@@ -45,17 +35,21 @@ class Engine:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         self._frontend = Frontend(_make_config(model, options))
 
-    def generate(self, prompts: Prompts, params: Params = None) -> Any:
-        """Complete text or token ids: one prompt or a list, with one ``params`` or one for each."""
-        call = self._prepare(prompts, params)
-        mailbox = self._frontend.core.submit(call.choices)
-        return call.result(mailbox.get(whole=True))
+    def generate(
+        self, prompts: Prompts, params: Params = None, *, return_exceptions: bool = False
+    ) -> Any:
+        """Complete text or token ids: one prompt or a list, with one ``params`` or one for each.
 
-    async def generate_async(self, prompts: Prompts, params: Params = None) -> Any:
+        With ``return_exceptions``, a prompt's error takes the place of its outputs.
+        """
+        return self._run(self._prepare(prompts, params, return_exceptions))
+
+    async def generate_async(
+        self, prompts: Prompts, params: Params = None, *, return_exceptions: bool = False
+    ) -> Any:
         """`generate` for an event loop. Cancelling it aborts the requests."""
-        call = await asyncio.to_thread(self._prepare, prompts, params)
-        mailbox = self._frontend.core.submit(call.choices)
-        return call.result(await mailbox.get_async(whole=True))
+        call = await asyncio.to_thread(self._prepare, prompts, params, return_exceptions)
+        return await self._run_async(call)
 
     def stream(self, prompts: Prompts, params: Params = None) -> Stream:
         """Start the requests, and return their outputs in parts as they come."""
@@ -63,19 +57,30 @@ class Engine:
         mailbox = self._frontend.core.submit(call.choices)
         return Stream(mailbox, owner=self)
 
-    def chat(self, messages: Conversations, params: Params = None, **options: Any) -> Any:
+    def chat(
+        self,
+        messages: Conversations,
+        params: Params = None,
+        *,
+        return_exceptions: bool = False,
+        **options: Any,
+    ) -> Any:
         """Answer one conversation or a list of them. The options are `chat_prompt`'s."""
-        call = self._prepare_chat(messages, params, options)
-        mailbox = self._frontend.core.submit(call.choices)
-        return call.result(mailbox.get(whole=True))
+        return self._run(self._prepare_chat(messages, params, options, return_exceptions))
 
     async def chat_async(
-        self, messages: Conversations, params: Params = None, **options: Any
+        self,
+        messages: Conversations,
+        params: Params = None,
+        *,
+        return_exceptions: bool = False,
+        **options: Any,
     ) -> Any:
         """`chat` for an event loop."""
-        call = await asyncio.to_thread(self._prepare_chat, messages, params, options)
-        mailbox = self._frontend.core.submit(call.choices)
-        return call.result(await mailbox.get_async(whole=True))
+        call = await asyncio.to_thread(
+            self._prepare_chat, messages, params, options, return_exceptions
+        )
+        return await self._run_async(call)
 
     def chat_stream(self, messages: Conversations, params: Params = None, **options: Any) -> Stream:
         """`chat` in parts. Each tool call comes whole, in one of them."""
@@ -129,30 +134,62 @@ class Engine:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _prepare_chat(self, messages: Any, params: Params, options: dict[str, Any]) -> _Call:
+    def _run(self, call: EngineCall) -> Any:
+        mailbox = self._frontend.core.submit(call.choices)
+        try:
+            if self._frontend.config.quiet:
+                outputs = mailbox.get(whole=True)
+            else:
+                outputs = wait_with_progress(mailbox)
+        except GenerationError as error:
+            outputs = call.outputs_despite(error)
+        return call.result(outputs)
+
+    async def _run_async(self, call: EngineCall) -> Any:
+        mailbox = self._frontend.core.submit(call.choices)
+        try:
+            outputs = await mailbox.get_async(whole=True)
+        except GenerationError as error:
+            outputs = call.outputs_despite(error)
+        return call.result(outputs)
+
+    def _prepare_chat(
+        self,
+        messages: Any,
+        params: Params,
+        options: dict[str, Any],
+        return_exceptions: bool = False,
+    ) -> EngineCall:
+        check_flag(return_exceptions, "return_exceptions")
         is_list = _is_list_of_conversations(messages)
         conversations = messages if is_list else [messages]
         each = _params_for_each(params, count=len(conversations))
-        prompts = [
-            chat_prompt(self._frontend, _make_chat(conversation, own, **options))
-            for conversation, own in zip(conversations, each, strict=True)
-        ]
-        tools = prompts[0].tools  # The options are the same for all.
-        choices = self._frontend.prepare([prompt.ids for prompt in prompts], each, tools)
+        # A bad option is the whole call's fault, so it is raised here.
+        common = _make_chat((), SamplingParams(), **options)
+        tools = read_tools(common.tools, common.tool_choice)
 
-        owners = [prompt for prompt, own in zip(prompts, each, strict=True) for _ in range(own.n)]
-        for choice, prompt in zip(choices, owners, strict=True):
-            choice.complete = ReplyFields(prompt.new_parser()).add_to
-        return _Call(choices, single=not is_list and len(choices) == 1)
+        def make_item(number: int) -> Item:
+            chat = replace(common, messages=conversations[number], params=each[number])
+            prompt = chat_prompt(self._frontend, chat)
+            return Item(prompt.ids, tools, prompt.new_parser)
 
-    def _prepare(self, prompts: Prompts, params: Params) -> _Call:
+        call = EngineCall(is_list, return_exceptions)
+        call.add_all(self._frontend, make_item, each)
+        return call
+
+    def _prepare(
+        self, prompts: Prompts, params: Params, return_exceptions: bool = False
+    ) -> EngineCall:
+        check_flag(return_exceptions, "return_exceptions")
         given = _as_sequence(prompts)
-        if _is_one_prompt(given):
-            choices = self._frontend.prepare([given], _params_for_each(params, count=1))
-            return _Call(choices, single=len(choices) == 1)
-        batch = [_as_sequence(prompt) for prompt in given]
-        choices = self._frontend.prepare(batch, _params_for_each(params, count=len(batch)))
-        return _Call(choices, single=False)
+        is_list = not _is_one_prompt(given)
+        batch = given if is_list else [given]
+        each = _params_for_each(params, count=len(batch))
+        batch = encode_together(self._frontend, batch)
+
+        call = EngineCall(is_list, return_exceptions)
+        call.add_all(self._frontend, lambda number: Item(_as_sequence(batch[number])), each)
+        return call
 
 
 def _make_config(model: str | os.PathLike[str], options: dict[str, Any]) -> EngineConfig:
@@ -200,14 +237,16 @@ def _path_as_text(value: object) -> Any:
 
 
 def _is_list_of_conversations(messages: object) -> bool:
-    if not isinstance(messages, list | tuple) or not messages:
+    if not isinstance(messages, list | tuple):
         return False
-    return isinstance(messages[0], list | tuple)
+    return any(isinstance(item, list | tuple) for item in messages)
 
 
 def _is_one_prompt(given: Sequence[Any]) -> bool:
     """Whether this is text or a list of ids, and not a list of prompts."""
-    return isinstance(given, str) or not given or not _is_sequence_or_array(given[0])
+    if isinstance(given, str) or not given or isinstance(given[0], Integral):
+        return True
+    return not any(map(_is_sequence_or_array, given))  # A list's first prompt may be a bad one.
 
 
 def _is_sequence_or_array(value: object) -> bool:

@@ -127,10 +127,11 @@ class Frontend:
         params: Sequence[SamplingParams],
         tools: Tools | None = None,
         program: ProgramPart | None = None,
+        cache: CallCache | None = None,
     ) -> list[Choice]:
         """Tokenise and validate a whole call, so that none of it runs unless all of it can."""
         choices: list[Choice] = []
-        cache = CallCache()
+        cache = cache or CallCache()
         requests = zip(self.encode(prompts), params, strict=True)
         for number, (prompt, own_params) in enumerate(requests):
             try:

@@ -17,6 +17,7 @@ from .choice import Choice
 
 Waiter = threading.Event | asyncio.Future[None]  # what a thread waits on, or a task
 
+TICK_SECONDS = 0.25
 _BY_INDEX = attrgetter("index")
 
 
@@ -77,14 +78,19 @@ class Mailbox:
         if waiter:
             wake([waiter])
 
-    def get(self, whole: bool) -> list[Output]:
-        """Wait for news or, if ``whole``, for the end. Empty once everything has been taken."""
+    def get(self, whole: bool, on_tick: Callable[[], None] | None = None) -> list[Output]:
+        """Wait for news or, if ``whole``, for the end. Empty once everything has been taken.
+
+        Meanwhile ``on_tick`` is called a few times a second, in this thread.
+        """
         try:
             while True:
                 event = threading.Event()
                 outputs = self._take(whole, event)
                 if outputs is not None:
                     return outputs
+                while on_tick and not event.wait(TICK_SECONDS):
+                    on_tick()
                 event.wait()
         except BaseException:  # Ctrl-C too.
             self.abort()
@@ -128,9 +134,14 @@ class Mailbox:
 
         for choice in ready:
             if choice.error:
-                kind = TooCostlyError if choice.is_at_fault else GenerationError
-                raise kind(f"Request {choice.index} failed: {choice.error}", outputs)
+                raise failure_of(choice, outputs)
         return outputs
+
+
+def failure_of(choice: Choice, outputs: list[Output]) -> GenerationError:
+    """The error of a choice that failed as it ran."""
+    kind = TooCostlyError if choice.is_at_fault else GenerationError
+    return kind(f"Request {choice.index} failed: {choice.error}", outputs)
 
 
 def wake(waiters: Iterable[Waiter]) -> None:

@@ -198,9 +198,14 @@ def test_a_failed_request_raises_and_the_others_are_kept(tiny_model, tmp_path):
     tensors["model.embed_tokens.weight"][319] = float("nan")
     save_file(tensors, folder / "model.safetensors")
     failure = pytest.raises(GenerationError, match=r"Request 1 .*not finite")
-    with Engine(folder, **SMALL) as engine, failure as caught:
-        engine.generate([[5], [319]], GREEDY)
+    with Engine(folder, **SMALL) as engine:
+        with failure as caught:
+            engine.generate([[5], [319]], GREEDY)
+        refused, failed, kept = engine.generate([[], [319], [5]], GREEDY, return_exceptions=True)
     assert [output.finish_reason for output in caught.value.outputs] == ["length", "error"]
+    assert (type(refused), type(failed)) == (RequestError, GenerationError)
+    assert "Request 1 " in str(failed)
+    assert kept.token_ids == caught.value.outputs[0].token_ids
 
 
 def test_a_dead_core_fails_every_caller(tiny_model):
