@@ -35,6 +35,7 @@ TEXT = "\n".join(PAGES.values())
         ("examples/chat.py", "The capital of Japan is Tokyo."),
         ("examples/classify.py", "boring. negative"),
         ("examples/extract.py", "Order(customer_name='Ada', product='kettle', quantity=3)"),
+        ("examples/extract_csv.py", "Ada,kettle,3,"),
         ("examples/tree_of_thought.py", "Step 2 ("),
     ],
 )

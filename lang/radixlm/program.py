@@ -2,15 +2,18 @@
 
 import asyncio
 import copy
+import os
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence, Sized
 from functools import update_wrapper
 from inspect import BoundArguments
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from .batch import BATCH_THREADS, run_in_order
+from .batch import BATCH_THREADS, Batch, Resume
 from .body import Body, Launch
 from .executor import Run, enclosing_run
+from .fingerprint import Job
 from .ir import Json
 from .options import OPTION_NAMES, Options, read_options
 from .parameters import Parameters
@@ -94,11 +97,14 @@ class Program:
         num_threads: int | str = "auto",
         progress_bar: bool = False,
         generator_style: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+        allow_changes: bool = False,
         **options: Any,
     ) -> Any:
         """Run the body on each set of arguments, and give their states in order.
 
-        One that fails keeps its error, and the rest go on.
+        One that fails keeps its error, and the rest go on. Each state is written to the file
+        ``checkpoint`` as it ends, and an item whose state is there already is not run.
         """
         if options.get("stream"):
             raise TypeError(
@@ -109,11 +115,34 @@ class Program:
             raise ValueError(
                 f'num_threads must be "auto" or a positive integer, not {num_threads!r}'
             )
-        batch = [self._bind_batch_item(index, item) for index, item in enumerate(batch_kwargs)]
-        states = run_in_order(
-            self._body, batch, _run_options(options), threads=threads, progress_bar=progress_bar
+        if not isinstance(checkpoint, str | os.PathLike | None):
+            raise TypeError(f"checkpoint must be a file's path, not {checkpoint!r:.100}")
+        if allow_changes and checkpoint is None:
+            raise TypeError("allow_changes needs a checkpoint")
+
+        total = len(batch_kwargs) if isinstance(batch_kwargs, Sized) else None
+        items: Iterable[BoundArguments] = (
+            self._bind_batch_item(index, item) for index, item in enumerate(batch_kwargs)
         )
-        return states if generator_style else list(states)
+        if checkpoint is None:
+            items = list(items)  # So a bad item is refused before any has run.
+            total = len(items)
+
+        run_options = _run_options(options)
+        resume = None
+        if checkpoint is not None:
+            job = Job(self._body.function, self._parameters, run_options)
+            resume = Resume(Path(checkpoint), job, allow_changes)
+        batch = Batch(
+            self._body,
+            items,
+            run_options,
+            total=total,
+            threads=threads,
+            progress_bar=progress_bar,
+            resume=resume,
+        )
+        return batch.states() if generator_style else batch.as_list()
 
     def _bind_batch_item(self, index: int, item: object) -> BoundArguments:
         try:

@@ -7,6 +7,7 @@ import pytest
 import transformers
 
 import radixlm as rl
+from radixlm.scoring import LEAST_SHARE, decide
 from serving import KEY
 from tiny import REAL_MODEL, reference_logprobs, reference_model
 
@@ -93,3 +94,33 @@ def test_select_is_one_request_and_computes_its_text_once(tiny_server):
 def test_bad_choices(choices):
     with pytest.raises(ValueError, match="choices"):
         rl.select("x", choices)
+
+
+def test_a_distinct_prefix_does_not_pay_for_a_label_s_length(real_backend, real_server):
+    text = "The new GPU doubles the memory bandwidth of chips.\nTopic: "
+    choices = ["sports", "computer science and technology", "cooking"]
+    assert choose.run(text, choices, backend=real_backend)["x"] == "cooking"
+    with rl.OpenAI("m", base_url=f"{real_server.url}/v1", api_key=KEY) as api:
+        for backend in (real_backend, api):
+            state = choose.run(text, choices, rl.distinct_prefix_probability, backend=backend)
+            assert state["x"] == "computer science and technology"
+
+
+@pytest.mark.parametrize(
+    ("choices", "shares"),
+    [
+        (["abc", "b"], [0.5, 0.25]),
+        (["aab", "abb", "ba"], [0.25, 0.125, 0.25]),
+        (["a", "aab", "ab"], [0.5 * (1 - 0.5 - 0.25), 0.25, 0.125]),  # "a" must not go on.
+        (["ab", "ab", "b"], [0.5, 0.5, 0.25]),  # A repeat is no rival.
+        (["ba"], [0.25]),
+        (["a", "aa", "ab", "ac"], [0.5 * LEAST_SHARE, 0.25, 0.125, 0.125]),
+    ],
+)
+def test_each_choice_is_scored_as_far_as_the_token_that_sets_it_apart(choices, shares):
+    """Each letter is a token, with the same probability wherever it stands."""
+    logprob = {"a": math.log(0.5), "b": math.log(0.25), "c": math.log(0.25)}
+    entries = [[[logprob[letter], None, letter] for letter in choice] for choice in choices]
+    meta = {"input_token_logprobs": entries}
+    decide(rl.distinct_prefix_probability, temperature=0, seed=None, meta=meta)
+    assert [math.exp(score) for score in meta["scores"]] == pytest.approx(shares)

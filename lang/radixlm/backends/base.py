@@ -4,13 +4,14 @@ import asyncio
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from ..errors import BackendError
 from ..ir import Checkpoint, Json, Result
 from ..transcript import Template, Transcript
 from .loop import LoopThread
 
+T = TypeVar("T")
 OnText = Callable[[str, Json], None]  # takes new text, and the counts so far
 
 
@@ -39,6 +40,10 @@ class Backend(ABC):
     @abstractmethod
     async def _template(self, variables: Json | None) -> Template:
         """The model's chat template, with these variables."""
+
+    async def _model(self) -> Json:
+        """What tells this model from another, wherever it is served."""
+        return {"backend": type(self).__name__}
 
     @abstractmethod
     async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
@@ -76,11 +81,11 @@ class Backend(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run_on_loop(self, make_coroutine: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    def _run_on_loop(self, make_coroutine: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run a coroutine on the backend's loop, and block until it ends."""
         self._loop.refuse_to_block("Call it through asyncio.to_thread().")
         self._loop.soon(lambda: None)  # Raises if the loop is closed.
-        asyncio.run_coroutine_threadsafe(make_coroutine(), self._loop.loop).result()
+        return asyncio.run_coroutine_threadsafe(make_coroutine(), self._loop.loop).result()
 
 
 _default: Backend | None = None

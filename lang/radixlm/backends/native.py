@@ -51,6 +51,9 @@ class NativeBackend(Backend):
             self._template_file = file
         self._template_fetched_at = time.monotonic()
 
+    async def _model(self) -> Json:
+        return await self._ask("model", {})
+
     async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
         fields = self._common_fields(source, options, OUTER_FIELDS)
         fields["sampling_params"] = {

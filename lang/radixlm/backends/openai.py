@@ -48,6 +48,9 @@ class OpenAI(Backend):
             )
         return Template(_render_plainly)
 
+    async def _model(self) -> Json:
+        return self._common_fields
+
     async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
         fields = _sampling_fields(options)
         if source.transcript.messages:

@@ -6,6 +6,9 @@ out: those are "unsettled". A call's text and choices are marked text (text/mark
 of characters includes the marks.
 """
 
+import hashlib
+import json
+
 from ...common.params import CONSTRAINTS
 from ..service import Json, Service
 from ..sglang.bodies import RENAMED
@@ -54,6 +57,13 @@ def template(service: Service, fields: Json) -> Json:
     }
 
 
+def model(service: Service, fields: Json) -> Json:
+    """Give a digest of the settings that say which model this is. Checkpoint files depend on it."""
+    config = service.frontend.config
+    settings = [config.model, config.tokenizer, config.chat_template, config.quantize]
+    return {"digest": hashlib.sha256(json.dumps(settings).encode()).hexdigest()}
+
+
 def release(service: Service, fields: Json) -> Json:
     """End the leases of programs that have finished."""
     body = service.read(fields, ReleaseBody)
@@ -64,4 +74,4 @@ def release(service: Service, fields: Json) -> Json:
 
 # By name: the calls that run the model, and those that are answered at once.
 CALLS = {"gen": gen_call, "select": select_call}
-ANSWERS = {"template": template, "release": release}
+ANSWERS = {"template": template, "model": model, "release": release}
