@@ -26,6 +26,7 @@ TEXT = "\n".join(PAGES.values())
     ("path", "printed"),
     [
         ("README.md", "[' Paris', ' Tokyo']"),
+        ("docs/bulk.md", "[' Paris', ' Tokyo']"),
         ("docs/engine.md", " Paris"),
         ("docs/language.md", "Paris Europe"),
         ("docs/structured-output.md", "City(name='Paris', continent='Europe')"),

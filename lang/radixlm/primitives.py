@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .dtypes import read_dtype
+from .dtypes import LEADING_SPACE, read_dtype
 from .ir import Concatenation, Expression, Gen, Json, Select, terms_of
 from .scoring import Method, greedy_token_selection, total_probability
 
@@ -59,6 +59,7 @@ SAMPLING_OPTIONS = {
     "grammar": Option(run_default=False, native_name="ebnf"),
     "choices": Option(run_default=False),
     "close_within_budget": Option(run_default=False),
+    LEADING_SPACE: Option(run_default=False, native_outer=True, neutral=True),  # A dtype sets it.
     # Logprobs
     "return_logprob": Option(native_outer=True),
     "logprob_start_len": Option(native_outer=True, neutral=-1),

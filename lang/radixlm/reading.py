@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from .dtypes import OWN_STOP
+from .dtypes import OWN_STOP, without_leading_space
 from .executor import Run
 from .ir import Call, Gen, Plain, Result, Scope, Thought, Variable
 from .transcript import text_after
@@ -19,7 +19,7 @@ def text_of(run: Run, variable: Variable) -> Waits[Any]:
     match variable:
         case Call():
             result = yield from variable.outcome()
-            return result.text
+            return without_leading_space(variable.op, result.text)
         case Thought(call):
             result = yield from call.outcome()
             return result.thought

@@ -4,7 +4,7 @@ import hashlib
 
 from . import bridge
 from .backends.base import Backend, CallInput, OnText
-from .dtypes import OWN_STOP
+from .dtypes import LEADING_SPACE, OWN_STOP
 from .ir import Call, Checkpoint, Gen, Json, Result, Select
 from .options import Options
 from .scoring import decide
@@ -99,6 +99,7 @@ async def _generate(
     if op.separates_thought:
         on_text = None  # What may yet be cut from the text is not streamed.
     if patterns:
+        sampling.pop(LEADING_SPACE, None)  # A pattern would take it for part of the value.
         result = await generate_until_match(backend, source, sampling, patterns, on_text)
     else:
         result = await backend._generate(source, sampling, on_text)

@@ -6,6 +6,7 @@ Each generator here yields pieces, and between them the signals that its caller 
 from collections.abc import Generator, Sequence
 from typing import NamedTuple
 
+from .dtypes import without_leading_space
 from .executor import Run
 from .ir import Call, Gen, Item, Json, Variable, has_roles
 from .reading import text_of
@@ -24,7 +25,7 @@ Pieces = Generator[Piece | Signal, None, None]
 def pieces_of_variable(run: Run, variable: Variable) -> Pieces:
     """A call's text as it comes. Any other variable is one piece."""
     if isinstance(variable, Call):
-        yield from _pieces_of_call(variable)
+        yield from _pieces_of_value(variable)
         return
     text = yield from text_of(run, variable)
     if not isinstance(text, str):
@@ -32,6 +33,19 @@ def pieces_of_variable(run: Run, variable: Variable) -> Pieces:
             f"Only a variable that holds one text can be iterated, not a {type(text).__name__}"
         )
     yield Piece(text, meta={})
+
+
+def _pieces_of_value(call: Call) -> Pieces:
+    """A call's text, less the space that may come before a typed value."""
+    pieces = _pieces_of_call(call)
+    for piece in pieces:
+        if isinstance(piece, Signal):
+            yield piece
+            continue
+        if text := without_leading_space(call.op, piece.text):
+            yield Piece(text, piece.meta)
+        break
+    yield from pieces
 
 
 def _pieces_of_call(call: Call) -> Pieces:

@@ -52,6 +52,59 @@ def test_typed_values(backend):
         run(backend, "the:" + rl.gen("pet", 3, dtype=Pet)).value("pet")
 
 
+@pytest.mark.parametrize(
+    ("text", "dtype", "written", "value"),
+    [
+        ("Q: What is 2 + 2?\nThe answer is", int, " 4", 4),
+        ("Q: What is 2 + 2?\nThe answer is ", int, "4", 4),
+        ("One, two, three. In digits: 1,2,", int, "3", 3),
+        ("Ada is 1.75 metres tall. Her height in metres is", float, " 1.75", 1.75),
+        ("The capital of France is", Literal["Paris", "Rome"], " Paris", "Paris"),
+        ("a = True\nb = True\nc = True\nd =", bool, " True", True),
+    ],
+)
+def test_the_space_before_a_typed_value_is_in_the_text_alone(
+    real_backend, text, dtype, written, value
+):
+    for stream in (False, True):
+        typed = rl.gen("x", dtype=dtype, temperature=0, stop=" ")
+        state = run(real_backend, text + typed, stream=stream)
+        assert "".join(state.text_iter("x")) == state["x"] == written.strip()
+        assert "".join(state.text_iter()) == state.text() == text + written
+        assert state.value("x") == value
+
+
+@pytest.mark.parametrize("dtype", [int, str, Pet, Literal["a", "b"]])
+def test_a_typed_value_gets_one_space_and_only_after_a_word(backend, tiny_engine, dtype):
+    space = tiny_engine.tokenize(" ")[-1]
+    typed = rl.gen("x", 60, dtype=dtype, logit_bias={space: 100}, close_within_budget=True)
+    for text, gap in (("the fox:", " "), ("the fox: ", ""), ("the fox:\n", "")):
+        state = run(backend, text + typed + "!" + ECHO, seed=0)
+        assert not state["x"].startswith(" ")
+        assert state.text() == f"{text}{gap}{state['x']}!"
+        assert tiny_engine.detokenize(echoed_ids(state)).startswith(f"<s>{text}{gap}")
+        state.value("x")
+
+
+def test_a_value_keeps_a_space_of_its_own(backend):
+    state = run(backend, "the:" + rl.gen("x", dtype=Literal[" fox", " dog"]))
+    assert state.text() == "the:" + state.value("x")
+
+
+def test_a_compiled_program_quotes_a_typed_value_without_its_space(backend, tiny_engine):
+    space = tiny_engine.tokenize(" ")[-1]
+
+    @rl.function
+    def program(s):
+        s += "the:" + rl.gen("x", dtype=Literal["a"], logit_bias={space: 100})
+        s += f"({s['x']})"
+        return s["x"]
+
+    for each in (program, program.compile()):
+        state = each.run(backend=backend)
+        assert (state.text(), state.ret_value) == ("the: a(a)", "a")
+
+
 def test_a_value_that_a_stop_string_cut_is_not_parsed(backend):
     state = run(backend, "a" + rl.gen("x", json_schema={"const": 123}, stop="3"))
     with pytest.raises(ValueError, match="by the stop string '3'"):

@@ -60,7 +60,12 @@ class Choice:
         self.complete: Callable[[Output], Output] | None = None  # adds to each output
         self._include_stop = params.include_stop
         self._pipeline = TextPipeline(
-            tokenizer, prompt, params, healed=job.healed is not None, stops=stops
+            tokenizer,
+            prompt,
+            params,
+            healed=job.healed is not None,
+            stops=stops,
+            leading_space=constraint is not None and constraint.leading_space,
         )
 
         # How far it has come.

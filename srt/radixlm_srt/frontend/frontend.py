@@ -205,7 +205,8 @@ class Frontend:
         built = cache.constraints
         if key not in built:
             healed_text = program.healing.text if program and program.healing else ""
-            built[key] = self.constraints.build(params, tools, thought, healed_text)
+            leading_space = program is not None and program.leading_space
+            built[key] = self.constraints.build(params, tools, thought, healed_text, leading_space)
         return built[key]
 
 

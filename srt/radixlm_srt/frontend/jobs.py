@@ -29,6 +29,7 @@ class ProgramPart(NamedTuple):
 
     lease: str
     healing: Healing | None
+    leading_space: bool = False  # whether one may come before the constrained text
 
 
 def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":

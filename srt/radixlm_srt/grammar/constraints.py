@@ -31,6 +31,7 @@ class Constraint(NamedTuple):
     parse: Parser | None  # None if the answer has no constraint
     shortest: int | None  # the tokens that the shortest reply takes, under close_within_budget
     heavy: bool  # whether the core must leave it to a sandbox
+    leading_space: bool = False  # whether a space may come before the constrained text
 
 
 class Constraints:
@@ -59,11 +60,17 @@ class Constraints:
         return thought_state(self._tokenizer.decode(prompt), self._template)
 
     def build(
-        self, params: SamplingParams, tools: Tools | None, thought: ThoughtState, lead: str = ""
+        self,
+        params: SamplingParams,
+        tools: Tools | None,
+        thought: ThoughtState,
+        lead: str = "",
+        leading_space: bool = False,
     ) -> Constraint:
         """Write a request's grammar and wait until it has compiled, or raise RequestError.
 
         ``lead`` is text that must come first: the end of a prompt that is being healed.
+        With ``leading_space``, one space may come between that and the constrained text.
         """
         # The field that errors name.
         field = constraint_field(params) or ("tools" if tools else "thinking_budget")
@@ -76,7 +83,7 @@ class Constraints:
             if thought in ("optional", "begun"):
                 parse = partial(_parse_after_thought, parse, self._form, thought)
         spacing = params.whitespace_pattern
-        reply = Reply(body, tools, thought, lead, spacing, params.thinking_budget)
+        reply = Reply(body, tools, thought, lead, spacing, params.thinking_budget, leading_space)
 
         def compile_reply(tools: Tools | None) -> tuple[str, Verdict]:
             grammar = reply_grammar(reply._replace(tools=tools), self._form, self._tokenizer)
@@ -99,6 +106,7 @@ class Constraints:
             parse=parse,
             shortest=verdict.shortest,
             heavy=verdict.heavy,
+            leading_space=leading_space,
         )
 
     def _compile(self, grammar: str, closable: bool, field: str) -> Verdict:

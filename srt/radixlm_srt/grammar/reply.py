@@ -24,6 +24,7 @@ class Reply(NamedTuple):
     lead: str = ""  # text that must come first, in a reply without a thought
     whitespace_pattern: str | None = None
     thinking_budget: int | None = None
+    leading_space: bool = False  # whether one may follow the lead
 
 
 class ReplyWriter(LarkWriter):
@@ -60,7 +61,7 @@ class ReplyWriter(LarkWriter):
 def reply_grammar(reply: Reply, form: ReplyFormat, tokenizer: Tokenizer) -> str:
     """The grammar of a reply in a model's format, in llguidance's JSON."""
     may_think = reply.thought in ("optional", "begun")
-    if reply.body and not (reply.tools or may_think or reply.lead):
+    if reply.body and not (reply.tools or may_think or reply.lead or reply.leading_space):
         return json.dumps({"grammars": [reply.body]})
 
     writer = ReplyWriter(reply, form, tokenizer)
@@ -70,7 +71,8 @@ def reply_grammar(reply: Reply, form: ReplyFormat, tokenizer: Tokenizer) -> str:
         return form.answer_grammar(writer, reply.tools, body, thought)
 
     if not may_think:
-        return writer.finish(f"{writer.literal(reply.lead)} {answer(reply.thought)}")
+        space = ' " "?' if reply.leading_space else ""
+        return writer.finish(f"{writer.literal(reply.lead)}{space} {answer(reply.thought)}")
 
     start = f"{writer.until(form.thought.close)} {answer('begun')}"
     opening = ""

@@ -24,14 +24,17 @@ class TextPipeline:
         params: SamplingParams,
         healed: bool = False,
         stops: PatternScanner | None = None,
+        leading_space: bool = False,
     ) -> None:
         """If ``healed``, the output begins by spelling the prompt's last token again.
 
         ``stops`` is for a request that has patterns, and finds its stop strings too.
+        With ``leading_space``, a space that begins the output is no part of any stop.
         """
         self.stops = stops or StopScanner(params.stop, params.include_stop)
         self._token_bytes = tokenizer.token_bytes
         self._skipped = tokenizer.skipped_ids(params.skip_special_tokens)
+        self._may_lead_with_space = leading_space
         self._begun = False  # whether any token of the output has been decoded
 
         # A prompt of token ids may end inside a character, so the decoder reads its end first.
@@ -58,6 +61,10 @@ class TextPipeline:
         if self._drops_space and text:
             text = text.removeprefix(" ")
             self._drops_space = False
+        if self._may_lead_with_space and text:
+            self._may_lead_with_space = False
+            if text.startswith(" "):
+                return " " + self.stops.push(text[1:], may_stop)
         return self.stops.push(text, may_stop)
 
     @property

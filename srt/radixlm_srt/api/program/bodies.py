@@ -22,10 +22,11 @@ class ProgramBody(Body, kw_only=True):
 
 
 class GenBody(ProgramBody, kw_only=True):
-    """A call to continue the text. Apart from ``heal``, the fields are as in SGLang's /generate."""
+    """A call to continue the text. Most of its fields are as in SGLang's /generate."""
 
     sampling_params: dict[str, Any] = {}
     heal: bool = True
+    leading_space: bool = False  # The model may write one before the constrained text.
     stream: bool = False
     return_logprob: bool = False
     logprob_start_len: int = NO_PROMPT_LOGPROBS

@@ -38,11 +38,18 @@ def gen_call(service: Service, fields: Json) -> Prepared:
     healing = None
     if body.heal and new_ids and len(prompt) > 1:
         healing = _healing(service, unmarked(body.text), params, last_token=prompt[-1])
-    (choice,) = service.prepare([prompt], [params], program=ProgramPart(body.lease, healing))
+    leading_space = body.leading_space and _ends_in_word(frontend.tokenizer, prompt)
+    program = ProgramPart(body.lease, healing, leading_space)
+    (choice,) = service.prepare([prompt], [params], program=program)
 
     speller = frontend.tokenizer if body.return_text_in_logprobs else None
     result = Result(body.lease, prompt, params, speller, new_list=list)
     return Prepared([choice], GenWriter(choice, prompt, result, frontend.tokenizer), body.stream)
+
+
+def _ends_in_word(tokenizer: Tokenizer, prompt: "array[int]") -> bool:
+    """Whether there is text, and it ends in something other than whitespace."""
+    return bool(prompt) and not tokenizer.token_bytes(prompt[-1])[-1:].isspace()
 
 
 def _healing(
