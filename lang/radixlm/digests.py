@@ -22,7 +22,7 @@ from functools import cached_property, partial
 from pathlib import PurePath
 from random import Random
 from tokenize import TokenError
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -31,6 +31,7 @@ from .parameters import Parameters
 DIGEST_BYTES = 16
 PICKLE_PROTOCOL = 4
 SCALARS = (type(None), bool, int, float, complex, str)
+RECORDS = (partial, tuple, SimpleNamespace)  # Their parts are the user's.
 OWN_PACKAGES = ("radixlm", "radixlm_srt")  # libraries, even in an editable install
 LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 # A class's other special attributes are mostly written by Python, and differ between its versions.
@@ -72,12 +73,13 @@ class Digester:
             self._seen.clear()
 
     def of_code(self, function: FunctionType) -> str:
-        """The digest of a function's own code and defaults, without what it refers to."""
-        defaults = self._value([function.__defaults__, function.__kwdefaults__], strict=False)
+        """The digest of a function's own code and signature, without what it refers to."""
+        declared = [function.__defaults__, function.__kwdefaults__, _annotations(function)]
+        signature = self._value(declared, strict=False)
         if self._by_source:
             with suppress(OSError, SyntaxError, TokenError):  # One typed at a prompt has no source.
-                return digest(textwrap.dedent(inspect.getsource(function.__code__)), defaults)
-        return digest(self._bytecode(function.__code__), defaults)
+                return digest(textwrap.dedent(inspect.getsource(function.__code__)), signature)
+        return digest(self._bytecode(function.__code__), signature)
 
     def references(self, function: FunctionType) -> dict[str, Any]:
         """The values outside a function that its code names."""
@@ -119,7 +121,7 @@ class Digester:
             return True
         if package in sys.stdlib_module_names or package in OWN_PACKAGES:
             return False
-        file = getattr(sys.modules.get(package), "__file__", None) or ""
+        file = getattr(sys.modules.get(name), "__file__", None) or ""
         return not any(folder in file for folder in LIBRARY_FOLDERS)
 
     def _value(self, value: Any, strict: bool) -> str:
@@ -166,6 +168,8 @@ class Digester:
             return self._bytecode(value)
         if origin := typing.get_origin(value):
             return digest("generic", *self._each([origin, *typing.get_args(value)], strict))
+        if _name(kind) == "pydantic.TypeAdapter":  # Its state has addresses in it.
+            return digest("adapter", *self._each([value._type, value._config], strict))
         if wrapped := _wrapped(value):
             return digest("wrapper", *self._each(wrapped, strict=False))
         return self._object(value, strict)
@@ -185,7 +189,8 @@ class Digester:
         parts = [list(part) if isinstance(part, Iterator) else part for part in recipe]
         # A library's object with an opaque part is a client or the like, whose other parts
         # (ports, counters, times) say nothing about the results.
-        is_data = kind is partial or self._is_users_module(kind.__module__)
+        is_record = isinstance(value, RECORDS) or dataclasses.is_dataclass(kind)
+        is_data = is_record or self._is_users_module(kind.__module__)
         return digest("object", *self._each(parts, strict or not is_data))
 
     def _definition(self, value: FunctionType | type) -> str:
@@ -245,12 +250,14 @@ def _wrapped(value: Any) -> list[Any]:
     return [function] if callable(function) else []
 
 
-def _annotations(kind: type) -> dict[str, Any]:
-    """A class's annotations, with those that are text resolved if they can be."""
+def _annotations(definition: FunctionType | type) -> dict[str, Any]:
+    """A definition's annotations, with those that are text resolved if they can be."""
     try:
-        return inspect.get_annotations(kind, eval_str=True)
+        return inspect.get_annotations(definition, eval_str=True)
     except Exception:
-        return dict(vars(kind).get("__annotations__", {}))
+        with suppress(NameError):  # From Python 3.14, any annotation may fail only when it is read.
+            return inspect.get_annotations(definition)
+    return {}
 
 
 def _attributes(kind: type) -> dict[str, Any]:

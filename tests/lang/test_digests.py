@@ -24,6 +24,7 @@ SCRIPT = """
 import dataclasses, enum, functools, logging, re, threading
 from random import choice
 from typing import Literal
+import jinja2
 import pydantic
 import radixlm as rl
 
@@ -33,7 +34,7 @@ PATTERN = re.compile("a+")
 UNUSED = 1
 lock = threading.Lock()
 log = logging.getLogger("job")
-ENDING = rl.gen("end", stop="!")
+TEMPLATE = jinja2.Template("Dear {{ name }}")
 
 class Size(enum.Enum):
     BIG = "big"
@@ -47,6 +48,11 @@ class Order(pydantic.BaseModel):
     parts: list[Part]
     count: int = pydantic.Field(le=99)
 
+class Note(pydantic.BaseModel):
+    words: str
+
+ENDING = rl.gen("end", stop="!", dtype=Note)
+
 class Client:
     def __init__(self, greeting):
         self.lock = threading.Lock()
@@ -59,7 +65,7 @@ class Client:
 client = Client("hello")
 
 @functools.cache
-def shorten(text, limit=10):
+def shorten(text: str, limit=10):
     return shorten(text[1:]) if len(text) > limit else text + PROMPT
 
 def make_wrap(mark):
@@ -80,7 +86,7 @@ def program(s, text, suffix="?"):
     s += wrap(shorten(text)) + client.loud + prompts.SYSTEM + suffix
     s += rl.select("x", [label for label in sorted(LABELS) if PATTERN.match(label)])
     s += rl.gen("y", 32, dtype=Order) + ENDING
-    polite.run()
+    polite.run(TEMPLATE.render(name=text))
 """
 
 
@@ -105,6 +111,9 @@ def fingerprint(script, system="Be brief.", compiled=False):
         ('"maybe"', '"perhaps"', ["LABELS"]),
         ('"a+"', '"b+"', ["PATTERN"]),
         ('stop="!"', 'stop="?"', ["ENDING"]),
+        ("words: str", "words: int", ["ENDING"]),
+        ("Dear", "Hello", ["TEMPLATE"]),
+        ("text: str", "text: bytes", ["shorten"]),
         ('"big"', '"large"', ["Order"]),
         ('Literal["nut"]', 'Literal["nut", "bolt"]', ["Order"]),
         ("le=99", "le=9", ["Order"]),
