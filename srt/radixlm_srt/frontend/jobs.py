@@ -29,6 +29,7 @@ class ProgramPart(NamedTuple):
 
     lease: str
     healing: Healing | None
+    whole_reply: bool = False  # It writes a message, not just the text of a variable.
     leading_space: bool = False  # whether one may come before the constrained text
 
 
