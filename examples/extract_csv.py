@@ -30,7 +30,7 @@ class Order(BaseModel):
 def extract(s, message):
     s += rl.user(f"Give this order as JSON.\n{message}")
     s += rl.assistant(rl.gen("order", dtype=Order, temperature=0))
-    return s.value("order").model_dump()
+    return s.value("order")
 
 
 model = sys.argv[1] if len(sys.argv) > 1 else "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -52,7 +52,7 @@ with rl.Engine(model) as engine, source.open(newline="") as rows:
         writer.writeheader()
         for state in states:
             error = state.error()
-            row = {"error": repr(error)} if error else state.ret_value
+            row = {"error": repr(error)} if error else state.ret_value.model_dump()
             writer.writerow(row)
 
 with open("orders.csv") as target:

@@ -14,6 +14,7 @@ from .history import EMPTY, History
 from .ir import Argument, Call, Item, Json, Plain, Scope, Stored, Thought, Variable, calls_in
 from .parameters import Parameters
 from .program import Program
+from .quotes import Quote
 from .state import State
 from .tracing import Text, Trace, trace
 from .waiting import awaiting
@@ -128,6 +129,8 @@ class Replay:
         return traced.mapped(self._item, self._own_histories)
 
     def _item(self, item: Item) -> Item:
+        if isinstance(item, Quote):
+            return Quote(self._own_calls[item.source])
         if isinstance(item, Call):
             return self._own_calls[item]
         if isinstance(item, Argument):

@@ -41,10 +41,13 @@ def read_dtype(dtype: Any) -> Dtype:
     return Dtype(options, parse)
 
 
+def may_lead_with_space(op: Gen | Select) -> bool:
+    return isinstance(op, Gen) and LEADING_SPACE in op.options
+
+
 def without_leading_space(op: Gen | Select, text: str) -> str:
     """The part of a call's text, or of its first piece, that is its variable."""
-    has_space = isinstance(op, Gen) and LEADING_SPACE in op.options
-    return text.removeprefix(" ") if has_space else text
+    return text.removeprefix(" ") if may_lead_with_space(op) else text
 
 
 def _look_up(dtype: Any) -> Dtype:

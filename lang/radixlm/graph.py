@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 
 from .ir import Argument, Call, Gen, Item, Offer, Role, calls_in
+from .quotes import source_of
 
 SHOWN_CHARACTERS = 60  # of one constant
 
@@ -82,7 +83,7 @@ class Graph:
             lines.append(f"  {node.name}{shape}")
             if node.parent:
                 lines.append(f"  {node.parent} --> {node.name}")
-            for quoted in dict.fromkeys(calls_in(node.items)):
+            for quoted in dict.fromkeys(map(source_of, calls_in(node.items))):
                 lines.append(f"  {self._names[quoted]} -.-> {node.name}")
         return "\n".join(lines)
 
@@ -95,7 +96,7 @@ class Graph:
     def _term(self, item: Item) -> str:
         match item:
             case Call():
-                return "{" + self._names[item] + "}"
+                return "{" + self._names[source_of(item)] + "}"
             case Argument(name):
                 return "{" + name + "}"
             case Offer(tools):

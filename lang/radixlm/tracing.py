@@ -16,6 +16,7 @@ from .executor import Run, enclosing_run
 from .holes import Hole, Holes, TextItem, users_line
 from .inline import Place
 from .ir import Argument, Call, Gen, Json, Plain, Scope, Select, Variable
+from .quotes import quote
 from .state import State
 from .waiting import Pending, Waits
 
@@ -118,7 +119,7 @@ class TracedState(State):
             return [self._stand_in(each, read) for each in variable]
         if isinstance(variable, Plain):
             return variable.value
-        items: tuple[object, ...] = (variable,)
+        items: tuple[object, ...] = (quote(variable) if isinstance(variable, Call) else variable,)
         if isinstance(variable, Scope):
             items = tuple(variable.history.since(variable.start))
         if any(

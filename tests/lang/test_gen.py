@@ -97,12 +97,15 @@ def test_a_compiled_program_quotes_a_typed_value_without_its_space(backend, tiny
     @rl.function
     def program(s):
         s += "the:" + rl.gen("x", dtype=Literal["a"], logit_bias={space: 100})
-        s += f"({s['x']})"
+        s += f"({s['x']})" + rl.gen("y", regex="!")
         return s["x"]
 
     for each in (program, program.compile()):
         state = each.run(backend=backend)
-        assert (state.text(), state.ret_value) == ("the: a(a)", "a")
+        assert (state.text(), state.ret_value) == ("the: a(a)!", "a")
+        assert "(a)" in state.html()
+    assert '"(" + {r1} + ")"' in str(each)
+    assert "r1 -.-> r2" in each.mermaid()
 
 
 def test_a_value_that_a_stop_string_cut_is_not_parsed(backend):

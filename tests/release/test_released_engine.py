@@ -173,3 +173,8 @@ def test_the_language_s_engine_takes_them_too(tmp_path):
     # The folder holds no model. An unknown option would be a TypeError.
     with pytest.raises(radixlm_srt.StartupError):
         rl.Engine(model_path=tmp_path, **ENGINE_OPTIONS)
+
+
+@pytest.mark.parametrize("name", ["generate", "generate_async", "chat", "chat_async"])
+def test_a_call_can_return_its_errors(name):
+    assert_takes(getattr(Engine, name), lambda self, *, return_exceptions=False: ...)

@@ -16,7 +16,7 @@ NAMES = """
     system system_begin system_end
     user user_begin user_end
     assistant assistant_begin assistant_end
-    total_probability token_length_normalized
+    total_probability distinct_prefix_probability token_length_normalized
     greedy_token_selection unconditional_likelihood_normalized
     Engine Runtime RuntimeEndpoint OpenAI set_default_backend flush_cache
     BackendError Cancelled CompileError
@@ -160,6 +160,11 @@ def test_a_backend_keeps_its_methods(backend_name):
     for name in ("close", "shutdown", "flush_cache", "__enter__"):
         assert_takes(getattr(kind, name), lambda self: ...)
     assert callable(kind.__exit__)
+
+
+def test_a_batch_takes_a_checkpoint():
+    assert_takes(rl.Program.run_batch, lambda self, batch_kwargs, *, checkpoint=None: ...)
+    assert_takes(rl.Program.run_batch, lambda self, batch_kwargs, *, allow_changes=False: ...)
 
 
 def test_a_run_takes_the_released_options_and_no_others(local):
