@@ -26,6 +26,7 @@ TEXT = "\n".join(PAGES.values())
     ("path", "printed"),
     [
         ("README.md", "[' Paris', ' Tokyo']"),
+        ("docs/bulk.md", "[' Paris', ' Tokyo']"),
         ("docs/engine.md", " Paris"),
         ("docs/language.md", "Paris Europe"),
         ("docs/structured-output.md", "City(name='Paris', continent='Europe')"),
@@ -35,6 +36,7 @@ TEXT = "\n".join(PAGES.values())
         ("examples/chat.py", "The capital of Japan is Tokyo."),
         ("examples/classify.py", "boring. negative"),
         ("examples/extract.py", "Order(customer_name='Ada', product='kettle', quantity=3)"),
+        ("examples/extract_csv.py", "Ada,kettle,3,"),
         ("examples/tree_of_thought.py", "Step 2 ("),
     ],
 )

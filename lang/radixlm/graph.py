@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from .history import History
 from .ir import Argument, Call, Gen, Item, Offer, Role, calls_in
+from .quotes import source_of
 
 if TYPE_CHECKING:
     from .tracing import Trace
@@ -95,7 +96,7 @@ class Graph:
             lines.append(f"  {node.name}{shape}")
             if node.parent:
                 lines.append(f"  {node.parent} --> {node.name}")
-            for quoted in dict.fromkeys(calls_in(node.items)):
+            for quoted in dict.fromkeys(map(source_of, calls_in(node.items))):
                 lines.append(f"  {self._names[quoted]} -.-> {node.name}")
         if self._end:
             label = _mermaid_escape(f"The trace ends at {self._end.line}")
@@ -111,7 +112,7 @@ class Graph:
     def _term(self, item: Item) -> str:
         match item:
             case Call():
-                return "{" + self._names[item] + "}"
+                return "{" + self._names[source_of(item)] + "}"
             case Argument(name):
                 return "{" + name + "}"
             case Offer(tools):

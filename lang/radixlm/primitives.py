@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeGuard, cast
 
-from .dtypes import read_dtype
+from .dtypes import LEADING_SPACE, read_dtype
 from .ir import Concatenation, Expression, Gen, Json, Select, terms_of
 from .scoring import Method, greedy_token_selection, total_probability
 from .tools import read_tools
@@ -61,6 +61,7 @@ SAMPLING_OPTIONS = {
     "grammar": Option(run_default=False, native_name="ebnf"),
     "choices": Option(run_default=False),
     "close_within_budget": Option(run_default=False),
+    LEADING_SPACE: Option(run_default=False, native_outer=True, neutral=True),  # A dtype sets it.
     # Logprobs
     "return_logprob": Option(native_outer=True),
     "logprob_start_len": Option(native_outer=True, neutral=-1),
@@ -195,7 +196,7 @@ def select(
             f"choices must be a list of strings, none of them empty, not {choices!r:.200}"
         )
     if not isinstance(choices_method, Method):
-        raise TypeError(f"choices_method must be one of radixlm's four, not {choices_method!r}")
+        raise TypeError(f"choices_method must be one of radixlm's, not {choices_method!r}")
     can_draw = choices_method is not greedy_token_selection  # whose scores are not numbers
     if not (temperature >= 0 and (can_draw or temperature == 0)):
         raise ValueError(

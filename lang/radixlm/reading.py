@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .cursor import text_after
-from .dtypes import OWN_STOP
+from .dtypes import OWN_STOP, without_leading_space
 from .executor import Run
 from .ir import Call, Gen, Plain, Raised, Result, Scope, Stored, Thought, Variable
 from .tools import ToolCall
@@ -20,7 +20,7 @@ def text_of(run: Run, variable: Variable) -> Waits[Any]:
     match variable:
         case Call():
             result = yield from variable.outcome()
-            return result.text
+            return without_leading_space(variable.op, result.text)
         case Thought(call):
             result = yield from call.outcome()
             return result.thought

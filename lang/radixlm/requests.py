@@ -5,7 +5,7 @@ import hashlib
 from . import bridge
 from .backends.base import Backend, CallInput, OnText, Reply
 from .carry import Carry
-from .dtypes import OWN_STOP
+from .dtypes import LEADING_SPACE, OWN_STOP
 from .ir import Call, Gen, Json, Result, Select
 from .options import Options
 from .primitives import EXCLUSIVE
@@ -102,6 +102,7 @@ async def _generate(
     if op.separates_thought:
         on_text = None  # What may yet be cut from the text is not streamed.
     if patterns:
+        sampling.pop(LEADING_SPACE, None)  # A pattern would take it for part of the value.
         result = await generate_until_match(backend, source, sampling, patterns, on_text)
     else:
         result = await backend._generate(source, sampling, on_text)

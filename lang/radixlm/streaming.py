@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from .contents import Contents
 from .cursor import Cursor
+from .dtypes import without_leading_space
 from .executor import Run
 from .ir import Call, Gen, Item, Json, Variable, has_roles
 from .reading import text_of
@@ -29,7 +30,7 @@ def pieces_of_variable(run: Run, variable: Variable) -> Pieces:
             if isinstance(step, Signal):
                 yield step
             elif isinstance(step, Call):
-                yield from pieces_of_call(step)
+                yield from _pieces_of_value(step)
         return
     text = yield from text_of(run, variable)
     if not isinstance(text, str):
@@ -37,6 +38,19 @@ def pieces_of_variable(run: Run, variable: Variable) -> Pieces:
             f"Only a variable that holds one text can be iterated, not a {type(text).__name__}"
         )
     yield Piece(text, meta={})
+
+
+def _pieces_of_value(call: Call) -> Pieces:
+    """A call's text, less the space that may come before a typed value."""
+    pieces = pieces_of_call(call)
+    for piece in pieces:
+        if isinstance(piece, Signal):
+            yield piece
+            continue
+        if text := without_leading_space(call.op, piece.text):
+            yield Piece(text, piece.meta)
+        break
+    yield from pieces
 
 
 def pieces_of_call(call: Call) -> Pieces:

@@ -18,6 +18,7 @@ from .history import History
 from .holes import NEEDS_VALUE, Hole, TextItem
 from .inline import Place
 from .ir import Argument, Call, Gen, Json, Plain, Scope, Select, Variable
+from .quotes import quote
 from .state import State
 from .waiting import Pending, Waits
 
@@ -103,7 +104,7 @@ class TracedState(State):
             return [self._stand_in(each) for each in variable]
         if isinstance(variable, Plain):
             return variable.value
-        items: tuple[object, ...] = (variable,)
+        items: tuple[object, ...] = (quote(variable) if isinstance(variable, Call) else variable,)
         if isinstance(variable, Scope):
             items = tuple(variable.history.since(variable.start))
         for item in items:

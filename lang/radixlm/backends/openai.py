@@ -50,6 +50,9 @@ class OpenAI(Backend):
             )
         return self._plain_template
 
+    async def _model(self) -> Json:
+        return self._common_fields
+
     async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
         fields = _sampling_fields(options)
         if source.transcript.has_messages:

@@ -127,10 +127,11 @@ class Frontend:
         params: Sequence[SamplingParams],
         tools: Tools | None = None,
         program: ProgramPart | None = None,
+        cache: CallCache | None = None,
     ) -> list[Choice]:
         """Tokenise and validate a whole call, so that none of it runs unless all of it can."""
         choices: list[Choice] = []
-        cache = CallCache()
+        cache = cache or CallCache()
         requests = zip(self.encode(prompts), params, strict=True)
         for number, (prompt, own_params) in enumerate(requests):
             try:
@@ -205,7 +206,8 @@ class Frontend:
         built = cache.constraints
         if key not in built:
             healed_text = program.healing.text if program and program.healing else ""
-            built[key] = self.constraints.build(params, tools, thought, healed_text)
+            leading_space = program is not None and program.leading_space
+            built[key] = self.constraints.build(params, tools, thought, healed_text, leading_space)
         return built[key]
 
 

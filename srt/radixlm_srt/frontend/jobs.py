@@ -30,6 +30,7 @@ class ProgramPart(NamedTuple):
     lease: str
     healing: Healing | None
     whole_reply: bool = False  # It writes a message, not just the text of a variable.
+    leading_space: bool = False  # whether one may come before the constrained text
 
 
 def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":

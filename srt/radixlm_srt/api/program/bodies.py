@@ -22,10 +22,11 @@ class ProgramBody(Body, kw_only=True):
 
 
 class GenBody(ProgramBody, kw_only=True):
-    """A call to continue the text. Apart from ``heal``, the fields are as in SGLang's /generate."""
+    """A call to continue the text. Most of its fields are as in SGLang's /generate."""
 
     sampling_params: dict[str, Any] = {}
     heal: bool = True
+    leading_space: bool = False  # The model may write one before the constrained text.
     # With these, even none, the call writes a whole reply, which may think first and call them.
     tools: list[dict[str, Any]] | None = None
     must_call: bool = False

@@ -46,7 +46,11 @@ def gen_call(service: Service, fields: Json) -> Prepared:
     elif body.heal and new_ids and len(prompt) > 1:
         # Only a token of the new text can be taken back, and the prompt must keep at least one.
         healing = _healing(service, unmarked(body.text), params, last_token=prompt[-1])
-    program = ProgramPart(body.lease, healing, whole_reply=body.tools is not None)
+    whole_reply = body.tools is not None
+    leading_space = (
+        body.leading_space and not whole_reply and _ends_in_word(frontend.tokenizer, prompt)
+    )
+    program = ProgramPart(body.lease, healing, whole_reply, leading_space)
     (choice,) = service.prepare([prompt], [params], tools, program)
 
     speller = frontend.tokenizer if body.return_text_in_logprobs else None
@@ -65,6 +69,11 @@ def _within_context(service: Service, params: SamplingParams, prompt_length: int
         return params
     room = service.frontend.limits.fit(prompt_length, None)
     return with_fields(params, max_tokens=min(params.max_tokens, room))
+
+
+def _ends_in_word(tokenizer: Tokenizer, prompt: "array[int]") -> bool:
+    """Whether there is text, and it ends in something other than whitespace."""
+    return bool(prompt) and not tokenizer.token_bytes(prompt[-1])[-1:].isspace()
 
 
 def _healing(
