@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from inspect import BoundArguments
@@ -14,6 +14,7 @@ from .body import Body
 from .errors import Cancelled
 from .fingerprint import Job
 from .options import Options
+from .ordering import PrefixOrder
 from .state import State
 
 BATCH_THREADS = 256  # A body holds one only while it runs or waits for a value.
@@ -65,6 +66,8 @@ class Batch:
         self._progress_bar = progress_bar
         self._resume = resume
         self._pool = ThreadPoolExecutor(threads, thread_name_prefix="radixlm-batch")
+        # Half the window, so that the oldest item, which is waited for, is never held back.
+        self._order = PrefixOrder(self._begin, group_size=BATCH_WINDOW // 2)
         self._file: BatchFile | None = None
         self._bar: Any = None
 
@@ -137,20 +140,24 @@ class Batch:
             self._advance_bar()
 
     def _start(self, place: int, arguments: BoundArguments, key: str) -> None:
-        state, start = self._body.prepare(arguments, self._options, place)
+        launch = self._body.prepare(arguments, self._options, place)
+        state = launch.state
         saved = self._file.save_when_ended(key, state) if self._file else None
         if self._bar is not None:
             state._run.ended.then(self._advance_bar)
         self._window.append(Started(place, state, saved))
         try:
-            if self._body.is_async:
-                self._options.backend._loop.soon(start)
-            else:
-                self._pool.submit(start)
+            self._order.add(launch, self._body.prefix_key(arguments))
         except Exception:
             self._window.pop()  # It will never end, so nothing may wait for it.
             raise
         self._started_count += 1
+
+    def _begin(self, start: Callable[[], None]) -> None:
+        if self._body.is_async:
+            self._options.backend._loop.soon(start)
+        else:
+            self._pool.submit(start)
 
     def _advance_bar(self) -> None:
         if self._bar is not None:
@@ -160,6 +167,7 @@ class Batch:
         return self._started_count == BATCH_WINDOW or isinstance(self._window[0], Stored)
 
     def _take_all(self) -> Iterator[State]:
+        self._order.start_all()
         while self._window:
             yield self._take_oldest()
 

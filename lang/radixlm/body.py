@@ -66,6 +66,10 @@ class Body:
         start = partial(context.run, self._start, state, arguments)
         return Launch(state._seen_from(Place.OUTSIDE), start)
 
+    def prefix_key(self, arguments: inspect.BoundArguments) -> tuple[str, ...]:
+        """What sorts runs by their first prompt. It is empty where that is not known."""
+        return ()
+
     def _start(self, state: State, arguments: inspect.BoundArguments) -> None:
         run = state._run
         try:

@@ -32,8 +32,11 @@ LONGEST_CHAIN = 64
 
 
 class CompiledRun(Run):
+    """What it does ahead of the body is only ever an attempt, on which no result depends."""
+
     def __init__(self, name: str, options: Options, batch_index: int = 0) -> None:
         super().__init__(name, options, batch_index)
+        self.first_state: Contents | None = None  # until the body begins
         self.forecast = Forecast()
         self.pace = Pace(self.body.done)
         self._is_native = isinstance(options.backend, NativeBackend)
@@ -46,6 +49,12 @@ class CompiledRun(Run):
         self.ended.then(self._close_chains_soon)
 
     # What the body does
+
+    def begin_body(self) -> None:
+        super().begin_body()
+        if self.first_state:  # The trace may know its text before the body appends any.
+            self.appended(self.first_state)
+            self.first_state = None
 
     def add(self, call: Call, carry: Carry) -> Carry:
         if call.step is None:  # A tool loop's replies all have the loop's own place.

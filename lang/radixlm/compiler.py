@@ -42,11 +42,17 @@ class CompiledBody(Body):
         launch = super().prepare(arguments, options, batch_index, earlier)
         run = cast(CompiledRun, launch.state._run)
         run.pace.is_async = self.is_async
+        run.first_state = launch.state._contents
         values = _with_defaults(arguments)
         if earlier is None and self._trace_holds(values):
             run.forecast.follow(self._traced_calls, values)
             run.pace.is_pure = self.trace.end is None
         return launch
+
+    def prefix_key(self, arguments: BoundArguments) -> tuple[str, ...]:
+        values = _with_defaults(arguments)
+        in_order = (values[name] for name in self._prompt_order)
+        return tuple(str(value) if isinstance(value, str | int) else "" for value in in_order)
 
     def _trace_holds(self, values: Json) -> bool:
         if not all(type(values[name]) is str for name in self.trace.open_names):

@@ -8,13 +8,14 @@ import re
 import uuid
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn, TypeGuard
 
 from .backends.base import CallInput, Post
 from .bridge import OnEvent
 from .carry import Carry
 from .forecast import CallPlace, Forecast, has_result, place_of
 from .ir import Call, Item, Json, Result, Select
+from .quotes import Quote
 from .scoring import token_length_normalized, total_probability
 
 RANKS = {total_probability: "sum", token_length_normalized: "mean"}  # that the runtime can apply
@@ -30,14 +31,14 @@ class Link(NamedTuple):
     place: CallPlace
     name: str  # of the runtime's call
     fields: Json  # apart from its ids and text
-    pieces: list[str | int]  # the text before it. A number stands for that link's output.
+    pieces: list[str | Json]  # the text before it. A dict quotes an earlier link's output.
     rank: str
 
     def body(self) -> Json:
         return {"call": self.name, "fields": self.fields, "pieces": self.pieces, "rank": self.rank}
 
 
-def link_of(call: Call, name: str, fields: Json, pieces: list[str | int]) -> Link:
+def link_of(call: Call, name: str, fields: Json, pieces: list[str | Json]) -> Link:
     rank = RANKS.get(call.op.method, "sum") if isinstance(call.op, Select) else "sum"
     return Link(place_of(call), name, without_text(fields), pieces, rank)
 
@@ -81,7 +82,8 @@ class LinkFinder:
         )
         self._key = uuid.uuid4().hex
         self._blank_pattern = re.compile(f"{self._key}-(\\d+)-")
-        self._blanks: dict[CallPlace, str] = {}
+        self._quotes: list[Json] = []  # what each blank stands for, by its number
+        self._indexes = {place_of(call): 0}  # of the links
 
     async def add_next(self, forecast: Forecast, rehearse: Rehearse) -> bool:
         """Add a link for the state's next call, unless that needs something from the program."""
@@ -89,9 +91,8 @@ class LinkFinder:
         upcoming = forecast.after(last.path, last.number)
         if upcoming is None or upcoming.call.is_loop or not can_lead(last):
             return False
-        blank = f"{self._key}-{len(self.links) - 1}-"
-        self._blanks[place_of(last)] = blank
-        items = [self._blank_for(item) for item in upcoming.items]
+        blank = self._blank(last)
+        items = [self._blank(item) if self._is_link(item) else item for item in upcoming.items]
         if any(isinstance(item, Call) and not has_result(item) for item in items):
             return False
 
@@ -106,8 +107,14 @@ class LinkFinder:
             pass
         return False
 
-    def _blank_for(self, item: Item) -> Item:
-        return self._blanks.get(place_of(item), item) if isinstance(item, Call) else item
+    def _is_link(self, item: Item) -> TypeGuard[Call]:
+        return isinstance(item, Call) and place_of(item) in self._indexes
+
+    def _blank(self, call: Call) -> str:
+        """Text that stands for a link's output."""
+        index = self._indexes[place_of(call)]
+        self._quotes.append({"link": index, "as_value": isinstance(call, Quote)})
+        return f"{self._key}-{len(self._quotes) - 1}-"
 
     def _add(self, call: Call, posted: _Posted, blank: str) -> bool:
         """Take a rehearsed request, unless a template has rewritten the text that it continues."""
@@ -116,10 +123,11 @@ class LinkFinder:
         # The model writes the space that opens a reply for itself, and so it is in the blank.
         if not found or before not in (self._text, self._text + " "):
             return False
-        parts = self._blank_pattern.split(after)  # in turn text and a link's number
-        pieces = [int(part) if index % 2 else part for index, part in enumerate(parts)]
+        parts = self._blank_pattern.split(after)  # in turn text and a blank's number
+        pieces = [self._quotes[int(part)] if at % 2 else part for at, part in enumerate(parts)]
         if posted.fields["ids"] != self._ids or len(pieces) > MOST_PIECES:
             return False
+        self._indexes[place_of(call)] = len(self.links)
         self.links.append(link_of(call, posted.name, posted.fields, pieces))
         self._call = call
         self._text = text

@@ -26,6 +26,15 @@ class Pace:
         self._awaited = needed
         self._announce()
 
+    @property
+    def is_blocked(self) -> bool:
+        return self._awaited is not None and not self._awaited.is_set
+
+    @property
+    def will_pause(self) -> bool:
+        """Whether it is known to block or end soon. An async body does not say when it waits."""
+        return self.is_pure and not self.is_async and not self.is_blocked
+
     def _announce(self) -> None:
         paused = self._paused
         self._paused = Signal()
@@ -38,10 +47,9 @@ class Pace:
         for _ in range(MOST_ROUNDS):
             paused = self._paused  # Taken first, so that nothing is missed.
             appends = self.appends
-            if self._body_done.is_set or (self._awaited and not self._awaited.is_set):
+            if self._body_done.is_set or self.is_blocked:
                 return
-            # An async body does not say when it waits for a value.
-            seconds = PURE_SECONDS if self.is_pure and not self.is_async else QUIET_SECONDS
+            seconds = PURE_SECONDS if self.will_pause else QUIET_SECONDS
             with suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     await paused.wait_async()

@@ -75,7 +75,7 @@ class Prefetcher:
     def _look(self, earlier_appends: int) -> None:
         if self._is_stopped:
             return
-        if self._pace.appends != earlier_appends:
+        if self._pace.appends != earlier_appends or self._pace.will_pause:
             self._look_later()
             return
         self._is_watching = False

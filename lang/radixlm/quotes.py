@@ -1,24 +1,16 @@
-"""In a compiled program, stands for a typed variable where the body put it into a later text."""
+"""In a trace, stands for a typed variable where the body put it into a later text."""
 
-from .dtypes import may_lead_with_space, without_leading_space
+from .dtypes import may_lead_with_space
 from .history import EMPTY
-from .ir import Call, Result
+from .ir import Call
 
 
 class Quote(Call):
-    """Ends when a call does, with its text less the space before the value. It sends nothing."""
+    """A call's text, less the space before the value. It has that call's place."""
 
     def __init__(self, source: Call) -> None:
-        super().__init__(source.op, EMPTY, source.path, source.number)
+        super().__init__(source.op, EMPTY, source.path, source.number, source.choice)
         self.source = source
-        source.done.then(self._end)
-
-    def _end(self) -> None:
-        self.error = self.source.error
-        if self.error is None:
-            result = self.source.result
-            self.result = Result(without_leading_space(self.op, result.text), result.meta)
-        self.done.set()
 
 
 def quote(call: Call) -> Call:

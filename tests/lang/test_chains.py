@@ -53,8 +53,8 @@ def form(s, text):
     s += text + "\nName: th" + rl.gen("name", 6, stop="e")
     s += " and " + rl.gen("free", 5) + rl.gen("more", 3, return_logprob=True)
     s += "\nKind: " + rl.select("kind", ["the fox", "a dog", "<|end|>"]) + rl.gen("after", 2)
-    s += "\nAge: " + rl.gen("age", 6, dtype=int)
-    s += f"\n{s['name']} is {s['kind']}: " + rl.gen("sure", dtype=bool)
+    s += "\nAge:" + rl.gen("age", 6, dtype=int)
+    s += f"\n{s['name']} is {s['kind']}, {s['age']}: " + rl.gen("sure", dtype=bool)
     s += " " + rl.gen("size", dtype=Literal["big", "small"])
     s += rl.select("mean", [" over", " the lazy dog"], choices_method=rl.token_length_normalized)
     s += rl.gen("last", n=1, regex=WORD)
@@ -205,7 +205,7 @@ def test_the_text_after_a_join_is_computed_while_the_forks_run(backend, posts):
     [
         ([], "links"),
         ([{"call": "chain", "fields": {}}], "links[0].call"),
-        ([{"call": "gen", "fields": {}, "pieces": [0]}], "only an earlier link"),
+        ([{"call": "gen", "fields": {}, "pieces": [{"link": 0}]}], "only an earlier link"),
         ([{"call": "gen", "fields": {}}] * 65, "links"),
     ],
 )

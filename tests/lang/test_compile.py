@@ -276,3 +276,26 @@ def test_a_compiled_program_composes(backend):
     plain = outcomes(tips)
     assert plain[0] == plain[1]
     assert outcomes(tips.compile()) == plain
+
+
+def test_a_batch_starts_in_the_order_of_its_prompts(backend, monkeypatch):
+    started = []
+
+    @rl.function
+    def ask(s, question, document):
+        s += f"{document} Q: {question}" + rl.gen("x", 3)
+        started.append(document + question)
+
+    def texts(program):
+        started.clear()
+        items = [[question, document] for question in "12" for document in "bac"]
+        states = program.run_batch(items, backend=backend, seed=1, num_threads=1)
+        return [state.text() for state in states]
+
+    plain = texts(ask)
+    assert started == ["b1", "a1", "c1", "b2", "a2", "c2"]
+    assert texts(ask.compile()) == plain
+    assert started == ["a1", "a2", "b1", "b2", "c1", "c2"]
+    monkeypatch.setattr("radixlm.batch.BATCH_WINDOW", 4)
+    assert texts(ask.compile()) == plain
+    assert started == ["a1", "b1", "b2", "c1", "a2", "c2"]

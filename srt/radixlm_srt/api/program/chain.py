@@ -29,13 +29,23 @@ RANKS: dict[str, Callable[[list[float]], float]] = {"sum": sum, "mean": fmean}
 Prepare = Callable[[str, Json], Awaitable[Prepared]]
 
 
+class Quote(Struct):
+    """Stands for the output of an earlier link."""
+
+    link: int
+    as_value: bool = False  # without the space that may come before a typed value
+
+    def text(self, outputs: list[str]) -> str:
+        output = outputs[self.link]
+        return output.removeprefix(" ") if self.as_value else output
+
+
 class Link(Struct, kw_only=True):
     """One call of a chain."""
 
     call: Literal["gen", "select"]
     fields: dict[str, Any]  # the call's, apart from its ids and text
-    # The text that comes before it. A number stands for the output of that earlier link.
-    pieces: Annotated[list[str | int], Meta(max_length=MAX_PIECES)] = []
+    pieces: Annotated[list[str | Quote], Meta(max_length=MAX_PIECES)] = []  # the text before it
     rank: Literal["sum", "mean"] = "sum"  # For a select: what of a choice's logprobs decides.
 
 
@@ -53,7 +63,7 @@ def read_chain(service: Service, fields: Json) -> ChainBody:
     """Check a chain's shape. Each link's own fields are checked when its turn comes."""
     body = service.read(fields, ChainBody)
     for index, link in enumerate(body.links):
-        if any(isinstance(piece, int) and not 0 <= piece < index for piece in link.pieces):
+        if any(isinstance(piece, Quote) and not 0 <= piece.link < index for piece in link.pieces):
             raise RequestError(f"links[{index}] can quote only an earlier link", "links")
     return body
 
@@ -99,11 +109,11 @@ async def _events(service: Service, link: Link, prepared: Prepared) -> AsyncGene
         mailbox.abort()
 
 
-def _joined(pieces: list[str | int], outputs: list[str]) -> str:
-    texts = [piece if isinstance(piece, str) else outputs[piece] for piece in pieces]
-    if sum(map(len, texts)) > MAX_BODY_BYTES:
+def _joined(pieces: list[str | Quote], outputs: list[str]) -> str:
+    length = sum(len(piece if isinstance(piece, str) else outputs[piece.link]) for piece in pieces)
+    if length > MAX_BODY_BYTES:
         raise RequestError("A link's text is longer than a request may be", "links")
-    return "".join(texts)
+    return "".join(piece if isinstance(piece, str) else piece.text(outputs) for piece in pieces)
 
 
 def _unsettled(marked: str, count: int) -> str:
