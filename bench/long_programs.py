@@ -11,9 +11,9 @@ import time
 
 import radixlm as rl
 
-REPEATS = 3  # The fastest counts.
+GROWTH = 10
 CONTEXT = 2**17
-WRITE = {"max_tokens": 2, "regex": "[a-z]{2}"}
+WRITE = {"max_tokens": 1, "heal": False, "logit_bias": {100: 100}}  # one token, the same each time
 
 
 @rl.function
@@ -55,14 +55,12 @@ WORKS = {
 }
 
 
-def cpu_seconds(work, *arguments):
-    """The least time that ``work`` takes, and what it gave."""
-    times = []
-    for _ in range(REPEATS):
-        start = time.process_time()
+def cpu_seconds(work, *arguments, repeats=1):
+    """The mean time that ``work`` takes, and what it gave."""
+    start = time.process_time()
+    for _ in range(repeats):
         result = work(*arguments)
-        times.append(time.process_time() - start)
-    return min(times), result
+    return (time.process_time() - start) / repeats, result
 
 
 def print_row(name, short, long):
@@ -70,15 +68,16 @@ def print_row(name, short, long):
 
 
 def main(model, calls):
-    print(f"{'':20}{calls:10}{10 * calls:10}{'times':>8}")
+    print(f"{'':20}{calls:10}{GROWTH * calls:10}{'times':>8}")
     with rl.Engine(model, context_length=CONTEXT, kv_tokens=2 * CONTEXT, quiet=True) as backend:
         for name, work in WORKS.items():
-            short, short_state = cpu_seconds(work, calls, backend)
-            long, long_state = cpu_seconds(work, 10 * calls, backend)
+            work(2, backend)  # to warm up
+            short, short_state = cpu_seconds(work, calls, backend, repeats=GROWTH // 2)
+            long, long_state = cpu_seconds(work, GROWTH * calls, backend)
             long_state.text()  # Raises if it failed.
             print_row(name, short, long)
             if name == "turns":
-                short, _ = cpu_seconds(short_state.html)
+                short, _ = cpu_seconds(short_state.html, repeats=GROWTH)
                 long, _ = cpu_seconds(long_state.html)
                 print_row("their html()", short, long)
 

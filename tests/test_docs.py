@@ -35,6 +35,8 @@ TEXT = "\n".join(PAGES.values())
         ("examples/chat.py", "The capital of Japan is Tokyo."),
         ("examples/classify.py", "boring. negative"),
         ("examples/extract.py", "Order(customer_name='Ada', product='kettle', quantity=3)"),
+        ("examples/saved_chat.py", "Turn 1: The capital of France is Paris."),
+        ("examples/tool_agent.py", "tool: It is 19 degrees in Rome."),
         ("examples/tree_of_thought.py", "Step 2 ("),
     ],
 )

@@ -162,3 +162,4 @@ def make_scripted_model(folder, script, template=TEMPLATE, tags=("<think>", "</t
 
 if __name__ == "__main__":  # For the benchmarks that time the host: python tests/tiny.py FOLDER
     make_model(Path(sys.argv[1]))
+    edit_json(Path(sys.argv[1]) / "config.json", max_position_embeddings=2**17)

@@ -45,9 +45,7 @@ class SplitReply(NamedTuple):
     answer: str
 
 
-def split_thought(
-    prompt: str, begun_reply: str, text: str, reply_format: str | None
-) -> SplitReply:
+def split_thought(prompt: str, begun_reply: str, text: str, reply_format: str | None) -> SplitReply:
     """Split a call's text into thought and answer. Without a format, the tag is <think>.
 
     ``begun_reply`` is the end of the prompt that belongs to the same message as ``text``.

@@ -120,6 +120,8 @@ def _describe_once(
 
 def _as_listed(schema: Json, parameters: Sequence[Parameter]) -> Json:
     """Unlike a dtype's schema, a tool's lets the model leave out what has a default."""
+    for part in (schema, *schema["properties"].values()):
+        part.pop("title", None)  # It only repeats the name.
     schema["required"] = [each.name for each in parameters if each.default is Parameter.empty]
     for parameter in parameters:
         if type(parameter.default) in (bool, int, float, str):
