@@ -2,7 +2,7 @@
 
     python bench/compiled.py [form] [early] [batch]
 
-It makes a tiny model with random weights, and serves it on loopback. So the model's time for a
+It makes a model of one layer, with random weights, and serves it on loopback. So the model's time for a
 token is small, as it is on a GPU. A proxy adds the round trip.
 """
 
@@ -12,6 +12,7 @@ import sys
 import tempfile
 import threading
 import time
+import warnings
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
@@ -200,8 +201,9 @@ def main():
     from tiny import make_model
 
     random.seed(0)
+    warnings.simplefilter("ignore", DeprecationWarning)  # OpenAI's, for its completions API
     with tempfile.TemporaryDirectory() as folder:
-        model = make_model(Path(folder))
+        model = make_model(Path(folder), num_hidden_layers=1)
         with local_server(model, "--device", "cpu", "--kv-tokens", POOL_TOKENS) as server:
             for name in names:
                 MEASUREMENTS[name](server.url)

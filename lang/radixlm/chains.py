@@ -55,8 +55,7 @@ class Chain:
         self.request.cancel()
 
     async def _has_begun(self, link: Link, name: str, fields: Json) -> bool:
-        lease = {"lease": ""}  # It changes no result.
-        is_forecast = name == link.name and without_text(fields) | lease == link.fields | lease
+        is_forecast = name == link.name and _settings(fields) == _settings(link.fields)
         if not is_forecast or fields["ids"] != self._ids:
             return False
         event = await self._events.get()
@@ -84,3 +83,8 @@ class Chain:
     def _end(self, request: asyncio.Task[None]) -> None:
         self._error()  # That of a link which no call takes is not to be logged.
         self._events.put_nowait(None)
+
+
+def _settings(fields: Json) -> str:
+    """What decides a call's result, besides its text. Unlike ``==``, it minds a schema's order."""
+    return repr(without_text(fields) | {"lease": ""})

@@ -126,7 +126,8 @@ class CompiledRun(Run):
     async def _template_for(self, history: History) -> Template | None:
         if not history.has_roles:
             return None
-        self.need_template()
+        if self.template is None:  # Only the trace has come to a role so far.
+            return await self.options.backend._template(self.options.chat_template_kwargs)
         return await awaiting(self.chat_template())
 
     def _close_chains_soon(self) -> None:

@@ -9,6 +9,7 @@ import threading
 import pytest
 
 import radixlm as rl
+from serving import KEY
 
 WORDS = "[a-z]{6}"
 
@@ -299,3 +300,32 @@ def test_a_batch_starts_in_the_order_of_its_prompts(backend, monkeypatch):
     monkeypatch.setattr("radixlm.batch.BATCH_WINDOW", 4)
     assert texts(ask.compile()) == plain
     assert started == ["a1", "b1", "b2", "c1", "a2", "c2"]
+
+
+@pytest.mark.parametrize("api", ["own", "openai"])
+def test_tools_run_once_in_a_compiled_program(agent_server, api):
+    calls = []
+
+    def weather():
+        """Looks outside."""
+        calls.append("weather")
+        return "rain"
+
+    @rl.function
+    def agent(s, question):
+        s += rl.user(question) + rl.assistant(rl.gen("first", 2))
+        s += rl.user("Look.") + rl.use_tools("answer", [weather], tool_choice="required")
+        s += rl.user(f"Why {s['answer']}?") + rl.gen("last", tools=[])
+
+    if api == "own":
+        backend = rl.RuntimeEndpoint(agent_server.url, KEY)
+    else:
+        backend = rl.OpenAI("m", base_url=f"{agent_server.url}/v1", api_key=KEY)
+    compiled = agent.compile()
+    assert "use_tools(answer)" in str(compiled)
+    with backend:
+        states = [each.run("Weather?", backend=backend, seed=1) for each in (agent, compiled)]
+    plain, same = ([message["content"] for message in state.messages()] for state in states)
+    assert same == plain
+    assert "rain" in same
+    assert calls == ["weather"] * 2

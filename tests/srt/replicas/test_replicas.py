@@ -26,6 +26,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import radixlm as rl
+from radixlm.compiled_run import LONGEST_CHAIN
 from radixlm_srt import StartupError
 from radixlm_srt.api.responses.store import store_name
 from radixlm_srt.replicas.loopback import ENVIRONMENT
@@ -219,6 +220,21 @@ def test_a_programs_calls_forks_and_lease_stay_together(two):
     with rl.RuntimeEndpoint(two.url, api_key=KEY) as backend, prompt_tokens(two) as counts:
         assert not program.run(backend=backend).error()
         eventually(lambda: not two.stats()["leased_slots"])
+    assert counts[0] == 0
+
+
+def test_a_chain_is_relayed_to_its_programs_replica(two):
+    @rl.function
+    def program(s):
+        s += "the dog " * 20 + rl.gen("a", 2) + " and " + rl.select("b", ["fox", "dog"])
+        s += s["a"].upper() + rl.gen("c", 2) + rl.gen("d", 2)
+
+    with rl.RuntimeEndpoint(two.url, api_key=KEY) as backend:
+        plain = program.run(backend=backend, seed=1)
+        with prompt_tokens(two) as counts:
+            state = program.compile().run(backend=backend, seed=1)
+    assert state.text() == plain.text()
+    assert state._run._longest_chain == LONGEST_CHAIN  # No call had to be sent by itself.
     assert counts[0] == 0
 
 

@@ -81,6 +81,7 @@ async def run_chain(
         yield {"begins": text}
 
         written = []
+        event: Json = {}
         async with aclosing(_events(service, link, prepared)) as events:
             async for event in events:
                 written.append(event.get("text", ""))
