@@ -2,8 +2,8 @@
 
     python bench/compiled.py [form] [early] [batch]
 
-It makes a model of one layer, with random weights, and serves it on loopback. So the model's time for a
-token is small, as it is on a GPU. A proxy adds the round trip.
+It makes a model of one layer, with random weights, and serves it on loopback. So the model's
+time for a token is small, as it is on a GPU. A proxy adds the round trip.
 """
 
 import asyncio
