@@ -68,7 +68,7 @@ class Digester:
     def of(self, value: Any, *, strict: bool) -> str:
         """A value's digest. An opaque part raises if ``strict``, or else counts by its type."""
         try:
-            return self._value(value, strict)
+            return digest(self._value(value, strict))  # A scalar too: it may be a secret.
         finally:
             self._seen.clear()
 

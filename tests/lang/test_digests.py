@@ -137,6 +137,10 @@ def test_a_constant_in_another_module_counts():
     assert changes == ["prompts.SYSTEM"]
 
 
+def test_a_constant_is_not_kept_in_the_clear():
+    assert "hunter2" not in repr(fingerprint(SCRIPT, system="hunter2"))
+
+
 def test_a_compiled_program_counts_by_its_body():
     script = "import radixlm as rl\n@rl.function\ndef program(s, a):\n s += a + 'b' + rl.gen()"
     compiled = fingerprint(script, compiled=True)

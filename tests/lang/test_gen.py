@@ -1,6 +1,7 @@
 """What `gen` writes: its token ids, where it stops, its typed values and its healing."""
 
 import json
+import re
 from typing import Literal
 
 import pytest
@@ -103,7 +104,7 @@ def test_a_compiled_program_quotes_a_typed_value_without_its_space(backend, tiny
     for each in (program, program.compile()):
         state = each.run(backend=backend)
         assert (state.text(), state.ret_value) == ("the: a(a)!", "a")
-        assert "(a)" in state.html()
+        assert "(a)!" in re.sub("<.*?>", "", state.html())
     assert '"(" + {r1} + ")"' in str(each)
     assert "r1 -.-> r2" in each.mermaid()
 
