@@ -175,6 +175,8 @@ def test_the_language_s_engine_takes_them_too(tmp_path):
         rl.Engine(model_path=tmp_path, **ENGINE_OPTIONS)
 
 
-@pytest.mark.parametrize("name", ["generate", "generate_async", "chat", "chat_async"])
-def test_a_call_can_return_its_errors(name):
-    assert_takes(getattr(Engine, name), lambda self, *, return_exceptions=False: ...)
+def test_a_call_can_return_its_errors():
+    for method in (Engine.generate, Engine.generate_async):
+        assert_takes(method, lambda self, prompts, *, return_exceptions=False: ...)
+    for method in (Engine.chat, Engine.chat_async):
+        assert_takes(method, lambda self, messages, *, return_exceptions=False: ...)
