@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from ..choose import AMPERE
+from ..launch import AMPERE, generation
 from .interface import GATHERED_TOKENS, LONG_SPAN, PLAIN, Attention, Groups, Heads, Spans, Variant
 from .prompt import PromptAttention
 from .tiles import prompt_tiles, tree_tiles
@@ -36,12 +36,11 @@ class GpuAttention:
         self._table = table
         self._fp8 = fp8
         self._window = window
-        capability = torch.cuda.get_device_capability(table.device)
-        major, _ = capability
+        major = generation(table.device)
         tiles = tree_tiles(heads.size, fp8, major)
         self._tree = TreeAttention(heads, tiles, table, step_tokens, window)
         self.eager: Attention = self._tree
-        if capability >= AMPERE:
+        if major >= AMPERE:
             prompt = PromptAttention(heads, prompt_tiles(heads.size, fp8, major), table)
             self.eager = SplitAttention(
                 self._tree, prompt, long_from=LONG_SPAN, fewest_tokens=prompt.fewest_tokens

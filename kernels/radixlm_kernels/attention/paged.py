@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints, offsets, staged, upload
-from ..launch import HOPPER
+from ..launch import HOPPER, generation, multiprocessors
 from ..reference import gather
 from .interface import GATHERED_TOKENS, PLAIN, Groups, Heads, Spans, Variant
 from .pages import gather_pages
@@ -50,14 +50,12 @@ class _Paging(NamedTuple):
 
 
 def prefill_backend(device: torch.device) -> str:
-    major, _ = torch.cuda.get_device_capability(device)
-    return "fa3" if major == HOPPER else "fa2"
+    return "fa3" if generation(device) == HOPPER else "fa2"
 
 
 def make_workspace(heads: Heads, device: torch.device) -> Tensor:
     """Room for FlashInfer's partial results, where it splits a span's keys."""
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    tiles = TILES_PER_MULTIPROCESSOR * multiprocessors + heads.query
+    tiles = TILES_PER_MULTIPROCESSOR * multiprocessors(device) + heads.query
     tile_bytes = TILE_QUERIES * (heads.size + 1) * torch.float32.itemsize
     return torch.empty(2 * tiles * tile_bytes, dtype=torch.uint8, device=device)
 

@@ -6,10 +6,8 @@ if two share a multiprocessor, and 99 on the smallest cards.
 
 from typing import NamedTuple
 
-from ..launch import HOPPER
+from ..launch import BLACKWELL, HOPPER
 from .interface import Heads
-
-BLACKWELL = 10  # the data-centre cards, which have as much shared memory as Hopper
 
 
 class Tile(NamedTuple):

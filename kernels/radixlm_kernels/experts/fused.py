@@ -13,14 +13,14 @@ import triton.language as tl
 from torch import Tensor
 
 from ..arrays import ceil_div
-from ..launch import dot_side, early_launch
+from ..launch import dot_side, early_launch, shared_memory
 from ..linear.plain import Norm
 from ..norm import rms_norm
 from .interface import Expert, Experts, Gate, Router
 from .product_kernel import product
 from .routing_kernels import COUNT_STRIDE, choose, combine, norm_and_score, score
 from .stack import STRIP_LINES, Stack, put, stack_one
-from .tiles import FEW_TOKENS, Tile, choose_tiles, fit, shared_memory
+from .tiles import FEW_TOKENS, Tile, choose_tiles, fit
 
 COMBINE_COLUMNS = 1024
 WIDE_SCORE_FROM = 1024  # tokens

@@ -1,16 +1,11 @@
 """How the experts' products are launched. `bench/experts.py --tune` times other choices."""
 
-from functools import cache
 from math import inf
 from typing import NamedTuple
-
-import torch
-import triton
 
 from .stack import Layout
 
 FEW_TOKENS = 2  # So many are not sorted by expert.
-INTERPRETER_SHARED_MEMORY = 99 * 1024
 
 
 class Tile(NamedTuple):
@@ -63,12 +58,3 @@ def tile_bytes(tile: Tile, layout: Layout, itemsize: int) -> int:
     """The most shared memory that a tile takes. ``itemsize`` is an input's."""
     weight_bits = layout.bits if layout.kind == "float" else 2 * layout.bits  # with their scales
     return tile.stages * tile.inputs * (tile.pairs * itemsize + tile.lines * weight_bits // 8)
-
-
-@cache
-def shared_memory(device: torch.device) -> int:
-    """How many bytes a block may have."""
-    if device.type != "cuda":
-        return INTERPRETER_SHARED_MEMORY
-    properties = triton.runtime.driver.active.utils.get_device_properties(device.index)
-    return int(properties["max_shared_mem"])

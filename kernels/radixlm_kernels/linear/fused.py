@@ -1,6 +1,5 @@
 """Linear layers on a GPU: cuBLAS, or a Triton kernel with the steps around the product fused in."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -10,7 +9,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..activation import gate_mul
 from ..arrays import ceil_div
-from ..launch import HOPPER, early_launch
+from ..launch import HOPPER, early_launch, generation, multiprocessors
 from ..norm import rms_norm
 from .fused_kernels import gated_product, vector_product
 from .plain import Linear, Norm
@@ -170,8 +169,6 @@ def _suits_vector_product(x: Tensor) -> bool:
     return tokens <= FEW_TOKENS and inputs <= REGISTER_WEIGHTS
 
 
-@cache
 def _hopper_blocks(device: torch.device) -> int:
     """A block for each multiprocessor on Hopper. Elsewhere 0: the tiles need its shared memory."""
-    properties = torch.cuda.get_device_properties(device)
-    return properties.multi_processor_count if properties.major == HOPPER else 0
+    return multiprocessors(device) if generation(device) == HOPPER else 0

@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from ..arrays import ceil_div, staged
-from ..launch import HOPPER, early_launch
+from ..launch import AMPERE, HOPPER, early_launch, generation
 from . import scan_kernels
 from .decode_kernel import decode
 from .interface import DeltaHeads, DeltaInputs, DeltaWeights, Runs, States
 from .pieces import Sizes
 from .work_list import CHUNK, make_work_list, most_ints
 
-AMPERE = 8  # as a compute capability's major number
 LONG_SPAN = 16  # tokens, from which the scan is faster than the decode kernel
 # A graph of no more tokens holds the decode kernel alone, to spare decoding four idle launches.
 SMALL_GRAPH = 64
@@ -151,8 +150,3 @@ class FusedRecurrence:
         squares = torch.empty(tokens, heads.value, 2, CHUNK, dtype=dtype, device=device)
         decays = torch.empty(tokens, heads.value, 2, dtype=torch.float32, device=device)
         return mixed, squares, decays
-
-
-def generation(device: torch.device) -> int:
-    """A compute capability's major number. Triton's interpreter, on a CPU, acts as an Ampere."""
-    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else AMPERE
