@@ -1,62 +1,94 @@
-"""Compiles the experts' launches for a GPU that need not be here, and prints a line of JSON each.
+"""Compiles the calls in `launches` for a GPU that is not there, and says what each kernel uses.
 
-    python cross_compile.py CAPABILITY SHARED_MEMORY KIND TOKENS...
+    python cross_compile.py '[86, [["attention", 32, 8, 128, 0], ["recurrence"]]]'
 
-It needs a process of its own, without Triton's interpreter.
+It runs as a program of its own, because the tests' process has Triton's interpreter switched on.
 """
 
 import json
+import os
 import re
+import subprocess
 import sys
+import tempfile
+from types import SimpleNamespace
+from unittest.mock import patch
 
-import torch
+import launches
 import triton
 from triton.backends.compiler import GPUTarget
 
-from radixlm_kernels import norm
-from radixlm_kernels.experts import fused
-from random_experts import RandomLayer, Shape
+from radixlm_kernels import launch
+from radixlm_kernels.launch import Card
+
+KIB = 1024
+CARDS = {
+    80: Card(8, 108, 163 * KIB),  # A100
+    86: Card(8, 82, 99 * KIB),  # RTX 3090, A10
+    89: Card(8, 128, 99 * KIB),  # RTX 4090, L4, L40S
+    90: Card(9, 132, 227 * KIB),  # H100
+    100: Card(10, 148, 227 * KIB),  # B200
+    120: Card(12, 170, 99 * KIB),  # RTX 5090
+}
 
 
-class AbsentDriver:
-    def __init__(self, capability):
-        self.capability = capability
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
+def compile_for(capability, calls):
+    """For each call, the facts of each kernel that it launches on such a card."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, __file__, json.dumps([capability, calls])]
+    return json.loads(subprocess.check_output(command, env=environment))
 
 
-def main(capability, room, kind, *token_counts):
-    triton.runtime.driver.set_active(AbsentDriver(int(capability)))
-    early = {"EARLY": True, "launch_pdl": True} if int(capability) >= 90 else {"EARLY": False}
-    fused.early_launch = norm.early_launch = lambda device: early
-    fused.shared_memory = lambda device: int(room)
-    launch = triton.JITFunction.run
+def compile_here(capability, name, arguments):
+    """The kernels that one call launches."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,  # Triton keeps each device's kernels apart.
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    kernels = []
+    run = triton.JITFunction.run
 
-    def compile_only(function, *arguments, warmup, **keywords):
-        kernel = launch(function, *arguments, warmup=True, **keywords)
-        ptx = kernel.asm["ptx"]
-        facts = {
-            "name": kernel.name,
-            "shared_memory": kernel.metadata.shared,
-            "copies_ahead": "cp.async.cg" in ptx,
-            "products_left_running": re.findall(r"wgmma.wait_group.sync.aligned (\d+)", ptx),
-        }
-        print(json.dumps(facts))
+    def compile_only(*arguments, **keywords):
+        kernels.append(run(*arguments, **keywords | {"warmup": True}))
 
-    triton.JITFunction.run = compile_only
-    shape = Shape(kind, count=8, hidden=1088, units=1088, group=32)
-    parts = RandomLayer(shape, torch.bfloat16, "cpu", alike=True)
-    layer = parts.build(fused.FusedExperts)
-    for tokens in map(int, token_counts):
-        layer.add_to(torch.empty(tokens, shape.hidden, dtype=torch.bfloat16), parts.norm)
+    with (
+        patch.object(triton.JITFunction, "run", compile_only),
+        patch.object(launch, "read_card", lambda device: CARDS[capability]),
+    ):
+        getattr(launches, name)(*arguments)
+    return kernels
+
+
+def facts(kernel):
+    ptx = kernel.asm["ptx"]
+    usage = inspect(kernel, triton.knobs.nvidia.cuobjdump, "--dump-resource-usage")
+    wgmmas = "wgmma.mma_async" in ptx
+    code = inspect(kernel, triton.knobs.nvidia.nvdisasm, "--print-code") if wgmmas else ""
+    return {
+        "name": kernel.name,
+        "shared": kernel.metadata.shared,
+        "tensor_columns": kernel.metadata.tmem_size or 0,
+        "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "starts_early": kernel.metadata.launch_pdl,
+        "awaits_inputs": "griddepcontrol.wait" in ptx,
+        "copies_ahead": "cp.async.cg" in ptx,
+        "wgmmas": wgmmas,
+        "waits": code.count("WARPGROUP.DEPBAR"),  # One for each wgmma, if ptxas serialised them.
+        "products_left_running": sorted(set(re.findall(r"wait_group.sync.aligned (\d+)", ptx))),
+    }
+
+
+def inspect(kernel, tool, flag):
+    """What one of NVIDIA's tools says of the kernel's binary."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        return subprocess.check_output([tool.path, flag, file.name], text=True)
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    capability, calls = json.loads(sys.argv[1])
+    by_call = [compile_here(capability, name, arguments) for name, *arguments in calls]
+    print(json.dumps([[facts(kernel) for kernel in kernels] for kernels in by_call]))

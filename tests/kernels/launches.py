@@ -1,0 +1,110 @@
+"""Calls that launch each kernel at real models' sizes, for `cross_compile` to compile.
+
+No kernel runs, so the tensors hold nothing.
+"""
+
+import torch
+
+from radixlm_kernels import activation, norm, rope, sampling
+from radixlm_kernels.attention.interface import Heads, Variant
+from radixlm_kernels.attention.pages import gather_pages
+from radixlm_kernels.attention.prompt import PromptAttention
+from radixlm_kernels.attention.tiles import prompt_tiles, tree_tiles
+from radixlm_kernels.attention.tree import TreeAttention
+from radixlm_kernels.draws import FIELDS
+from radixlm_kernels.experts.fused import FusedExperts
+from radixlm_kernels.launch import generation
+from radixlm_kernels.linear.fused import FusedLinear
+from radixlm_kernels.linear.plain import Norm
+from radixlm_kernels.recurrent.fused import FusedRecurrence
+from random_experts import RandomLayer, Shape
+from random_recurrent import (
+    QWEN3_5_9B,
+    in_place,
+    random_inputs,
+    random_states,
+    random_weights,
+    run_step,
+)
+
+CPU = torch.device("cpu")
+DTYPE = torch.bfloat16
+HIDDEN = 4096
+VOCAB = 128_256
+
+
+def floats(*shape):
+    return torch.empty(shape, dtype=DTYPE)
+
+
+def ints(*shape):
+    return torch.zeros(shape, dtype=torch.int32)
+
+
+def attention(query_heads, kv_heads, size, window, fp8=False, tokens=64):
+    """Tree attention, and then the prompts' kernel."""
+    heads = Heads(query_heads, kv_heads, size)
+    # As in gpt-oss and in Gemma 4.
+    if size <= 128:
+        variant = Variant(window, sinks=torch.zeros(heads.query))
+    else:
+        variant = Variant(window, scale=1.0)
+    q = floats(tokens, heads.query, size)
+    keys = q.to(torch.float8_e4m3fn) if fp8 else q
+    table = ints(1, 16)
+    choice = (size, fp8, generation(CPU))
+    TreeAttention(heads, tree_tiles(*choice), table, tokens, window)(q, keys, keys, q, variant)
+    PromptAttention(heads, prompt_tiles(*choice), table)(q, keys, keys, q, variant)
+
+
+def experts(kind, *token_counts):
+    shape = Shape(kind, count=8, hidden=1088, units=1088, group=32)
+    parts = RandomLayer(shape, DTYPE, CPU, alike=True)
+    layer = parts.build(FusedExperts)
+    for tokens in token_counts:
+        layer.add_to(floats(tokens, shape.hidden), parts.norm)
+
+
+def routing(count, tokens):
+    """The router's tiles grow with the number of experts, unlike the products'."""
+    shape = Shape("float", count=count, top=8, hidden=1088, units=64)
+    parts = RandomLayer(shape, DTYPE, CPU, alike=True)
+    parts.build(FusedExperts).add_to(floats(tokens, shape.hidden), parts.norm)
+
+
+def recurrence():
+    """A step of a short span and a long one."""
+    heads = QWEN3_5_9B
+    runs = in_place([1, 99])
+    run_step(
+        FusedRecurrence(heads, CPU, 100),
+        runs,
+        random_inputs(heads, 100, DTYPE, CPU),
+        random_weights(heads, DTYPE, CPU),
+        random_states(heads, runs, DTYPE, CPU),
+    )
+
+
+def gated_linear(*token_counts):
+    layer = FusedLinear(floats(2 * 14336, HIDDEN), None)
+    for tokens in token_counts:
+        layer.gated(floats(tokens, HIDDEN), Norm(floats(HIDDEN), 1e-5))
+
+
+def elementwise():
+    x = floats(1, HIDDEN)
+    norm.rms_norm(x, floats(HIDDEN), 1e-5)
+    norm.add_normed(x, x, x, floats(3, HIDDEN), 1e-5, 1.0)
+    activation.gate_mul(x)
+    activation.soft_cap(x, 30.0)
+    keys = floats(1, 8, 128)
+    rotations = torch.empty(1, 128)
+    qkv = floats(1, 48 * 128)
+    rope.rope_store(qkv, ints(1), ints(1), rotations, floats(2, 128), 1e-5, keys, keys)
+    gather_pages(ints(1, 16), ints(1), ints(2), ints(16))
+
+
+def draws():
+    logits = floats(1, VOCAB)
+    sampling.mask(logits, ints(1), ints(1, VOCAB // 32))
+    sampling.pick(logits, ints(1, FIELDS), torch.empty(1), ints(1, 16))

@@ -1,0 +1,125 @@
+"""Every kernel compiles for each kind of card, and fits it. No GPU is needed.
+
+A compile takes up to a second, so each kernel is tried at one or two sizes. With
+RADIXLM_COMPILE_ALL set, every tile in the tables is.
+"""
+
+import os
+import re
+from pathlib import Path
+
+import pytest
+from cross_compile import CARDS, KIB, compile_for
+
+import radixlm_kernels
+from radixlm_kernels.attention.tiles import tree_tiles
+from radixlm_kernels.launch import HOPPER
+
+H100 = 90
+HOPPER_ONLY = {"gated_product"}
+TENSOR_COLUMNS = 512  # of the memory in which sm100 keeps its products
+# Blocks that are two to a multiprocessor also leave room for what the driver keeps.
+HOPPER_HALF_BYTES = 113 * KIB
+MOST_SPILLED_BYTES = {"attention": 64, "recurrence": 128}  # a few numbers that are put aside
+WAITS = 2  # in attention: one for the scores, and one for the sums
+
+# Query heads, KV heads, their size, and the window.
+LLAMA = (32, 8, 128, 0)
+GPT_OSS = (64, 8, 64, 128)
+GEMMA_LOCAL = (16, 8, 256, 1024)
+GEMMA_GLOBAL = (16, 2, 512, 0)
+
+EACH_KERNEL = [
+    ("attention", *LLAMA, False),
+    ("experts", "float", 1, 2048),
+    ("recurrence",),
+    ("gated_linear", 1, 64, 128, 2048),
+    ("elementwise",),
+    ("draws",),
+]
+# The tightest fits, on the card that was tuned and on one with the least shared memory.
+TIGHT = {
+    H100: [
+        *(("attention", *kind, False) for kind in (GPT_OSS, GEMMA_LOCAL, GEMMA_GLOBAL)),
+        ("experts", "mxfp4", 1),
+    ],
+    89: [
+        *(("attention", *kind, False) for kind in (GEMMA_LOCAL, GEMMA_GLOBAL)),
+        ("attention", *GEMMA_GLOBAL, True),
+    ],
+}
+
+
+def every_tile(capability):
+    has_fp8 = capability >= 89
+    calls = [("routing", 128, 8), ("routing", 128, 2048)]
+    for kind in (LLAMA, GPT_OSS, GEMMA_LOCAL, GEMMA_GLOBAL):
+        calls += [("attention", *kind, fp8) for fp8 in {False, has_fp8}]
+    for kind in ("float", "mxfp4", "fp8", "int4", "int8"):
+        calls.append(("experts", kind, 1, 8, 64, 160, 2048))  # These reach each row of the tables.
+    return calls
+
+
+def launched_kernels():
+    """The name of each kernel that the source launches. The quantised products have their own test."""
+    files = Path(radixlm_kernels.__file__).parent.rglob("*.py")
+    source = "\n".join(file.read_text() for file in files if "quantized" not in file.name)
+    functions = re.findall(r"^@triton\.jit.*\ndef (\w+)", source, re.MULTILINE)
+    return {name for name in functions if re.search(rf"\b{name}\[", source)}
+
+
+def check_attention(kernels, capability, size, fp8):
+    attend, _, attend_prompts = kernels
+    if capability in (89, H100):
+        assert max(kernel["spilled"] for kernel in kernels) <= MOST_SPILLED_BYTES["attention"]
+    if capability != H100:
+        return
+    if tree_tiles(size, fp8, HOPPER).blocks == 2:
+        assert attend["shared"] <= HOPPER_HALF_BYTES
+    if not fp8:
+        assert attend["wgmmas"] and attend_prompts["wgmmas"]
+    assert max(kernel["waits"] for kernel in kernels) <= WAITS
+
+
+def check_experts(kernels, capability, kind):
+    for product in (kernel for kernel in kernels if kernel["name"] == "product"):
+        assert product["copies_ahead"]
+        if capability == H100 and kind != "float":  # `product_kernel._finished` says why.
+            assert product["products_left_running"] == ["0"]
+
+
+def check_recurrence(kernels, capability):
+    decode, _, solve, scan, _ = kernels
+    assert scan["copies_ahead"]
+    assert decode["spilled"] <= MOST_SPILLED_BYTES["recurrence"]
+    if capability == H100:
+        assert max(kernel["spilled"] for kernel in kernels) <= MOST_SPILLED_BYTES["recurrence"]
+        # `product_kernel._finished` says why.
+        assert solve["products_left_running"] == scan["products_left_running"] == ["0"]
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_every_kernel_compiles_and_fits(capability):
+    card = CARDS[capability]
+    calls = EACH_KERNEL + TIGHT.get(capability, [])
+    if os.environ.get("RADIXLM_COMPILE_ALL"):
+        calls += every_tile(capability)
+    by_call = compile_for(capability, calls)
+
+    names = {kernel["name"] for kernels in by_call for kernel in kernels}
+    left_out = set() if capability == H100 else HOPPER_ONLY
+    assert names == launched_kernels() - left_out, "A new kernel needs a call in launches.py."
+
+    for call, kernels in zip(calls, by_call, strict=True):
+        for kernel in kernels:
+            assert kernel["shared"] <= card.shared_memory, (call, kernel)
+            assert kernel["tensor_columns"] <= TENSOR_COLUMNS, (call, kernel)
+            assert kernel["starts_early"] == kernel["awaits_inputs"], (call, kernel)
+            assert card.generation >= HOPPER or not kernel["starts_early"], (call, kernel)
+        match call:
+            case ("attention", _, _, size, _, fp8):
+                check_attention(kernels, capability, size, fp8)
+            case ("experts", kind, *_):
+                check_experts(kernels, capability, kind)
+            case ("recurrence",):
+                check_recurrence(kernels, capability)
