@@ -61,7 +61,7 @@ def every_tile(capability):
 
 
 def launched_kernels():
-    """The name of each kernel that the source launches. The quantised products have their own test."""
+    """The name of each kernel that the source launches, but for the quantised products."""
     files = Path(radixlm_kernels.__file__).parent.rglob("*.py")
     source = "\n".join(file.read_text() for file in files if "quantized" not in file.name)
     functions = re.findall(r"^@triton\.jit.*\ndef (\w+)", source, re.MULTILINE)

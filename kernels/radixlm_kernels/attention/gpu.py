@@ -7,12 +7,21 @@ import torch
 from torch import Tensor
 
 from ..launch import AMPERE, generation
-from .interface import GATHERED_TOKENS, LONG_SPAN, PLAIN, Attention, Groups, Heads, Spans, Variant
+from .interface import (
+    FLASHINFER_HEAD_SIZES,
+    GATHERED_TOKENS,
+    LONG_SPAN,
+    PLAIN,
+    Attention,
+    Groups,
+    Heads,
+    Spans,
+    Variant,
+    stays_on_triton,
+)
 from .prompt import PromptAttention
 from .tiles import prompt_tiles, tree_tiles
 from .tree import TreeAttention
-
-FLASHINFER_HEAD_SIZES = (64, 128, 256)
 
 
 class GpuAttention:
@@ -50,7 +59,7 @@ class GpuAttention:
 
     def use_flashinfer(self, decode: bool) -> None:
         """Give FlashInfer the long spans or, with ``decode``, every span, if it suits the kind."""
-        if _stays_on_triton(self._heads, self._window):
+        if stays_on_triton(self._heads.size, self._window):
             return
         from . import paged  # It needs FlashInfer.
 
@@ -150,7 +159,7 @@ class FlashInferBuild:
         """``plain`` says that no variant has a window or a cap. ``decode`` adds that kernel."""
         self._builds: list[Future[None]] = []
         self._obstacle: str | None = None
-        if _stays_on_triton(heads, window):
+        if stays_on_triton(heads.size, window):
             return
         self._obstacle = _flashinfer_obstacle(heads, plain)
         if self._obstacle:
@@ -174,14 +183,6 @@ class FlashInferBuild:
             if error is not None:
                 return _failure(error)
         return self._obstacle
-
-
-def _stays_on_triton(heads: Heads, window: int) -> bool:
-    """Whether FlashInfer has nothing to offer such a kind, so that its absence is no fault.
-
-    A window leaves too little work to repay a build, and fa3 has no kernel for larger heads.
-    """
-    return window > 0 or heads.size > max(FLASHINFER_HEAD_SIZES)
 
 
 def _flashinfer_obstacle(heads: Heads, plain: bool) -> str | None:

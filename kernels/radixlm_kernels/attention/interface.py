@@ -12,10 +12,21 @@ from ..arrays import Ints
 LONG_SPAN = 128
 # The most keys and values of one layer that are copied side by side for that kernel.
 GATHERED_TOKENS = 2**16
+GATHER_FROM = 1024  # Copying them pays where spans have so many tokens, on average.
+FLASHINFER_HEAD_SIZES = (64, 128, 256)
+SHARED_TOKENS = 4096  # Tree attention has room for at least so many tokens in groups.
 
 # Each group is (end, parent, rows): those rows have the same first `end` tokens. The parent is
 # the index of an earlier group that holds them, or -1.
 Groups = Sequence[tuple[int, int, tuple[int, ...]]]
+
+
+def stays_on_triton(head_size: int, window: int) -> bool:
+    """Whether FlashInfer has nothing to offer such a kind, so that its absence is no fault.
+
+    A window leaves too little work to repay a build, and fa3 has no kernel for larger heads.
+    """
+    return window > 0 or head_size > max(FLASHINFER_HEAD_SIZES)
 
 
 class Heads(NamedTuple):

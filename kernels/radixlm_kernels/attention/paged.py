@@ -16,13 +16,12 @@ from torch import Tensor
 from ..arrays import Ints, offsets, staged, upload
 from ..launch import HOPPER, generation, multiprocessors
 from ..reference import gather
-from .interface import GATHERED_TOKENS, PLAIN, Groups, Heads, Spans, Variant
+from .interface import GATHER_FROM, GATHERED_TOKENS, PLAIN, Groups, Heads, Spans, Variant
 from .pages import gather_pages
 
 PAGE_SIZE = 1  # in tokens
 TILE_QUERIES = 128
 TILES_PER_MULTIPROCESSOR = 2
-GATHER_FROM = 1024  # Copying the keys pays where spans have so many tokens, on average.
 
 
 class Setup(NamedTuple):

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from ..arrays import Ints, ceil_div, offsets, ranges
 from . import tree_pieces
-from .interface import Groups, Spans
+from .interface import SHARED_TOKENS, Groups, Spans
 from .tree_pieces import Pieces
 from .work_list import (
     CREW_FIELDS,
@@ -39,7 +39,6 @@ from .work_list import (
 )
 
 REPLAN_STEPS = 32  # A plan that is only advanced falls out of balance.
-SHARED_TOKENS = 4096  # There is room for at least so many tokens in groups.
 
 # So that tiles are cut at the same places, a crew's load may grow by this factor.
 ALIGNED_GROWTH = 1.2

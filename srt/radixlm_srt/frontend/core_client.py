@@ -104,6 +104,8 @@ class CoreClient:
             kv_tokens=limits.kv_tokens,
             window_tokens=limits.window_tokens or None,
             state_slots=limits.state_slots or None,
+            max_running=limits.max_running,
+            step_tokens=limits.step_tokens,
         )
         start = structs.replace(self._start, config=config)
 

@@ -95,4 +95,5 @@ def capture(
             captured.capture_end()
             graphs.append(Graph(len(output), buffers, captured.replay))
     stream.synchronize()
+    torch.cuda.empty_cache()  # No other stream could reuse what the trial runs left there.
     return graphs

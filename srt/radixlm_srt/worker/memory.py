@@ -12,21 +12,20 @@ from ..models.specs.model import ModelSpec
 from ..scheduler.speculation import MOST_DRAFTED
 from .logprobs import ROWS_AT_ONCE
 from .pool_sizes import MAX_KV_TOKENS, Costs, PoolSizes
+from .step_sizes import StepSize, step_sizes
 
 MIN_KV_TOKENS = 256
 INDEX_LIMIT = 2**31  # Kernels index a layer's pool, and the tables, with 32 bits.
 
-# The defaults of max_running and step_tokens, with a GPU's attention and with torch's.
-FAST_ROWS = 512
-FAST_STEP_TOKENS = 8192
-PLAIN_ROWS = 64
-PLAIN_STEP_TOKENS = 1024
+# Steps shrink until their working space takes no more of what the weights leave than this.
+WORKING_SHARE = 0.3
+LARGE_CARD_BYTES = 64 * 2**30  # With so much free, they shrink only if they would take it all.
+UNWIDENED_TOKENS = 128  # A product of more first widens its quantised matrix.
 
-CUDA_BYTES = 2**30  # kernels that load on first use, cuBLAS's workspaces, the allocator's slack
-GRAPH_BYTES = 2**29  # the graphs' own memory, and FlashInfer's buffers
 CELL_BYTES = 12  # an int32 in the table of tokens, in that of slots, and in FlashInfer's of pages
 WINDOW_CELL_BYTES = 4  # and in that of window slots
 SORT_BYTES = 40  # for each logit, the temporaries of a sort or a softmax
+SCORE_BYTES = 10  # for each logit of a known token: itself, and two copies in float32
 
 
 class MemoryPlanner:
@@ -46,23 +45,15 @@ class MemoryPlanner:
         self._device = device
         self._on_gpu = device.type == "cuda"
         self._gpu_attention = gpu_attention
-        if gpu_attention:
-            self._rows = config.max_running or FAST_ROWS
-            self._step_tokens = config.step_tokens or _full_step(device)
-        else:
-            self._rows = config.max_running or PLAIN_ROWS
-            self._step_tokens = config.step_tokens or PLAIN_STEP_TOKENS
 
     def plan(self, free: int, stored_bytes: int = 0) -> Limits:
         """Size the pool for ``free`` bytes. ``stored_bytes`` is the size of the checkpoint."""
         config = self._config
-        context = self._model.context_length(config.context_length)
-        context = min(context, config.kv_tokens or context)
-
-        needs = self._needs()
+        context = self._wanted_context()
         weights = self._weight_bytes(stored_bytes)
-        working = self._working_bytes(needs)
-        pools = self._pool_sizes(needs, context)
+        size = self._step_size(free, weights)
+        working = self._working_bytes(size)
+        pools = self._pool_sizes(size, context)
         left = free - weights - working
         room = int(left * self._fraction())
         needed = config.kv_tokens or config.context_length or min(context, MIN_KV_TOKENS)
@@ -80,31 +71,42 @@ class MemoryPlanner:
         kv_tokens = min(config.kv_tokens or fits, fits, self._indexable(context, windowed=False))
         window_tokens = min(pools.window_tokens(kv_tokens), self._indexable(context, windowed=True))
         context = min(context, kv_tokens)
-        if (self._rows + 1) * context >= INDEX_LIMIT:
+        if (size.rows + 1) * context >= INDEX_LIMIT:
             raise StartupError(
-                f"{self._rows} rows of {context} tokens are too many. "
+                f"{size.rows} rows of {context} tokens are too many. "
                 "Lower max_running or context_length."
             )
         window = self._model.window(context)
         return Limits(
             kv_tokens=kv_tokens,
             context_length=context,
-            max_running=self._rows,
-            step_tokens=self._step_tokens,
+            max_running=size.rows,
+            step_tokens=size.tokens,
             vocab=self._model.vocab,
             window_tokens=window_tokens if window else 0,
             window=window,
             state_slots=state_slots,
         )
 
-    def _pool_sizes(self, needs: Needs, context: int) -> PoolSizes:
+    def _wanted_context(self) -> int:
+        context = self._model.context_length(self._config.context_length)
+        return min(context, self._config.kv_tokens or context)
+
+    def _step_size(self, free: int, weights: int) -> StepSize:
+        """The largest that leaves the pools their share, or else the smallest."""
+        share = 1.0 if free >= LARGE_CARD_BYTES else WORKING_SHARE
+        allowed = share * (free - weights)
+        sizes = step_sizes(self._config, self._device, self._gpu_attention)
+        return next((size for size in sizes if self._working_bytes(size) <= allowed), sizes[-1])
+
+    def _pool_sizes(self, size: StepSize, context: int) -> PoolSizes:
         config = self._config
         kv_itemsize = 1 if config.kv_dtype == "fp8" else self._itemsize
         window = self._model.window(context)
         in_windows = self._model.window_values(context)
         cell_bytes = CELL_BYTES + WINDOW_CELL_BYTES if window else CELL_BYTES
         costs = Costs(
-            per_position=cell_bytes * (self._rows + 1) + needs.per_position,
+            per_position=cell_bytes * (size.rows + 1) + self._needs(size).per_position,
             per_token=(self._model.kv_values - in_windows) * kv_itemsize,
             per_window_token=in_windows * kv_itemsize,
             per_state=self._model.state_bytes(self._itemsize),
@@ -113,8 +115,8 @@ class MemoryPlanner:
             costs=costs,
             context=context,
             window=window,
-            rows=self._rows,
-            step_tokens=self._step_tokens,
+            rows=size.rows,
+            step_tokens=size.tokens,
             wanted_window_tokens=config.window_tokens,
             wanted_state_slots=config.state_slots,
             is_pool_given=config.kv_tokens is not None,
@@ -126,9 +128,15 @@ class MemoryPlanner:
         key_sizes = [cache.key_size for cache in caches if bool(cache.window) == windowed]
         return (INDEX_LIMIT - 1) // max(key_sizes, default=1) - 1
 
-    def _needs(self) -> Needs:
+    def _needs(self, size: StepSize) -> Needs:
         """What the most demanding layer needs. Layers run in turn, and reuse the memory."""
-        conditions = Conditions(self._step_tokens, self._itemsize, self._gpu_attention)
+        conditions = Conditions(
+            step_tokens=max(size.tokens, size.rows),
+            itemsize=self._itemsize,
+            gpu_attention=self._gpu_attention,
+            context_length=self._wanted_context(),
+            fp8_keys=self._config.kv_dtype == "fp8",
+        )
         of_layers = []
         buffers = {}  # Each kind of layer has its own.
         for layer in set(self._model.layers):
@@ -155,31 +163,38 @@ class MemoryPlanner:
         """What quantisation saves on each weight of the layers' matrices, experts apart."""
         return self._itemsize - self._model.bytes_per_weight(self._itemsize, self._config.quantize)
 
-    def _working_bytes(self, needs: Needs) -> int:
-        model = self._model
-        working = needs.activations
-        if not model.decoder:
-            working *= 2  # transformers keeps more activations, some in float32.
-        working += self._logit_bytes()
-        if self._on_gpu:
-            working += CUDA_BYTES
-        if self._gpu_attention:
-            working += GRAPH_BYTES + needs.buffers
+    def _working_bytes(self, size: StepSize) -> int:
+        needs = self._needs(size)
+        activations = needs.activations
+        if not self._model.decoder:
+            activations *= 2  # transformers keeps more activations, some in float32.
+        draws = size.rows + MOST_DRAFTED if self._config.speculate else size.rows
+        # A step's activations are freed before its draws begin.
+        temporaries = max(activations, self._sampling_bytes(draws))
+        working = size.reserve + needs.buffers + temporaries + self._logit_bytes(draws)
         if self._gpu_attention and self._bytes_saved():
-            # A large step widens a quantised matrix first: once in the graphs and once outside.
-            head = model.vocab * model.hidden * self._itemsize
-            working += max(2 * needs.largest_matrix, head)
+            working += self._widened_bytes(size, needs, draws)
         return working
 
-    def _logit_bytes(self) -> int:
-        draws = self._rows + MOST_DRAFTED if self._config.speculate else self._rows
+    def _widened_bytes(self, size: StepSize, needs: Needs, draws: int) -> int:
+        """A large step widens a quantised matrix first: once in the graphs and once outside."""
+        if max(size.tokens, size.rows) <= UNWIDENED_TOKENS:
+            return 0
+        head = self._model.vocab * self._model.hidden * self._itemsize
+        return max(2 * needs.largest_matrix, head if draws > UNWIDENED_TOKENS else 0)
+
+    def _logit_bytes(self, draws: int) -> int:
         copies = 2  # a graph's, and a step's
         if self._config.tp > 1:
             copies += 2  # the ranks' shares, and those joined
         edited_copy = torch.float32.itemsize
-        per_draw = copies * self._itemsize + edited_copy
-        sorted_rows = min(draws, ROWS_AT_ONCE)
-        return self._model.vocab * (draws * per_draw + sorted_rows * SORT_BYTES)
+        return self._model.vocab * draws * (copies * self._itemsize + edited_copy)
+
+    def _sampling_bytes(self, draws: int) -> int:
+        """The temporaries of the draws, or of scoring a prompt, which needs no rows."""
+        sorting = min(draws, ROWS_AT_ONCE) * SORT_BYTES
+        scoring = ROWS_AT_ONCE * SCORE_BYTES
+        return self._model.vocab * max(sorting, scoring)
 
     def _fraction(self) -> float:
         """How much of the memory that is left the pool may take."""
@@ -202,15 +217,6 @@ class MemoryPlanner:
         if self._fraction() < 1:
             remedy += " Or raise memory_fraction."
         return remedy
-
-
-def _full_step(device: torch.device) -> int:
-    """About FAST_STEP_TOKENS, rounded so that no multiprocessor idles in a product's last wave.
-
-    cuBLAS works in tiles of 128 by 256.
-    """
-    wave: int = 64 * torch.cuda.get_device_properties(device).multi_processor_count
-    return wave * max(round(FAST_STEP_TOKENS / wave), 1)
 
 
 def _gib(size: int) -> str:

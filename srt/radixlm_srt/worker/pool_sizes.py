@@ -7,8 +7,9 @@ from ..common.errors import StartupError
 from ..scheduler.windows import most_held
 
 MAX_KV_TOKENS = 2**24
-# By default the pools fill together when requests are so many windows long.
-WINDOWS_PER_REQUEST = 8
+# By default the pools fill together when requests are so many windows long. Shorter ones run
+# out of window slots first, and longer ones out of main slots.
+WINDOWS_PER_REQUEST = 6
 # No more is of use than so many windows for each row: its own, and others to resume from.
 WINDOWS_PER_ROW = 3
 STATES_PER_ROW = 3  # Likewise: its own, and checkpoints.

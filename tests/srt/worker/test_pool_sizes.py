@@ -9,6 +9,8 @@ import torch
 from driver import job
 from radixlm_srt import StartupError
 from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.models.blocks.attention import AttentionBlock
+from radixlm_srt.models.blocks.base import Conditions
 from radixlm_srt.models.read import read_spec
 from radixlm_srt.models.specs.model import ModelSpec
 from radixlm_srt.scheduler.scheduler import Scheduler
@@ -45,6 +47,32 @@ def test_windows_let_four_times_as_many_long_requests_run():
     ):
         keeping_all = plan("gemma-4-26b-a4b")
     assert most_running(with_windows) >= 4 * most_running(keeping_all) > 0
+
+
+def test_many_short_requests_fit_the_windows_too():
+    scheduler = Scheduler(plan("gemma-4-26b-a4b"), prefix_cache=True, lease_seconds=0)
+    for i in range(128):
+        scheduler.add(job(i, [0] * 2000 + [i + 1] * 544, max_tokens=96))
+    while step := scheduler.plan():
+        scheduler.commit(step, StepResult({s.job.id: 1 for s in step.spans if s.samples}, {}, {}))
+    assert scheduler.stats().preemptions == 0
+
+
+@pytest.mark.parametrize(
+    ("shape", "step_tokens", "fp8", "mib"),
+    [
+        ("llama-8b", 8448, False, 256),
+        ("llama-8b", 512, False, 0),  # No span is long enough for the copy to pay.
+        ("llama-8b", 512, True, 320),
+        ("gemma-4-26b-a4b", 8448, False, 0),  # Neither of its kinds goes to FlashInfer.
+    ],
+)
+def test_gathered_keys_count_only_where_they_are_made(shape, step_tokens, fp8, mib):
+    for spec in set(read_spec(SHAPES / shape).attentions):
+        on_gpu = Conditions(step_tokens, 2, True, context_length=20_000, fp8_keys=fp8)
+        in_torch = on_gpu._replace(gpu_attention=False)
+        with_copy, without = (AttentionBlock.needs(spec, each) for each in (on_gpu, in_torch))
+        assert with_copy.activations - without.activations == mib * 2**20
 
 
 def test_a_context_within_the_window_needs_one_pool():

@@ -3,7 +3,14 @@
 import torch
 from torch import Tensor
 
-from radixlm_kernels.attention.interface import GATHERED_TOKENS, Variant
+from radixlm_kernels.attention.interface import (
+    GATHER_FROM,
+    GATHERED_TOKENS,
+    LONG_SPAN,
+    SHARED_TOKENS,
+    Variant,
+    stays_on_triton,
+)
 from radixlm_kernels.attention.plain import QUERY_BLOCK
 from radixlm_kernels.reference import Projected
 
@@ -14,8 +21,8 @@ from ..specs.attention import AttentionSpec
 from .base import Block, Conditions, Needs
 
 LIVE_STATES = 8  # tensors as wide as the hidden state that a token has at once, at most
-SPARE_SUMS = 8192  # tree attention's partial sums beyond two for each token, at most
-GATHERED_BYTES = 5  # for each number of a gathered key: it and its value in 16 bits, and one in FP8
+# Tree attention's partial sums where its work is cut: two pairs of tiles for each multiprocessor.
+CUT_LINES = 2**15
 CAPPED_SCORE_BYTES = 16  # for each score under a cap or a sink, in torch: four float32 temporaries
 
 
@@ -76,13 +83,14 @@ class AttentionBlock(Block[AttentionSpec]):
 
     @staticmethod
     def needs(spec: AttentionSpec, conditions: Conditions) -> Needs:
-        tokens, itemsize, gpu_attention = conditions
+        tokens = conditions.step_tokens
+        itemsize = conditions.itemsize
         per_position = 0
         buffers = 0
-        if gpu_attention:
-            # FlashInfer reads long prompts' keys and values from a copy.
-            gathered = GATHERED_BYTES * GATHERED_TOKENS * spec.cache.key_size
-            buffers = gathered + _partial_sums(spec, tokens) * torch.float32.itemsize
+        gathered = 0
+        if conditions.gpu_attention:
+            gathered = _gathered_bytes(spec, conditions)
+            buffers = _partial_sums(spec, tokens) * torch.float32.itemsize
         else:
             per_position += tokens * (itemsize + 1)  # torch's masks, as numbers and as booleans
             if spec.softcap or spec.sinks:
@@ -90,17 +98,30 @@ class AttentionBlock(Block[AttentionSpec]):
         qkv_outputs = sum(matrix.outputs for matrix in spec.qkv)
         gates = spec.gate.outputs if spec.gated else 0
         return Needs(
-            activations=tokens * (LIVE_STATES * spec.hidden + gates) * itemsize,
+            activations=tokens * (LIVE_STATES * spec.hidden + gates) * itemsize + gathered,
             largest_matrix=qkv_outputs * spec.hidden * itemsize,
             buffers=buffers,
             per_position=per_position,
         )
 
 
+def _gathered_bytes(spec: AttentionSpec, conditions: Conditions) -> int:
+    """The copy of one layer's keys and values that FlashInfer reads for long prompts."""
+    if stays_on_triton(spec.head_size, spec.window_within(conditions.context_length)):
+        return 0
+    spans = conditions.step_tokens // (LONG_SPAN if conditions.fp8_keys else GATHER_FROM)
+    keys = min(spans * conditions.context_length, GATHERED_TOKENS)
+    number_bytes = 2 * conditions.itemsize  # of a key, and of its value
+    if conditions.fp8_keys:
+        number_bytes += 1  # Each is copied before it is widened.
+    return keys * spec.cache.key_size * number_bytes
+
+
 def _partial_sums(spec: AttentionSpec, step_tokens: int) -> int:
     """The most numbers in tree attention's partial results, which it indexes with 32 bits."""
     head_numbers = spec.head_size + 2  # with the largest score, and the sum of the weights
-    numbers = (2 * step_tokens + SPARE_SUMS) * spec.heads * head_numbers
+    tokens = step_tokens + max(step_tokens, SHARED_TOKENS)  # on their own, and in groups
+    numbers = (tokens * spec.heads + CUT_LINES) * head_numbers
     if numbers >= 2**31:
         raise StartupError(
             f"A step of {step_tokens} tokens is too large for this model's heads. "

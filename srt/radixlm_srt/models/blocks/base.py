@@ -20,6 +20,8 @@ class Conditions(NamedTuple):
     step_tokens: int
     itemsize: int
     gpu_attention: bool
+    context_length: int
+    fp8_keys: bool
 
 
 class Needs(NamedTuple):

@@ -51,8 +51,9 @@ class DeltaNetBlock(Block[DeltaNetSpec]):
 
     @staticmethod
     def needs(spec: DeltaNetSpec, conditions: Conditions) -> Needs:
-        tokens, itemsize, gpu_attention = conditions
-        scan_bytes = TRITON_SCAN_BYTES if gpu_attention else TORCH_SCAN_BYTES
+        tokens = conditions.step_tokens
+        itemsize = conditions.itemsize
+        scan_bytes = TRITON_SCAN_BYTES if conditions.gpu_attention else TORCH_SCAN_BYTES
         projected = sum(matrix.outputs for matrix in spec.qkvz + spec.ba)
         numbers = LIVE_STATES * spec.hidden + projected + spec.out.inputs
         return Needs(
