@@ -17,7 +17,7 @@ from radixlm_srt.worker.graphs import Graph
 from radixlm_srt.worker.start import Start
 from radixlm_srt.worker.startup import start_core
 
-DEFAULTS = {"device": "cpu", "kv_tokens": 1024, "quiet": True}
+DEFAULTS = {"device": "cpu", "kv_tokens": 1024, "background_compile": False, "quiet": True}
 
 
 def read_spec_here(folder, trust_remote_code=False):

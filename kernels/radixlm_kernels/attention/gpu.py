@@ -1,6 +1,8 @@
 """Which attention kernel takes which span on a GPU."""
 
-from concurrent.futures import Executor, Future
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, wait
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -143,7 +145,7 @@ class SplitAttention:
 class FlashInferBuild:
     """Builds FlashInfer's kernels on ``threads``, if it suits a kind of layer.
 
-    It starts at once: a first build takes minutes, in which the rest can load and compile.
+    It starts at once: a first build takes minutes, in which the rest can load, and serve.
     """
 
     def __init__(
@@ -156,8 +158,12 @@ class FlashInferBuild:
         threads: Executor,
         window: int = 0,
     ) -> None:
-        """``plain`` says that no variant has a window or a cap. ``decode`` adds that kernel."""
+        """``plain`` says that no variant has a window or a cap.
+
+        ``decode`` adds that kernel, whose build uses the device: wait for it before any capture.
+        """
         self._builds: list[Future[None]] = []
+        self._trial: Callable[[], None] | None = None
         self._obstacle: str | None = None
         if stays_on_triton(heads.size, window):
             return
@@ -165,23 +171,32 @@ class FlashInferBuild:
         if self._obstacle:
             return
         try:
-            from .paged import Decode, Prefill, build
+            from .paged import Decode, Prefill, build, compile_prefill
         except Exception as error:
             self._obstacle = _failure(error)
             return
-        self._builds.append(threads.submit(build, Prefill, heads, dtype, device))
+        self._builds.append(threads.submit(compile_prefill, heads, dtype, device))
+        self._trial = partial(build, Prefill, heads, dtype, device)
         if decode:
             self._builds.append(threads.submit(build, Decode, heads, dtype, device))
+
+    def has_ended(self, within_seconds: float = 0) -> bool:
+        """Whether `obstacle` has no compiler to wait for."""
+        return not wait(self._builds, within_seconds).not_done
 
     def obstacle(self) -> str | None:
         """Wait for every build, and say why FlashInfer is wanted and cannot be used, or None.
 
         Any error counts: a missing nvcc, an old GPU and a broken install each raise their own kind.
         """
-        errors = [build.exception() for build in self._builds]
-        for error in errors:
-            if error is not None:
-                return _failure(error)
+        wait(self._builds)
+        try:
+            for build in self._builds:
+                build.result()
+            if self._trial:
+                self._trial()
+        except Exception as error:
+            return _failure(error)
         return self._obstacle
 
 

@@ -59,10 +59,24 @@ def make_workspace(heads: Heads, device: torch.device) -> Tensor:
     return torch.empty(2 * tiles * tile_bytes, dtype=torch.uint8, device=device)
 
 
+def compile_prefill(heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+    """Compile what `Prefill.plan` will ask for, or load it from FlashInfer's cache.
+
+    It gives the device no work, so it may run beside steps and beside a graph's capture.
+    """
+    dtypes = (dtype, dtype, dtype, torch.int32)  # of queries, keys, results and indices
+    sizes = (heads.size, heads.size)  # of keys and values
+    # No rotation, window or cap, no sums in 16 bits, and no scales for each token.
+    features = (0, False, False, False, False)
+    with torch.cuda.device(device):
+        backend = prefill_backend(device)
+        flashinfer.prefill.get_batch_prefill_module(backend, *dtypes, *sizes, *features)
+
+
 def build(
     kind: "type[Prefill | Decode]", heads: Heads, dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Compile one kernel, or load it from FlashInfer's cache. Raises where that cannot be done."""
+    """Plan a trial step, which compiles the kernel if need be. Raises where that cannot be done."""
     with torch.cuda.device(device):
         table = torch.zeros(1, 16, dtype=torch.int32, device=device)
         attention = kind(Setup(heads, dtype, make_workspace(heads, device), table))

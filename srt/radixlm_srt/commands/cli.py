@@ -7,7 +7,7 @@ import logging
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any, NoReturn, TypeVar, cast
 
 from ..common.config import EngineConfig
@@ -86,6 +86,7 @@ def _bench_engine(args: Namespace, config: EngineConfig) -> bool:
         _refuse(args, f"--profile: there is no folder {args.profile.parent}")
 
     own_workload = _random_workload(args) if _sizes_are_given(args) else None
+    config = replace(config, background_compile=False)  # Time the kernels that will stay.
     return offline.run(Frontend(config), args.workloads, args.repeat, args.profile, own_workload)
 
 

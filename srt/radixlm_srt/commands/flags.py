@@ -22,6 +22,7 @@ TECHNIQUES = {
     "tree_attention": "read shared text for each request",
     "fused_linear": "leave every product to cuBLAS",
     "jump_forward": "spend a step on each dictated token",
+    "background_compile": "wait for every kernel before serving",
 }
 
 
@@ -70,8 +71,8 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
         metavar="F",
         help="share of the spare memory for the pool (GPU 0.95, CPU 0.3)",
     )
-    _add_count(add, "--max-running", "most requests in a batch (GPU in 16 bits 512, else 64)")
-    _add_count(add, "--step-tokens", "most tokens in a step (GPU about 8192, CPU 1024)")
+    _add_count(add, "--max-running", "most requests in a batch (GPU up to 512, CPU 64)")
+    _add_count(add, "--step-tokens", "most tokens in a step (GPU up to about 8192, CPU 1024)")
     add(
         "--lease-seconds",
         type=float,

@@ -93,6 +93,7 @@ class EngineConfig:
     tree_attention: Annotated[bool, BOOLEAN] = True
     fused_linear: Annotated[bool, BOOLEAN] = True
     jump_forward: Annotated[bool, BOOLEAN] = True
+    background_compile: Annotated[bool, BOOLEAN] = True
     quiet: Annotated[bool, BOOLEAN] = False
 
     def __post_init__(self) -> None:

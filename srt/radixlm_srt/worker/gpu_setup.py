@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -25,10 +26,13 @@ if TYPE_CHECKING:
 COMPILER_THREADS = 8
 EXPERT_SIZES = (8, 256, 512, 1024, 2048)  # Steps of these sizes launch the experts' other tiles.
 NOTICE_SECONDS = 5
+CACHED_BUILD_SECONDS = 2  # A build that takes longer yet is compiling, and is not waited for.
 COMPILING_TRITON = "Compiling Triton kernels, which takes some seconds at a model's first start."
 COMPILING_FLASHINFER = (
     "Compiling FlashInfer's attention, which takes a minute or two once for each head size."
 )
+MEANWHILE = "Triton, and FlashInfer for long prompts once it has compiled"
+HAS_COMPILED = "FlashInfer has compiled, and now takes long prompts."
 SLOWER = "Long prompts take Triton's attention in its place, which is slower at them."
 
 
@@ -40,7 +44,11 @@ class KernelReport(NamedTuple):
 
 
 class GpuSetup:
-    """Starts FlashInfer's build at once, so make it before the weights load."""
+    """Starts FlashInfer's build at once, so make it before the weights load.
+
+    Triton serves until that build ends. Graphs hold tree attention either way, so only eager steps
+    change.
+    """
 
     def __init__(
         self,
@@ -58,6 +66,9 @@ class GpuSetup:
         tree_decodes = config.tree_attention and torch.cuda.get_device_capability(device) >= AMPERE
         decode = not tree_decodes and not self._fp8
         self._flashinfer_decodes = decode
+        # Graphs cannot change their decoding kernel later, and ranks must report the same kernels.
+        self._must_wait = decode or config.tp > 1 or not config.background_compile
+        self._by_kind: dict[LayerKind, GpuAttention] = {}
         self._threads = ThreadPoolExecutor(COMPILER_THREADS)
         self._builds = {
             kind: FlashInferBuild(
@@ -68,33 +79,44 @@ class GpuSetup:
 
     def equip(self, runner: ModelRunner) -> KernelReport:
         """Give the runner the GPU's attention and, where it can have them, graphs."""
-        by_kind = {kind: self._make_attention(runner, kind) for kind in self._builds}
+        self._by_kind = {kind: self._make_attention(runner, kind) for kind in self._builds}
+        runner.attention = self._eager(runner)
+        with _notice(COMPILING_TRITON, self._config.quiet):
+            self._compile_triton(runner, runner.attention)
+        self._threads.shutdown(wait=False)
 
-        def eager() -> Attentions:
-            return Attentions(runner.kinds, lambda kind: by_kind[kind].eager)
+        if self._must_wait:
+            with _notice(COMPILING_FLASHINFER, self._config.quiet):
+                warning = self._add_flashinfer(runner)
+            return self._report(self._capture_graphs(runner), warning)
+
+        steps = self._capture_graphs(runner)
+        if self._builds_have_ended(CACHED_BUILD_SECONDS):
+            return self._report(steps, self._add_flashinfer(runner))
+        runner.before_eager_step = partial(self._add_flashinfer_if_built, runner)
+        return KernelReport({"attention": MEANWHILE, "steps": steps}, warning=None)
+
+    def _eager(self, runner: ModelRunner) -> Attentions:
+        return Attentions(runner.kinds, lambda kind: self._by_kind[kind].eager)
+
+    def _capture_graphs(self, runner: ModelRunner) -> str:
+        """Capture them if the model can have any, and say how steps will run."""
 
         def for_graph(tokens: int) -> Attentions:
-            return Attentions(runner.kinds, lambda kind: by_kind[kind].for_graph(tokens))
-
-        quiet = self._config.quiet
-        with _notice(COMPILING_TRITON, quiet):
-            self._compile_triton(runner, eager())
-        with _notice(COMPILING_FLASHINFER, quiet):
-            warning = self._add_flashinfer(by_kind)
-        self._threads.shutdown()
-        runner.attention = eager()
+            return Attentions(runner.kinds, lambda kind: self._by_kind[kind].for_graph(tokens))
 
         if not self._config.cuda_graphs:
-            steps = "eager"
-        elif runner.recurrence and not runner.recurrence.suits_graph(NO_RUNS):
-            steps = "eager, since the recurrent layers run in torch"
-        elif _waits_for_device(runner, for_graph(2)):
-            steps = "eager, since the model's code reads values back from the device"
-        else:
-            mixed = all(attention.mixed_graphs for attention in by_kind.values())
-            runner.capture_graphs(for_graph, mixed, quiet)
-            steps = f"{len(runner.graphs)} CUDA graphs"
-        names = dict.fromkeys(attention.name for attention in by_kind.values())
+            return "eager"
+        if runner.recurrence and not runner.recurrence.suits_graph(NO_RUNS):
+            return "eager, since the recurrent layers run in torch"
+        if _waits_for_device(runner, for_graph(2)):
+            return "eager, since the model's code reads values back from the device"
+        mixed = all(attention.mixed_graphs for attention in self._by_kind.values())
+        runner.capture_graphs(for_graph, mixed, self._config.quiet)
+        return f"{len(runner.graphs)} CUDA graphs"
+
+    def _report(self, steps: str, warning: str | None) -> KernelReport:
+        names = dict.fromkeys(attention.name for attention in self._by_kind.values())
         return KernelReport({"attention": "; or ".join(names), "steps": steps}, warning)
 
     def _make_attention(self, runner: ModelRunner, kind: LayerKind) -> "GpuAttention":
@@ -105,14 +127,26 @@ class GpuSetup:
         table = runner.tables.slots_for(window)
         return GpuAttention(heads_of(kind), runner.model.dtype, table, widest, self._fp8, window)
 
-    def _add_flashinfer(self, by_kind: "dict[LayerKind, GpuAttention]") -> str | None:
+    def _builds_have_ended(self, within_seconds: float = 0) -> bool:
+        return all(build.has_ended(within_seconds) for build in self._builds.values())
+
+    def _add_flashinfer_if_built(self, runner: ModelRunner) -> None:
+        if not self._builds_have_ended():
+            return
+        runner.before_eager_step = None
+        warning = self._add_flashinfer(runner)
+        if warning or not self._config.quiet:
+            print(warning or HAS_COMPILED, file=sys.stderr)
+
+    def _add_flashinfer(self, runner: ModelRunner) -> str | None:
         """Wait for its builds, and put them to use. Returns a warning if one cannot be had."""
         warning = None
-        for kind, attention in by_kind.items():
+        for kind, attention in self._by_kind.items():
             if obstacle := self._builds[kind].obstacle():
                 warning = f"{obstacle}. {SLOWER}"
             else:
                 attention.use_flashinfer(self._flashinfer_decodes)
+        runner.attention = self._eager(runner)
         return warning
 
     def _compile_triton(self, runner: ModelRunner, attention: Attentions) -> None:

@@ -54,6 +54,7 @@ class ModelRunner:
         self.latest: tuple[StepInputs, ...] = ()  # the steps that the device may still be running
         self._share = share
         self.attention = Attentions(self.kinds, self._torch_attention)
+        self.before_eager_step: Callable[[], None] | None = None  # It may replace `attention`.
         self.recurrence = self._make_recurrence()  # for eager steps and graphs alike
         self._stream = None
         if self.device.type == "cuda":
@@ -161,6 +162,8 @@ class ModelRunner:
         return buffers
 
     def _run_eagerly(self, step: StepInputs) -> Buffers:
+        if self.before_eager_step:
+            self.before_eager_step()
         inputs = self.tables.new_inputs(len(step.slots))
         self._plan(inputs, self.attention, step, graphed=False)
         hidden = self.hidden(inputs, self.attention)

@@ -39,7 +39,7 @@ def step_sizes(config: EngineConfig, device: torch.device, gpu_attention: bool) 
         full = full._replace(tokens=_whole_waves(full.tokens, device))
     # Every running request must get its token in a step.
     smaller = [size._replace(tokens=max(size.tokens, config.max_running or 0)) for size in smaller]
-    return [_with_enough_reserve(_as_chosen(size, config)) for size in (full, *smaller)]
+    return [_with_own_reserve(_as_chosen(size, config)) for size in (full, *smaller)]
 
 
 def _as_chosen(size: StepSize, config: EngineConfig) -> StepSize:
@@ -47,11 +47,11 @@ def _as_chosen(size: StepSize, config: EngineConfig) -> StepSize:
     return size._replace(tokens=config.step_tokens or size.tokens, rows=rows)
 
 
-def _with_enough_reserve(size: StepSize) -> StepSize:
-    """A step that the user made larger takes the reserve of a size that holds it."""
+def _with_own_reserve(size: StepSize) -> StepSize:
+    """The reserve follows from the sizes alone, so a restart that names them plans the same."""
     holding = [each for each in GPU_SIZES if each.tokens >= size.tokens and each.rows >= size.rows]
-    needed = holding[-1] if holding else GPU_SIZES[0]
-    return size._replace(reserve=max(size.reserve, needed.reserve))
+    smallest = holding[-1] if holding else GPU_SIZES[0]
+    return size._replace(reserve=smallest.reserve)
 
 
 def _whole_waves(tokens: int, device: torch.device) -> int:
