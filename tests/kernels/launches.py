@@ -97,11 +97,14 @@ def elementwise():
     norm.add_normed(x, x, x, floats(3, HIDDEN), 1e-5, 1.0)
     activation.gate_mul(x)
     activation.soft_cap(x, 30.0)
-    keys = floats(1, 8, 128)
+    gather_pages(ints(1, 16), ints(1), ints(2), ints(16))
+
+
+def rotation(fp8):
+    keys = floats(1, 8, 128).to(torch.float8_e4m3fn if fp8 else DTYPE)
     rotations = torch.empty(1, 128)
     qkv = floats(1, 48 * 128)
     rope.rope_store(qkv, ints(1), ints(1), rotations, floats(2, 128), 1e-5, keys, keys)
-    gather_pages(ints(1, 16), ints(1), ints(2), ints(16))
 
 
 def draws():

@@ -28,12 +28,14 @@ LLAMA = (32, 8, 128, 0)
 GPT_OSS = (64, 8, 64, 128)
 GEMMA_LOCAL = (16, 8, 256, 1024)
 GEMMA_GLOBAL = (16, 2, 512, 0)
+ONE_KV_HEAD = [(64, 1, 128, 0), (32, 1, 256, 0), (16, 1, 512, 0)]  # One token fills a tile.
 
 EACH_KERNEL = [
     ("attention", *LLAMA, False),
     ("experts", "float", 1, 2048),
     ("recurrence",),
     ("gated_linear", 1, 64, 128, 2048),
+    ("rotation", False),
     ("elementwise",),
     ("draws",),
 ]
@@ -55,6 +57,9 @@ def every_tile(capability):
     calls = [("routing", 128, 8), ("routing", 128, 2048)]
     for kind in (LLAMA, GPT_OSS, GEMMA_LOCAL, GEMMA_GLOBAL):
         calls += [("attention", *kind, fp8) for fp8 in {False, has_fp8}]
+    calls += [("attention", *kind, False) for kind in ONE_KV_HEAD]
+    if has_fp8:
+        calls.append(("rotation", True))
     for kind in ("float", "mxfp4", "fp8", "int4", "int8"):
         calls.append(("experts", kind, 1, 8, 64, 160, 2048))  # These reach each row of the tables.
     return calls
@@ -117,7 +122,7 @@ def test_every_kernel_compiles_and_fits(capability):
             assert kernel["starts_early"] == kernel["awaits_inputs"], (call, kernel)
             assert card.generation >= HOPPER or not kernel["starts_early"], (call, kernel)
         match call:
-            case ("attention", _, _, size, _, fp8):
+            case ("attention", _, kv_heads, size, _, fp8) if kv_heads > 1:
                 check_attention(kernels, capability, size, fp8)
             case ("experts", kind, *_):
                 check_experts(kernels, capability, kind)
