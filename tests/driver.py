@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from radixlm_srt.common.messages import Job
+from radixlm_srt.scheduler.host_cache import Fill
 
 MOST_STEPS = 20_000  # of one run
 
@@ -72,6 +73,7 @@ class Driver:
         check_states(self.scheduler)
         check_locks(self.scheduler)
         check_groups(self.scheduler)
+        check_host(self.scheduler)
 
     def run(self, *jobs):
         """Add the jobs, step until every request has ended, and return these jobs' results."""
@@ -114,6 +116,10 @@ def row_holders(scheduler):
     return [*scheduler.roster.running, *scheduler.roster.leaving]
 
 
+def loads(scheduler):
+    return scheduler.host.loads.under_way if scheduler.host else ()
+
+
 def all_nodes(tree):
     """Every node but the root."""
     nodes = list(tree.root.children.values())
@@ -137,12 +143,14 @@ def check_requests(scheduler):
 
 
 def check_slots(scheduler):
-    """Each slot has one owner: the free list, a request or a node."""
+    """Each slot has one owner: the free list, a request, a load or a node."""
     cache = scheduler.cache
     slots = list(cache.free)
     for request in row_holders(scheduler):
         kv = request.kv
         slots += kv.duplicates + kv.slots[kv.shared :]
+    for load in loads(scheduler):
+        slots += load.copy.main.device.tolist()
     for node in all_nodes(cache.tree):
         assert len(node.tokens) == len(node.slots) > 0
         slots += node.slots
@@ -159,6 +167,8 @@ def check_windows(scheduler):
         kv = request.kv
         holders.update(kv.window_slots)
         assert kv.window_start + len(kv.window_slots) == len(kv.slots)
+    for load in loads(scheduler):
+        holders.update(load.copy.extras.device.tolist())
     tied = {}
     for node in all_nodes(scheduler.cache.tree):
         tied |= {windows.window_of[slot]: slot for slot in node.slots if windows.window_of[slot]}
@@ -179,6 +189,8 @@ def check_states(scheduler):
     holders = Counter(states.in_step)
     for request in row_holders(scheduler):
         holders.update({request.kv.state, request.kv.own_state} - {0})
+    for load in loads(scheduler):
+        holders.update(load.copy.extras.device.tolist())
     tied = {}
     for node in all_nodes(scheduler.cache.tree):
         tied |= {states.state_of[slot]: slot for slot in node.slots if states.state_of[slot]}
@@ -195,12 +207,17 @@ def check_locks(scheduler):
     request_locks = Counter()
     for request in row_holders(scheduler):
         request_locks.update(request.kv.node.path())
+    for load in loads(scheduler):
+        request_locks.update(load.node.path())
+    check_tree(scheduler.cache, request_locks, scheduler.leases)
+
+
+def check_tree(cache, request_locks, leases):
     lease_locks = Counter()
-    for lease in scheduler.leases.deadlines:
+    for lease in leases.deadlines:
         for end in lease.nodes:
             lease_locks.update(end.path())
 
-    cache = scheduler.cache
     nodes = all_nodes(cache.tree)
     for node in nodes:
         assert node.leases == lease_locks[node]
@@ -208,7 +225,39 @@ def check_locks(scheduler):
     evictable = sum(len(node.slots) for node in nodes if not node.locks)
     assert evictable == cache.tree.evictable
     leased = sum(len(node.slots) for node in nodes if node.leases)
-    assert leased == scheduler.leases.tokens <= cache.size / 2
+    assert leased == leases.tokens <= cache.size / 2
+
+
+def check_host(scheduler):
+    """Each of the host's slots and extras is free or in its tree, and only copies have locks."""
+    host = scheduler.host
+    if not host:
+        return
+    cache = host.cache
+    in_tree = [slot for node in all_nodes(cache.tree) for slot in node.slots]
+    assert sorted([*cache.free, *in_tree]) == list(range(1, cache.size + 1))
+    assert not cache.fill[list(cache.free)].any()
+
+    locks = Counter()
+    arriving = []
+    copied_extras = Counter()
+    for store in (*host.stores.under_way, host.stores.gathering):
+        for node in store.locked:
+            locks.update(node.path())
+        arriving += [slot for reads in store.main for slot in reads.moves.host]
+        copied_extras.update(slot for reads in store.extras for slot in reads.moves.host)
+    for load in loads(scheduler):
+        locks.update(load.host_node.path())
+        copied_extras.update(load.copy.extras.host)
+    check_tree(cache, locks, host.leases)
+    assert sorted(arriving) == (cache.fill == Fill.ARRIVING).nonzero()[0].tolist()
+
+    extras = cache.extras
+    tied = {extras.extra_of[slot]: slot for slot in in_tree if extras.extra_of[slot]}
+    assert len(tied) == (extras.extra_of != 0).sum() == (extras.main_of != 0).sum()
+    assert all(extras.main_of[slot] == main for slot, main in tied.items())
+    assert sorted([*extras.free, *tied]) == list(range(1, extras.size + 1))
+    assert extras.copies.tolist() == [copied_extras[slot] for slot in range(extras.size + 1)]
 
 
 def check_groups(scheduler):

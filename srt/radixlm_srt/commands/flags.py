@@ -62,6 +62,7 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
 
     # Memory and scheduling.
     _add_count(add, "--kv-tokens", "size of the KV pool (default: from free memory)")
+    _add_count(add, "--host-kv-tokens", "size of a second cache in host memory (default: none)")
     _add_count(add, "--window-tokens", "size of the pool of layers with a sliding window")
     _add_count(add, "--state-slots", "size of the pool of states, in a model with recurrent layers")
     _add_count(add, "--context-length", "most tokens in a request (default: the model's)")

@@ -76,6 +76,7 @@ class EngineConfig:
     quantize: Annotated[str | None, _one_of("fp8", None)] = None
     kv_dtype: Annotated[str, _one_of("auto", "fp8")] = "auto"
     kv_tokens: Annotated[int | None, SIZE] = None
+    host_kv_tokens: Annotated[int | None, SIZE] = None
     window_tokens: Annotated[int | None, SIZE] = None
     state_slots: Annotated[int | None, SIZE] = None
     context_length: Annotated[int | None, SIZE] = None
@@ -98,3 +99,5 @@ class EngineConfig:
 
     def __post_init__(self) -> None:
         check_fields(self, EngineConfig)
+        if self.host_kv_tokens and not self.prefix_cache:
+            raise RequestError("host_kv_tokens needs prefix_cache", "host_kv_tokens")

@@ -79,6 +79,9 @@ class Limits(msgspec.Struct, frozen=True):
     window_tokens: int = 0
     window: int = 0
     state_slots: int = 0  # in the pool of recurrent states: none, or at least two
+    # The tier in host memory: its tokens, and its window slots or states. Both are 0 without it.
+    host_tokens: int = 0
+    host_extras: int = 0
 
     def fit(self, prompt_length: int, max_tokens: int | None) -> int:
         """Return how many tokens a request may generate.
@@ -112,6 +115,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     used_slots: int = 0  # held by running requests or by leases
     cached_slots: int = 0  # held only by the tree, and so free on demand
     leased_slots: int = 0
+    host_slots: int = 0  # in use
     # Totals since the start.
     prompt_tokens: int = 0
     cached_tokens: int = 0
@@ -119,6 +123,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     preemptions: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0  # of those drafted
+    host_cached_tokens: int = 0  # of the cached ones, those that were loaded from the host
 
 
 # From the frontend to the core.

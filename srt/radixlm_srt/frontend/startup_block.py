@@ -54,6 +54,8 @@ def _pool(config: EngineConfig, ready: Ready, share: ModelSpec) -> str:
         text += " on each rank"
     if ready.kv_itemsize == 1:
         text += ", fp8"
+    if limits.host_tokens:
+        text += f"; {limits.host_tokens:,} tokens on the host"
     return text
 
 

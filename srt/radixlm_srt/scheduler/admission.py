@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from .host_tier import HostTier
 from .kv_cache import KVCache
 from .leases import Leases
 from .radix_tree import common_length
@@ -22,13 +23,17 @@ class Admission:
     is preempted.
     """
 
-    def __init__(self, roster: Roster, cache: KVCache, leases: Leases) -> None:
+    def __init__(
+        self, roster: Roster, cache: KVCache, host: HostTier | None, leases: Leases
+    ) -> None:
         self._roster = roster
         self._cache = cache
+        self._host = host
         self._leases = leases
         # Totals since the start.
         self.prompt_tokens = 0
         self.cached_tokens = 0
+        self.host_cached_tokens = 0  # of those, loaded from the host
 
     def admit_waiting(self, step: StepBuilder) -> None:
         """Spend what is left of the step's budget on waiting requests.
@@ -48,9 +53,14 @@ class Admission:
                 self._cache.release(request)
                 roster.blocked = True
                 return
+            if self._host and self._host.loads.fetch(request):
+                self._cache.release(request)
+                roster.park_for_load(request)
+                continue
             roster.start(request)
             if request.report.cached_tokens is None:  # A preempted request is not counted again.
                 self._count_prompt(request)
+            request.kv.loaded = None
             self._plan_resume_points(request)
             step.add_admitted(request)
             if not step.budget or not roster.free_rows:
@@ -99,11 +109,13 @@ class Admission:
         """Whether the rest of an attached request's prompt fits, breaking leases if it must.
 
         It waits for running requests sooner than break a lease, unless even their slots would
-        not do.
+        not do, or the host keeps what the lease held.
         """
         needed = request.gap() + HEADROOM * len(self._roster.running)
         while needed > self._cache.available:
-            if not self._leases.deadlines or self._fits_beside_leases(request):
+            if not self._leases.deadlines:
+                return False
+            if not self._host and self._fits_beside_leases(request):
                 return False
             self._leases.drop_oldest()
         return True
@@ -119,3 +131,5 @@ class Admission:
         request.report.cached_tokens = cached_tokens
         self.prompt_tokens += prompt_length
         self.cached_tokens += cached_tokens
+        if loaded := request.kv.loaded:
+            self.host_cached_tokens += len(range(loaded.start, min(loaded.stop, cached_tokens)))

@@ -8,6 +8,7 @@ from ..common.outputs import Logprob
 from ..grammar.follower import Answer, Question
 from ..grammar.remote import RemoteState
 from ..grammar.state import GrammarState
+from .host_tier import HostTier
 from .kv_cache import KVCache
 from .request import Request
 from .roster import Roster
@@ -21,9 +22,10 @@ NOT_FINITE = (
 class Committer:
     """Appends drawn tokens, reports them, and gives each request its one terminal update."""
 
-    def __init__(self, roster: Roster, cache: KVCache) -> None:
+    def __init__(self, roster: Roster, cache: KVCache, host: HostTier | None) -> None:
         self._roster = roster
         self._cache = cache
+        self._host = host
         self.updates: list[Update] = []  # not yet sent
         self.questions: list[tuple[RemoteState, Question]] = []  # for sandboxes, not yet asked
         # Totals since the start.
@@ -191,6 +193,8 @@ class Committer:
             self._fail(request, NOT_FINITE)
             return
         self._cache.isolate(request)
+        if self._host:
+            self._host.isolate(request)
         # The second try must give the logprobs that this span owed.
         if span.scored:
             request.report.score_from = span.scored.start

@@ -5,7 +5,7 @@ from array import array
 import numpy as np
 
 from ..common.messages import Limits
-from .radix_tree import Node, RadixTree
+from .radix_tree import Node, RadixTree, Slots, view
 from .request import Request
 from .states import StatePool
 from .windows import WindowPool
@@ -27,10 +27,17 @@ class KVCache:
         if limits.window:
             self.windows = WindowPool(limits.window_tokens, limits.window, size)
         self.states = StatePool(limits.state_slots, size) if limits.state_slots else None
+        self.second_pool = self.windows or self.states
         self.tree = RadixTree()
         # Slots are taken from the end, so the lowest go first.
         self.free = array("i", np.arange(size, PADDING_SLOT, -1, dtype=np.int32).tobytes())
         self._share = share
+        self._times_freed: Slots | None = None
+
+    def count_frees(self) -> Slots:
+        """From now on, count how often each slot is freed. Returns the array of the counts."""
+        self._times_freed = np.zeros(self.size + 1, np.int32)
+        return self._times_freed
 
     @property
     def available(self) -> int:
@@ -54,7 +61,7 @@ class KVCache:
         """Start a request from its longest cached prefix at which every layer can resume."""
         kv = request.kv
         self._lock_prefix(request, request.reusable())
-        pool = self.windows or self.states
+        pool = self.second_pool
         if not pool:
             return
         matched = len(kv.slots)
@@ -85,6 +92,23 @@ class KVCache:
         if self.windows:
             self.windows.grow(request.kv, count)
         return slots
+
+    def take(self, count: int) -> "array[int]":
+        """Take so many slots, which must be available, for a load from the host."""
+        self.make_free(count)
+        first = len(self.free) - count
+        slots = self.free[first:]
+        del self.free[first:]
+        return slots
+
+    def adopt(self, node: Node, tokens: "array[int]", slots: "array[int]", salt: str) -> Node:
+        """Hand the tree a load's slots, which follow ``node``, and move a lock to their end."""
+        node, cached_slots = self.tree.descend(node, tokens, salt)
+        first_new = len(cached_slots)  # A request may have computed some of them meanwhile.
+        self.give_back(slots[:first_new])
+        if first_new < len(tokens):
+            node = self.tree.append(node, tokens[first_new:], slots[first_new:], salt)
+        return node
 
     def publish(self, request: Request) -> Node:
         """Hand the tree the slots of a request's known tokens, and return the request's node.
@@ -123,8 +147,8 @@ class KVCache:
         """Unlock a request's path, and free the slots that are its own."""
         kv = request.kv
         self.tree.unlock(kv.node)
-        if pool := self.windows or self.states:
-            pool.release(kv)
+        if self.second_pool:
+            self.second_pool.release(kv)
         self.give_back(kv.duplicates + kv.slots[kv.shared :])
         kv.node = self.tree.root
         kv.shared = 0
@@ -146,5 +170,7 @@ class KVCache:
     def give_back(self, slots: "array[int]") -> None:
         """Return slots to the free list. Every slot that is freed passes through here."""
         self.free += slots
-        if pool := self.windows or self.states:
-            pool.forget(slots)
+        if self._times_freed is not None:
+            self._times_freed[view(slots)] += 1
+        if self.second_pool:
+            self.second_pool.forget(slots)

@@ -82,6 +82,10 @@ class Leases:
         """Unlock the paths of the lease that would lapse first. A later request may renew it."""
         self._drop(next(iter(self.deadlines)))
 
+    def drop_all(self) -> None:
+        while self.deadlines:
+            self.drop_oldest()
+
     def expire(self) -> bool:
         """Drop the leases whose deadlines have passed. Returns whether there were any."""
         count = len(self.deadlines)

@@ -62,7 +62,8 @@ class StepLoop:
 
     @property
     def busy(self) -> bool:
-        return bool(self.scheduler.requests or self._compiling)
+        host = self.scheduler.host
+        return bool(self.scheduler.requests or self._compiling or (host and host.busy))
 
     def add(self, job: Job, grammar: str | None = None, heavy: bool = False) -> None:
         """Queue a job, once its grammar is compiled: in a thread or, if ``heavy``, in a sandbox."""
@@ -91,11 +92,20 @@ class StepLoop:
         if remotes and remotes.jobs:
             self._take_answers(remotes)
 
+        host = self.scheduler.host
+        if host:
+            self.scheduler.end_copies(self.runner.take_ended_copies())
         step = self.scheduler.plan()
+        if host:  # A load need not wait for this step, but a store reads what the step writes.
+            for load in host.loads.take_copies():
+                self.runner.start_copy(load)
         if step is None:
             self._commit()
         else:
             self._launch(step)
+        if host and (store := host.stores.take_copy()):
+            self.runner.start_copy(store)
+
         updates = self.scheduler.take_updates()
         self._idle = step is None and not updates
         if remotes:

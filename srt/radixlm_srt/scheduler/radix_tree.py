@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
+from numpy.typing import NDArray
 
 # A child's first token. Under the root it comes with the salt, so that salts share nothing.
 Key = int | tuple[str, int]
+Slots = NDArray[np.int32]
 
 
 @dataclass(eq=False, slots=True)
@@ -32,6 +34,18 @@ class Node:
             yield node
             node = node.parent
 
+    def path_slots(self) -> "array[int]":
+        """The slots from the root to this node's last."""
+        slots = array("i")
+        for node in reversed(list(self.path())):
+            slots += node.slots
+        return slots
+
+    def is_hidden(self) -> bool:
+        """Whether `RadixTree.hide` has taken its branch out of reach."""
+        path = list(self.path())
+        return bool(path) and isinstance(path[-1].key, int)
+
 
 class RadixTree:
     """The cached prefixes, with their common beginnings stored once.
@@ -52,6 +66,13 @@ class RadixTree:
         for _, length in self._walk(self.root, tokens, salt):
             matched += length
         return matched
+
+    def match_slots(self, tokens: "array[int]", salt: str) -> "array[int]":
+        """The slots of that prefix."""
+        slots = array("i")
+        for node, length in self._walk(self.root, tokens, salt):
+            slots += node.slots[:length]
+        return slots
 
     def descend(self, node: Node, tokens: "array[int]", salt: str) -> "tuple[Node, array[int]]":
         """Move a lock from ``node`` down as far as ``tokens`` match.
@@ -159,6 +180,11 @@ class RadixTree:
             del leaf.parent.children[leaf.key]
             del self._unlocked[leaf]
         return slots
+
+
+def view(slots: "array[int]") -> Slots:
+    """The same memory. While this lives, the array cannot change its length."""
+    return np.frombuffer(slots, np.int32)
 
 
 def common_length(ours: "array[int]", theirs: "array[int]") -> int:

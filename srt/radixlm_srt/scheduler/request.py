@@ -60,6 +60,7 @@ class HeldKV:
     __slots__ = (
         "bypasses_cache",
         "duplicates",
+        "loaded",
         "node",
         "own_state",
         "resume_points",
@@ -79,6 +80,7 @@ class HeldKV:
         self.duplicates = array("i")
         self.valid_end = 0  # KV from this position on belongs to a token that was taken back
         self.bypasses_cache = False  # for a second try after logits that were not finite
+        self.loaded: range | None = None  # what it has had loaded from the host while it waits
         # The rest is only for a model with windows or recurrent states.
         self.window_slots = array("i")  # of the positions from `window_start` on
         self.window_start = 0
@@ -130,6 +132,7 @@ class Request:
         self.lease = lease
         self.order = (job.priority, arrival)
         self.finished = False
+        self.awaits_load = False
 
         self.tokens = Tokens(job)
         self.kv = HeldKV(root)

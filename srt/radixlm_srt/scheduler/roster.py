@@ -7,11 +7,12 @@
 A request is leaving while its row and slots are held for a step in flight. Finish, abort and
 preemption all take this one path, so `release` runs once, after the last such step has committed.
 One that would wait is parked instead, until its grammar's sandbox has answered and its turn among
-the requests with slow grammars has come.
+the requests with slow grammars has come, or until its text has been loaded from the host.
 """
 
 from bisect import insort
 
+from .host_tier import HostTier
 from .kv_cache import KVCache
 from .leases import Leases
 from .request import BY_ORDER, NO_ROW, Request
@@ -22,7 +23,14 @@ from .waiting import WaitingQueue
 class Roster:
     """Every open request, and the rows of the device's tables."""
 
-    def __init__(self, row_count: int, cache: KVCache, leases: Leases, sharing: Sharing) -> None:
+    def __init__(
+        self,
+        row_count: int,
+        cache: KVCache,
+        host: HostTier | None,
+        leases: Leases,
+        sharing: Sharing,
+    ) -> None:
         self.requests: dict[int, Request] = {}  # by job id; each is in one of the next four
         self.waiting = WaitingQueue(cache.match_length)
         self.running: list[Request] = []  # the last is the first to be preempted
@@ -35,6 +43,7 @@ class Roster:
         self._slow: set[Request] = set()
         self._deferred: dict[Request, None] = {}  # the others that are slow, the oldest first
         self._cache = cache
+        self._host = host
         self._leases = leases
         self._sharing = sharing
 
@@ -46,6 +55,11 @@ class Roster:
         if request in self.parked:
             self.parked.remove(request)
             self._queue(request)
+
+    def park_for_load(self, request: Request) -> None:
+        self.waiting.remove(request, admitted=False)
+        request.awaits_load = True
+        self.parked.add(request)
 
     def ration(self, request: Request) -> None:
         """Count a request among those with slow grammars. If they are too many, it must wait."""
@@ -99,6 +113,8 @@ class Roster:
         node = self._cache.publish(request)
         if self._cache.states:
             self._cache.states.keep_last(request.kv)
+        if self._host:
+            self._host.store(request)
         if request.lease and request.finished and not request.kv.bypasses_cache:
             self._leases.hold(request.lease, node)
         if not request.row.in_flight:
@@ -128,7 +144,7 @@ class Roster:
             self.unpark(oldest)
 
     def _queue(self, request: Request) -> None:
-        if request.awaits_answer or request in self._deferred:
+        if request.awaits_answer or request.awaits_load or request in self._deferred:
             self.parked.add(request)
         else:
             self.waiting.add(request)

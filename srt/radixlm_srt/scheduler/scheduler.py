@@ -17,12 +17,13 @@ from ..grammar.state import GrammarState
 from .admission import Admission
 from .commit import Committer
 from .drafts import DraftPolicy
+from .host_tier import HostTier
 from .kv_cache import KVCache
 from .leases import Leases
 from .request import Grammar, Request
 from .roster import Roster
 from .sharing import Sharing
-from .step import Step, StepResult
+from .step import Ended, Step, StepResult
 from .step_builder import StepBuilder
 
 
@@ -38,13 +39,14 @@ class Scheduler:
         self.limits = limits
         self.cache = KVCache(limits, share=prefix_cache)
         self.leases = Leases(self.cache.tree, limits.kv_tokens, lease_seconds, time.monotonic)
-        if pool := self.cache.windows or self.cache.states:
-            pool.leased_nodes = self.leases.ends
+        if self.cache.second_pool:
+            self.cache.second_pool.leased_nodes = self.leases.ends
+        self.host = HostTier(limits, self.cache, lease_seconds) if limits.host_tokens else None
         self.sharing = Sharing()
-        self.roster = Roster(limits.max_running, self.cache, self.leases, self.sharing)
+        self.roster = Roster(limits.max_running, self.cache, self.host, self.leases, self.sharing)
         self.requests = self.roster.requests  # by job id
-        self._admission = Admission(self.roster, self.cache, self.leases)
-        self._committer = Committer(self.roster, self.cache)
+        self._admission = Admission(self.roster, self.cache, self.host, self.leases)
+        self._committer = Committer(self.roster, self.cache, self.host)
         self._drafts = DraftPolicy(speculate, limits.step_tokens, self.cache) if speculate else None
         self._arrivals = count()
         self._preemptions = 0
@@ -77,12 +79,15 @@ class Scheduler:
     def end_leases(self, names: list[str]) -> None:
         for name in names:
             self.leases.end(name)
+            if self.host:
+                self.host.leases.end(name)
         self.roster.blocked = False
 
     def flush(self) -> int:
         """Drop every lease, and all that no running request holds. Returns the tokens forgotten."""
-        while self.leases.deadlines:
-            self.leases.drop_oldest()
+        self.leases.drop_all()
+        if self.host:
+            self.host.flush()
         self.roster.blocked = False
         return self.cache.flush()
 
@@ -103,11 +108,27 @@ class Scheduler:
             self._make_room()
         else:
             self._admission.admit_waiting(step)
+        if self.host:
+            for request in step.prefilled:
+                self.host.store(request)
         return step.build()
+
+    def end_copies(self, ended: Ended) -> None:
+        """Take in the copies between the tiers that have ended."""
+        assert self.host is not None
+        for _ in range(ended.stores):
+            self.host.stores.finish_oldest()
+        for _ in range(ended.loads):
+            for request in self.host.loads.finish_oldest():
+                request.awaits_load = False
+                self.roster.unpark(request)
+            self.roster.blocked = False
 
     def _expire_leases(self) -> None:
         if self.leases.deadlines and self.leases.expire():
             self.roster.blocked = False
+        if self.host:
+            self.host.leases.expire()
 
     def _release_last_step(self) -> None:
         """Let go of the windows and the checkpoints that only the last step had to read."""
@@ -126,7 +147,7 @@ class Scheduler:
     def _make_room(self) -> None:
         """Win back slots for the running requests, by preempting one or by breaking a lease."""
         roster = self.roster
-        if len(roster.running) == 1 and self.leases.deadlines:
+        if self.leases.deadlines and (self.host or len(roster.running) == 1):
             self.leases.drop_oldest()
         elif not roster.leaving:  # Otherwise slots are about to come back.
             self._preemptions += 1
@@ -187,6 +208,8 @@ class Scheduler:
             preemptions=self._preemptions,
             drafted_tokens=self._committer.drafted_tokens,
             accepted_tokens=self._committer.accepted_tokens,
+            host_slots=self.host.cache.size - len(self.host.cache.free) if self.host else 0,
+            host_cached_tokens=self._admission.host_cached_tokens,
         )
 
 

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from .radix_tree import Node
+from .radix_tree import Node, Slots, view
 from .request import HeldKV
 from .step import StateRun
 
@@ -32,6 +32,7 @@ class StatePool:
         self.main_of: dict[int, int] = {}  # the tree's slot that each checkpoint is tied to
         self.state_of = np.zeros(main_size + 1, np.int32)  # and the other way round
         self.leased_nodes: Callable[[], Iterable[Node]] = tuple  # where programs will go on
+        self.times_freed = np.zeros(size + 1, np.int32)  # by which a store sees that it is spoiled
         self.in_step: list[int] = []  # checkpoints that are held for the step being planned
         self._written: set[int] = set()  # those that it writes
         # The evictable ones, the least recently used first. Those that nobody has been seen to
@@ -46,8 +47,16 @@ class StatePool:
 
     def resumable_length(self, cached_slots: "array[int]") -> int:
         """The length of the longest beginning of a cached prefix that ends at a checkpoint."""
-        saved = np.flatnonzero(self.state_of[np.frombuffer(cached_slots, np.int32)])
+        return self.resumable_with(self.state_of[view(cached_slots)])
+
+    def resumable_with(self, checkpoints: Slots) -> int:
+        """The same for a prefix whose tokens have these checkpoints, in either tier."""
+        saved = np.flatnonzero(checkpoints)
         return int(saved[-1]) + 1 if len(saved) else 0
+
+    def resumes_from(self, length: int) -> int:
+        """The position whose checkpoint a request needs, to go on after ``length``."""
+        return length - 1
 
     def attach(self, kv: HeldKV) -> None:
         """Hold the checkpoint at the end of a request's cached prefix, which must be resumable."""
@@ -114,13 +123,29 @@ class StatePool:
 
     def forget(self, main_slots: "array[int]") -> None:
         """Drop the checkpoints of tokens that have left the main pool."""
-        slots = self.state_of[np.frombuffer(main_slots, np.int32)]
+        slots = self.state_of[view(main_slots)]
         for slot in slots[slots != EMPTY].tolist():
             self._untie(slot)
+
+    def worth_storing(self, kv: HeldKV, tree_slots: Slots) -> Slots:
+        """For each token of a request's path: its checkpoint, or 0."""
+        return self.state_of[tree_slots]
+
+    def take_for_load(self, count: int) -> Slots:
+        """Hold so many slots, which must be available, until `finish_load`."""
+        return np.array([self._take() for _ in range(count)], np.int32)
+
+    def finish_load(self, slots: Slots, tree_slots: Slots | None) -> None:
+        """Tie a loaded state to the tree's slot, unless that has one, and let go of it."""
+        (slot,) = slots.tolist()
+        if tree_slots is not None and not self.state_of[tree_slots[0]]:
+            self._tie(slot, int(tree_slots[0]), is_needed=True)
+        self._let_go(slot)
 
     def give_back(self, slot: int) -> None:
         """Return a slot to the free list. Every slot that is freed passes through here."""
         self.free.append(slot)
+        self.times_freed[slot] += 1
 
     def _run_to(self, kv: HeldKV, end: int, target: int) -> StateRun:
         source = kv.state

@@ -75,6 +75,31 @@ class Step(NamedTuple):
     groups: tuple[Group, ...]
 
 
+NO_SLOTS: NDArray[np.int32] = np.empty(0, np.int32)
+
+
+class Moves(NamedTuple):
+    """Slots of the device, each with the slot of the host that it is copied to or from."""
+
+    device: NDArray[np.int32] = NO_SLOTS
+    host: NDArray[np.int32] = NO_SLOTS
+
+
+class Copy(NamedTuple):
+    """A store to the tier in host memory, or a load from it."""
+
+    to_host: bool
+    main: Moves
+    extras: Moves  # in the pool of windows or of states
+
+
+class Ended(NamedTuple):
+    """How many more copies have ended. Those of each direction end in order."""
+
+    stores: int
+    loads: int
+
+
 class Masks(NamedTuple):
     """The tokens that a step's constrained jobs may draw.
 
@@ -118,3 +143,9 @@ class Runner(Protocol[Forward, Sampled]):
 
     def wait(self, sampled: Sampled) -> StepResult:
         """Block until those draws have reached the host."""
+
+    def start_copy(self, copy: Copy) -> None:
+        """Begin a copy once the work that is queued has run. Later steps do not wait for it."""
+
+    def take_ended_copies(self) -> Ended:
+        """Count the copies that have ended since the last call."""

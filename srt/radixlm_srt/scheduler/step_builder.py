@@ -18,6 +18,7 @@ class StepBuilder:
         self.budget = budget  # the tokens that the step may still compute
         # Whether a running request got less than the budget allowed, for lack of slots.
         self.starved = False
+        self.prefilled: list[Request] = []  # whose prompts end in this step
         self._whole_budget = budget
         self._cache = cache
         self._sharing = sharing
@@ -106,6 +107,8 @@ class StepBuilder:
             # A prompt enters the tree as it is planned, so a later span of this step can read it.
             node = self._cache.publish(request)
             self._sharing.join(row.index, node)
+            if end >= row.prefill_end:
+                self.prefilled.append(request)
 
         scored = None if request.report.score_from is None else request.take_scored(end)
         forced = None if row.forced_from is None else request.take_forced()

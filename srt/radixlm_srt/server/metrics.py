@@ -59,6 +59,7 @@ class Metrics(Collector):
         stats = self._core.stats
         yield from _gauges(stats, self._core.ready.limits.kv_tokens)
         yield from _counters(stats, self._core.restarts)
+        yield from _host_tier(stats, self._core.ready.limits.host_tokens)
 
 
 def _gauges(stats: Stats, pool_size: int) -> Iterator[Metric]:
@@ -89,6 +90,18 @@ def _counters(stats: Stats, restarts: int) -> Iterator[Metric]:
     yield _counter(
         "core_restarts", "Times that the core process failed and was started again", restarts
     )
+
+
+def _host_tier(stats: Stats, size: int) -> Iterator[Metric]:
+    yield _gauge("host_pool_tokens", "Size of the tier in host memory", size)
+    usage = _share(stats.host_slots, size)
+    yield _gauge("host_pool_usage_ratio", "Share of that tier that is in use", usage)
+
+    description = "Prompt tokens found in the cache, by the tier that held them"
+    hits = CounterMetricFamily("radixlm_tier_cached_tokens", description, labels=["tier"])
+    hits.add_metric(["device"], stats.cached_tokens - stats.host_cached_tokens)
+    hits.add_metric(["host"], stats.host_cached_tokens)
+    yield hits
 
 
 def _gauge(name: str, description: str, value: float) -> Metric:

@@ -10,6 +10,8 @@ from ..models.blocks.base import Conditions, Needs
 from ..models.decoder import shared_needs
 from ..models.specs.model import ModelSpec
 from ..scheduler.speculation import MOST_DRAFTED
+from .device import free_memory
+from .host_sizes import check_host_memory, host_extras, staging_bytes
 from .logprobs import ROWS_AT_ONCE
 from .pool_sizes import MAX_KV_TOKENS, Costs, PoolSizes
 from .step_sizes import StepSize, step_sizes
@@ -54,6 +56,8 @@ class MemoryPlanner:
         size = self._step_size(free, weights)
         working = self._working_bytes(size)
         pools = self._pool_sizes(size, context)
+        if config.host_kv_tokens:
+            working += staging_bytes(pools.costs)
         left = free - weights - working
         room = int(left * self._fraction())
         needed = config.kv_tokens or config.context_length or min(context, MIN_KV_TOKENS)
@@ -77,6 +81,11 @@ class MemoryPlanner:
                 "Lower max_running or context_length."
             )
         window = self._model.window(context)
+        host_tokens = config.host_kv_tokens or 0
+        costs = self._pool_sizes(size, context).costs  # A short context may have no windows.
+        if host_tokens:
+            on_device = weights + working + state_bytes + pools.pool_bytes(kv_tokens)
+            check_host_memory(host_tokens, costs, window, self._free_on_host(free - on_device))
         return Limits(
             kv_tokens=kv_tokens,
             context_length=context,
@@ -86,7 +95,15 @@ class MemoryPlanner:
             window_tokens=window_tokens if window else 0,
             window=window,
             state_slots=state_slots,
+            host_tokens=host_tokens,
+            host_extras=host_extras(host_tokens, costs, window),
         )
+
+    def _free_on_host(self, left_on_device: int) -> int:
+        """One rank's share of the host's free memory."""
+        if not self._on_gpu:
+            return left_on_device
+        return free_memory(torch.device("cpu")) // self._config.tp
 
     def _wanted_context(self) -> int:
         context = self._model.context_length(self._config.context_length)

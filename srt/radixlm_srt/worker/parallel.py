@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from radixlm_kernels.arrays import upload
 from radixlm_kernels.attention.interface import Groups
 
-from ..scheduler.step import Masks, Step, StepResult
+from ..scheduler.step import Copy, Ended, Masks, Step, StepResult
 from .inputs import StepInputs, step_inputs
 from .ranks import Ranks
 from .results import Sampled
@@ -32,9 +32,7 @@ class Leader:
         # which pickling would lose.
         new_groups = None if inputs.groups is self._sent_groups else inputs.groups
         self._sent_groups = inputs.groups
-        message = pickle.dumps((inputs._replace(groups=()), new_groups))
-        for connection in self._followers:
-            connection.send_bytes(message)
+        self._tell((inputs._replace(groups=()), new_groups))
         return self._runner.run(inputs)
 
     def sample(self, step: Step, forward: Forward, masks: Masks | None) -> Sampled:
@@ -48,16 +46,37 @@ class Leader:
     def wait(self, sampled: Sampled) -> StepResult:
         return self._runner.wait(sampled)
 
+    def start_copy(self, copy: Copy) -> None:
+        self._tell(copy)
+        self._runner.start_copy(copy)
+
+    def take_ended_copies(self) -> Ended:
+        ended = self._runner.take_ended_copies()
+        if any(ended):
+            self._tell(ended)
+        return ended
+
+    def _tell(self, message: object) -> None:
+        data = pickle.dumps(message)
+        for connection in self._followers:
+            connection.send_bytes(data)
+
 
 def follow(runner: ModelRunner, ranks: Ranks, leader: Connection) -> None:
-    """Run each step that rank 0 sends, until it hangs up, which raises EOFError."""
+    """Run each step and copy that rank 0 sends, until it hangs up, which raises EOFError."""
     groups: Groups = ()
     while True:
-        step, new_groups = pickle.loads(leader.recv_bytes())
-        if new_groups is not None:
-            groups = new_groups
-        runner.run(step._replace(groups=groups))
-        _share_draws(runner, ranks, step)
+        match pickle.loads(leader.recv_bytes()):
+            case Copy() as copy:
+                runner.start_copy(copy)
+            case Ended() as ended:
+                assert runner.host is not None
+                runner.host.retire(ended)
+            case (step, new_groups):
+                if new_groups is not None:
+                    groups = new_groups
+                runner.run(step._replace(groups=groups))
+                _share_draws(runner, ranks, step)
 
 
 def _share_draws(runner: ModelRunner, ranks: Ranks, step: StepInputs) -> None:

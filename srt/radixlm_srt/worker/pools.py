@@ -1,6 +1,9 @@
 """Allocates the memory in which each layer keeps its keys and values, or its states."""
 
+from typing import NamedTuple
+
 import torch
+from torch import Tensor
 
 from radixlm_kernels.recurrent.interface import States
 
@@ -8,6 +11,27 @@ from ..common.messages import Limits
 from ..models.base import Cache, Model
 from ..models.specs.delta_net import DeltaNetSpec
 from .attentions import delta_heads_of
+
+
+class Pools(NamedTuple):
+    """The tensors of the main pool, and those of windows or states, indexed by slot first."""
+
+    main: list[Tensor]
+    second: list[Tensor]
+
+
+def by_slot(model: Model, limits: Limits, caches: list[Cache]) -> Pools:
+    """Views of the layers' caches. One that several layers share is listed once."""
+    pools = Pools([], [])
+    kinds = iter(model.spec.attention_kinds(limits.context_length))
+    for layer, cache in zip(model.spec.layers, caches, strict=True):
+        if isinstance(cache, States):
+            pools.second.extend(cache)
+            continue
+        tensors = pools.second if next(kinds).cache.window else pools.main
+        if isinstance(layer.mixer, DeltaNetSpec) or layer.mixer.shares_with is None:
+            tensors.append(cache.transpose(0, 1))
+    return pools
 
 
 def allocate_pools(model: Model, limits: Limits, kv_dtype: torch.dtype) -> list[Cache]:

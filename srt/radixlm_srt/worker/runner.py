@@ -15,12 +15,13 @@ from radixlm_kernels.recurrent.interface import Recurrence
 from ..common.messages import Limits
 from ..models.base import Model
 from ..models.specs.base import LayerKind
-from ..scheduler.step import Masks, Span, Step, StepResult
+from ..scheduler.step import Copy, Ended, Masks, Span, Step, StepResult
 from .attentions import Attentions, delta_heads_of
 from .graphs import Buffers, Graph, Graphs, capture, graph_outputs
+from .host_pools import HostPools
 from .inputs import StepInputs, attention_flops, empty_step, step_inputs
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
-from .pools import allocate_pools
+from .pools import allocate_pools, by_slot
 from .results import Sampled
 from .sampler import sample
 from .tables import Tables, TokenInputs
@@ -48,6 +49,9 @@ class ModelRunner:
         self.limits = limits
         self.device = model.device
         self.kv = allocate_pools(model, limits, kv_dtype)
+        self.host = None
+        if limits.host_tokens:
+            self.host = HostPools(model, limits, by_slot(model, limits, self.kv))
         self.tables = Tables(limits, self.device)
         self.graphs = Graphs([], mixed=False)
         self.kinds = model.spec.kinds(limits.context_length)  # by layer
@@ -93,6 +97,14 @@ class ModelRunner:
 
     def wait(self, sampled: Sampled) -> StepResult:
         return sampled.wait()
+
+    def start_copy(self, copy: Copy) -> None:
+        assert self.host is not None
+        self.host.start(copy)
+
+    def take_ended_copies(self) -> Ended:
+        assert self.host is not None
+        return self.host.take_ended()
 
     def hidden(self, inputs: TokenInputs, attention: Attentions) -> Tensor:
         """Run the model's layers over a step that has been planned."""

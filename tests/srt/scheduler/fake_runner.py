@@ -1,12 +1,15 @@
 """A fake model for the scheduler's tests, whose next token is a hash of the slots it reads."""
 
+import random
+from collections import deque
+
 from driver import Driver
 from radixlm_srt.common.config import EngineConfig
 from radixlm_srt.common.messages import Limits
 from radixlm_srt.common.outputs import Logprob
 from radixlm_srt.grammar.compiler import Compiler
 from radixlm_srt.scheduler.loop import StepLoop
-from radixlm_srt.scheduler.step import NOT_FINITE_TOKEN, StepResult
+from radixlm_srt.scheduler.step import NOT_FINITE_TOKEN, Ended, StepResult
 
 VOCAB = 5  # Small, so that prompts and outputs often coincide.
 BAD_TOKEN = 99  # Its logits are not finite.
@@ -58,6 +61,11 @@ class FakeRunner:
         self._tokens = {}
         self._slots = {}
         self._last_drafted = {}
+        # The tier in host memory
+        self.copy_speed = 1.0  # the chance that a copy ends when it is looked at
+        self._rng = random.Random(0)
+        self._host = ({}, {})  # the main pool and the extras, by slot
+        self._copies = {True: deque(), False: deque()}  # by whether they go to the host
 
     @property
     def computed(self):
@@ -90,6 +98,35 @@ class FakeRunner:
             work = self._queue.pop(0)
             work()
         return result
+
+    def start_copy(self, copy):
+        def marker():
+            """The copy may run once the queue has passed this."""
+
+        self._queue.append(marker)
+        self._copies[copy.to_host].append((copy, marker))
+
+    def take_ended_copies(self):
+        """A copy runs as late as it can, so it reads whatever later steps have left."""
+        counts = []
+        for copies in self._copies.values():
+            counts.append(0)
+            while copies and self._rng.random() < self.copy_speed:
+                copy, marker = copies.popleft()
+                self.wait((None, marker))
+                self._copy(copy)
+                counts[-1] += 1
+        return Ended(*counts)
+
+    def _copy(self, copy):
+        pools = (self._kv, self._window_kv if self._window else self._states)
+        for device, host, moves in zip(pools, self._host, (copy.main, copy.extras), strict=True):
+            for slot, host_slot in zip(moves.device.tolist(), moves.host.tolist(), strict=True):
+                if copy.to_host:
+                    host[host_slot] = device.get(slot, "freed")
+                else:
+                    assert slot not in device, "a load overwrote a live slot"
+                    device[slot] = host[host_slot]
 
     def _write(self, step):
         for new in step.new_rows:
@@ -182,7 +219,17 @@ class FakeRunner:
         return draws
 
 
-def fake(kv_tokens=256, rows=8, step_tokens=64, window=0, window_tokens=0, states=0, **options):
+def fake(
+    kv_tokens=256,
+    rows=8,
+    step_tokens=64,
+    window=0,
+    window_tokens=0,
+    states=0,
+    host_tokens=0,
+    host_extras=0,
+    **options,
+):
     """A driver over a `FakeRunner`. The options are the engine's."""
     runner = FakeRunner(window)
     limits = Limits(
@@ -194,6 +241,8 @@ def fake(kv_tokens=256, rows=8, step_tokens=64, window=0, window_tokens=0, state
         window_tokens=window_tokens,
         window=window,
         state_slots=states,
+        host_tokens=host_tokens,
+        host_extras=host_extras,
     )
     loop = StepLoop(runner, limits, EngineConfig(model="", **options), Compiler("none"))
     driver = Driver(loop, runner.poison)

@@ -17,7 +17,7 @@ from fake_runner import (
 )
 
 from driver import job
-from radixlm_srt.scheduler import states, windows
+from radixlm_srt.scheduler import loads, states, windows
 
 
 def random_prompt(rng, texts, pool):
@@ -79,29 +79,47 @@ def random_states(rng, monkeypatch):
     return {"states": rng.choice([2, 3, 8, 60]), "speculate": 0}
 
 
+def random_host(rng, monkeypatch, second_pool):
+    monkeypatch.setattr(loads, "LEAST_GAIN", rng.choice([1, 1, 4]))
+    extras = rng.choice([1, 8, 300, 300]) if second_pool else 0
+    return {"host_tokens": rng.choice([10, 80, 300]), "host_extras": extras, "prefix_cache": True}
+
+
+SECOND_POOLS = [random_windows, random_states]
+
+
 @pytest.mark.parametrize(
-    ("seed", "second_pool"),
-    [*product(range(280), [None]), *product(range(100), [random_windows, random_states])],
+    ("seed", "second_pool", "has_host"),
+    [
+        *product(range(200), [None], [False]),
+        *product(range(70), SECOND_POOLS, [False]),
+        *product(range(60), [None, *SECOND_POOLS], [True]),
+    ],
 )
-def test_no_mechanism_changes_the_output(seed, second_pool, monkeypatch):
+def test_no_mechanism_changes_the_output(seed, second_pool, has_host, monkeypatch):
     monkeypatch.setattr("radixlm_srt.scheduler.speculation.FIRST_MATCH", 2)
     monkeypatch.setattr("radixlm_srt.scheduler.drafts.SEARCH_EVERY", 2)
     rng = random.Random(seed)
-    pool = rng.choice([24, 40, 100, 400])
-    driver = fake(
-        kv_tokens=pool,
-        rows=rng.choice([1, 3, 16]),
-        step_tokens=rng.choice([1, 5, 16, 200]),
-        overlap=rng.random() < 0.7,
-        prefix_cache=rng.random() < 0.8,
-        **{"speculate": (0, 0, 1, 5)[seed % 4]}
-        | (second_pool(rng, monkeypatch) if second_pool else {}),
-    )
+    pool = rng.choice([24, 40, 60] if has_host else [24, 40, 100, 400])
+    options = {
+        "rows": rng.choice([1, 3, 16]),
+        "step_tokens": rng.choice([1, 5, 16, 200]),
+        "overlap": rng.random() < 0.7,
+        "prefix_cache": rng.random() < 0.8,
+        "speculate": (0, 0, 1, 5)[seed % 4],
+    }
+    if second_pool:
+        options |= second_pool(rng, monkeypatch)
+    if has_host:
+        options |= random_host(rng, monkeypatch, second_pool)
+    driver = fake(kv_tokens=pool, **options)
+    if has_host:
+        driver.runner.copy_speed = rng.choice([0.1, 0.5, 1])
     texts = [[0]]
     jobs = []
     aborted = set()
     while len(jobs) < 30:
-        for _ in range(rng.choice([0, 0, 0, 1, 6])):
+        for _ in range(rng.choice([0] * (12 if has_host else 3) + [1, 6])):
             prompt = random_prompt(rng, texts, pool)
             each = random_job(rng, len(jobs), prompt, pool)
             jobs.append(each)
@@ -110,6 +128,12 @@ def test_no_mechanism_changes_the_output(seed, second_pool, monkeypatch):
             driver.add(each)
         if jobs and rng.random() < 0.1:
             victim = rng.choice(jobs[-8:])
+            aborted.add(victim.id)
+            driver.scheduler.abort(victim.id)
+        if (
+            has_host and (under_way := driver.scheduler.host.loads.under_way) and rng.random() < 0.2
+        ):  # in mid-copy
+            victim = rng.choice(under_way).waiters[0].job
             aborted.add(victim.id)
             driver.scheduler.abort(victim.id)
         if rng.random() < 0.05:
