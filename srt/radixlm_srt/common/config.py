@@ -100,4 +100,4 @@ class EngineConfig:
     def __post_init__(self) -> None:
         check_fields(self, EngineConfig)
         if self.host_kv_tokens and not self.prefix_cache:
-            raise RequestError("host_kv_tokens needs prefix_cache", "host_kv_tokens")
+            raise StartupError("host_kv_tokens is a part of the prefix cache, which is turned off")

@@ -41,3 +41,4 @@ class HostTier:
     def flush(self) -> None:
         self.leases.drop_all()
         self.cache.flush()
+        self.loads.void_all()

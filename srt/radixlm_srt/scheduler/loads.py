@@ -110,6 +110,11 @@ class Loads:
         self._unsent = []
         return copies
 
+    def void_all(self) -> None:
+        """For a flush: the prefixes that loads have locked on the device must not outlive it."""
+        for load in self.under_way:
+            self._cache.tree.hide(load.node)
+
     def finish_oldest(self) -> list[Request]:
         """Give the oldest load's slots to the device's tree. Returns those who waited for it."""
         load = self.under_way.popleft()
