@@ -1,18 +1,29 @@
 """Which attention kernel takes which span on a GPU."""
 
-from concurrent.futures import Executor, Future
+from collections.abc import Callable
+from concurrent.futures import Executor, Future, wait
+from functools import partial
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
-from ..choose import AMPERE
-from .interface import GATHERED_TOKENS, LONG_SPAN, PLAIN, Attention, Groups, Heads, Spans, Variant
+from ..launch import AMPERE, generation
+from .interface import (
+    FLASHINFER_HEAD_SIZES,
+    GATHERED_TOKENS,
+    LONG_SPAN,
+    PLAIN,
+    Attention,
+    Groups,
+    Heads,
+    Spans,
+    Variant,
+    stays_on_triton,
+)
 from .prompt import PromptAttention
 from .tiles import prompt_tiles, tree_tiles
 from .tree import TreeAttention
-
-FLASHINFER_HEAD_SIZES = (64, 128, 256)
 
 
 class GpuAttention:
@@ -36,12 +47,11 @@ class GpuAttention:
         self._table = table
         self._fp8 = fp8
         self._window = window
-        capability = torch.cuda.get_device_capability(table.device)
-        major, _ = capability
+        major = generation(table.device)
         tiles = tree_tiles(heads.size, fp8, major)
         self._tree = TreeAttention(heads, tiles, table, step_tokens, window)
         self.eager: Attention = self._tree
-        if capability >= AMPERE:
+        if major >= AMPERE:
             prompt = PromptAttention(heads, prompt_tiles(heads.size, fp8, major), table)
             self.eager = SplitAttention(
                 self._tree, prompt, long_from=LONG_SPAN, fewest_tokens=prompt.fewest_tokens
@@ -51,7 +61,7 @@ class GpuAttention:
 
     def use_flashinfer(self, decode: bool) -> None:
         """Give FlashInfer the long spans or, with ``decode``, every span, if it suits the kind."""
-        if _stays_on_triton(self._heads, self._window):
+        if stays_on_triton(self._heads.size, self._window):
             return
         from . import paged  # It needs FlashInfer.
 
@@ -135,7 +145,7 @@ class SplitAttention:
 class FlashInferBuild:
     """Builds FlashInfer's kernels on ``threads``, if it suits a kind of layer.
 
-    It starts at once: a first build takes minutes, in which the rest can load and compile.
+    It starts at once: a first build takes minutes, in which the rest can load, and serve.
     """
 
     def __init__(
@@ -148,41 +158,46 @@ class FlashInferBuild:
         threads: Executor,
         window: int = 0,
     ) -> None:
-        """``plain`` says that no variant has a window or a cap. ``decode`` adds that kernel."""
+        """``plain`` says that no variant has a window or a cap.
+
+        ``decode`` adds that kernel, whose build uses the device: wait for it before any capture.
+        """
         self._builds: list[Future[None]] = []
+        self._trial: Callable[[], None] | None = None
         self._obstacle: str | None = None
-        if _stays_on_triton(heads, window):
+        if stays_on_triton(heads.size, window):
             return
         self._obstacle = _flashinfer_obstacle(heads, plain)
         if self._obstacle:
             return
         try:
-            from .paged import Decode, Prefill, build
+            from .paged import Decode, Prefill, build, compile_prefill
         except Exception as error:
             self._obstacle = _failure(error)
             return
-        self._builds.append(threads.submit(build, Prefill, heads, dtype, device))
+        self._builds.append(threads.submit(compile_prefill, heads, dtype, device))
+        self._trial = partial(build, Prefill, heads, dtype, device)
         if decode:
             self._builds.append(threads.submit(build, Decode, heads, dtype, device))
+
+    def has_ended(self, within_seconds: float = 0) -> bool:
+        """Whether `obstacle` has no compiler to wait for."""
+        return not wait(self._builds, within_seconds).not_done
 
     def obstacle(self) -> str | None:
         """Wait for every build, and say why FlashInfer is wanted and cannot be used, or None.
 
         Any error counts: a missing nvcc, an old GPU and a broken install each raise their own kind.
         """
-        errors = [build.exception() for build in self._builds]
-        for error in errors:
-            if error is not None:
-                return _failure(error)
+        wait(self._builds)
+        try:
+            for build in self._builds:
+                build.result()
+            if self._trial:
+                self._trial()
+        except Exception as error:
+            return _failure(error)
         return self._obstacle
-
-
-def _stays_on_triton(heads: Heads, window: int) -> bool:
-    """Whether FlashInfer has nothing to offer such a kind, so that its absence is no fault.
-
-    A window leaves too little work to repay a build, and fa3 has no kernel for larger heads.
-    """
-    return window > 0 or heads.size > max(FLASHINFER_HEAD_SIZES)
 
 
 def _flashinfer_obstacle(heads: Heads, plain: bool) -> str | None:

@@ -76,6 +76,7 @@ class EngineConfig:
     quantize: Annotated[str | None, _one_of("fp8", None)] = None
     kv_dtype: Annotated[str, _one_of("auto", "fp8")] = "auto"
     kv_tokens: Annotated[int | None, SIZE] = None
+    host_kv_tokens: Annotated[int | None, SIZE] = None
     window_tokens: Annotated[int | None, SIZE] = None
     state_slots: Annotated[int | None, SIZE] = None
     context_length: Annotated[int | None, SIZE] = None
@@ -93,7 +94,10 @@ class EngineConfig:
     tree_attention: Annotated[bool, BOOLEAN] = True
     fused_linear: Annotated[bool, BOOLEAN] = True
     jump_forward: Annotated[bool, BOOLEAN] = True
+    background_compile: Annotated[bool, BOOLEAN] = True
     quiet: Annotated[bool, BOOLEAN] = False
 
     def __post_init__(self) -> None:
         check_fields(self, EngineConfig)
+        if self.host_kv_tokens and not self.prefix_cache:
+            raise StartupError("host_kv_tokens is a part of the prefix cache, which is turned off")
