@@ -59,18 +59,27 @@ def awq(source, samples, out):
     model.save_quantized(out)
 
 
-def compressed(source, samples, out, preset):
-    """Write one of compressed-tensors' presets. It rounds to nearest, without the samples."""
+def compressed(source, samples, out, preset, kv=None):
+    """Write one of compressed-tensors' presets, rounding to nearest.
+
+    The samples give only static scales: the inputs', and with ``kv`` the KV cache's.
+    """
     from compressed_tensors.quantization import preset_name_to_scheme
     from llmcompressor import oneshot
     from llmcompressor.modifiers.quantization import QuantizationModifier
 
     model = load(source)
     scheme = preset_name_to_scheme(preset, ["Linear"])
-    if scheme.weights.group_size:
+    if scheme.weights.group_size and scheme.weights.type == "int":
         scheme.weights.group_size = GROUP
-    recipe = QuantizationModifier(config_groups={"group_0": scheme}, ignore=["lm_head"])
-    oneshot(model=model, recipe=recipe, pipeline="datafree")
+    recipe = QuantizationModifier(
+        config_groups={"group_0": scheme}, ignore=["lm_head"], kv_cache_scheme=kv
+    )
+    if kv:
+        dataset = torch.utils.data.DataLoader([{"input_ids": torch.tensor(ids)} for ids in samples])
+        oneshot(model=model, recipe=recipe, dataset=dataset, pipeline="basic")
+    else:
+        oneshot(model=model, recipe=recipe, pipeline="datafree")
     model.save_pretrained(out, save_compressed=True)
 
 
@@ -92,6 +101,9 @@ def fp8(source, samples, out):
 FORMATS = {
     "fp8": fp8,
     "ct-fp8": partial(compressed, preset="FP8_DYNAMIC"),
+    "ct-fp8-static": partial(compressed, preset="FP8", kv={"num_bits": 8, "type": "float"}),
+    "ct-nvfp4": partial(compressed, preset="NVFP4A16"),
+    "ct-mxfp4": partial(compressed, preset="MXFP4A16"),
     "ct-int8": partial(compressed, preset="W8A8"),
     "ct-int4": partial(compressed, preset="W4A16"),
     "gptq": gptq,

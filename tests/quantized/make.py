@@ -3,16 +3,19 @@
 Every checkpoint is a made-up one-layer model. Beside it, expected.safetensors holds `ids` and the
 `logits` of a plain float32 transformers model whose weights that library unpacked from the saved
 tensors. Scales are widened to float32 before unpacking, so the weights are not rounded to 16 bits.
-Activations are never quantised.
+Activations, keys and values are not rounded there. `rounded_logits`, where there are any, are with
+the layers' inputs rounded to FP8 as well, by the library's own functions.
 
 Made on a CPU with gptqmodel 7.7.0, autoawq 0.2.9, llmcompressor 0.15.0, compressed-tensors 0.20.1,
-transformers 5.27.1 and torch 2.13.0. Their pins conflict, so in a scratch environment that has
-those last two:
+nvidia-modelopt 0.49.0, transformers 5.27.1 and torch 2.13.0. Their pins conflict, so in a scratch
+environment that has those last two:
 
     pip install accelerate datasets device-smi logbar loguru ninja nvidia-ml-py protobuf
     pip install py-cpuinfo pypcre threadpoolctl zstandard
     pip install --no-deps gptqmodel==7.7.0 autoawq==0.2.9
     pip install --no-deps llmcompressor==0.15.0 compressed-tensors==0.20.1
+    pip install omegaconf pulp scipy
+    pip install --no-deps nvidia-modelopt==0.49.0
     pip install --no-deps auto-round defuser tokenicer torchao
     GPTQMODEL_CPU_WORKERS=2 python tests/quantized/make.py [NAME ...]
 """
@@ -33,7 +36,7 @@ from safetensors.torch import load_file, save_file
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 
-from tiny import make_model, reference_model  # noqa: E402
+from tiny import edit_json, make_model, reference_model  # noqa: E402
 
 SHAPE = {
     "hidden_size": 64,
@@ -41,6 +44,7 @@ SHAPE = {
     "num_hidden_layers": 1,
     "tie_word_embeddings": True,
 }
+KV_SCALES = (".k_scale", ".v_scale")
 
 
 def random_ids(*shape):
@@ -77,7 +81,8 @@ def take_modules(tensors, marker):
         for name in names:
             part = name.removeprefix(prefix)
             tensor = tensors.pop(name)
-            parts[part] = tensor.float() if "scale" in part else tensor
+            is_wide = "scale" in part and tensor.itemsize > 1
+            parts[part] = tensor.float() if is_wide else tensor
         yield module, parts
 
 
@@ -145,10 +150,11 @@ def set_fields(target, changes):
         setattr(target, name, value)
 
 
-def compressed(source, out, family, preset, ignore=(), weights=None, inputs=None):
+def compressed(source, out, family, preset, ignore=(), weights=None, inputs=None, kv=None):
     """llm-compressor's whole pipeline, rounding to nearest.
 
-    ``weights`` and ``inputs`` change the preset, to give it smaller groups or blocks.
+    ``weights`` and ``inputs`` change the preset, to give it smaller groups or blocks. ``kv`` is
+    the strategy of the KV cache's scales, if it has any.
     """
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
@@ -159,9 +165,13 @@ def compressed(source, out, family, preset, ignore=(), weights=None, inputs=None
     set_fields(scheme.weights, weights)
     set_fields(scheme.input_activations, inputs)
     model = source_model(source, family, torch.bfloat16, zero_points=not scheme.weights.symmetric)
-    static = scheme.input_activations is not None and not scheme.input_activations.dynamic
-    recipe = QuantizationModifier(config_groups={"group_0": scheme}, ignore=["lm_head", *ignore])
-    if static:
+    static = scheme.input_activations is not None and scheme.input_activations.dynamic is not True
+    recipe = QuantizationModifier(
+        config_groups={"group_0": scheme},
+        ignore=["lm_head", *ignore],
+        kv_cache_scheme=kv and {"num_bits": 8, "type": "float", "strategy": kv},
+    )
+    if static or kv:
         samples = [{"input_ids": ids} for ids in random_ids(16, 64)]
         dataset = torch.utils.data.DataLoader(samples)
         oneshot(model=model, recipe=recipe, dataset=dataset, pipeline="basic")
@@ -174,6 +184,64 @@ def compressed(source, out, family, preset, ignore=(), weights=None, inputs=None
     compressor = BaseCompressor.get_value_from_registry(settings["format"])
     for module, parts in take_modules(tensors, ".weight_scale"):
         tensors[f"{module}.weight"] = compressor.decompress(parts, scheme)["weight"]
+        if "weight_packed" in parts and scheme.weights.type == "float":
+            tensors[f"{module}.weight"] = unrounded_fp4(parts, compressor, scheme.weights)
+        elif scheme.input_activations and scheme.input_activations.type == "float":
+            scale = parts.get("input_scale")
+            tensors[f"{module}.rounding"] = partial(round_inputs, scheme.input_activations, scale)
+    return tensors
+
+
+def unrounded_fp4(parts, compressor, settings):
+    """The steps of the library's `decompress`, which itself works in bfloat16."""
+    from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
+    from compressed_tensors.quantization import dequantize
+
+    packed = parts["weight_packed"]
+    values = unpack_fp4_from_uint8(packed, len(packed), 2 * packed.shape[1], torch.float32)
+    scales = compressor._decompress_scale(parts["weight_scale"], torch.float32)
+    return dequantize(values, scales, args=settings, global_scale=parts.get("weight_global_scale"))
+
+
+def round_inputs(settings, scale, module, inputs):
+    """A hook that rounds a layer's inputs as compressed-tensors does."""
+    from compressed_tensors.quantization import fake_quantize
+    from compressed_tensors.quantization.utils import compute_dynamic_scales_and_zp
+
+    (x,) = inputs
+    if scale is None:
+        scale, _ = compute_dynamic_scales_and_zp(x, settings, module)
+    return fake_quantize(x, scale, None, settings)
+
+
+def modelopt(source, out, family, preset, kv=False, own_file=False):
+    """ModelOpt's whole pipeline. Older versions wrote their settings only to their ``own_file``."""
+    import modelopt.torch.quantization as mtq
+    from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
+
+    model = source_model(source, family, torch.bfloat16)
+    config = getattr(mtq, preset)
+    if kv:
+        config = config | {"quant_cfg": config["quant_cfg"] + mtq.FP8_KV_CFG["quant_cfg"]}
+    mtq.quantize(model, config, lambda model: model(random_ids(16, 64)))
+    export_hf_checkpoint(model, export_dir=out)
+
+    _, tensors = read(out)
+    if own_file:
+        edit_json(out / "config.json", drop=["quantization_config"])
+    else:
+        (out / "hf_quant_config.json").unlink()
+    for module, parts in take_modules(tensors, ".weight_scale"):
+        weight = parts["weight"]
+        scale = parts["weight_scale"]
+        if "weight_scale_2" in parts:
+            shape = torch.Size([len(weight), 2 * weight.shape[1]])
+            tensors[f"{module}.weight"] = NVFP4QTensor(shape, torch.float32, weight).dequantize(
+                scale=scale, double_scale=parts["weight_scale_2"], block_sizes={-1: 16}
+            )
+        else:
+            tensors[f"{module}.weight"] = weight.float() * scale.reshape(-1, 1)
     return tensors
 
 
@@ -226,8 +294,18 @@ FIXTURES = {
         compressed, family="qwen2", preset="W4A16_ASYM", weights={"group_size": 32}
     ),
     "ct-int8": partial(compressed, family="llama", preset="W8A8"),
+    "ct-nvfp4": partial(compressed, family="qwen2", preset="NVFP4", kv="attn_head"),
+    "ct-mxfp4": partial(compressed, family="llama", preset="MXFP4A16", kv="tensor"),
     "fp8-block": fp8,
+    "modelopt-fp8": partial(modelopt, family="llama", preset="FP8_DEFAULT_CFG", kv=True),
+    "modelopt-nvfp4": partial(modelopt, family="qwen3", preset="NVFP4_DEFAULT_CFG", own_file=True),
 }
+
+
+def take_roundings(weights):
+    """Remove and yield the hook of each module whose inputs are rounded."""
+    for name in [name for name in weights if name.endswith(".rounding")]:
+        yield name.removesuffix(".rounding"), weights.pop(name)
 
 
 def make(name):
@@ -239,14 +317,21 @@ def make(name):
         weights = FIXTURES[name](source, out)
         model = reference_model(source)
         tied_head = {"lm_head.weight": weights["model.embed_tokens.weight"]}
-        model.load_state_dict(tied_head | weights)
+        roundings = dict(take_roundings(weights))
+        kept = {name: each for name, each in weights.items() if not name.endswith(KV_SCALES)}
+        model.load_state_dict(tied_head | kept)
+        model.requires_grad_(False)
         ids = random_ids(12)
-        with torch.no_grad():
-            logits = model(ids[None]).logits[0]
+        expected = {"ids": ids, "logits": model(ids[None]).logits[0]}
+        for module, hook in roundings.items():
+            model.get_submodule(module).register_forward_pre_hook(hook)
+        if roundings:
+            expected["rounded_logits"] = model(ids[None]).logits[0]
         folder.mkdir(exist_ok=True)
-        save_file({"ids": ids, "logits": logits}, folder / "expected.safetensors")
-        for file in ("config.json", "model.safetensors"):
-            shutil.copyfile(out / file, folder / file)
+        save_file(expected, folder / "expected.safetensors")
+        for file in ("config.json", "hf_quant_config.json", "model.safetensors"):
+            if (out / file).exists():
+                shutil.copyfile(out / file, folder / file)
 
 
 if __name__ == "__main__":
