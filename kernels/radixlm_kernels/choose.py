@@ -14,15 +14,13 @@ from .experts.interface import Expert, Experts, Gate, Router
 from .experts.plain import PlainExperts
 from .linear.plain import Joined, Linear, OneDnnLinear, has_onednn
 from .linear.quantized import Quantized, QuantizedLinear, stack
+from .linear.rounded import RoundedLinear
 from .recurrent.interface import DeltaHeads, Recurrence
 from .recurrent.plain import PlainRecurrence
 
 AMPERE = (8, 0)  # the first with bfloat16, and with the matrix instructions that Triton uses
 
-RopeStore = Callable[
-    [Tensor, Tensor, Tensor, Tensor, Tensor | None, float, Tensor, Tensor, reference.Projected],
-    Tensor,
-]
+RopeStore = Callable[..., Tensor]  # as `reference.rope_store`
 
 
 @dataclass(frozen=True)
@@ -31,6 +29,7 @@ class Kernels:
 
     linear: type[Linear]
     quantized_linear: Callable[[Quantized, Tensor | None], Linear]
+    rounded_linear: Callable[[Quantized, Tensor | None], Linear]  # for a matrix with a `rounding`
     experts: Callable[[Router, Iterable[Expert], Gate], Experts]
     recurrence: Callable[[DeltaHeads, torch.device, int], Recurrence]
     rope_store: RopeStore
@@ -54,6 +53,8 @@ class Kernels:
             weight = torch.cat(dense) if len(dense) > 1 else dense[0]
             return self.linear(weight, bias)
         whole = None if dense else stack(quantized)
+        if whole is not None and whole.rounding:
+            return self.rounded_linear(whole, bias)
         if whole is not None:
             return self.quantized_linear(whole, bias)
         pairs = zip(matrices, biases, strict=True)
@@ -63,6 +64,7 @@ class Kernels:
 TORCH_KERNELS = Kernels(
     linear=Linear,
     quantized_linear=QuantizedLinear,
+    rounded_linear=RoundedLinear,
     experts=PlainExperts,
     recurrence=PlainRecurrence,
     rope_store=reference.rope_store,
@@ -94,6 +96,7 @@ def _triton_kernels(
     from .launch import early_launch
     from .linear.fused import CublasLinear, FusedLinear
     from .linear.fused_quantized import FusedQuantizedLinear
+    from .linear.fused_rounded import FusedRoundedLinear
     from .norm import add_normed
     from .recurrent.fused import FusedRecurrence
     from .rope import rope_store
@@ -102,6 +105,7 @@ def _triton_kernels(
     kernels = Kernels(
         linear=CublasLinear,
         quantized_linear=QuantizedLinear,
+        rounded_linear=RoundedLinear,
         experts=PlainExperts,
         recurrence=PlainRecurrence,
         rope_store=rope_store,
@@ -123,6 +127,7 @@ def _triton_kernels(
         kernels,
         linear=linear,
         quantized_linear=quantized_linear,
+        rounded_linear=partial(FusedRoundedLinear, dense=linear),
         experts=FusedExperts,
         recurrence=FusedRecurrence,
         gpu_attention=True,

@@ -1,4 +1,4 @@
-"""What the Triton kernels share: starting early, and the sizes of a launch.
+"""What the Triton kernels share: what the card has, and starting early.
 
 On Hopper and later a kernel starts while those ahead of it still run (programmatic dependent
 launch). Until it calls `await_inputs`, it may read only what was written before the embedding,
@@ -7,22 +7,61 @@ more: all that was written before it.
 """
 
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-HOPPER = 9  # as a compute capability's major number
+# The major numbers of compute capabilities.
+AMPERE = 8
+HOPPER = 9
+BLACKWELL = 10  # the data-centre cards, which have as much shared memory as Hopper
+
 SMALLEST_DOT_SIDE = 16
-INTERPRETER_MULTIPROCESSORS = 3  # Triton's interpreter, on a CPU, acts as a few.
+
+
+class Card(NamedTuple):
+    """All that a launch's settings may depend on."""
+
+    generation: int  # the major number of its compute capability
+    multiprocessors: int
+    shared_memory: int  # the most bytes that a block may have
+
+
+INTERPRETER = Card(AMPERE, multiprocessors=3, shared_memory=99 * 1024)
+
+
+@cache
+def read_card(device: torch.device) -> Card:
+    """Kernels ask through the functions below, so a test that replaces this one changes cards."""
+    if device.type != "cuda":
+        return INTERPRETER
+    properties = torch.cuda.get_device_properties(device)
+    return Card(
+        generation=properties.major,
+        multiprocessors=properties.multi_processor_count,
+        shared_memory=properties.shared_memory_per_block_optin,
+    )
+
+
+def generation(device: torch.device) -> int:
+    return read_card(device).generation
+
+
+def multiprocessors(device: torch.device) -> int:
+    return read_card(device).multiprocessors
+
+
+def shared_memory(device: torch.device) -> int:
+    return read_card(device).shared_memory
 
 
 @cache
 def early_launch(device: torch.device) -> dict[str, Any]:
     """The keywords for a launch that starts early, if the device can: EARLY says whether."""
-    if device.type == "cuda" and torch.cuda.get_device_capability(device)[0] >= HOPPER:
+    if generation(device) >= HOPPER:
         return {"EARLY": True, "launch_pdl": True}
     return {"EARLY": False}
 
@@ -39,13 +78,6 @@ def await_inputs(EARLY: tl.constexpr) -> None:
     """Wait until the kernel ahead has ended."""
     if EARLY:
         gdc_wait()
-
-
-@cache
-def multiprocessors(device: torch.device) -> int:
-    if device.type != "cuda":
-        return INTERPRETER_MULTIPROCESSORS
-    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def dot_side(size: int) -> int:

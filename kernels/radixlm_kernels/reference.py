@@ -51,11 +51,15 @@ def rope_store(
     keys: Tensor,
     values: Tensor,
     projected: Projected = QKV,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     """Rotate queries and keys, write keys and values to their slots, and return the queries.
 
     ``rotations[position]`` holds the cosines, then the sines. ``head_norms``, if given, holds the
     weights of an RMS norm over each query head, then those of one over each key head, if any.
+
+    Keys are stored divided by ``kv_scales[0, head]``, and values by ``kv_scales[1, head]``. Queries
+    are multiplied by their keys' scale, so scores stay the same. The caller scales the result.
     """
     _, kv_heads, size = keys.shape
     heads = qkv.unflatten(1, (-1, size))
@@ -66,17 +70,27 @@ def rope_store(
         if head_norms is not None:
             wide = rms_norm(wide, head_norms[norm_index], eps)
         low, high = wide.chunk(2, -1)
-        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1).to(qkv.dtype)
+        return torch.cat([low * cos - high * sin, high * cos + low * sin], -1)
 
-    if not projected.keys:
-        return rotated(heads, norm_index=0)
-    first_key = heads.shape[1] - (2 if projected.values else 1) * kv_heads
-    store(keys, slots, rotated(heads[:, first_key : first_key + kv_heads], norm_index=1))
-    new_values = heads[:, -kv_heads:]
-    if projected.norms_values:
-        new_values = rms_norm(new_values, 1.0, eps)
-    store(values, slots, new_values)
-    return rotated(heads[:, :first_key], norm_index=0)
+    first_key = heads.shape[1]
+    if projected.keys:
+        first_key -= (2 if projected.values else 1) * kv_heads
+        new_keys = rotated(heads[:, first_key : first_key + kv_heads], norm_index=1)
+        new_values = heads[:, -kv_heads:]
+        if projected.norms_values:
+            new_values = rms_norm(new_values, 1.0, eps)
+        if kv_scales is None:
+            new_keys = new_keys.to(qkv.dtype)
+        else:
+            new_keys = new_keys / kv_scales[0, :, None]
+            new_values = new_values / kv_scales[1, :, None]
+        store(keys, slots, new_keys)
+        store(values, slots, new_values)
+
+    queries = rotated(heads[:, :first_key], norm_index=0)
+    if kv_scales is not None:
+        queries *= kv_scales[0].repeat_interleave(first_key // kv_heads)[:, None]
+    return queries.to(qkv.dtype)
 
 
 def store(pool: Tensor, slots: Tensor, vectors: Tensor) -> None:

@@ -22,6 +22,7 @@ def rope_store(
     keys: Tensor,
     values: Tensor,
     projected: Projected = QKV,
+    kv_scales: Tensor | None = None,
 ) -> Tensor:
     size = keys.shape[2]
     kv_heads = keys.shape[1] if projected.keys else 0
@@ -40,8 +41,10 @@ def rope_store(
         keys,
         values,
         q,
+        kv_scales,
         QUERY_HEADS=query_heads,
         KV_HEADS=kv_heads,
+        PER_KV=query_heads // keys.shape[1],
         SIZE=size,
         BLOCK_HEADS=block_heads,
         PADDED_HALF=padded_half,
@@ -64,8 +67,10 @@ def _rope_store(
     keys: tl.tensor,
     values: tl.tensor,
     q: tl.tensor,
+    kv_scales: tl.tensor,
     QUERY_HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
+    PER_KV: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     PADDED_HALF: tl.constexpr,
@@ -93,6 +98,10 @@ def _rope_store(
         gains = head_norms + tl.where(is_query, 0, SIZE) + column
         low_gains = tl.load(gains, inside)
         high_gains = tl.load(gains + half, inside)
+    if kv_scales is not None:
+        scale_index = tl.where(is_query, head // PER_KV, head - QUERY_HEADS)
+        kv_scale = tl.load(kv_scales + scale_index, head < all_heads, 1)
+        factor = tl.where(is_query, kv_scale, 1 / kv_scale)
 
     await_inputs(EARLY)
     if OWN_VALUES:
@@ -110,6 +119,9 @@ def _rope_store(
     else:
         value_low = low
         value_high = high
+    if kv_scales is not None:
+        value_low *= factor
+        value_high *= factor
     target = values + (slot * KV_HEADS + head - QUERY_HEADS - KV_HEADS) * SIZE + column
     tl.store(target, value_low, inside & is_value)
     tl.store(target + half, value_high, inside & is_value)
@@ -121,6 +133,9 @@ def _rope_store(
         high = high * scale * high_gains.to(tl.float32)
     rotated_low = low * cos - high * sin
     rotated_high = high * cos + low * sin
+    if kv_scales is not None:
+        rotated_low *= factor
+        rotated_high *= factor
 
     target = q + (token * QUERY_HEADS + head) * SIZE + column
     tl.store(target, rotated_low, inside & is_query)

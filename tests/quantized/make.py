@@ -225,7 +225,7 @@ def modelopt(source, out, family, preset, kv=False, own_file=False):
     if kv:
         config = config | {"quant_cfg": config["quant_cfg"] + mtq.FP8_KV_CFG["quant_cfg"]}
     mtq.quantize(model, config, lambda model: model(random_ids(16, 64)))
-    export_hf_checkpoint(model, export_dir=out)
+    export_hf_checkpoint(model, torch.bfloat16, export_dir=out)
 
     _, tensors = read(out)
     if own_file:

@@ -6,6 +6,7 @@
 import triton
 import triton.language as tl
 
+from ..hazard import finished
 from ..launch import await_inputs, release_next
 from .routing_kernels import COUNT_STRIDE, load_fresh, rank
 from .widening import float_tile, quantized_tile
@@ -116,7 +117,7 @@ def product(
             )
         total = tl.dot(tile.to(vectors.dtype), vectors.T, total, input_precision="ieee")
         if KIND != "float" and EARLY:  # that is, from Hopper on
-            total = _finished(total)
+            total = finished(total)
 
     lines = tl.minimum(16 * first_strip + tl.arange(0, TILE_LINES), 16 * last_strip + 15)
     if line_scales is not None:
@@ -160,16 +161,6 @@ def _listed_work(
     present = slots < count
     pairs = load_fresh(lists + expert * tokens + slots, present, 0)
     return expert, block // pair_tiles, pairs, present
-
-
-@triton.jit
-def _finished(total: tl.tensor) -> tl.tensor:
-    """Make Triton wait for a product, by a use of it that compiles to nothing.
-
-    Hopper reads widened weights from registers while the loop goes on. Before CUDA 13.3, ptxas
-    may give those registers other work too soon (Triton's issue 9433), and results are wrong.
-    """
-    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, False, 1)
 
 
 @triton.jit

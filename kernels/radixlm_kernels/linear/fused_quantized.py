@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from ..arrays import ceil_div
-from ..launch import dot_side, early_launch, multiprocessors
+from ..hazard import has_hazard
+from ..launch import dot_side, early_launch, multiprocessors, shared_memory
 from ..norm import rms_norm
 from .plain import Linear, Norm
 from .quantized import Quantized, unit_columns
@@ -26,6 +27,7 @@ WARP_THREADS = 32
 
 # What one block of each kernel takes.
 PARTIAL_PRODUCTS_LINES = 128
+PARTIAL_PRODUCTS_STAGES = 3
 SUM_PARTIALS_OUTPUTS = 512
 WIDEN_LINES = 64
 
@@ -50,6 +52,28 @@ def _vector_tile(units: int, bits: int) -> _VectorTile:
     return _VectorTile(lines=4, units=128)
 
 
+def _kernel_tensors(matrix: Quantized) -> tuple[Tensor, Tensor, Tensor]:
+    """What `quantized_kernels` calls ``matrix``."""
+    if matrix.zeros is not None:
+        return matrix.words, matrix.scales, matrix.zeros
+    if matrix.bits == 8:
+        return matrix.words, matrix.scales, matrix.scales  # A kernel's tuple cannot hold None.
+    assert matrix.factors is not None
+    # Triton refuses a pointer to float8 on cards before Ada.
+    scales = matrix.scales.view(torch.int8) if matrix.scales.itemsize == 1 else matrix.scales
+    return matrix.words, scales, matrix.factors
+
+
+def _stages(padded_tokens: int, bits: int, itemsize: int, room: int) -> int:
+    """How many chunks a block of `partial_products` holds, in so many bytes of shared memory."""
+    columns = UNITS_PER_CHUNK * unit_columns(bits)
+    chunk_bytes = columns * (padded_tokens * itemsize + PARTIAL_PRODUCTS_LINES * bits // 8)
+    # Before Hopper, and on later desktop cards, the widened weights pass through it too.
+    widened_bytes = columns * PARTIAL_PRODUCTS_LINES * itemsize
+    fits = PARTIAL_PRODUCTS_STAGES * chunk_bytes + widened_bytes <= room
+    return PARTIAL_PRODUCTS_STAGES if fits else PARTIAL_PRODUCTS_STAGES - 1
+
+
 class FusedQuantizedLinear(Linear):
     """Picks one of the three products by the number of tokens. ``dense`` serves the last."""
 
@@ -65,9 +89,7 @@ class FusedQuantizedLinear(Linear):
             f"{matrix.kind} weights in fused Triton, widened for cuBLAS from {WIDEN_FROM} tokens"
         )
         self._dense = dense
-        # A kernel's tuple cannot hold None, so zeros that are not bytes stand for none.
-        zeros = matrix.scales if matrix.zeros is None else matrix.zeros
-        self._tensors = (matrix.words, matrix.scales, zeros)
+        self._tensors = _kernel_tensors(matrix)
         self._lines = len(matrix.words)
         units = matrix.inputs // unit_columns(matrix.bits)
         self._chunks = ceil_div(units, UNITS_PER_CHUNK)
@@ -188,8 +210,11 @@ class FusedQuantizedLinear(Linear):
             LINES=self._lines,
             PADDED_TOKENS=padded_tokens,
             BLOCK_LINES=PARTIAL_PRODUCTS_LINES,
+            WAIT=has_hazard(x.device),
             num_warps=8,
-            num_stages=3,
+            num_stages=_stages(
+                padded_tokens, self.matrix.bits, x.itemsize, shared_memory(x.device)
+            ),
             **self._layout,
             **early_launch(x.device),
         )

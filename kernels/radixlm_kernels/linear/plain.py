@@ -44,6 +44,14 @@ class Linear:
         """Add the product to ``residual``, in place."""
         residual += self(x)
 
+    def takes_gate(self, tokens: int) -> bool:
+        """Whether `after_gate` is faster than a call with the result of another layer's `gated`."""
+        return False
+
+    def after_gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
+        """The product with SiLU or GELU of the first half of ``gate_up``, times its second half."""
+        return self(gate_mul(gate_up, gelu))
+
     def _multiply(self, x: Tensor) -> Tensor:
         return F.linear(x, self.weight, self.bias)
 

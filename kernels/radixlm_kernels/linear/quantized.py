@@ -11,7 +11,15 @@ from .plain import Linear
 
 FP8_MAX = 448.0
 WHOLE_ROW = 2**30  # as a group's size
+FLOAT4_IN_FLOAT16 = -0x7200  # 0x8E00: the sign, two bits of exponent and one of mantissa
 WEIGHTS_AT_ONCE = 2**20  # so that torch's temporaries stay in a CPU's cache
+
+
+class Rounding(NamedTuple):
+    """How a layer's inputs are rounded to float8."""
+
+    group: int = WHOLE_ROW  # how many of a token's inputs share a scale, found from their largest
+    scale: float = 0.0  # If set, it serves all inputs in place of those. It may clip some.
 
 
 class Quantized(NamedTuple):
@@ -19,16 +27,21 @@ class Quantized(NamedTuple):
 
     ``weight[n, k] = (field[n, k] - zeros[n, k // group]) * scales[n, k // group]``
 
+    Float4s, which have no zeros, are multiplied by ``factors[n]`` too. Their scales may be float8,
+    and their groups may be half a unit.
+
     Four words make a unit. Field j of its word c, from the low bits up, is the unit's column
     4j + c, so that one shift of a thread's four words gives it four neighbouring columns.
     """
 
     words: Tensor  # int32
     scales: Tensor
-    zeros: Tensor | None  # uint8. With none, a field is a float8 (e4m3).
+    zeros: Tensor | None  # uint8. With none, a field is a float8 (e4m3) or a float4 (e2m1).
     bits: int  # of a field
     group: int  # how many columns share a scale and a zero
     order: Tensor | None = None  # column k multiplies input order[k]
+    factors: Tensor | None = None  # float32
+    rounding: Rounding | None = None  # of the inputs, for float8 fields only
 
     @property
     def inputs(self) -> int:
@@ -36,7 +49,7 @@ class Quantized(NamedTuple):
 
     @property
     def kind(self) -> str:
-        return "fp8" if self.zeros is None else f"int{self.bits}"
+        return f"fp{self.bits}" if self.zeros is None else f"int{self.bits}"
 
 
 def unit_columns(bits: int) -> int:
@@ -68,10 +81,15 @@ def stack(parts: Sequence[Quantized]) -> Quantized | None:
     if not all(_same_layout(first, other) for other in others):
         return None
     zeros = [part.zeros for part in parts if part.zeros is not None]
+    factors = [part.factors for part in parts if part.factors is not None]
+    # The parts have the same inputs, so fixed scales seldom differ. The largest clips the least.
+    roundings = [part.rounding for part in parts if part.rounding is not None]
     return first._replace(
         words=torch.cat([part.words for part in parts]),
         scales=torch.cat([part.scales for part in parts]),
         zeros=torch.cat(zeros) if zeros else None,
+        factors=torch.cat(factors) if factors else None,
+        rounding=max(roundings, default=None),
     )
 
 
@@ -81,6 +99,12 @@ def _same_layout(first: Quantized, second: Quantized) -> bool:
     if first.order is None or second.order is None:
         return first.order is second.order
     return first.order.tolist() == second.order.tolist()
+
+
+def _halves_apart(by_byte: Tensor) -> Tensor:
+    """Bring together the bytes of each unit's first half, which are its words' first two."""
+    grid = by_byte.unflatten(-1, (-1, 4, 2, 2))  # [unit, word, half, byte of half]
+    return grid.transpose(-3, -2).flatten(-4)
 
 
 class QuantizedLinear(Linear):
@@ -94,6 +118,7 @@ class QuantizedLinear(Linear):
         self.matrix = matrix
         self.bias = bias
         self.name = f"{matrix.kind} weights, widened by torch for each step"
+        self._has_half_units = matrix.group < unit_columns(matrix.bits)
 
     def _multiply(self, x: Tensor) -> Tensor:
         inputs = self._input_planes(x)
@@ -113,7 +138,8 @@ class QuantizedLinear(Linear):
             x = x[:, self.matrix.order]
         planes = 8 // self.matrix.bits
         grid = x.float().view(len(x), -1, 4, planes, 4)  # [token, unit, byte of word, plane, word]
-        return grid.permute(3, 0, 1, 4, 2).flatten(2)
+        by_byte = grid.permute(3, 0, 1, 4, 2).flatten(2)
+        return _halves_apart(by_byte) if self._has_half_units else by_byte
 
     def _multiply_rows(self, inputs: Tensor, rows: slice) -> Tensor:
         matrix = self.matrix
@@ -123,6 +149,8 @@ class QuantizedLinear(Linear):
         if groups > 1 and missing_bytes:  # The last group is short.
             data = F.pad(data, (0, missing_bytes))
             inputs = F.pad(inputs, (0, missing_bytes))
+        if self._has_half_units:
+            data = _halves_apart(data)
         weights = self._weight_planes(data.view(len(data), groups, -1), rows)
         pairs = zip(inputs, weights, strict=True)
         products = [F.linear(x, plane.flatten(1)) for x, plane in pairs]
@@ -132,6 +160,13 @@ class QuantizedLinear(Linear):
         """Widen those rows' bytes, ``data[row, group, byte]``, to float32."""
         matrix = self.matrix
         scales = matrix.scales[rows, :, None].float()
+        if matrix.factors is not None:
+            # A float4's bits, moved to where a float16 has them, read 2**14 times too small.
+            scales = scales * (matrix.factors[rows, None, None] * 2**14)
+            signed = data.view(torch.int8).short()
+            nibbles = [signed << 12 >> 3, signed << 5]
+            kept = [each.bitwise_and_(FLOAT4_IN_FLOAT16) for each in nibbles]
+            return [each.view(torch.float16).float().mul_(scales) for each in kept]
         if matrix.zeros is None:
             # A float8's bits, moved to where a float16 has them, read 256 times too small.
             # torch's own conversion is far slower.

@@ -1,17 +1,22 @@
 """The Triton kernels behind `FusedQuantizedLinear`. `Quantized` describes the layout.
 
-``matrix`` is a tuple of the words, scales and zeros. Zeros that are not bytes stand for none, and
-the fields are then float8. A line of the matrix is one output's weights: UNITS units of four
-words, or 128 bits. A chunk is four units. GROUP columns share a scale and a zero.
+``matrix`` is a tuple of the words, the scales and a third tensor. If that is of bytes, it has the
+zeros of integer fields. Otherwise the fields are floats: in 4 bits it has the lines' factors, and
+in 8 it is not used. Scales of int8 are the bits of float8s.
+
+A line of the matrix is one output's weights: UNITS units of four words, or 128 bits. A chunk is
+four units. GROUP columns share a scale and a zero.
 """
 
 import triton
 import triton.language as tl
 
 from ..activation import openness
+from ..hazard import finished
 from ..launch import await_inputs, release_next
 
 SIGN_AND_MAGNITUDE = tl.constexpr(-0x78100000)  # 0x87F00000: a float8's bits, placed in a float32
+FLOAT4_BITS = tl.constexpr(-0x7E400000)  # 0x81C00000: likewise a float4's
 
 
 @triton.jit
@@ -37,11 +42,12 @@ def vector_product(
     """Compute a few outputs of one token straight from the words, with the steps around them.
 
     A field masked in place reads as a tiny float32, exactly, so a weight costs one AND and one
-    multiply-add. An integer reads 2**149 times too small, and a float8 2**120 times. The inputs are
-    scaled up by 2**90 to meet it, and the sum by the rest.
+    multiply-add. An integer reads 2**149 times too small, a float8 2**120 times, and a float4
+    2**126 times. The inputs are scaled up by 2**90 to meet it, and the sum by the rest.
     """
     release_next(EARLY)
     inputs: tl.constexpr = UNITS * 128 // BITS
+    is_float4: tl.constexpr = BITS == 4 and matrix[2].dtype.element_ty != tl.uint8
     block_outputs: tl.constexpr = BLOCK_LINES // 2 if GATED else BLOCK_LINES
     token = tl.program_id(0) % TOKENS
     block = tl.program_id(0) // TOKENS
@@ -74,20 +80,28 @@ def vector_product(
             if zero.dtype == tl.uint8:
                 sums += vector
                 dots += _integer_products(packed, vector, field * BITS, BITS)
+            elif is_float4:
+                if GROUP == 16 and field == 4:  # The unit's second group begins.
+                    total += tl.sum(dots, 2) * 2.0**36 * _widened_scales(scale)
+                    dots = tl.zeros_like(dots)
+                    scale = zero
+                dots += _tiny_float4s(packed, 4 * field) * (vector * 2.0**90)
             else:
                 dots += _tiny_float8s(packed, 8 * field) * (vector * 2.0**90)
 
         if zero.dtype == tl.uint8:
             unscaled = tl.sum(dots, 2) * 2.0**59 - zero.to(tl.float32) * tl.sum(sums, 2)
         else:
-            unscaled = tl.sum(dots, 2) * 2.0**30
-        total += unscaled * scale.to(tl.float32)
+            unscaled = tl.sum(dots, 2) * (2.0**36 if is_float4 else 2.0**30)
+        total += unscaled * _widened_scales(scale)
         if UNITS > BLOCK_UNITS:
             packed = next_packed
             scale = next_scale
             zero = next_zero
 
     result = tl.sum(total, 0)
+    if is_float4:
+        result *= tl.load(matrix[2] + lines)
     if norm is not None:
         result *= tl.rsqrt(tl.sum(squares) / inputs + eps)
     if bias is not None:
@@ -112,7 +126,8 @@ def _load_units(
 ) -> tl.tuple:
     """Load words as [unit, line, 4], with each unit's scale and zero.
 
-    With units first, Triton lays threads along them.
+    A unit of float4s has no zero, but may have a second scale, which comes in its place. With units
+    first, Triton lays threads along them.
     """
     words, scales, zeros = matrix
     unit_columns: tl.constexpr = 128 // BITS
@@ -121,8 +136,13 @@ def _load_units(
     first_words = (lines[None, :] * UNITS + units[:, None])[:, :, None] * 4
     cells = first_words + tl.arange(0, 4)[None, None, :]
     packed = tl.load(words + cells, inside[:, :, None], 0, eviction_policy="evict_first")
-    groups = lines[None, :] * groups_per_line + units[:, None] // (GROUP // unit_columns)
-    return packed, tl.load(scales + groups, inside, 0), tl.load(zeros + groups, inside, 0)
+    if GROUP < unit_columns:
+        groups = lines[None, :] * groups_per_line + 2 * units[:, None]
+        seconds = scales + 1
+    else:
+        groups = lines[None, :] * groups_per_line + units[:, None] // (GROUP // unit_columns)
+        seconds = zeros if zeros.dtype.element_ty == tl.uint8 else scales
+    return packed, tl.load(scales + groups, inside, 0), tl.load(seconds + groups, inside, 0)
 
 
 @triton.jit
@@ -144,6 +164,22 @@ def _tiny_float8s(packed: tl.tensor, FIRST_BIT: tl.constexpr) -> tl.tensor:
     return fields.to(tl.float32, bitcast=True)
 
 
+@triton.jit
+def _tiny_float4s(packed: tl.tensor, FIRST_BIT: tl.constexpr) -> tl.tensor:
+    """Each word's float4 from FIRST_BIT up, times 2**-126."""
+    fields = ((packed << (28 - FIRST_BIT)) >> 6) & FLOAT4_BITS
+    return fields.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _widened_scales(scales: tl.tensor) -> tl.tensor:
+    if scales.dtype == tl.int8:
+        wide = _tiny_float8s(scales.to(tl.int32), 0) * 2.0**120
+    else:
+        wide = scales.to(tl.float32)
+    return wide
+
+
 @triton.jit(do_not_specialize=["tokens", "block_chunks"])
 def partial_products(
     x: tl.tensor,
@@ -157,6 +193,7 @@ def partial_products(
     GROUP: tl.constexpr,
     PADDED_TOKENS: tl.constexpr,
     BLOCK_LINES: tl.constexpr,
+    WAIT: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Multiply some chunks of some lines on the tensor cores, into ``[split, token, line]``.
@@ -179,6 +216,8 @@ def partial_products(
         vectors = tl.load(sources, (token[:, None] < tokens) & (columns < inputs), 0)
         weights = _widened_chunk(matrix, tl.minimum(lines, LINES - 1), chunk, UNITS, BITS, GROUP)
         total = tl.dot(weights.to(vectors.dtype), vectors.T, total, input_precision="ieee")
+        if WAIT:
+            total = finished(total)
     cells = (tl.program_id(1) * tokens + token[None, :]) * LINES + lines[:, None]
     tl.store(partials + cells, total, (token[None, :] < tokens) & (lines[:, None] < LINES))
 
@@ -268,22 +307,31 @@ def _widened_chunk(
     if is_integer:
         # The bits of 2**23 + n. The conversion instruction is several times slower.
         bits = ((packed >> first_bits) & (2**BITS - 1)) | 0x4B000000
+    elif BITS == 4:
+        bits = ((packed << (28 - first_bits)) >> 6) & FLOAT4_BITS  # 2**126 times too small
     else:
         bits = ((packed << (24 - first_bits)) >> 4) & SIGN_AND_MAGNITUDE  # 2**120 times too small
     values = bits.reshape(lines.shape[0], chunk_columns).to(tl.float32, bitcast=True)
 
     # Load a column of scales at a time, which the tensor cores' layout takes without a trip through
-    # shared memory. Each serves the whole chunk if a group is whole chunks, and otherwise a unit.
-    columns_per_scale: tl.constexpr = chunk_columns if GROUP % chunk_columns == 0 else 128 // BITS
+    # shared memory. Each serves the whole chunk if a group is whole chunks, and otherwise a unit,
+    # or half of one.
+    fewest_columns: tl.constexpr = min(GROUP, 128 // BITS)
+    columns_per_scale: tl.constexpr = (
+        chunk_columns if GROUP % chunk_columns == 0 else fewest_columns
+    )
     scale = tl.zeros_like(values)
     zero = tl.zeros_like(values)
     for first in tl.static_range(0, chunk_columns, columns_per_scale):
         first_group = lines * groups_per_line
         group = first_group + tl.minimum(chunk * chunk_columns + first, inputs - 1) // GROUP
         from_here = (tl.arange(0, chunk_columns) >= first)[None, :] if first else True
-        scale = tl.where(from_here, tl.load(scales + group).to(tl.float32)[:, None], scale)
+        new_scale = _widened_scales(tl.load(scales + group))
+        if BITS == 4 and not is_integer:
+            new_scale *= tl.load(zeros + lines)  # the factors
+        scale = tl.where(from_here, new_scale[:, None], scale)
         if is_integer:
             new_zero = tl.load(zeros + group).to(tl.float32)[:, None] + 2.0**23
             zero = tl.where(from_here, new_zero, zero)
-    unscaled = values - zero if is_integer else values * 2.0**120
+    unscaled = values - zero if is_integer else values * (2.0**126 if BITS == 4 else 2.0**120)
     return unscaled * scale

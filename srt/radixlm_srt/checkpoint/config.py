@@ -24,6 +24,11 @@ def read_config(folder: Path) -> Config:
         gptq = read_json(folder / "quantize_config.json")
         if gptq:
             config["quantization_config"] = {"quant_method": "gptq"} | gptq
+    if not config["quantization_config"]:
+        # So did early ModelOpt.
+        modelopt = read_json(folder / "hf_quant_config.json")
+        if modelopt:
+            config["quantization_config"] = {"quant_method": "modelopt"} | modelopt
     return config
 
 

@@ -13,6 +13,7 @@ SMALL_FILES = [
     "config.json",
     "generation_config.json",
     "quantize_config.json",
+    "hf_quant_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",

@@ -10,7 +10,7 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
-from ..common.config import DTYPES
+from ..common.config import DTYPES, W8A8
 from ..text.formats import FORMATS
 from .bench.workloads import WORKLOADS
 
@@ -56,7 +56,11 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     _add_count(add, "--tp", "split the model over N GPUs, or N processes on a CPU")
     add("--dtype", choices=DTYPES)
-    add("--quantize", choices=["fp8"], help="round the layers' weights to 8 bits as they load")
+    add(
+        "--quantize",
+        choices=["fp8", W8A8],
+        help=f"round the layers' weights to 8 bits as they load; with {W8A8}, their inputs too",
+    )
     add("--kv-dtype", choices=["auto", "fp8"], help="fp8 keeps keys and values in 8 bits")
 
     # Memory and scheduling.

@@ -9,6 +9,7 @@ from .errors import StartupError
 from .fields import check_fields
 
 DTYPES = ("auto", "bfloat16", "float16", "float32")
+W8A8 = "fp8-w8a8"  # as `quantize`: the layers' inputs are in FP8, as their weights are
 LONGEST_DRAFT = 64
 GPU_MEMORY_FRACTION = 0.95
 CPU_MEMORY_FRACTION = 0.3  # Its memory is shared with everything else that the user runs.
@@ -73,7 +74,7 @@ class EngineConfig:
     device: Annotated[str, STRING, DEVICE] = "auto"
     tp: Annotated[int, POSITIVE] = 1
     dtype: Annotated[str, STRING, _one_of(*DTYPES)] = "auto"
-    quantize: Annotated[str | None, _one_of("fp8", None)] = None
+    quantize: Annotated[str | None, _one_of("fp8", W8A8, None)] = None
     kv_dtype: Annotated[str, _one_of("auto", "fp8")] = "auto"
     kv_tokens: Annotated[int | None, SIZE] = None
     window_tokens: Annotated[int | None, SIZE] = None

@@ -55,6 +55,8 @@ class Decoder:
         self.kernel_names = {"linear": _each_once([linear.name for linear in linears])}
         if self.experts:
             self.kernel_names["experts"] = _each_once([each.name for each in self.experts])
+        if loader.has_kv_scales:
+            self.kernel_names["KV scales"] = "the checkpoint's"
 
     def look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
         return F.embedding(tokens, table)

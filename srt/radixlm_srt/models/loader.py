@@ -9,6 +9,7 @@ from radixlm_kernels.choose import Kernels
 from radixlm_kernels.experts.interface import Expert, Experts, Gate, Router
 from radixlm_kernels.linear.plain import Linear, Norm
 from radixlm_kernels.linear.quantized import Quantized, QuantizedLinear
+from radixlm_kernels.linear.rounded import can_round
 
 from ..checkpoint.rope import Rope
 from .rope import rotation_table
@@ -48,6 +49,7 @@ class Loader:
         self.context_length = context_length
         self.token_ids = ALL  # the rows to load of the embedding and the head
         self.decoder = spec.decoder
+        self.has_kv_scales = False  # whether any layer so far has
         self._rotations: dict[tuple[Rope, int], Tensor] = {}
 
     def vector(self, name: str, size: int) -> Tensor:
@@ -60,6 +62,14 @@ class Loader:
     def own_part(self, name: str, heads: int) -> Tensor:
         """Of a vector with a number for each head, the part for this rank's heads."""
         return self.weights.tensor(name, (heads,), cut=(self.own(heads, heads),))
+
+    def kv_scales(self, attention: str, heads: int) -> Tensor | None:
+        """For this rank's KV heads, the keys' scales and the values', if the pool needs any."""
+        scales = self.weights.kv_scales(attention, heads)
+        if scales is None:
+            return None
+        self.has_kv_scales = True
+        return scales[:, self.own(heads, heads)].contiguous()
 
     def gains(self, name: str, size: int) -> Tensor:
         """A norm's weights. Any offset is added in float32, as 16 bits would round the sum."""
@@ -127,7 +137,10 @@ class Loader:
         return not self.decoder.tied or self.weights.has(name)
 
     def _stacked(self, prefix: str, cuts: dict[Matrix, Cut]) -> Linear:
-        weights = [self._weight(prefix, matrix, cut) for matrix, cut in cuts.items()]
+        weights = [
+            self._with_rounding(f"{prefix}.{matrix.name}", self._weight(prefix, matrix, cut))
+            for matrix, cut in cuts.items()
+        ]
         biases = [self._bias(prefix, matrix, cut) for matrix, cut in cuts.items()]
         return self.kernels.stacked(weights, biases)
 
@@ -153,6 +166,14 @@ class Loader:
         shape = (matrix.within.stored, matrix.inputs)
         stored = self.weights.matrix(name, shape, Cut(around, cut.columns), in_layer=True)
         return pick_rows(stored, torch.tensor(rows, device=self.weights.device) - around.start)
+
+    def _with_rounding(self, name: str, weight: Tensor | Quantized) -> Tensor | Quantized:
+        if isinstance(weight, Tensor):
+            return weight
+        rounding = self.weights.rounding(name)
+        if rounding is None or not can_round(weight, rounding):
+            return weight
+        return weight._replace(rounding=rounding)
 
     def _bias(self, prefix: str, matrix: Matrix, cut: Cut) -> Tensor | None:
         if not matrix.bias:

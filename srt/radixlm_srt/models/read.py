@@ -7,7 +7,7 @@ from pathlib import Path
 import msgspec
 
 from ..checkpoint.config import blaming_config, read_config, refuse
-from ..common.config import EngineConfig
+from ..common.config import W8A8, EngineConfig
 from ..common.errors import StartupError
 from ..common.processes import child_environment
 from .families import FAMILIES
@@ -43,7 +43,13 @@ def read_spec(folder: Path, trust_remote_code: bool = False) -> ModelSpec:
 
 def check_options(spec: ModelSpec, config: EngineConfig) -> None:
     """Refuse the engine's options that this model cannot take."""
-    if config.quantize and (spec.quantization or not spec.decoder):
+    if config.quantize == W8A8 and spec.quantization:
+        if not spec.quantization.is_fp8:
+            raise StartupError(
+                f"quantize '{W8A8}' takes only 16-bit and FP8 models, "
+                "and this one is quantised in another way."
+            )
+    elif config.quantize and (spec.quantization or not spec.decoder):
         cause = "is quantised already" if spec.quantization else _bridged(spec)
         raise StartupError(
             f"quantize takes only 16-bit {OWN_FAMILIES} models, and this one {cause}."

@@ -133,6 +133,14 @@ class Summing(Linear):
         self._linear.add_to(residual, x)
         self._ranks.sum(residual)
 
+    def takes_gate(self, tokens: int) -> bool:
+        return self._linear.takes_gate(tokens)
+
+    def after_gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
+        product = self._linear.after_gate(gate_up, gelu)
+        self._ranks.sum(product)
+        return product
+
 
 class Joining(Summing):
     """Stands in where a quantised matrix's groups of inputs straddle the ranks.
@@ -150,6 +158,9 @@ class Joining(Summing):
         own = residual[:, columns].clone(memory_format=torch.contiguous_format)
         self._linear.add_to(own, ranks.join(x))
         residual.copy_(ranks.join(own))
+
+    def takes_gate(self, tokens: int) -> bool:
+        return False  # The ranks join what the gate gives.
 
 
 class SummingExperts(Experts):

@@ -152,8 +152,9 @@ class Rank:
             self._start.weights,
             self._dtype,
             self._device,
-            quantize=bool(config.quantize),
+            quantize=config.quantize,
             quiet=config.quiet,
+            fp8_kv=config.kv_dtype == "fp8",
         ) as weights:
             if self.ranks:
                 loader = ShardLoader(spec, weights, kernels, context_length, self.ranks)

@@ -50,6 +50,10 @@ class AttentionBlock(Block[AttentionSpec]):
         self._rotations = loader.rotations(spec.rope, spec.head_size)
         self._rope_store = loader.kernels.rope_store
 
+        # A layer that reads another's keys and values needs that layer's scales.
+        writer = prefix if own_keys else f"{prefix.rpartition('.')[0]}.{spec.shares_with}"
+        self.kv_scales = loader.kv_scales(f"{writer}.self_attn", spec.kv_heads)
+
     def add_to(self, residual: Tensor, places: Places, cache: Tensor) -> None:
         keys, values = cache
         qkv = self.qkv.normed(residual, self.norm)
@@ -64,9 +68,13 @@ class AttentionBlock(Block[AttentionSpec]):
             keys,
             values,
             self._projected,
+            self.kv_scales,
         )
         attended = residual.new_empty(queries.shape)
         places.attention(queries, keys, values, attended, self._variant)
+        if self.kv_scales is not None:
+            by_kv_head = attended.view(len(attended), keys.shape[1], -1)
+            by_kv_head *= self.kv_scales[1, :, None]
         if self.gate:
             attended *= self.gate.normed(residual, self.norm).sigmoid_().view_as(attended)
         if self.out_norm:

@@ -27,11 +27,18 @@ class MlpBlock(Block[MlpSpec]):
             self.out_norm = loader.out_norm(prefix, name, scaled=spec.scaled)
 
     def add_to(self, residual: Tensor, places: Places, cache: Tensor) -> None:
-        units = self.gate_up.gated(residual, self.norm, self._gelu)
-        if self.out_norm:
-            self.out_norm.add_to(residual, self.down(units))
+        if self.down.takes_gate(len(residual)):
+            result = self.down.after_gate(self.gate_up.normed(residual, self.norm), self._gelu)
         else:
-            self.down.add_to(residual, units)
+            units = self.gate_up.gated(residual, self.norm, self._gelu)
+            if not self.out_norm:
+                self.down.add_to(residual, units)
+                return
+            result = self.down(units)
+        if self.out_norm:
+            self.out_norm.add_to(residual, result)
+        else:
+            residual += result
 
     @staticmethod
     def needs(spec: MlpSpec, conditions: Conditions) -> Needs:

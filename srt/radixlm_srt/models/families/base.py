@@ -146,8 +146,13 @@ def _read_quantization(settings: Family, layers: tuple[LayerSpec, ...]) -> Quant
     if not settings.quantization_config:
         return None
     scheme = read_quantization(settings.quantization_config)
-    if scheme.only_experts and not any(layer.mlp.experts for layer in layers):
+    if scheme is None:
+        return None
+    has_experts = any(layer.mlp.experts for layer in layers)
+    if scheme.only_experts and not has_experts:
         refuse(f"is quantised with {scheme.method} and has no experts")
+    if scheme.is_fp4 and has_experts and not scheme.only_experts:
+        refuse(f"has experts, and is quantised by {scheme.method} with 4-bit floats")
     return scheme
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from radixlm_kernels.experts.interface import Expert
-from radixlm_kernels.linear.quantized import Quantized
+from radixlm_kernels.linear.quantized import Quantized, Rounding
 
 from ..specs.experts import ExpertsSpec
 
@@ -18,6 +18,14 @@ class Cut(NamedTuple):
 
     rows: slice = ALL
     columns: slice = ALL
+
+
+class Asked(NamedTuple):
+    """What the engine's settings ask to have in FP8, beyond what is stored so."""
+
+    weights: bool = False
+    inputs: bool = False
+    kv: bool = False
 
 
 class Weights(Protocol):
@@ -39,6 +47,12 @@ class Weights(Protocol):
     ) -> Tensor | Quantized:
         """A matrix, quantised if it is stored so. `quantize` rounds only those ``in_layer``."""
 
+    def rounding(self, matrix: str) -> Rounding | None:
+        """How a quantised matrix's inputs are to be rounded, if `quantize` asks for that."""
+
+    def kv_scales(self, attention: str, heads: int) -> Tensor | None:
+        """What to divide keys and values by, as ``[2, head]``, if the pool is in FP8."""
+
     def expert(self, name: str, spec: ExpertsSpec, index: int, units: slice) -> Expert:
         """Some units of one of the experts under ``name``."""
 
@@ -54,4 +68,6 @@ def pick_rows(matrix: Tensor | Quantized, rows: Tensor) -> Tensor | Quantized:
     if isinstance(matrix, Tensor):
         return matrix[rows]
     zeros = None if matrix.zeros is None else matrix.zeros[rows]
-    return matrix._replace(words=matrix.words[rows], scales=matrix.scales[rows], zeros=zeros)
+    factors = None if matrix.factors is None else matrix.factors[rows]
+    scales = matrix.scales.index_select(0, rows)
+    return matrix._replace(words=matrix.words[rows], scales=scales, zeros=zeros, factors=factors)

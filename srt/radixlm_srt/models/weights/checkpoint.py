@@ -10,18 +10,20 @@ from torch import Tensor
 from tqdm import tqdm
 
 from radixlm_kernels.experts.interface import Expert
-from radixlm_kernels.linear.quantized import Quantized
+from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, Rounding
 
 from ...common.errors import StartupError
 from ..specs.experts import ExpertsSpec
 from ..specs.model import DecoderSpec, ModelSpec
-from .base import Cut
+from .base import Asked, Cut
 from .experts import StackedExpert, read_single
 from .formats import FLOATS, FP8_ROWS, Dtypes, StoredMatrix, cuts_evenly, round_to_fp8
+from .scales import read_input_scale, read_kv_scales
 
 # RoPE's frequencies, which the config gives too, and what only quantised activations or keys need.
 NOT_NEEDED = re.compile(
-    r"\.(inv_freq|weight_shape|input_zero_point|(q|k|v|kv)_scale)$|[._](input|activation)_scale$"
+    r"\.(inv_freq|weight_shape|input_zero_point|(q|k|v|kv)_scale)$"
+    r"|[._](input|input_global|activation)_scale$"
 )
 WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
 
@@ -33,7 +35,7 @@ class Checkpoint:
         self,
         files: Sequence[str],
         spec: ModelSpec,
-        quantize: bool,
+        asked: Asked,
         dtype: torch.dtype,
         device: torch.device,
         progress: "tqdm[Any]",
@@ -41,7 +43,7 @@ class Checkpoint:
         assert spec.decoder is not None
         self.device = device
         self.scheme = spec.quantization
-        self._quantize = quantize
+        self._asked = asked
         self.dtype = dtype
         self._progress = progress
         # By the blocks' name for a tensor: its file, and its name there.
@@ -77,7 +79,20 @@ class Checkpoint:
 
     def as_asked(self, name: str, weight: Tensor) -> Tensor | Quantized:
         """A layer's 16-bit matrix, rounded if `quantize` asks for that."""
-        return round_to_fp8(name, weight) if self._quantize else weight
+        return round_to_fp8(name, weight) if self._asked.weights else weight
+
+    def rounding(self, matrix: str) -> Rounding | None:
+        if not self._asked.inputs:
+            return None
+        scheme = self.scheme or FP8_ROWS
+        if scheme.fixed_input_scales:
+            return Rounding(scale=read_input_scale(self, matrix))
+        return Rounding(group=scheme.input_group or WHOLE_ROW)
+
+    def kv_scales(self, attention: str, heads: int) -> Tensor | None:
+        if not self._asked.kv or (self.scheme and not self.scheme.kv_scales_suit_fp8):
+            return None
+        return read_kv_scales(self, attention, heads)
 
     def expert(self, name: str, spec: ExpertsSpec, index: int, units: slice) -> Expert:
         if self.has(f"{name}.0.gate_proj"):
@@ -85,7 +100,7 @@ class Checkpoint:
         return StackedExpert(self, spec, index).load(name, units)
 
     def can_cut(self, name: str, inputs: int, width: int) -> bool:
-        scheme = FP8_ROWS if self._quantize else self.scheme
+        scheme = FP8_ROWS if self._asked.weights else self.scheme
         if scheme is None or scheme.only_experts:
             return True
         if not cuts_evenly(scheme, inputs, width):

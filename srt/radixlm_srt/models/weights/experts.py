@@ -11,12 +11,11 @@ from radixlm_kernels.linear.quantized import Quantized
 from ...common.errors import StartupError
 from ..specs.experts import ExpertsSpec
 from .base import ALL, Cut, pick_rows
-from .formats import Dtypes, StoredMatrix
+from .formats import BYTES, Dtypes, StoredMatrix
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
-BYTES = (torch.uint8,)
 MXFP4_GROUP_BYTES = MXFP4_GROUP // 2
 
 

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, pack, to_fp8, unit_columns
 
-from ...checkpoint.quantization import Quantization
+from ...checkpoint.quantization import NVFP4_GROUP, Quantization
 from ...common.errors import StartupError
 from .base import ALL, Cut, divide_up
 
 Dtypes = tuple[torch.dtype, ...]
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+FLOAT8 = (torch.float8_e4m3fn,)
+BYTES = (torch.uint8,)
 WORDS = (torch.int32,)
 INDICES = (torch.int32, torch.int64)
 AWQ_FIELDS = [0, 4, 1, 5, 2, 6, 3, 7]  # which of a word's fields holds each of its eight outputs
@@ -37,6 +39,7 @@ class Unpacked(NamedTuple):
     fields: Tensor  # only the cut that was asked for
     scales: Tensor  # whole, with a column for each group
     zeros: Tensor | None  # likewise; None for floats
+    factor: Tensor | None = None  # one float32, which multiplies all of a matrix of float4s
 
 
 class StoredMatrix:
@@ -58,9 +61,11 @@ class StoredMatrix:
         bits = self._scheme.bits
         group = _group_size(self._scheme, inputs)
         read = self._read_gptq_like if self._is_gptq_like else self._read_scaled
+        if self._scheme.is_fp4:
+            read = self._read_float4s
         order = self.column_order(inputs)
         stored_cut = cut if order is None else Cut(rows=cut.rows)
-        fields, scales, zeros = read(outputs, inputs, divide_up(inputs, group), stored_cut)
+        fields, scales, zeros, factor = read(outputs, inputs, divide_up(inputs, group), stored_cut)
         if order is not None:
             order = order[cut.columns]
             fields = fields[:, order]
@@ -72,7 +77,8 @@ class StoredMatrix:
         scales = scales[cut.rows].index_select(1, groups)
         if zeros is not None:
             zeros = zeros[cut.rows].index_select(1, groups)
-        return Quantized(pack(fields, bits), scales, zeros, bits, own_group, order)
+        factors = None if factor is None else factor.repeat(len(fields))
+        return Quantized(pack(fields, bits), scales, zeros, bits, own_group, order, factors)
 
     def column_order(self, inputs: int) -> Tensor | None:
         """The order that brings each group's columns together, where act-order scattered them."""
@@ -113,7 +119,7 @@ class StoredMatrix:
         scales = self._read_scales(outputs, groups)
         is_packed = self._has("weight_packed")
         if self._scheme.floating and not is_packed:
-            floats = self._read("weight", (torch.float8_e4m3fn,), (outputs, inputs), cut)
+            floats = self._read("weight", FLOAT8, (outputs, inputs), cut)
             return Unpacked(floats.view(torch.uint8), scales, zeros=None)
 
         # Integers are signed, and so are zero points. Packing moved both up by half their range.
@@ -135,6 +141,29 @@ class StoredMatrix:
         if self._scheme.floating:
             return Unpacked(fields, scales, zeros=None)
         return Unpacked(fields, scales, torch.full_like(scales, half, dtype=torch.uint8))
+
+    def _read_float4s(self, outputs: int, inputs: int, groups: int, cut: Cut) -> Unpacked:
+        """NVFP4 and MXFP4 have two weights in a byte, the earlier one in its low half."""
+        suffix = "weight_packed" if self._has("weight_packed") else "weight"
+        first, last, _ = cut.columns.indices(inputs)
+        own_bytes = (cut.rows, slice(first // 2, last // 2))
+        data = self._read(suffix, BYTES, (outputs, inputs // 2), own_bytes)
+        fields = torch.stack([data & 15, data >> 4], -1).flatten(1)
+
+        if self._scheme.group != NVFP4_GROUP:
+            # MXFP4's scales are powers of two, stored as a bfloat16's exponent.
+            exponents = self._read("weight_scale", BYTES, (outputs, groups))
+            scales = (exponents.short() << 7).view(torch.bfloat16)
+            return Unpacked(fields, scales, None, torch.ones(1, device=data.device))
+        scales = self._read("weight_scale", FLOAT8, (outputs, groups))
+        if self._scheme.method == "modelopt":
+            return Unpacked(fields, scales, None, self._read_number("weight_scale_2"))
+        return Unpacked(fields, scales, None, 1 / self._read_number("weight_global_scale"))
+
+    def _read_number(self, suffix: str) -> Tensor:
+        stored = self._tensors.shape(f"{self._name}.{suffix}")
+        shape = stored if stored is not None and stored in ONE_SCALE else ()
+        return self._read(suffix, FLOATS, shape).float().reshape(1)
 
     def _read_scales(self, outputs: int, groups: int) -> Tensor:
         """A scale for each row and group, from one for the matrix or one for each block of rows."""

@@ -6,12 +6,15 @@ from contextlib import contextmanager
 import torch
 from tqdm import tqdm
 
+from ...common.config import W8A8
 from ...common.errors import StartupError
 from ..specs.model import ModelSpec
-from .base import Weights
+from .base import Asked, Weights
 from .checkpoint import Checkpoint
 from .formats import FP8_ROWS
 from .random_weights import RandomWeights
+
+ADA = (8, 9)  # the first with FP8 products
 
 
 @contextmanager
@@ -20,16 +23,21 @@ def open_weights(
     files: Sequence[str],
     dtype: torch.dtype,
     device: torch.device,
-    quantize: bool,
+    quantize: str | None,
     quiet: bool,
+    fp8_kv: bool = False,
 ) -> Iterator[Weights]:
     """The weights in ``files``, all of which must be read by the end; with none, random ones."""
+    asked = Asked(bool(quantize) and not spec.quantization, quantize == W8A8, fp8_kv)
+    if asked.inputs and device.type == "cuda" and torch.cuda.get_device_capability(device) < ADA:
+        name = torch.cuda.get_device_name(device)
+        raise StartupError(f"quantize '{W8A8}' needs compute capability 8.9 or more, not a {name}.")
     if not files:
-        scheme = FP8_ROWS if quantize else spec.quantization
-        yield RandomWeights(scheme, dtype, device)
+        scheme = FP8_ROWS if asked.weights else spec.quantization
+        yield RandomWeights(scheme, dtype, device, asked.inputs)
         return
     with tqdm(desc="Loading weights", unit=" tensors", leave=False, disable=quiet) as progress:
-        checkpoint = Checkpoint(files, spec, quantize, dtype, device, progress)
+        checkpoint = Checkpoint(files, spec, asked, dtype, device, progress)
         yield checkpoint
     unused = checkpoint.unused()
     if unused:

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from radixlm_kernels.experts.interface import MXFP4_GROUP, Expert, Matrix, Mxfp4
-from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized
+from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, Rounding
 
-from ...checkpoint.quantization import Quantization
+from ...checkpoint.quantization import NVFP4_GROUP, Quantization
 from ..specs.experts import ExpertsSpec
 from .base import Cut, divide_up
 from .formats import check_width, cuts_evenly, round_to_fp8
@@ -22,10 +22,15 @@ class RandomWeights:
     """`Weights` whose matrices are never zeros, which a GPU multiplies faster than real data."""
 
     def __init__(
-        self, scheme: Quantization | None, dtype: torch.dtype, device: torch.device
+        self,
+        scheme: Quantization | None,
+        dtype: torch.dtype,
+        device: torch.device,
+        rounds_inputs: bool,
     ) -> None:
         self.device = device
         self._scheme = scheme
+        self._rounds_inputs = rounds_inputs
         self.dtype = dtype
         self._generator = torch.Generator(device).manual_seed(0)
 
@@ -47,10 +52,21 @@ class RandomWeights:
     ) -> Tensor | Quantized:
         if not in_layer or not self._scheme or self._scheme.only_experts:
             return self.tensor(name, shape, cut)
-        if self._scheme.floating:
+        if self._scheme.is_fp8:
             return round_to_fp8(name, self.tensor(name, shape, cut))
         outputs, inputs = _cut_shape(shape, cut)
-        return self._integers(name, outputs, inputs, self._scheme)
+        matrix = self._integers(name, outputs, inputs, self._scheme)
+        return _as_float4s(matrix) if self._scheme.floating else matrix
+
+    def rounding(self, matrix: str) -> Rounding | None:
+        if not self._scheme or not self._rounds_inputs:
+            return None
+        if self._scheme.fixed_input_scales:
+            return Rounding(scale=LARGEST)
+        return Rounding(group=self._scheme.input_group or WHOLE_ROW)
+
+    def kv_scales(self, attention: str, heads: int) -> Tensor | None:
+        return None
 
     def expert(self, name: str, spec: ExpertsSpec, index: int, units: slice) -> Expert:
         width = units.stop - units.start
@@ -85,6 +101,14 @@ class RandomWeights:
         data = torch.empty(outputs, row_bytes, dtype=torch.uint8, device=self.device)
         words = data.random_(generator=self._generator).view(torch.int32)
         return Quantized(words, scales, zeros, scheme.bits, group)
+
+
+def _as_float4s(matrix: Quantized) -> Quantized:
+    """The same random bits, with scales of the size that the format stores."""
+    dtype = torch.float8_e4m3fn if matrix.group == NVFP4_GROUP else torch.bfloat16
+    scales = torch.ones_like(matrix.scales).to(dtype)
+    factors = matrix.scales[:, 0].float()
+    return matrix._replace(scales=scales, zeros=None, factors=factors)
 
 
 def _cut_shape(shape: tuple[int, ...], cut: tuple[slice, ...]) -> torch.Size:

@@ -1,0 +1,32 @@
+"""A guard against Triton's issue 9433, for products whose weights are widened in registers.
+
+Hopper reads those registers while the loop goes on. Before CUDA 13.3, ptxas may give them other
+work too soon, and results are wrong.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.nvidia.compiler import get_ptxas
+
+from .launch import HOPPER, generation
+
+MENDED_PTXAS = (13, 3)
+
+
+def has_hazard(device: torch.device) -> bool:
+    return generation(device) == HOPPER and hopper_ptxas() < MENDED_PTXAS
+
+
+@cache
+def hopper_ptxas() -> tuple[int, ...]:
+    """The version of the assembler that Triton runs for Hopper."""
+    return tuple(int(part) for part in get_ptxas(10 * HOPPER).version.split("."))
+
+
+@triton.jit
+def finished(total: tl.tensor) -> tl.tensor:
+    """Make Triton wait for a product, by a use of it that compiles to nothing."""
+    return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, False, 1)
