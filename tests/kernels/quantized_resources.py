@@ -1,88 +1,96 @@
-"""Compiles the quantised products for a GPU that need not be here, and prints a line of JSON each.
+"""Compiles the quantised products for a GPU that is not there, and says what each kernel uses.
 
-    python quantized_resources.py CASE...
+    python quantized_resources.py '[[86, "int4", 128, 128], [89, "rounded", 128, 512]]'
 
-A case is CAPABILITY:SHARED_MEMORY:KIND:GROUP:TOKENS. It needs a process of its own, without
-Triton's interpreter.
+A case is a capability, a kind, a group and a count of tokens. It runs as a program of its own,
+because the tests' process has Triton's interpreter switched on.
 """
 
 import json
 import re
 import sys
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from radixlm_kernels import norm
-from radixlm_kernels.linear import fused_quantized
+from radixlm_kernels import hazard, launch
+from radixlm_kernels.arrays import ceil_div
+from radixlm_kernels.launch import Card
+from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
+from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
 from radixlm_kernels.linear.plain import Linear, Norm
-from radixlm_kernels.linear.quantized import Quantized
+from radixlm_kernels.linear.quantized import Quantized, Rounding
 
+KIB = 1024
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # in KiB, for a block
 LINES = 256
 INPUTS = 4096
 
 
-class AbsentDriver:
-    def __init__(self, capability):
-        self.capability = capability
-
-    def get_current_device(self):
-        return self.capability  # Triton keeps compiled kernels by device.
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return GPUTarget("cuda", self.capability, 32)
-
-
-def pretend(capability, room):
-    triton.runtime.driver.set_active(AbsentDriver(capability))
-    early = {"EARLY": True, "launch_pdl": True} if capability >= 90 else {"EARLY": False}
-    for module in (fused_quantized, norm):
-        module.early_launch = lambda device: early
-        module.shared_memory = lambda device: room
-
-
-def empty_matrix(kind, group):
+def blank_matrix(kind, group):
     bits = int(kind[-1])
     words = torch.zeros(LINES, INPUTS * bits // 32, dtype=torch.int32)
-    scales = torch.ones(LINES, -(-INPUTS // group))
+    scales = torch.ones(LINES, ceil_div(INPUTS, group))
     if kind.startswith("int"):
         return Quantized(words, scales.half(), scales.byte(), bits, group)
+    if kind == "fp4":
+        scales = scales.to(torch.float8_e4m3fn if group == 16 else torch.bfloat16)
+        return Quantized(words, scales, None, bits, group, factors=torch.ones(LINES))
     return Quantized(words, scales, None, bits, group)
 
 
-def run(kind, group, tokens):
-    layer = fused_quantized.FusedQuantizedLinear(empty_matrix(kind, group), None, Linear)
+def multiply(kind, group, tokens):
     x = torch.zeros(tokens, INPUTS, dtype=torch.bfloat16)
-    layer.add_to(x.new_zeros(tokens, LINES), x)
+    if kind != "rounded":
+        layer = FusedQuantizedLinear(blank_matrix(kind, group), None, Linear)
+        layer(x)
+        return
+    matrix = blank_matrix("fp8", group)._replace(rounding=Rounding(group))
+    layer = FusedRoundedLinear(matrix, None, Linear)
+    x = x.half()  # In bfloat16, whole rows would go to torch.
+    layer.normed(x, Norm(x[0], 1e-5))
 
 
-def main(*cases):
-    launch = triton.JITFunction.run
+def compile_case(capability, kind, group, tokens, ptxas=None):
+    """The facts of each kernel that one product launches. ``ptxas`` is a version to assume."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,  # Triton keeps each device's kernels apart.
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    card = Card(
+        capability // 10, multiprocessors=132, shared_memory=SHARED_MEMORY[capability] * KIB
+    )
+    version = tuple(ptxas or hazard.hopper_ptxas())
+    kernels = []
+    run = triton.JITFunction.run
 
-    def compile_only(function, *arguments, warmup, **keywords):
-        kernel = launch(function, *arguments, warmup=True, **keywords)
-        ptx = kernel.asm["ptx"]
-        facts = {
-            "case": case,
-            "name": kernel.name,
-            "shared_memory": kernel.metadata.shared,
-            "stages": kernel.metadata.num_stages,
-            "warps": kernel.metadata.num_warps,
-            "operands_in_registers": bool(re.search(r"wgmma.mma_async[^;]*}, {", ptx)),
-            "products_left_running": re.findall(r"wgmma.wait_group.sync.aligned (\d+)", ptx),
-        }
-        print(json.dumps(facts), flush=True)
+    def compile_only(*arguments, **keywords):
+        kernels.append(run(*arguments, **keywords | {"warmup": True}))
 
-    triton.JITFunction.run = compile_only
-    for case in cases:
-        capability, room, kind, group, tokens = case.split(":")
-        pretend(int(capability), int(room))
-        run(kind, int(group), int(tokens))
+    launch.early_launch.cache_clear()
+    with (
+        patch.object(triton.JITFunction, "run", compile_only),
+        patch.object(launch, "read_card", lambda device: card),
+        patch.object(hazard, "hopper_ptxas", lambda: version),
+    ):
+        multiply(kind, group, tokens)
+    return {kernel.name: facts(kernel) for kernel in kernels}
+
+
+def facts(kernel):
+    waits = re.findall(r"wgmma.wait_group.sync.aligned (\d+)", kernel.asm["ptx"])
+    return {
+        "shared": kernel.metadata.shared,
+        "stages": kernel.metadata.num_stages,
+        "warps": kernel.metadata.num_warps,
+        "most_left_running": max(map(int, waits), default=None),
+    }
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    print(json.dumps([compile_case(*case) for case in json.loads(sys.argv[1])]))

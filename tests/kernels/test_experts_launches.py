@@ -39,7 +39,7 @@ def test_launches_compile_and_fit(capability, kind, token_counts):
     products = [launch for launch in launches if launch["name"] == "product"]
     assert len(products) == 2 * len(token_counts)
     assert all(launch["copies_ahead"] for launch in products)
-    if capability == 90 and kind != "float":  # `hazard` says why.
+    if capability == 90 and kind != "float":  # `product_kernel._finished` says why.
         assert all(set(launch["products_left_running"]) == {"0"} for launch in products)
 
 

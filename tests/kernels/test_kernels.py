@@ -116,6 +116,23 @@ def test_rope_store_writes_only_its_slots(heads, normed, projected, dtype):
     assert_close(pool, wanted)
 
 
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "projected", [QKV, Projected(values=False, norms_values=True), Projected(False, False)]
+)
+def test_rope_store_moves_the_keys_scales_to_the_queries(projected, dtype):
+    all_heads = 6 + (projected.keys + projected.values) * 2
+    arguments = rope_arguments(randn(3, all_heads * 64, dtype=dtype), 64, head_norms=None)
+    scales = torch.tensor([[2, 0.5], [4, 8]], device=DEVICE)
+    wanted = torch.zeros(2, 10, 2, 64, dtype=dtype, device=DEVICE)
+    queries = reference.rope_store(*arguments, *wanted, projected)
+    for function in (rope_store, reference.rope_store):
+        pool = torch.zeros_like(wanted)
+        scaled = function(*arguments, *pool, projected, scales)
+        assert_close(scaled, queries * scales[0, [0, 0, 0, 1, 1, 1], None])
+        assert_close(pool, wanted / scales[:, None, :, None])
+
+
 @pytest.mark.gpu
 def test_rope_store_saturates_in_fp8():
     qkv = randn(3, 4 * 64, dtype=torch.bfloat16) * 300

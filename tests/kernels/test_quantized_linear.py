@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from quantizers import FLOAT4
 from radixlm_kernels.arrays import ceil_div
 from radixlm_kernels.linear import fused_quantized
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
@@ -24,6 +25,8 @@ FLOAT32_AND_BFLOAT16 = DTYPES[:2]
 def random_matrix(kind, inputs, group, shuffled):
     if kind == "fp8":
         return random_fp8_matrix(inputs, group)
+    if kind == "fp4":
+        return random_fp4_matrix(inputs, group)
     return random_integer_matrix(int(kind.removeprefix("int")), inputs, group, shuffled)
 
 
@@ -31,6 +34,20 @@ def random_fp8_matrix(inputs, group):
     matrix = to_fp8(randn(OUTPUTS, inputs) * inputs**-0.5)
     factors = (1 + torch.rand(OUTPUTS, ceil_div(inputs, group), device=DEVICE)) / 2
     return matrix._replace(scales=matrix.scales * factors, group=group)
+
+
+def random_fp4_matrix(inputs, group):
+    """Make NVFP4 or MXFP4, and check that the reference reads exactly what was packed."""
+    fields = torch.randint(16, (OUTPUTS, inputs), device=DEVICE)
+    scales = randn(OUTPUTS, ceil_div(inputs, group)).exp()
+    scales = scales.to(torch.float8_e4m3fn if group == 16 else torch.bfloat16)
+    factors = (1 + torch.rand(OUTPUTS, device=DEVICE)) * inputs**-0.5 / 16
+    matrix = Quantized(pack(fields.byte(), 4), scales, None, 4, group, factors=factors)
+
+    widened = QuantizedLinear(matrix, None)(torch.eye(inputs, device=DEVICE)).T
+    by_column = (scales.float() * factors[:, None]).repeat_interleave(group, 1)
+    assert torch.equal(widened, FLOAT4.to(DEVICE)[fields] * by_column)
+    return matrix
 
 
 def random_integer_matrix(bits, inputs, group, shuffled):
@@ -67,6 +84,8 @@ def test_every_float8_is_read_exactly():
         ("int4", 256, WHOLE_ROW, False),
         ("int8", 160, 32, False),
         ("fp8", 592, 128, True),
+        ("fp4", 1056, 16, True),
+        ("fp4", 160, 32, False),
     ],
 )
 def test_the_fused_kernels(kind, inputs, group, extras, dtype, monkeypatch):

@@ -95,6 +95,9 @@ class FusedQuantizedLinear(Linear):
         self._chunks = ceil_div(units, UNITS_PER_CHUNK)
         self._layout = {"UNITS": units, "BITS": matrix.bits, "GROUP": matrix.group}
         self._vector_tile = _vector_tile(units, matrix.bits)
+        # With one scale for a chunk, an old ptxas itself waits for every product.
+        parts_chunks = matrix.group % (UNITS_PER_CHUNK * unit_columns(matrix.bits)) != 0
+        self._risks_hazard = parts_chunks or matrix.kind == "fp4"
         self._ordered_gains: Tensor | None = None
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -210,7 +213,7 @@ class FusedQuantizedLinear(Linear):
             LINES=self._lines,
             PADDED_TOKENS=padded_tokens,
             BLOCK_LINES=PARTIAL_PRODUCTS_LINES,
-            WAIT=has_hazard(x.device),
+            WAIT=self._risks_hazard and has_hazard(x.device),
             num_warps=8,
             num_stages=_stages(
                 padded_tokens, self.matrix.bits, x.itemsize, shared_memory(x.device)

@@ -17,8 +17,8 @@ from ..launch import dot_side, early_launch
 from .fused_quantized import FEW_TOKENS, FusedQuantizedLinear
 from .plain import Linear, Norm
 from .quantized import WHOLE_ROW, Quantized
+from .quantized_input_kernels import round_inputs, scaled_product
 from .rounded import columns_per_step, describe
-from .rounded_kernels import round_inputs, scaled_product
 
 TORCH_ALIGNMENT = 16  # `_scaled_mm` takes only so many lines, or a multiple.
 ROUNDING_COLUMNS = 2048  # what a block of `round_inputs` takes, unless it needs the whole token

@@ -87,7 +87,7 @@ class Run(NamedTuple):
     logits: torch.Tensor
 
 
-def run_model(folder, ranks=None, quantize=False, files=True):
+def run_model(folder, ranks=None, quantize=None, files=True):
     """Load a model and run one prompt, whose tokens are spread over the whole vocabulary."""
     spec = read_spec_here(folder)
     own = spec.shard(ranks.size if ranks else 1)
@@ -205,8 +205,8 @@ def test_quantised_shards_add_up_and_hold_their_share(name, size):
 
 def test_weights_rounded_at_load_and_random_weights_are_sharded_too(tiny_model):
     exact = run_model(tiny_model).logits
-    rounded = run_model(tiny_model, quantize=True).logits
-    sharded = run_ranks(tiny_model, 2, quantize=True)[0].logits
+    rounded = run_model(tiny_model, quantize="fp8").logits
+    sharded = run_ranks(tiny_model, 2, quantize="fp8")[0].logits
     assert (sharded - exact).abs().mean() < 1.5 * (rounded - exact).abs().mean()
 
     made_up = run_ranks(QUANTIZED / "awq", 2, files=False)[0].logits

@@ -1,0 +1,130 @@
+"""Products whose inputs are rounded to FP8, against their reference."""
+
+import numpy as np
+import pytest
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+from radixlm_kernels.arrays import ceil_div
+from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
+from radixlm_kernels.linear.plain import Linear, Norm
+from radixlm_kernels.linear.quantized import WHOLE_ROW, QuantizedLinear, Rounding, stack, to_fp8
+from radixlm_kernels.linear.rounded import RoundedLinear, can_round, round_inputs
+from tensors import DEVICE, DTYPES, assert_close, randn, seeded  # noqa: F401
+
+pytestmark = pytest.mark.skipif(
+    DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8"
+)
+
+# As a share of the product's size. Rounding itself moves it by about 0.03. On a GPU the last digit
+# of a division may differ, and round an input the other way.
+TOLERANCES = {torch.float32: 5e-3, torch.float16: 5e-3, torch.bfloat16: 1e-2}
+CASES = {
+    "by row": (Rounding(), WHOLE_ROW, 592),
+    "by tensor, which clips": (Rounding(scale=2 / 448), WHOLE_ROW, 2064),
+    "by block, the last one short": (Rounding(128), 128, 2096),
+    "by row, with weights in blocks": (Rounding(), 32, 96),
+}
+
+
+@pytest.fixture(autouse=True)
+def exact_float8(monkeypatch):
+    """Triton's interpreter drops the carry when it rounds to float8, so torch does it instead."""
+    convert = interpreter._convert_float
+
+    def by_torch(values, source, target, mode):
+        if (source, target) != (tl.float32, tl.float8e4nv):
+            return convert(values, source, target, mode)
+        return torch.tensor(np.array(values)).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr(interpreter, "_convert_float", by_torch)
+
+
+def random_matrix(rounding, group, inputs, outputs=32):
+    matrix = to_fp8(randn(outputs, inputs) * inputs**-0.5)
+    factors = (1 + torch.rand(outputs, ceil_div(inputs, group), device=DEVICE)) / 2
+    return matrix._replace(scales=matrix.scales * factors, group=group, rounding=rounding)
+
+
+def assert_near(actual, wanted):
+    assert (actual.float() - wanted).norm() < TOLERANCES[actual.dtype] * wanted.norm()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [3, pytest.param(300, marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("case", CASES)
+def test_the_fused_kernels(case, tokens, dtype):
+    matrix = random_matrix(*CASES[case])
+    bias = randn(32, dtype=dtype) / 8
+    ours = FusedRoundedLinear(matrix, bias, Linear)
+    plain = RoundedLinear(matrix, bias)
+    x = randn(tokens, matrix.inputs, dtype=dtype)
+    norm = Norm(randn(matrix.inputs, dtype=dtype), 1e-5)
+    assert_near(ours.normed(x, norm), plain.normed(x.float(), norm))
+
+    gate_up = randn(tokens, 2 * matrix.inputs, dtype=dtype)
+    for gelu in (False, True):
+        assert_near(ours.after_gate(gate_up, gelu), plain.after_gate(gate_up.float(), gelu))
+
+    residual = torch.zeros(tokens + 1, 32, dtype=dtype, device=DEVICE)
+    ours.add_to(residual[:tokens], x)
+    assert_near(residual[:tokens], plain(x.float()))
+    assert not residual[tokens].any()
+
+
+def test_more_tokens_and_lines_than_one_block_takes():
+    matrix = random_matrix(Rounding(32), 32, inputs=64, outputs=130)
+    x = randn(130, 64)
+    assert_near(FusedRoundedLinear(matrix, None, Linear)(x), RoundedLinear(matrix, None)(x))
+
+
+def test_torchs_product_reads_the_words_as_they_are():
+    matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=64)
+    bias = randn(32, dtype=torch.bfloat16)
+    layer = FusedRoundedLinear(matrix, bias, Linear)
+    x = randn(5, 64)
+    product = layer._product(layer._round(x), torch.bfloat16)
+    assert_near(product, RoundedLinear(matrix, bias)(x))
+
+
+def test_one_or_two_tokens_are_not_rounded_on_a_gpu():
+    matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=64)
+    layer = FusedRoundedLinear(matrix, None, Linear)
+    x = randn(2, 64)
+    assert not layer.takes_gate(2)
+    assert_close(layer(x), QuantizedLinear(matrix, None)(x))
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rounding", [Rounding(), Rounding(32), Rounding(scale=0.01)])
+def test_zeros_stay_zeros_and_a_nan_stays_in_its_token(rounding):
+    x = randn(3, 64)
+    x[0] = 0
+    x[1, 5] = torch.nan
+    matrix = random_matrix(rounding, WHOLE_ROW, inputs=64)
+    product = RoundedLinear(matrix, None)(x)
+    assert not product[0].any()
+    assert product[1].isnan().all()
+    assert product[2].isfinite().all()
+
+    fields = FusedRoundedLinear(matrix, None, Linear)._round(x).fields.float()
+    assert not fields[0].any()
+    assert fields.isnan().any(1).tolist() == [False, True, False]
+
+
+def test_each_group_fills_the_range():
+    x = randn(2, 80) * torch.logspace(-3, 3, 80, device=DEVICE)
+    fields, scales = round_inputs(x, Rounding(32))
+    assert scales.shape == (2, 3, 1)
+    assert (fields.float().abs().amax(2) == 448).all()
+
+
+def test_stacked_matrices_take_the_largest_fixed_scale():
+    parts = [random_matrix(Rounding(scale=scale), WHOLE_ROW, 32) for scale in (0.1, 0.3, 0.2)]
+    assert stack(parts).rounding == Rounding(scale=0.3)
+
+
+@pytest.mark.parametrize(("inputs", "weights"), [(16, 128), (96, 96), (128, 48)])
+def test_groups_that_no_kernel_takes_are_not_rounded(inputs, weights):
+    assert not can_round(random_matrix(None, weights, 384), Rounding(inputs))
