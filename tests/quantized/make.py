@@ -18,6 +18,8 @@ environment that has those last two:
     pip install --no-deps nvidia-modelopt==0.49.0
     pip install --no-deps auto-round defuser tokenicer torchao
     GPTQMODEL_CPU_WORKERS=2 python tests/quantized/make.py [NAME ...]
+
+Those with compressed-tensors' KV scales need transformers 5.17. With 5.27 it silently writes none.
 """
 
 import contextlib
@@ -181,6 +183,7 @@ def compressed(source, out, family, preset, ignore=(), weights=None, inputs=None
 
     settings, tensors = read(out)
     (scheme,) = QuantizationConfig.model_validate(settings).config_groups.values()
+    assert bool(settings["kv_cache_scheme"]) == bool(kv)
     compressor = BaseCompressor.get_value_from_registry(settings["format"])
     for module, parts in take_modules(tensors, ".weight_scale"):
         tensors[f"{module}.weight"] = compressor.decompress(parts, scheme)["weight"]

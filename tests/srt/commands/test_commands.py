@@ -310,12 +310,21 @@ def test_bench_loads_a_server(wide_model, capsys):
         ("gemma-4-26b-a4b", "docs", [5.37]),
         ("qwen3.5-9b", "single", [2.63]),
         ("qwen3.5-9b", "docs", [3.88]),
+        ("qwen2.5-32b-int4", "summary", [3.97]),
+        ("llama-8b+fp8", "single", [1.33]),
+        ("llama-8b+fp8", "long", [3.67, 3.23]),
     ],
 )
 def test_the_floor_on_an_h100(request, shape, name, seconds):
-    model = read_spec(request.config.rootpath / "bench/models" / shape)
-    expert_weight = model.bytes_per_expert_weight(2, quantize=None)
-    sizes = Sizes(layer_weight=2, expert_weight=expert_weight, head_weight=2, kv=2)
+    folder, _, fp8 = shape.partition("+")
+    model = read_spec(request.config.rootpath / "bench/models" / folder)
+    sizes = Sizes(
+        layer_weight=model.bytes_per_weight(2, quantize=fp8),
+        expert_weight=model.bytes_per_expert_weight(2, quantize=fp8),
+        head_weight=2,
+        kv=2,
+        has_fp8_inputs=bool(fp8),
+    )
     floor = Floor(model, sizes, flops=790e12, bytes_per_s=3.105e12)
     floors = []
 

@@ -87,14 +87,14 @@ class Run(NamedTuple):
     logits: torch.Tensor
 
 
-def run_model(folder, ranks=None, quantize=None, files=True):
+def run_model(folder, ranks=None, quantize=None, files=True, fp8_kv=False):
     """Load a model and run one prompt, whose tokens are spread over the whole vocabulary."""
     spec = read_spec_here(folder)
     own = spec.shard(ranks.size if ranks else 1)
     heads = Heads(own.attention.heads, own.attention.kv_heads, own.attention.head_size)
     kernels = choose_kernels(heads, torch.float32, CPU, False)
     paths = [str(folder / "model.safetensors")] if files else []  # With none, weights are random.
-    with open_weights(spec, paths, torch.float32, CPU, quantize=quantize, quiet=True) as weights:
+    with open_weights(spec, paths, torch.float32, CPU, quantize, True, fp8_kv) as weights:
         if ranks:
             model = ShardedDecoder(ShardLoader(spec, weights, kernels, 64, ranks))
         else:
@@ -201,6 +201,22 @@ def test_quantised_shards_add_up_and_hold_their_share(name, size):
         if size == 2 and name in splits_per_layer:
             splits = len(model.layers) * splits_per_layer[name]
             assert f"{splits} matrices split" in model.kernel_names["ranks"]
+
+
+def test_each_rank_takes_the_kv_scales_of_its_heads():
+    folder = QUANTIZED / "ct-nvfp4"
+    whole = run_model(folder, fp8_kv=True).model.layers[0].mixer.kv_scales
+    wanted = run_model(folder).logits  # The pool here is in float32, so scales change nothing.
+    for rank, (model, logits) in enumerate(run_ranks(folder, 4, fp8_kv=True)):
+        assert torch.equal(model.layers[0].mixer.kv_scales[:, 0], whole[:, rank // 2])
+        torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
+
+
+def test_ranks_round_inputs_by_a_fixed_scale_as_one_process_does():
+    folder = QUANTIZED / "ct-fp8-tensor"
+    wanted = run_model(folder, quantize="fp8-w8a8").logits
+    for _, logits in run_ranks(folder, 2, quantize="fp8-w8a8"):
+        assert (logits - wanted).abs().amax(1).median() < 1e-4
 
 
 def test_weights_rounded_at_load_and_random_weights_are_sharded_too(tiny_model):

@@ -13,12 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...common.config import W8A8
 from ...frontend.frontend import Frontend
 from ...models.specs.model import ModelSpec
 from ...scheduler.radix_tree import RadixTree
 from .workloads import Request
 
 NO_SALT = ""
+FP8_SPEEDUP = 2  # of the tensor cores over 16 bits, as NVIDIA rates them
 
 
 class Sizes(NamedTuple):
@@ -28,6 +30,7 @@ class Sizes(NamedTuple):
     expert_weight: float
     head_weight: int
     kv: int
+    has_fp8_inputs: bool = False
 
     @classmethod
     def of(cls, frontend: Frontend) -> "Sizes":
@@ -39,6 +42,7 @@ class Sizes(NamedTuple):
             expert_weight=model.bytes_per_expert_weight(ready.itemsize, quantize),
             head_weight=ready.itemsize,
             kv=ready.kv_itemsize,
+            has_fp8_inputs=quantize == W8A8,
         )
 
 
@@ -54,6 +58,9 @@ class Floor:
 
         # Each weight that a token meets costs a multiplication and an addition.
         self._flops_per_token = 2 * model.layer_parameters
+        if sizes.has_fp8_inputs:  # Experts' inputs stay in 16 bits.
+            dense_flops = 2 * model.dense_parameters
+            self._flops_per_token -= dense_flops - dense_flops // FP8_SPEEDUP
         layer_bytes = model.dense_parameters * sizes.layer_weight
         head_bytes = model.vocab * model.hidden * sizes.head_weight
         self._weight_bytes = layer_bytes + head_bytes
