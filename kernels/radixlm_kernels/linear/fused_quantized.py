@@ -65,13 +65,15 @@ def _kernel_tensors(matrix: Quantized) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _stages(padded_tokens: int, bits: int, itemsize: int, room: int) -> int:
-    """How many chunks a block of `partial_products` holds, in so many bytes of shared memory."""
+    """The stages of `partial_products` that fit in so many bytes of shared memory.
+
+    On cards that are short of it, it holds the chunks that are loaded ahead, and a widened one.
+    """
     columns = UNITS_PER_CHUNK * unit_columns(bits)
     chunk_bytes = columns * (padded_tokens * itemsize + PARTIAL_PRODUCTS_LINES * bits // 8)
-    # Before Hopper, and on later desktop cards, the widened weights pass through it too.
     widened_bytes = columns * PARTIAL_PRODUCTS_LINES * itemsize
-    fits = PARTIAL_PRODUCTS_STAGES * chunk_bytes + widened_bytes <= room
-    return PARTIAL_PRODUCTS_STAGES if fits else PARTIAL_PRODUCTS_STAGES - 1
+    chunks_ahead = (room - widened_bytes) // chunk_bytes
+    return min(chunks_ahead + 1, PARTIAL_PRODUCTS_STAGES)
 
 
 class FusedQuantizedLinear(Linear):

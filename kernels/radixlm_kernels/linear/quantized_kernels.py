@@ -136,7 +136,7 @@ def _load_units(
     first_words = (lines[None, :] * UNITS + units[:, None])[:, :, None] * 4
     cells = first_words + tl.arange(0, 4)[None, None, :]
     packed = tl.load(words + cells, inside[:, :, None], 0, eviction_policy="evict_first")
-    if GROUP < unit_columns:
+    if unit_columns > GROUP:
         groups = lines[None, :] * groups_per_line + 2 * units[:, None]
         seconds = scales + 1
     else:

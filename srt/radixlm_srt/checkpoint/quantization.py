@@ -59,7 +59,7 @@ class Quantization(msgspec.Struct, frozen=True):
 
 
 def read_quantization(given: Config) -> Quantization | None:
-    """None if the weights are in 16 bits, and the checkpoint has only scales for FP8 KV."""
+    """None if the weights are in 16 bits, and the checkpoint has at most scales for FP8 KV."""
     method = str(given["quant_method"]).lower()
     if method not in READERS:
         raise StartupError(
@@ -216,7 +216,7 @@ def _modelopt(given: Config) -> dict[str, Any]:
             return common | {"bits": 8, "group": None, "fixed_input_scales": True}
         case "NVFP4":
             return common | {"bits": 4, "group": NVFP4_GROUP}
-        case None if kv and kv_is_fp8:
+        case None if kv_is_fp8:
             return {}
         case algorithm:
             _refuse("modelopt", f"the algorithm {algorithm}")

@@ -310,7 +310,7 @@ def test_bench_loads_a_server(wide_model, capsys):
         ("gemma-4-26b-a4b", "docs", [5.37]),
         ("qwen3.5-9b", "single", [2.63]),
         ("qwen3.5-9b", "docs", [3.88]),
-        ("qwen2.5-32b-int4", "summary", [3.97]),
+        ("qwen2.5-32b-int4", "summary", [3.99]),
         ("llama-8b+fp8", "single", [1.33]),
         ("llama-8b+fp8", "long", [3.67, 3.23]),
     ],

@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from radixlm_kernels.experts.interface import MXFP4_GROUP, Expert, Matrix, Mxfp4
