@@ -38,7 +38,7 @@ def read_card(device: torch.device) -> Card:
     """Kernels ask through the functions below, so a test that replaces this one changes cards."""
     if device.type != "cuda":
         return INTERPRETER
-    properties = torch.cuda.get_device_properties(device)
+    properties: Any = torch.cuda.get_device_properties(device)  # Its stub lacks the last of these.
     return Card(
         generation=properties.major,
         multiprocessors=properties.multi_processor_count,

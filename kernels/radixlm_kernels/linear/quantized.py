@@ -103,7 +103,7 @@ def _same_layout(first: Quantized, second: Quantized) -> bool:
 
 def _halves_apart(by_byte: Tensor) -> Tensor:
     """Bring together the bytes of each unit's first half, which are its words' first two."""
-    grid = by_byte.unflatten(-1, (-1, 4, 2, 2))  # [unit, word, half, byte of half]
+    grid: Tensor = by_byte.unflatten(-1, (-1, 4, 2, 2))  # [unit, word, half, byte of half]
     return grid.transpose(-3, -2).flatten(-4)
 
 
