@@ -240,7 +240,7 @@ def _advance(
     """Store what a chunk's queries read, and return the matrix as the chunk leaves it.
 
     Each product's left side comes straight from memory. One in registers would meet the hazard
-    that `experts.product_kernel._finished` describes.
+    that `hazard` describes.
     """
     rows = tl.arange(0, CHUNK)
     wanted = rows < count
