@@ -2,7 +2,6 @@
 
 from typing import TYPE_CHECKING
 
-import torch
 from torch import Tensor
 
 from radixlm_kernels.experts.interface import MXFP4_GROUP, Expert, Matrix, Mxfp4
@@ -11,12 +10,11 @@ from radixlm_kernels.linear.quantized import Quantized
 from ...common.errors import StartupError
 from ..specs.experts import ExpertsSpec
 from .base import ALL, Cut, pick_rows
-from .formats import Dtypes, StoredMatrix
+from .formats import BYTES, Dtypes, StoredMatrix
 
 if TYPE_CHECKING:
     from .checkpoint import Checkpoint
 
-BYTES = (torch.uint8,)
 MXFP4_GROUP_BYTES = MXFP4_GROUP // 2
 
 
