@@ -153,6 +153,12 @@ def _add_serve_flags(parser: ArgumentParser) -> None:
     add(
         "--profile-dir", type=Path, metavar="FOLDER", help="enable /start_profile and /stop_profile"
     )
+    add(
+        "--weights-dir",
+        type=_folder,
+        metavar="FOLDER",
+        help="enable the routes that change the model, which read only from here; needs a key",
+    )
     _add_count(add, "--replicas", "run N engines on Ray Serve, behind this one URL")
     add(
         "--ray-address",
@@ -228,6 +234,12 @@ def _natural(text: str) -> int:
     if not text.isdecimal():
         raise ArgumentTypeError(f"{text!r} is not an integer from 0 up")
     return int(text)
+
+
+def _folder(text: str) -> Path:
+    if not text:  # An unset shell variable would otherwise name the working directory.
+        raise ArgumentTypeError("the folder's name is empty")
+    return Path(text)
 
 
 def _rate(text: str) -> float:

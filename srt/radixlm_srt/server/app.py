@@ -21,10 +21,17 @@ from ..api.responses.create import response_call
 from ..api.service import Json, Prepared, Service
 from ..api.sglang.bodies import GenerateBody
 from ..api.sglang.generate import generate_call
+from ..api.weights_folder import WeightsFolder
 from ..frontend.core_client import CoreClient
 from ..frontend.frontend import Frontend
 from .config import ServerConfig
-from .endpoints import AnsweringEndpoint, GeneratingEndpoint, PlainEndpoints, ProfileEndpoints
+from .endpoints import (
+    AnsweringEndpoint,
+    GeneratingEndpoint,
+    OperatorEndpoint,
+    PlainEndpoints,
+    ProfileEndpoints,
+)
 from .guards import add_guards
 from .intake import Inline, Intake
 from .metrics import Metrics, log_status
@@ -81,6 +88,17 @@ ANSWERING: dict[str, Route[Json]] = {
 }
 
 
+class OperatorRoute(NamedTuple):
+    """A route that changes the model. Its handler runs in a thread, and may wait for the core."""
+
+    handler: Callable[[WeightsFolder, Service, Json], Json]
+    body: type[Body]
+
+
+# By path, the routes that exist only with --weights-dir, and so only behind the key.
+OPERATING: dict[str, OperatorRoute] = {}
+
+
 def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") -> FastAPI:
     """``store_name`` goes into the ids of responses, so that a replica's can be told apart."""
     app = FastAPI(
@@ -97,6 +115,8 @@ def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") 
     _add_plain_routes(app, PlainEndpoints(service, metrics))
     if config.profile_dir:
         _add_profile_routes(app, ProfileEndpoints(frontend.core, config.profile_dir))
+    if config.weights_dir:
+        _add_operator_routes(app, service, WeightsFolder(config.weights_dir))
     add_guards(app, config, metrics.responses)
     return app
 
@@ -116,6 +136,13 @@ def _add_body_routes(app: FastAPI, service: Service, intake: Intake) -> None:
     for path, answering in ANSWERING.items():
         answer = AnsweringEndpoint(intake, answering.handler, answering.inline).respond
         app.post(path, **_documentation(answering, service))(answer)
+
+
+def _add_operator_routes(app: FastAPI, service: Service, folder: WeightsFolder) -> None:
+    for path, route in OPERATING.items():
+        answer = OperatorEndpoint(service, partial(route.handler, folder)).respond
+        body = request_body(route.body, service)
+        app.post(path, name=route.handler.__name__, openapi_extra=body)(answer)
 
 
 def _documentation(route: Route[Any], service: Service) -> dict[str, Any]:

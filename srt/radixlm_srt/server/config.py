@@ -30,11 +30,28 @@ class ServerConfig:
     max_restarts: int = 3
     drain_seconds: Annotated[int, POSITIVE] = 60
     profile_dir: Path | None = None
+    weights_dir: Path | None = None
     replicas: Annotated[int | None, POSITIVE] = None
     ray_address: str | None = None
 
     def __post_init__(self) -> None:
         check_fields(self, ServerConfig)
+        if self.weights_dir is not None:
+            self._check_weights_dir(self.weights_dir)
+
+    def _check_weights_dir(self, folder: Path) -> None:
+        if not self.api_key:
+            raise StartupError(
+                "--weights-dir lets clients change the model, so it needs a key. "
+                "Give --api-key, or set RADIXLM_API_KEY."
+            )
+        if self.replicas or self.ray_address:
+            raise StartupError(
+                "--weights-dir cannot be used with replicas: one that Ray replaced would serve "
+                "the first weights beside the others. Run a server for each engine."
+            )
+        if not folder.is_dir():
+            raise StartupError(f"--weights-dir {folder} is not a folder.")
 
     def make_profile_dir(self) -> None:
         """Make the folder for traces, if there is to be one.

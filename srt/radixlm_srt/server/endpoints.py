@@ -13,15 +13,17 @@ from pathlib import Path
 
 from fastapi import Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.concurrency import run_in_threadpool
 
 from ..api import info
+from ..api.body import parse_json
 from ..api.errors import UNSUPPORTED
 from ..api.responses import stored
 from ..api.service import Json, Prepared, Service
 from ..common.errors import RequestError
 from ..frontend.core_client import CoreClient
 from .generation import GenerationResponse
-from .http import JSON_TYPE, json_response, route_path
+from .http import JSON_TYPE, json_response, read_body, route_path
 from .intake import Inline, Intake
 from .metrics import Metrics
 
@@ -55,6 +57,18 @@ class AnsweringEndpoint:
 
     async def respond(self, request: Request) -> Response:
         return json_response(await self.intake.handle(request, self.answer, self.inline))
+
+
+@dataclass(frozen=True)
+class OperatorEndpoint:
+    """Answers a request that changes the model. A full queue does not turn it away."""
+
+    service: Service
+    answer: Callable[[Service, Json], Json]
+
+    async def respond(self, request: Request) -> Response:
+        fields = parse_json(await read_body(request) or b"{}")
+        return json_response(await run_in_threadpool(self.answer, self.service, fields))
 
 
 class PlainEndpoints:
