@@ -14,15 +14,14 @@ import torch
 from torch import Tensor
 
 from ..arrays import Ints, offsets, staged, upload
-from ..launch import HOPPER
+from ..launch import HOPPER, generation, multiprocessors
 from ..reference import gather
-from .interface import GATHERED_TOKENS, PLAIN, Groups, Heads, Spans, Variant
+from .interface import GATHER_FROM, GATHERED_TOKENS, PLAIN, Groups, Heads, Spans, Variant
 from .pages import gather_pages
 
 PAGE_SIZE = 1  # in tokens
 TILE_QUERIES = 128
 TILES_PER_MULTIPROCESSOR = 2
-GATHER_FROM = 1024  # Copying the keys pays where spans have so many tokens, on average.
 
 
 class Setup(NamedTuple):
@@ -50,22 +49,34 @@ class _Paging(NamedTuple):
 
 
 def prefill_backend(device: torch.device) -> str:
-    major, _ = torch.cuda.get_device_capability(device)
-    return "fa3" if major == HOPPER else "fa2"
+    return "fa3" if generation(device) == HOPPER else "fa2"
 
 
 def make_workspace(heads: Heads, device: torch.device) -> Tensor:
     """Room for FlashInfer's partial results, where it splits a span's keys."""
-    multiprocessors = torch.cuda.get_device_properties(device).multi_processor_count
-    tiles = TILES_PER_MULTIPROCESSOR * multiprocessors + heads.query
+    tiles = TILES_PER_MULTIPROCESSOR * multiprocessors(device) + heads.query
     tile_bytes = TILE_QUERIES * (heads.size + 1) * torch.float32.itemsize
     return torch.empty(2 * tiles * tile_bytes, dtype=torch.uint8, device=device)
+
+
+def compile_prefill(heads: Heads, dtype: torch.dtype, device: torch.device) -> None:
+    """Compile what `Prefill.plan` will ask for, or load it from FlashInfer's cache.
+
+    It gives the device no work, so it may run beside steps and beside a graph's capture.
+    """
+    dtypes = (dtype, dtype, dtype, torch.int32)  # of queries, keys, results and indices
+    sizes = (heads.size, heads.size)  # of keys and values
+    # No rotation, window or cap, no sums in 16 bits, and no scales for each token.
+    features = (0, False, False, False, False)
+    with torch.cuda.device(device):
+        backend = prefill_backend(device)
+        flashinfer.prefill.get_batch_prefill_module(backend, *dtypes, *sizes, *features)
 
 
 def build(
     kind: "type[Prefill | Decode]", heads: Heads, dtype: torch.dtype, device: torch.device
 ) -> None:
-    """Compile one kernel, or load it from FlashInfer's cache. Raises where that cannot be done."""
+    """Plan a trial step, which compiles the kernel if need be. Raises where that cannot be done."""
     with torch.cuda.device(device):
         table = torch.zeros(1, 16, dtype=torch.int32, device=device)
         attention = kind(Setup(heads, dtype, make_workspace(heads, device), table))

@@ -10,7 +10,7 @@ from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Callable
 from pathlib import Path
 
-from ..common.config import DTYPES
+from ..common.config import DTYPES, W8A8
 from ..text.formats import FORMATS
 from .bench.workloads import WORKLOADS
 
@@ -22,6 +22,7 @@ TECHNIQUES = {
     "tree_attention": "read shared text for each request",
     "fused_linear": "leave every product to cuBLAS",
     "jump_forward": "spend a step on each dictated token",
+    "background_compile": "wait for every kernel before serving",
 }
 
 
@@ -56,11 +57,16 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
     add("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
     _add_count(add, "--tp", "split the model over N GPUs, or N processes on a CPU")
     add("--dtype", choices=DTYPES)
-    add("--quantize", choices=["fp8"], help="round the layers' weights to 8 bits as they load")
+    add(
+        "--quantize",
+        choices=["fp8", W8A8],
+        help=f"round the layers' weights to 8 bits as they load; with {W8A8}, their inputs too",
+    )
     add("--kv-dtype", choices=["auto", "fp8"], help="fp8 keeps keys and values in 8 bits")
 
     # Memory and scheduling.
     _add_count(add, "--kv-tokens", "size of the KV pool (default: from free memory)")
+    _add_count(add, "--host-kv-tokens", "size of a second cache in host memory (default: none)")
     _add_count(add, "--window-tokens", "size of the pool of layers with a sliding window")
     _add_count(add, "--state-slots", "size of the pool of states, in a model with recurrent layers")
     _add_count(add, "--context-length", "most tokens in a request (default: the model's)")
@@ -70,8 +76,8 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
         metavar="F",
         help="share of the spare memory for the pool (GPU 0.95, CPU 0.3)",
     )
-    _add_count(add, "--max-running", "most requests in a batch (GPU in 16 bits 512, else 64)")
-    _add_count(add, "--step-tokens", "most tokens in a step (GPU about 8192, CPU 1024)")
+    _add_count(add, "--max-running", "most requests in a batch (GPU up to 512, CPU 64)")
+    _add_count(add, "--step-tokens", "most tokens in a step (GPU up to about 8192, CPU 1024)")
     add(
         "--lease-seconds",
         type=float,
@@ -146,6 +152,12 @@ def _add_serve_flags(parser: ArgumentParser) -> None:
     _add_count(add, "--drain-seconds", "how long SIGTERM waits for requests (default: 60)")
     add(
         "--profile-dir", type=Path, metavar="FOLDER", help="enable /start_profile and /stop_profile"
+    )
+    add(
+        "--weights-dir",
+        type=_folder,
+        metavar="FOLDER",
+        help="enable the routes that change the model, which read only from here; needs a key",
     )
     _add_count(add, "--replicas", "run N engines on Ray Serve, behind this one URL")
     add(
@@ -222,6 +234,12 @@ def _natural(text: str) -> int:
     if not text.isdecimal():
         raise ArgumentTypeError(f"{text!r} is not an integer from 0 up")
     return int(text)
+
+
+def _folder(text: str) -> Path:
+    if not text:  # An unset shell variable would otherwise name the working directory.
+        raise ArgumentTypeError("the folder's name is empty")
+    return Path(text)
 
 
 def _rate(text: str) -> float:

@@ -1,0 +1,96 @@
+"""Compiles the quantised products for a GPU that is not there, and says what each kernel uses.
+
+    python quantized_resources.py '[[86, "int4", 128, 128], [89, "rounded", 128, 512]]'
+
+A case is a capability, a kind, a group and a count of tokens. It runs as a program of its own,
+because the tests' process has Triton's interpreter switched on.
+"""
+
+import json
+import re
+import sys
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from radixlm_kernels import hazard, launch
+from radixlm_kernels.arrays import ceil_div
+from radixlm_kernels.launch import Card
+from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
+from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
+from radixlm_kernels.linear.plain import Linear, Norm
+from radixlm_kernels.linear.quantized import Quantized, Rounding
+
+KIB = 1024
+SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # in KiB, for a block
+LINES = 256
+INPUTS = 4096
+
+
+def blank_matrix(kind, group):
+    bits = int(kind[-1])
+    words = torch.zeros(LINES, INPUTS * bits // 32, dtype=torch.int32)
+    scales = torch.ones(LINES, ceil_div(INPUTS, group))
+    if kind.startswith("int"):
+        return Quantized(words, scales.half(), scales.byte(), bits, group)
+    if kind == "fp4":
+        scales = scales.to(torch.float8_e4m3fn if group == 16 else torch.bfloat16)
+        return Quantized(words, scales, None, bits, group, factors=torch.ones(LINES))
+    return Quantized(words, scales, None, bits, group)
+
+
+def multiply(kind, group, tokens):
+    x = torch.zeros(tokens, INPUTS, dtype=torch.bfloat16)
+    if kind != "rounded":
+        layer = FusedQuantizedLinear(blank_matrix(kind, group), None, Linear)
+        layer(x)
+        return
+    matrix = blank_matrix("fp8", group)._replace(rounding=Rounding(group))
+    layer = FusedRoundedLinear(matrix, None, Linear)
+    x = x.half()  # In bfloat16, whole rows would go to torch.
+    layer.normed(x, Norm(x[0], 1e-5))
+
+
+def compile_case(capability, kind, group, tokens, ptxas=None):
+    """The facts of each kernel that one product launches. ``ptxas`` is a version to assume."""
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,  # Triton keeps each device's kernels apart.
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
+    card = Card(
+        capability // 10, multiprocessors=132, shared_memory=SHARED_MEMORY[capability] * KIB
+    )
+    version = tuple(ptxas or hazard.hopper_ptxas())
+    kernels = []
+    run = triton.JITFunction.run
+
+    def compile_only(*arguments, **keywords):
+        kernels.append(run(*arguments, **keywords | {"warmup": True}))
+
+    launch.early_launch.cache_clear()
+    with (
+        patch.object(triton.JITFunction, "run", compile_only),
+        patch.object(launch, "read_card", lambda device: card),
+        patch.object(hazard, "hopper_ptxas", lambda: version),
+    ):
+        multiply(kind, group, tokens)
+    return {kernel.name: facts(kernel) for kernel in kernels}
+
+
+def facts(kernel):
+    waits = re.findall(r"wgmma.wait_group.sync.aligned (\d+)", kernel.asm["ptx"])
+    return {
+        "shared": kernel.metadata.shared,
+        "stages": kernel.metadata.num_stages,
+        "warps": kernel.metadata.num_warps,
+        "most_left_running": max(map(int, waits), default=None),
+    }
+
+
+if __name__ == "__main__":
+    print(json.dumps([compile_case(*case) for case in json.loads(sys.argv[1])]))
