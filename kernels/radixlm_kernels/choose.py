@@ -12,6 +12,7 @@ from . import reference
 from .attention.interface import Heads
 from .experts.interface import Expert, Experts, Gate, Router
 from .experts.plain import PlainExperts
+from .linear.cpu_quantized import cpu_quantized_linear
 from .linear.plain import Joined, Linear, OneDnnLinear, has_onednn
 from .linear.quantized import Quantized, QuantizedLinear, stack
 from .recurrent.interface import DeltaHeads, Recurrence
@@ -38,7 +39,8 @@ class Kernels:
     soft_cap: Callable[[Tensor, float], None]
     mask: Callable[[Tensor, Tensor, Tensor], None]
     pick: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
-    name: str  # of what runs the last five
+    nucleus_floors: Callable[[Tensor, Tensor], Tensor]
+    name: str  # of what runs the last six
     gpu_attention: bool = False  # and with it CUDA graphs; otherwise attention is torch's
     warning: str | None = None  # why a GPU is not on its fast path
 
@@ -70,19 +72,37 @@ TORCH_KERNELS = Kernels(
     soft_cap=reference.soft_cap,
     mask=reference.mask,
     pick=reference.pick,
+    nucleus_floors=reference.nucleus_floors,
     name="torch",
 )
 
 
 def choose_kernels(
-    heads: Heads, dtype: torch.dtype, device: torch.device, fuse_linear: bool
+    heads: Heads,
+    dtype: torch.dtype,
+    device: torch.device,
+    fuse_linear: bool,
+    may_round: bool = False,
 ) -> Kernels:
-    """The fastest kernels that can run such a model on the device."""
+    """The fastest kernels that can run such a model on the device.
+
+    ``may_round`` lets a CPU's quantised products be less exact than ``dtype``.
+    """
     if device.type == "cpu":
-        return replace(TORCH_KERNELS, linear=OneDnnLinear if has_onednn(dtype) else Linear)
+        return _cpu_kernels(dtype, may_round)
     if find_spec("triton") is None:
         return replace(TORCH_KERNELS, warning=_slow_path("Triton is not installed"))
     return _triton_kernels(heads, dtype, device, fuse_linear)
+
+
+def _cpu_kernels(dtype: torch.dtype, may_round: bool) -> Kernels:
+    quantized_linear = partial(cpu_quantized_linear, dtype=dtype, may_round=may_round)
+    return replace(
+        TORCH_KERNELS,
+        linear=OneDnnLinear if has_onednn(dtype) else Linear,
+        quantized_linear=quantized_linear,
+        experts=partial(PlainExperts, quantized_linear=quantized_linear),
+    )
 
 
 def _triton_kernels(
@@ -95,6 +115,7 @@ def _triton_kernels(
     from .linear.fused import CublasLinear, FusedLinear
     from .linear.fused_quantized import FusedQuantizedLinear
     from .norm import add_normed
+    from .nucleus import nucleus_floors
     from .recurrent.fused import FusedRecurrence
     from .rope import rope_store
     from .sampling import mask, pick
@@ -109,6 +130,7 @@ def _triton_kernels(
         soft_cap=soft_cap,
         mask=mask,
         pick=pick,
+        nucleus_floors=nucleus_floors,
         name="Triton",
     )
     obstacle = _attention_obstacle(heads, dtype, device)

@@ -120,6 +120,31 @@ def mask(logits: Tensor, indices: Tensor, bits: Tensor) -> None:
     logits[indices] = logits[indices].masked_fill(is_forbidden, -torch.inf)
 
 
+def nucleus_floors(logits: Tensor, limits: Tensor) -> Tensor:
+    """For each draw, the lowest logit among the fewest tokens that hold top_p of its mass.
+
+    ``limits[draw]`` is its temperature, then its top_p. The floor is -inf if top_p is 1 or more,
+    or if the draw has a NaN or no finite maximum.
+    """
+    floors = limits.new_full((len(logits),), -torch.inf)
+    for draw, (temperature, top_p) in enumerate(limits.tolist()):
+        if top_p < 1 and logits[draw].amax().isfinite():
+            floors[draw] = _nucleus_floor(logits[draw].float(), temperature, top_p)
+    return floors
+
+
+def _nucleus_floor(logits: Tensor, temperature: float, top_p: float) -> Tensor:
+    top = logits.amax()
+    total = ((logits - top) / temperature).exp_().sum()
+    # Tokens with under this mass each hold under 1 - top_p together, so only the rest are sorted.
+    negligible = (1 - top_p) * total / len(logits) / 2
+    likely = logits[logits >= top + temperature * negligible.log()]
+    ranked = likely.sort(descending=True).values
+    masses = ((ranked - top) / temperature).exp_()
+    short_of_top_p = (masses.cumsum(0, dtype=torch.float64) < top_p * total.double()).sum()
+    return ranked[short_of_top_p.clamp(max=len(ranked) - 1)]
+
+
 def pick(logits: Tensor, draws: Tensor, floors: Tensor | None, tokens: Tensor) -> Tensor:
     """Make each draw from its logits. One with a NaN, or with no finite maximum, gives -1.
 

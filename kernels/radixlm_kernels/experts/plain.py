@@ -1,6 +1,6 @@
 """Routed experts in plain torch: the CPU's path, and what the fused layer is tested by."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -13,17 +13,25 @@ from .interface import Expert, Experts, Gate, Matrix, Mxfp4, Router
 
 FLOAT4_MAGNITUDES = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)  # The fourth bit is the sign.
 
+MakeLinear = Callable[[Quantized, Tensor | None], Linear]
+
 
 class PlainExperts(Experts):
     """Runs each chosen expert in turn. The host reads the choices, so no CUDA graph can hold it."""
 
-    def __init__(self, router: Router, experts: Iterable[Expert], gate: Gate) -> None:
+    def __init__(
+        self,
+        router: Router,
+        experts: Iterable[Expert],
+        gate: Gate,
+        quantized_linear: MakeLinear = QuantizedLinear,
+    ) -> None:
         super().__init__(router, gate)
         self._mlps = []
         for expert in experts:
-            gates = _linear(expert.gate, expert.gate_bias)
-            ups = _linear(expert.up, expert.up_bias)
-            down = _linear(expert.down, expert.down_bias)
+            gates = _linear(expert.gate, expert.gate_bias, quantized_linear)
+            ups = _linear(expert.up, expert.up_bias, quantized_linear)
+            down = _linear(expert.down, expert.down_bias, quantized_linear)
             self._mlps.append((gates, ups, down))
             self._units = len(expert.up if isinstance(expert.up, Tensor) else expert.up.scales)
             self.name = down.name
@@ -106,9 +114,9 @@ class Mxfp4Linear(Linear):
         return product.to(x.dtype)
 
 
-def _linear(matrix: Matrix, bias: Tensor | None) -> Linear:
+def _linear(matrix: Matrix, bias: Tensor | None, quantized_linear: MakeLinear) -> Linear:
     if isinstance(matrix, Quantized):
-        return QuantizedLinear(matrix, bias)
+        return quantized_linear(matrix, bias)
     if isinstance(matrix, Mxfp4):
         return Mxfp4Linear(matrix, bias)
     return Linear(matrix, bias)

@@ -42,7 +42,8 @@ def sample(
         if edited is logits:
             edited = logits.clone()
         _mask(spans, edited, masks, kernels)
-    picked = kernels.pick(edited, upload(draws, logits.device), _floors(spans, edited), tokens)
+    floors = _floors(spans, edited, kernels)
+    picked = kernels.pick(edited, upload(draws, logits.device), floors, tokens)
     return picked, _score_picked(spans, logits, picked)
 
 
@@ -119,20 +120,16 @@ def _mask(spans: list[Span], logits: Tensor, masks: Masks, kernels: Kernels) -> 
     kernels.mask(logits, upload(indices, logits.device), upload(masks.bits, logits.device))
 
 
-def _floors(spans: list[Span], logits: Tensor) -> Tensor | None:
+def _floors(spans: list[Span], logits: Tensor, kernels: Kernels) -> Tensor | None:
     """For each draw, the lowest logit that top-k, top-p and min-p let through. Ties pass too."""
     if not any(span.job.truncates for span in spans):
         return None
     device = logits.device
-    floors = torch.full((len(spans),), -torch.inf, device=device)
+    floors = _top_p_floors(spans, logits, kernels)
 
     for at, chosen in _select(spans, lambda job: job.top_k > 0, device):
         largest_k = max(span.job.top_k for span in chosen)
-        floors[at] = _nucleus_floor(chosen, logits[at].topk(largest_k).values)
-
-    # Only top-p without top-k has to sort the whole vocabulary.
-    for at, chosen in _select(spans, lambda job: job.top_k == 0 and job.top_p < 1, device):
-        floors[at] = _nucleus_floor(chosen, logits[at].sort(descending=True).values)
+        floors[at] = _top_k_floors(chosen, logits[at].topk(largest_k).values)
 
     # A share of the largest probability is a fixed drop from the largest logit.
     for at, chosen in _select(spans, lambda job: job.min_p > 0, device):
@@ -142,14 +139,22 @@ def _floors(spans: list[Span], logits: Tensor) -> Tensor | None:
     return floors
 
 
-def _nucleus_floor(spans: list[Span], ranked: Tensor) -> Tensor:
+def _top_p_floors(spans: list[Span], logits: Tensor, kernels: Kernels) -> Tensor:
+    """The floors of the draws that have top-p without top-k, and -inf for the others."""
+    limits = [(span.job.temperature, 1 if span.job.top_k else span.job.top_p) for span in spans]
+    if all(top_p == 1 for _, top_p in limits):
+        return torch.full((len(spans),), -torch.inf, device=logits.device)
+    return kernels.nucleus_floors(logits, upload(np.array(limits, np.float32), logits.device))
+
+
+def _top_k_floors(spans: list[Span], ranked: Tensor) -> Tensor:
     """The lowest logit that top-k and then top-p keep. ``ranked`` has the largest, in order."""
     width = ranked.shape[1]
     device = ranked.device
     limits = [
         (
             span.job.temperature,
-            span.job.top_k or width,
+            span.job.top_k,
             span.job.top_p if span.job.top_p < 1 else UNREACHABLE_TOP_P,
         )
         for span in spans

@@ -71,8 +71,9 @@ class Rank:
         largest_heads = max(map(heads_of, kinds), key=attrgetter("size"))
         overflows = bool(self._spec.decoder and self._spec.decoder.overflows_float16)
         self._dtype = choose_dtype(config.dtype, self._spec.stored_dtype, self._device, overflows)
+        may_round = config.dtype in ("auto", "bfloat16")  # Who names a finer dtype gets it.
         self._kernels: Kernels = choose_kernels(
-            largest_heads, self._dtype, self._device, config.fused_linear
+            largest_heads, self._dtype, self._device, config.fused_linear, may_round
         )
         self._kv_dtype = choose_kv_dtype(config.kv_dtype, self._dtype, self._device)
         self._limits = self._plan_memory()

@@ -245,7 +245,7 @@ def test_a_family_on_tritons_kernels_in_its_interpreter(tmp_path, monkeypatch, k
     monkeypatch.setattr(fused, "_hopper_blocks", lambda device: 1)
     monkeypatch.setattr(choose, "_attention_obstacle", lambda *_: None)
 
-    def triton_kernels(heads, dtype, device, fuse_linear):
+    def triton_kernels(heads, dtype, device, fuse_linear, may_round):
         kernels = choose._triton_kernels(heads, dtype, device, fuse_linear)
         quantized = partial(fused_quantized.FusedQuantizedLinear, dense=fused.FusedLinear)
         return replace(
