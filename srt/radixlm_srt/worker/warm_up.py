@@ -39,6 +39,7 @@ def _run_each_sampler(loop: StepLoop, runner: ModelRunner) -> None:
     costliest = replace(drawing, top_p=0.5, repetition_penalty=2, logprobs=2, prompt_logprobs=2)
     _run(loop, greedy, count=1)
     _run(loop, replace(drawing, top_k=2, min_p=0.1), count=1)
+    _run(loop, replace(drawing, top_p=0.5), count=1)
     _run(loop, replace(drawing, logit_bias={0: 1}), count=1)
     _run(loop, costliest, count=limits.max_running)
 

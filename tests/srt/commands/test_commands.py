@@ -302,6 +302,7 @@ def test_bench_loads_a_server(wide_model, capsys):
         ("llama-8b", "single", [2.48]),
         ("llama-8b", "long", [6.50, 3.68]),
         ("llama-8b", "shared", [1.45]),
+        ("llama-8b", "nucleus", [2.52]),
         ("qwen3-30b-a3b", "single", [1.00]),
         ("qwen3-30b-a3b", "mixed", [24.36]),
         ("gpt-oss-20b", "mixed", [6.37]),

@@ -30,9 +30,11 @@ def draw(request):
     device = request.param
     kernels = TORCH_KERNELS
     if device == "cuda":
-        from radixlm_kernels.sampling import pick  # It needs Triton.
+        # These need Triton.
+        from radixlm_kernels.nucleus import nucleus_floors
+        from radixlm_kernels.sampling import pick
 
-        kernels = replace(kernels, pick=pick)
+        kernels = replace(kernels, pick=pick, nucleus_floors=nucleus_floors)
 
     def draw(options, logits=LOGITS):
         """One token for each entry of ``options``, all in one batch, and the logprobs asked for."""
@@ -124,19 +126,12 @@ def test_neighbours_do_not_change_a_draw(draw):
         assert alone.item() == token
 
 
-def test_only_top_p_without_top_k_sorts_the_vocabulary(draw, monkeypatch):
-    sorted_rows = []
-    sort = torch.Tensor.sort
-
-    def recording(x, **options):
-        sorted_rows.append(len(x))
-        return sort(x, **options)
-
-    monkeypatch.setattr(torch.Tensor, "sort", recording)
-    warm = {"temperature": 1.0}
-    unsorted = [{}, warm, warm | {"top_k": 4, "top_p": 0.5}, warm | {"min_p": 0.1}]
-    draw([*unsorted, warm | {"top_p": 0.5}])
-    assert sorted_rows == [1]
+def test_top_p_after_top_k_takes_its_share_of_what_top_k_kept(draw):
+    """The best two tokens hold 30% of the mass, and the best one 54% of theirs."""
+    alone = [{"temperature": 1.0, "top_p": 0.5, "seed": seed} for seed in range(100)]
+    picked, _ = draw(alone + [own | {"top_k": 2} for own in alone])
+    assert set(picked[:100].tolist()) == {0, 1, 2, 3}
+    assert set(picked[100:].tolist()) == {0}
 
 
 def test_logprobs_are_the_models_own_and_finite(draw):

@@ -128,7 +128,7 @@ async def _stream(
         "prompt": request.prompt,
         "max_tokens": request.max_tokens,
         "temperature": request.temperature,
-        "top_p": 1,
+        "top_p": request.top_p,
         "ignore_eos": True,
         "stream": True,
         "stream_options": {"include_usage": True},

@@ -109,7 +109,7 @@ def _params(request: Request) -> SamplingParams:
         temperature=request.temperature,
         ignore_eos=True,
         top_k=0,
-        top_p=1,
+        top_p=request.top_p,
         min_p=0,
         repetition_penalty=1,
     )
