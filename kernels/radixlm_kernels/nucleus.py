@@ -26,6 +26,7 @@ SIGN_AND_EXPONENT_BITS = 9
 DIGIT_BITS = tl.constexpr(4)
 PIVOTS = tl.constexpr(16)
 DIGITS = tl.constexpr(8)  # of a key
+HIGHEST_PLACE = tl.constexpr(2**28)
 LOWEST_KEY = tl.constexpr(-(2**31))
 INFINITY_KEY = tl.constexpr(0x7F800000)
 TOP_MASS = tl.constexpr(2.0**40)  # of the likeliest token. An int64 holds 8 million such.
@@ -107,7 +108,7 @@ def _key_so_far(masses: tl.tensor, top_p: tl.tensor, known_digits: tl.tensor) ->
 @triton.jit
 def _place(digit: tl.tensor) -> tl.tensor:
     """What a digit of 1 adds to a key. Digit 0 is the highest."""
-    return tl.full((), 1, tl.int64) << ((DIGITS - 1 - digit) * DIGIT_BITS)
+    return tl.full((), HIGHEST_PLACE, tl.int64) >> (digit * DIGIT_BITS)
 
 
 @triton.jit

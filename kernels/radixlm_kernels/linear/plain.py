@@ -61,9 +61,7 @@ class OneDnnLinear(Linear):
         super().__init__(packed, bias)
 
     def _multiply(self, x: Tensor) -> Tensor:
-        multiply = torch.ops.mkldnn._linear_pointwise.default
-        product: Tensor = multiply(x, self.weight, self.bias, "none", [], "")  # no activation
-        return product
+        return onednn_product(x, self.weight, self.bias)
 
 
 class Joined(Linear):
@@ -79,6 +77,13 @@ class Joined(Linear):
 
     def _multiply(self, x: Tensor) -> Tensor:
         return torch.cat([part(x) for part in self._parts], 1)
+
+
+def onednn_product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` by oneDNN, whose weights may be packed. Ask `has_onednn` first."""
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    product: Tensor = multiply(x, weight, bias, "none", [], "")  # no activation
+    return product
 
 
 def has_onednn(dtype: torch.dtype) -> bool:
