@@ -4,8 +4,10 @@
     micromamba create -y -p ./llama -c conda-forge "llama.cpp=*=cpu*"
     python bench/beside_llama_cpp.py ./llama/bin/llama-bench
 
-Both sides run one shape on random weights. Both keep the embedding, which is also the output head
-if the two are tied, in 16 bits, as Hugging Face's quantised checkpoints do.
+Both sides run one shape on random weights. As in the checkpoints that each usually gets, radixlm's
+output head stays in 16 bits, and llama.cpp's is quantised too.
+
+conda-forge builds llama.cpp without AVX on x86. One built for the processor is much faster.
 """
 
 import argparse
@@ -30,7 +32,7 @@ from radixlm_srt.commands.bench.workloads import ids
 SHAPE = Path(__file__).parent / "models" / "qwen3-0.6b"
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT_TOKENS = 128
-NEW_TOKENS = 32
+NEW_TOKENS = 16
 CONTEXT = 1024
 REPEATS = 3
 DISTINCT_ROWS = 64  # A GGUF matrix repeats so many, as quantising all would take minutes.
@@ -42,12 +44,13 @@ class Format(NamedTuple):
     bits: int
     ours: dict | None  # a quantization_config
     theirs: Ggml
+    their_head: Ggml
 
 
 FORMATS = [
-    Format(16, None, Ggml.F16),
-    Format(8, {"quant_method": "gptq", "bits": 8, "group_size": -1}, Ggml.Q8_0),
-    Format(4, {"quant_method": "gptq", "bits": 4, "group_size": 128}, Ggml.Q4_0),
+    Format(16, None, Ggml.BF16, Ggml.BF16),
+    Format(8, {"quant_method": "gptq", "bits": 8, "group_size": -1}, Ggml.Q8_0, Ggml.Q8_0),
+    Format(4, {"quant_method": "gptq", "bits": 4, "group_size": 128}, Ggml.Q4_0, Ggml.Q8_0),
 ]
 
 
@@ -104,7 +107,7 @@ def time_llama_cpp(program, model, threads):
     )
 
 
-def write_gguf(path, shape, kind):
+def write_gguf(path, shape, layer_kind, head_kind):
     writer = gguf.GGUFWriter(path, arch=shape["model_type"])
     writer.add_tokenizer_model("none")
     writer.add_vocab_size(shape["vocab_size"])
@@ -121,8 +124,8 @@ def write_gguf(path, shape, kind):
         if len(sizes) == 1:
             writer.add_tensor(f"{name}.weight", np.ones(sizes, np.float32))
         else:
-            own_kind = kind if name.startswith("blk.") else Ggml.F16
-            writer.add_tensor(f"{name}.weight", random_matrix(*sizes, own_kind), raw_dtype=own_kind)
+            kind = layer_kind if name.startswith("blk.") else head_kind
+            writer.add_tensor(f"{name}.weight", random_matrix(*sizes, kind), raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -197,7 +200,7 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             ours = time_radixlm(shape, each.ours, given.dtype, Path(scratch))
             model = Path(scratch, "model.gguf")
-            write_gguf(model, shape, each.theirs)
+            write_gguf(model, shape, each.theirs, each.their_head)
             theirs = time_llama_cpp(given.llama_bench.resolve(), model, given.threads)
         print(table_line(each.bits, ours, theirs), flush=True)
 

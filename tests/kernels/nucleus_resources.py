@@ -6,19 +6,27 @@ It is a program of its own because the tests' process has Triton's interpreter s
 """
 
 import json
+import re
+import subprocess
 import sys
+import tempfile
+from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
 import triton
-from attention_resources import resources
-from cross_compile import AbsentDriver
+from triton.backends.compiler import GPUTarget
 
 from radixlm_kernels.nucleus import nucleus_floors
 
 
 def compile_launches(capability, vocab=128_256, dtype=torch.bfloat16):
-    triton.runtime.driver.set_active(AbsentDriver(capability))
+    driver = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,  # Triton keeps each device's kernels apart.
+        get_current_stream=lambda device: 0,
+    )
+    triton.runtime.driver.set_active(driver)
     kernels = {}
     run = triton.JITFunction.run
 
@@ -29,6 +37,15 @@ def compile_launches(capability, vocab=128_256, dtype=torch.bfloat16):
     with patch.object(triton.JITFunction, "run", compile_only):
         nucleus_floors(torch.zeros(1, vocab, dtype=dtype), torch.ones(1, 2))
     return kernels
+
+
+def resources(kernel):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        usage = subprocess.check_output(command, text=True)
+    return {"shared": kernel.metadata.shared, "spilled": int(re.search(r"STACK:(\d+)", usage)[1])}
 
 
 if __name__ == "__main__":

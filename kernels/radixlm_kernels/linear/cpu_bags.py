@@ -32,6 +32,8 @@ class BagLinear(TiledLinear):
         else:
             self._load_integers(matrix)
         self._bits = matrix.bits
+        if matrix.bits == 4:  # That kernel runs on one thread, and widening on all.
+            self.few_tokens = max(self.few_tokens // torch.get_num_threads(), 1)
         self._table = self.tiles.flatten(0, 1)
         self._lines = _line_numbers(len(self.tiles), matrix.inputs)
         self._sum_bags = getattr(torch.ops.quantized, KERNELS[matrix.bits]).default

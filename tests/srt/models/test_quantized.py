@@ -57,10 +57,29 @@ def test_a_format_matches_its_own_librarys_weights(tmp_path, name, options):
     torch.testing.assert_close(logits, expected["logits"][4:], atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize("name", GPU_NAMES)
+def test_a_cpus_rounding_kernels_stay_near_the_librarys_logits(tmp_path, name):
+    driver = load(checkpoint(name, tmp_path), dtype="auto")
+    expected = load_file(FIXTURES / name / "expected.safetensors")
+    wanted = expected["logits"][4:]
+    logits = logits_of(driver, expected["ids"].tolist())
+    assert (logits - wanted).norm() < 0.05 * wanted.norm()
+
+
 def test_weights_stay_in_four_bits(tmp_path):
     driver = load(checkpoint("awq", tmp_path))
     layer = driver.runner.model.layers[0]
-    assert layer.mlp.gate_up.matrix.words.nbytes == 2 * 160 * 64 // 2
+    padded_outputs = 384  # of 2 * 160
+    # Each line of a bag kernel's tile ends in four more bytes.
+    assert layer.mlp.gate_up.tiles.nbytes <= padded_outputs * 64 // 2 * 68 / 64
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rounds"), [("auto", True), ("bfloat16", True), ("float32", False), ("float16", False)]
+)
+def test_a_cpu_rounds_no_further_than_a_named_dtype_allows(tmp_path, dtype, rounds):
+    driver = load(checkpoint("fp8-block", tmp_path), dtype=dtype)
+    assert ("rounded to int8" in driver.ready.kernels["linear"]) == rounds
 
 
 def test_projections_in_different_orders_run_apart(tmp_path):
