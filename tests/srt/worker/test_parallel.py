@@ -18,6 +18,7 @@ from quantizers import LARGE_PROJECTIONS, quantize_layers
 from radixlm_kernels.attention.interface import Heads, Spans
 from radixlm_kernels.attention.plain import TorchAttention
 from radixlm_kernels.choose import choose_kernels
+from radixlm_kernels.linear.quantized import QuantizedLinear
 from radixlm_kernels.recurrent.interface import Runs, States
 from radixlm_srt import Engine, EngineError, SamplingParams, StartupError
 from radixlm_srt.common.config import EngineConfig
@@ -93,6 +94,7 @@ def run_model(folder, ranks=None, quantize=False, files=True):
     own = spec.shard(ranks.size if ranks else 1)
     heads = Heads(own.attention.heads, own.attention.kv_heads, own.attention.head_size)
     kernels = choose_kernels(heads, torch.float32, CPU, False)
+    kernels = replace(kernels, quantized_linear=QuantizedLinear)  # It keeps its matrix unpadded.
     paths = [str(folder / "model.safetensors")] if files else []  # With none, weights are random.
     with open_weights(spec, paths, torch.float32, CPU, quantize=quantize, quiet=True) as weights:
         if ranks:
