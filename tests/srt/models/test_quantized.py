@@ -75,7 +75,8 @@ def test_weights_stay_in_four_bits(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rounds"), [("auto", True), ("bfloat16", True), ("float32", False), ("float16", False)]
+    ("dtype", "rounds"),
+    [("auto", True), ("bfloat16", True), ("float32", False), ("float16", False)],
 )
 def test_a_cpu_rounds_no_further_than_a_named_dtype_allows(tmp_path, dtype, rounds):
     driver = load(checkpoint("fp8-block", tmp_path), dtype=dtype)
