@@ -48,7 +48,7 @@ class Format(NamedTuple):
 
 
 FORMATS = [
-    Format(16, None, Ggml.BF16, Ggml.BF16),
+    Format(16, None, Ggml.F16, Ggml.F16),  # faster there than BF16
     Format(8, {"quant_method": "gptq", "bits": 8, "group_size": -1}, Ggml.Q8_0, Ggml.Q8_0),
     Format(4, {"quant_method": "gptq", "bits": 4, "group_size": 128}, Ggml.Q4_0, Ggml.Q8_0),
 ]

@@ -98,7 +98,7 @@ def _lines(fields: Tensor, bits: int) -> Tensor:
 
 def _by_tile(rows: Tensor) -> Tensor:
     """From ``[output, group]`` to ``[tile, group, output]``."""
-    return rows.unflatten(0, (-1, TILE)).transpose(1, 2).contiguous()
+    return rows.reshape(-1, TILE, rows.shape[1]).transpose(1, 2).contiguous()
 
 
 @cache

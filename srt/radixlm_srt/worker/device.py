@@ -67,6 +67,14 @@ def choose_dtype(
     return torch.bfloat16 if has_bfloat16 and stored == "bfloat16" else torch.float32
 
 
+def allows_rounding(name: str, stored: str | None) -> bool:
+    """Whether a CPU's quantised products may be only as exact as bfloat16.
+
+    Not where a finer dtype was named, nor where "auto" follows a checkpoint in float32.
+    """
+    return name == "bfloat16" or (name == "auto" and stored in ("bfloat16", "float16"))
+
+
 def choose_kv_dtype(name: str, dtype: torch.dtype, device: torch.device) -> torch.dtype:
     if name == "auto":
         return dtype

@@ -24,7 +24,14 @@ from ..models.weights.open import open_weights
 from ..scheduler.loop import StepLoop
 from ..text.tokenizer import Tokenizer
 from .attentions import heads_of
-from .device import choose_device, choose_dtype, choose_kv_dtype, device_name, free_memory
+from .device import (
+    allows_rounding,
+    choose_device,
+    choose_dtype,
+    choose_kv_dtype,
+    device_name,
+    free_memory,
+)
 from .gpu_setup import GpuSetup, KernelReport
 from .memory import MemoryPlanner
 from .parallel import Leader
@@ -71,7 +78,7 @@ class Rank:
         largest_heads = max(map(heads_of, kinds), key=attrgetter("size"))
         overflows = bool(self._spec.decoder and self._spec.decoder.overflows_float16)
         self._dtype = choose_dtype(config.dtype, self._spec.stored_dtype, self._device, overflows)
-        may_round = config.dtype in ("auto", "bfloat16")  # Who names a finer dtype gets it.
+        may_round = allows_rounding(config.dtype, self._spec.stored_dtype)
         self._kernels: Kernels = choose_kernels(
             largest_heads, self._dtype, self._device, config.fused_linear, may_round
         )

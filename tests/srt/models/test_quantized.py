@@ -75,11 +75,19 @@ def test_weights_stay_in_four_bits(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("dtype", "rounds"),
-    [("auto", True), ("bfloat16", True), ("float32", False), ("float16", False)],
+    ("dtype", "stored", "rounds"),
+    [
+        ("auto", "float16", True),
+        ("auto", "float32", False),
+        ("bfloat16", "float32", True),
+        ("float32", "bfloat16", False),
+        ("float16", "bfloat16", False),
+    ],
 )
-def test_a_cpu_rounds_no_further_than_a_named_dtype_allows(tmp_path, dtype, rounds):
-    driver = load(checkpoint("fp8-block", tmp_path), dtype=dtype)
+def test_a_cpu_rounds_no_further_than_the_dtype_allows(tmp_path, dtype, stored, rounds):
+    folder = checkpoint("fp8-block", tmp_path)
+    edit_json(folder / "config.json", dtype=stored)
+    driver = load(folder, dtype=dtype)
     assert ("rounded to int8" in driver.ready.kernels["linear"]) == rounds
 
 
