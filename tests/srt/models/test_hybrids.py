@@ -134,7 +134,7 @@ def test_quantised_weights_match_their_rounded_ones(tmp_path, kind, format_name,
     folder = make_kind(tmp_path / "model", kind)
     rounded = quantize_layers(folder, format_name, also)
     driver = load(folder, quantize="fp8" if format_name == "quantize" else None)
-    assert hasattr(driver.runner.model.layers[0].mixer.projections[0], "matrix")
+    assert " weights, " in driver.runner.model.layers[0].mixer.projections[0].name
     assert_matches(driver, rounded)
 
 
