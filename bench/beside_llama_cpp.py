@@ -7,7 +7,7 @@
 Both sides run one shape on random weights. As in the checkpoints that each usually gets, radixlm's
 output head stays in 16 bits, and llama.cpp's is quantised too.
 
-conda-forge builds llama.cpp without AVX on x86. One built for the processor is much faster.
+conda-forge builds llama.cpp without AVX on x86. Build it yourself to see its full speed.
 """
 
 import argparse
