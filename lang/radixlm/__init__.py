@@ -4,7 +4,7 @@ from .backends.base import flush_cache, set_default_backend
 from .backends.native import Engine, Runtime, RuntimeEndpoint
 from .backends.openai import OpenAI
 from .errors import BackendError, Cancelled, CompileError
-from .primitives import gen, gen_int, gen_string, select, separate_reasoning
+from .primitives import gen, gen_int, gen_string, select, separate_reasoning, use_tools
 from .program import Program, function
 from .roles import (
     assistant,
@@ -18,12 +18,14 @@ from .roles import (
     user_end,
 )
 from .scoring import (
+    distinct_prefix_probability,
     greedy_token_selection,
     token_length_normalized,
     total_probability,
     unconditional_likelihood_normalized,
 )
 from .state import State
+from .tools import ToolCall, tool_result
 
 __all__ = [
     "BackendError",
@@ -35,9 +37,11 @@ __all__ = [
     "Runtime",
     "RuntimeEndpoint",
     "State",
+    "ToolCall",
     "assistant",
     "assistant_begin",
     "assistant_end",
+    "distinct_prefix_probability",
     "flush_cache",
     "function",
     "gen",
@@ -51,8 +55,10 @@ __all__ = [
     "system_begin",
     "system_end",
     "token_length_normalized",
+    "tool_result",
     "total_probability",
     "unconditional_likelihood_normalized",
+    "use_tools",
     "user",
     "user_begin",
     "user_end",

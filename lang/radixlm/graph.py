@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from os.path import commonprefix
 
-from .ir import Argument, Call, Gen, Item, Role, calls_in
+from .ir import Argument, Call, Gen, Item, Offer, Role, calls_in
+from .quotes import source_of
 
 SHOWN_CHARACTERS = 60  # of one constant
 
@@ -82,7 +83,7 @@ class Graph:
             lines.append(f"  {node.name}{shape}")
             if node.parent:
                 lines.append(f"  {node.parent} --> {node.name}")
-            for quoted in dict.fromkeys(calls_in(node.items)):
+            for quoted in dict.fromkeys(map(source_of, calls_in(node.items))):
                 lines.append(f"  {self._names[quoted]} -.-> {node.name}")
         return "\n".join(lines)
 
@@ -95,9 +96,11 @@ class Graph:
     def _term(self, item: Item) -> str:
         match item:
             case Call():
-                return "{" + self._names[item] + "}"
+                return "{" + self._names[source_of(item)] + "}"
             case Argument(name):
                 return "{" + name + "}"
+            case Offer(tools):
+                return f"[{len(tools)} tools]"
             case Role(name, begins):
                 return f"<{name}>" if begins else f"</{name}>"
         return json.dumps(_shorten(item), ensure_ascii=False)
@@ -106,6 +109,8 @@ class Graph:
 def describe(call: Call) -> str:
     """A call's kind and variable, as in ``gen(city)``."""
     kind = "gen" if isinstance(call.op, Gen) else "select"
+    if call.is_loop:
+        kind = "use_tools"
     return f"{kind}({call.op.name or ''})"
 
 
@@ -124,7 +129,7 @@ def _constant_beginning(call: Call) -> str:
     for item in call.before:
         if isinstance(item, str):
             texts.append(item)
-        elif not isinstance(item, Role):
+        elif not isinstance(item, Role | Offer):
             break
     return "".join(texts)
 

@@ -173,3 +173,10 @@ def test_the_language_s_engine_takes_them_too(tmp_path):
     # The folder holds no model. An unknown option would be a TypeError.
     with pytest.raises(radixlm_srt.StartupError):
         rl.Engine(model_path=tmp_path, **ENGINE_OPTIONS)
+
+
+def test_a_call_can_return_its_errors():
+    for method in (Engine.generate, Engine.generate_async):
+        assert_takes(method, lambda self, prompts, *, return_exceptions=False: ...)
+    for method in (Engine.chat, Engine.chat_async):
+        assert_takes(method, lambda self, messages, *, return_exceptions=False: ...)

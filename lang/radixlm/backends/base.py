@@ -4,26 +4,42 @@ import asyncio
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
+from ..carry import Checkpoint
 from ..errors import BackendError
-from ..ir import Checkpoint, Json, Result
-from ..transcript import Template, Transcript
+from ..ir import Json, Result
+from ..splicing import Rendering
+from ..template import Template
+from ..transcript import Transcript
 from .loop import LoopThread
 
+T = TypeVar("T")
 OnText = Callable[[str, Json], None]  # takes new text, and the counts so far
+
+
+class Reply(NamedTuple):
+    """Says that a gen writes a whole message, which may call the transcript's tools."""
+
+    must_call: bool
+    is_constrained: bool  # Its answer, if it gives one, is held to a constraint.
 
 
 class CallInput(NamedTuple):
     """What a call continues, and the run that it belongs to."""
 
     transcript: Transcript
-    template: Template | None  # if the transcript has messages
+    rendering: Rendering | None  # if the transcript has messages
     text: str
     marked_text: str  # the same, with the template's marks
     checkpoint: Checkpoint  # the longest beginning of the text whose ids are known
     program: str  # the same for all the calls of a run
     lease: str  # under which the runtime keeps the text cached; empty for none
+    reply: Reply | None = None
+
+    @property
+    def template(self) -> Template | None:
+        return self.rendering.template if self.rendering else None
 
 
 class Backend(ABC):
@@ -39,6 +55,10 @@ class Backend(ABC):
     @abstractmethod
     async def _template(self, variables: Json | None) -> Template:
         """The model's chat template, with these variables."""
+
+    async def _model(self) -> Json:
+        """What tells this model from another, wherever it is served."""
+        return {"backend": type(self).__name__}
 
     @abstractmethod
     async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
@@ -76,11 +96,11 @@ class Backend(ABC):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _run_on_loop(self, make_coroutine: Callable[[], Coroutine[Any, Any, object]]) -> None:
+    def _run_on_loop(self, make_coroutine: Callable[[], Coroutine[Any, Any, T]]) -> T:
         """Run a coroutine on the backend's loop, and block until it ends."""
         self._loop.refuse_to_block("Call it through asyncio.to_thread().")
         self._loop.soon(lambda: None)  # Raises if the loop is closed.
-        asyncio.run_coroutine_threadsafe(make_coroutine(), self._loop.loop).result()
+        return asyncio.run_coroutine_threadsafe(make_coroutine(), self._loop.loop).result()
 
 
 _default: Backend | None = None

@@ -127,10 +127,11 @@ class Frontend:
         params: Sequence[SamplingParams],
         tools: Tools | None = None,
         program: ProgramPart | None = None,
+        cache: CallCache | None = None,
     ) -> list[Choice]:
         """Tokenise and validate a whole call, so that none of it runs unless all of it can."""
         choices: list[Choice] = []
-        cache = CallCache()
+        cache = cache or CallCache()
         requests = zip(self.encode(prompts), params, strict=True)
         for number, (prompt, own_params) in enumerate(requests):
             try:
@@ -196,7 +197,8 @@ class Frontend:
     ) -> Constraint | None:
         """Build a request's constraint, unless an earlier request of the call has the same one."""
         # A program's constraint is for the whole of its variable, so no thought may come first.
-        thought = "none" if program else self.constraints.thought(prompt)
+        is_variable = program and not program.whole_reply
+        thought = "none" if is_variable else self.constraints.thought(prompt)
         if thought in ("none", "closed") and not (constraint_field(params) or tools):
             return None  # There is only a budget, for a thought that cannot come.
         values = [value for name, value in vars(params).items() if name not in NOT_IN_CONSTRAINTS]
@@ -204,7 +206,8 @@ class Frontend:
         built = cache.constraints
         if key not in built:
             healed_text = program.healing.text if program and program.healing else ""
-            built[key] = self.constraints.build(params, tools, thought, healed_text)
+            leading_space = program is not None and program.leading_space
+            built[key] = self.constraints.build(params, tools, thought, healed_text, leading_space)
         return built[key]
 
 

@@ -1,10 +1,13 @@
 """The calls of the language, over HTTP and in process alike. They are private to it.
 
-A program's text is settled ids, which its last reply held, and then text that has yet to be
-tokenised. Each reply gives the new ids, and how many characters at the end of the text they leave
-out: those are "unsettled". A call's text and choices are marked text (text/marks.py), and no count
-of characters includes the marks.
+A program's text is settled ids, which its earlier replies held, and then text that has yet to be
+tokenised. Each reply adds to the ids, and says how many characters at the end of the text they
+leave out: those are "unsettled". A call's text and choices are marked text (text/marks.py), and no
+count of characters includes the marks.
 """
+
+import hashlib
+import json
 
 from ...common.params import CONSTRAINTS
 from ..service import Json, Service
@@ -31,6 +34,9 @@ def is_quick(fields: Json) -> bool:
     if isinstance(sampling, dict) and not sampling.keys().isdisjoint(COMPILED_NAMES):
         return False  # It may have to wait for a compiler.
 
+    if fields.get("tools"):
+        return False
+
     choices = fields.get("choices")
     if not isinstance(choices, list | tuple):
         choices = ()
@@ -48,10 +54,19 @@ def template(service: Service, fields: Json) -> Json:
     frontend = service.frontend
     return {
         "source": frontend.template.source,
+        "tool_source": frontend.template.tool_source,
         "tokens": frontend.tokenizer.named,
         "controls": frontend.template.controls,
         "reply_format": frontend.template.format.name,
+        "thinks": frontend.template.format.thinks,
     }
+
+
+def model(service: Service, fields: Json) -> Json:
+    """Give a digest of the settings that say which model this is. Checkpoint files depend on it."""
+    config = service.frontend.config
+    settings = [config.model, config.tokenizer, config.chat_template, config.quantize]
+    return {"digest": hashlib.sha256(json.dumps(settings).encode()).hexdigest()}
 
 
 def release(service: Service, fields: Json) -> Json:
@@ -64,4 +79,4 @@ def release(service: Service, fields: Json) -> Json:
 
 # By name: the calls that run the model, and those that are answered at once.
 CALLS = {"gen": gen_call, "select": select_call}
-ANSWERS = {"template": template, "release": release}
+ANSWERS = {"template": template, "model": model, "release": release}
