@@ -20,7 +20,8 @@ HOPPER_ONLY = {"gated_product"}
 TENSOR_COLUMNS = 512  # of the memory in which sm100 keeps its products
 # Blocks that are two to a multiprocessor also leave room for what the driver keeps.
 HOPPER_HALF_BYTES = 113 * KIB
-MOST_SPILLED_BYTES = {"attention": 64, "recurrence": 128}  # a few numbers that are put aside
+# A few numbers may be put aside. float8 keys are widened in registers, which leaves fewer.
+MOST_SPILLED_BYTES = {"attention": 64, "fp8 attention": 128, "recurrence": 128}
 WAITS = 2  # in attention: one for the scores, and one for the sums
 
 # Query heads, KV heads, their size, and the window.
@@ -76,7 +77,8 @@ def launched_kernels():
 def check_attention(kernels, capability, size, fp8):
     attend, _, attend_prompts = kernels
     if capability in (89, H100):
-        assert max(kernel["spilled"] for kernel in kernels) <= MOST_SPILLED_BYTES["attention"]
+        most = MOST_SPILLED_BYTES["fp8 attention" if fp8 and size <= 128 else "attention"]
+        assert max(kernel["spilled"] for kernel in kernels) <= most
     if capability != H100:
         return
     if tree_tiles(size, fp8, HOPPER).blocks == 2:
