@@ -1,10 +1,9 @@
 """The routes that answer without running the model."""
 
-from importlib.metadata import PackageNotFoundError, version
-
 import msgspec
 
 from ..common.errors import RequestError
+from ..common.version import package_version
 from ..frontend.chat import Chat, render_chat
 from ..frontend.jobs import check_ids
 from .openai.bodies import DetokenizeBody, TokenizeBody
@@ -13,13 +12,6 @@ from .service import Json, Service, check_batch_size, check_message_count, promp
 MAX_CHARACTERS = 2**21  # to tokenise in one request
 MAX_IDS = 2**20  # to detokenise in one request
 MAX_TEXT_BYTES = 8 * 2**20  # that those ids may spell
-
-
-def package_version() -> str:
-    try:
-        return version("radixlm")
-    except PackageNotFoundError:  # Run from a checkout.
-        return "unknown"
 
 
 def model_card(service: Service, created: int) -> Json:

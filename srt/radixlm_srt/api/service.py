@@ -50,6 +50,8 @@ class Prepared(NamedTuple):
     choices: list[Choice]
     writer: Writer
     stream: bool
+    # By each id that the request or its reply has: the choices that it stands for.
+    ids: Mapping[str, Sequence[Choice]] = {}
 
 
 class Service:
@@ -59,12 +61,13 @@ class Service:
         """``store_name``, of letters and digits, goes into the id of each response."""
         self.frontend = frontend
         self.model_name = model_name or frontend.config.model
+        self.other_names: Sequence[str] = ()  # that requests may use too
         self.read = BodyReader().read
         self.responses = ResponseStore(store_name)
 
     def check_model(self, name: str) -> None:
         # SGLang's documentation has its users send "default".
-        if name not in (self.model_name, "default", ""):
+        if name not in (self.model_name, *self.other_names, "default", ""):
             message = (
                 f"The model {name!r:.200} does not exist. "
                 f"--served-model-name is {self.model_name!r}."

@@ -15,8 +15,8 @@ from ..common.errors import EngineError, GenerationError, RequestError, StartupE
 from ..common.params import SamplingParams
 from ..frontend.engine import Engine
 from ..frontend.frontend import Frontend
+from .arguments import parse
 from .bench.workloads import WORKLOADS, Workload, synthetic
-from .flags import make_parser
 
 # The exit codes. For a wrong flag, argparse exits with 2.
 SUCCESS = 0
@@ -28,9 +28,8 @@ Settings = TypeVar("Settings")
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit code."""
-    args = make_parser().parse_args(arguments)
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
-    logging.getLogger("radixlm").setLevel(logging.WARNING if args.quiet else logging.INFO)
+    args = parse(arguments)
+    _set_up_logging(args)
     subcommands = {"serve": _serve, "chat": _chat, "batch": _batch, "bench": _bench}
     try:
         return subcommands[args.command](args)
@@ -39,6 +38,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return FAILURE
     except KeyboardInterrupt:
         return INTERRUPTED
+
+
+def _set_up_logging(args: Namespace) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    level = args.log_level or ("warning" if args.quiet else "info")
+    logging.getLogger("radixlm").setLevel(level.upper())
+    logging.getLogger("radixlm.access").setLevel(logging.INFO)  # Its own flag turns it on.
 
 
 def _serve(args: Namespace) -> int:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from ..common.config import DTYPES, W8A8
+from ..common.version import package_version
 from ..text.formats import FORMATS
 from .bench.workloads import WORKLOADS
 
@@ -26,16 +27,25 @@ TECHNIQUES = {
 }
 
 
-def make_parser() -> ArgumentParser:
-    """Make the parser. What it parses names the subcommand in ``command``, with its ``parser``."""
+def make_parser(by_name: dict[str, ArgumentParser] | None = None) -> ArgumentParser:
+    """Make the parser. What it parses names the subcommand in ``command``, with its ``parser``.
+
+    ``by_name`` is given the subcommands' own parsers.
+    """
     parser = ArgumentParser(prog="radixlm", description="Serve, run or time a language model.")
+    parser.add_argument("--version", action="version", version=f"radixlm {package_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add_command(name: str, purpose: str) -> ArgumentParser:
         # An abbreviation would stop working when a later flag shares its start.
         command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
         command.set_defaults(command=name, parser=command)
-        command.add_argument("model", metavar="MODEL", help="a Hugging Face name or a folder")
+        command.add_argument(
+            "model",
+            nargs="?" if name == "serve" else None,  # A server's --config may give it.
+            metavar="MODEL",
+            help="a Hugging Face name or a folder",
+        )
         _add_engine_flags(command)
         return command
 
@@ -47,6 +57,8 @@ def make_parser() -> ArgumentParser:
     _add_batch_flags(batch)
     bench = add_command("bench", "Time the reference workloads, or load a server.")
     _add_bench_flags(bench)
+    if by_name is not None:
+        by_name.update(commands.choices)
     return parser
 
 
@@ -123,10 +135,17 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
     for field, effect in TECHNIQUES.items():
         add(f"--no-{field.replace('_', '-')}", dest=field, action="store_false", help=effect)
     add("--quiet", action="store_true", help="print no progress and no status")
+    add(
+        "--log-level",
+        type=str.lower,
+        choices=["debug", "info", "warning", "error", "critical"],
+        help="default: info, or warning with --quiet",
+    )
 
 
 def _add_serve_flags(parser: ArgumentParser) -> None:
     add = parser.add_argument
+    add("--config", type=Path, metavar="FILE", help="take flags, and MODEL, from a YAML file")
     add("--host", help="default: 127.0.0.1")
     add("--port", type=int, help="default: 8000; 0 takes any free one")
     add(
@@ -135,7 +154,16 @@ def _add_serve_flags(parser: ArgumentParser) -> None:
         metavar="KEY",
         help="default: $RADIXLM_API_KEY",
     )
-    _add_served_model_name(parser)
+    add("--ssl-certfile", type=Path, metavar="FILE", help="serve HTTPS with this certificate")
+    add("--ssl-keyfile", type=Path, metavar="FILE", help="its key, unless that file has it")
+    add(
+        "--served-model-name",
+        action="append",
+        nargs="+",
+        metavar="NAME",
+        help="the model's names in requests; replies have the first (default: MODEL)",
+    )
+    add("--access-log", action="store_true", help="log a line for every request")
     add(
         "--allow-origin",
         action="append",
@@ -177,7 +205,11 @@ def _add_chat_flags(parser: ArgumentParser) -> None:
 def _add_batch_flags(parser: ArgumentParser) -> None:
     parser.add_argument("input", type=Path, metavar="INPUT")
     parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
-    _add_served_model_name(parser)
+    parser.add_argument(
+        "--served-model-name",
+        metavar="NAME",
+        help="the model's name in requests and replies (default: MODEL)",
+    )
 
 
 def _add_bench_flags(parser: ArgumentParser) -> None:
@@ -209,14 +241,6 @@ def _add_bench_flags(parser: ArgumentParser) -> None:
     _add_count(add, "--requests", "in place of --workloads: so many random prompts (default: 64)")
     _add_count(add, "--prompt-tokens", "their prompts' length (default: 256)")
     _add_count(add, "--output-tokens", "their outputs' length (default: 64)")
-
-
-def _add_served_model_name(parser: ArgumentParser) -> None:
-    parser.add_argument(
-        "--served-model-name",
-        metavar="NAME",
-        help="the model's name in requests and replies (default: MODEL)",
-    )
 
 
 def _add_count(add: Callable[..., object], flag: str, help: str) -> None:

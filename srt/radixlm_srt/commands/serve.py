@@ -18,6 +18,7 @@ UNREAD_SECONDS = 600  # A client that takes nothing for this long is cut off, wh
 
 
 def serve(engine_config: EngineConfig, config: ServerConfig) -> None:
+    config.check_certificate()
     _raise_open_file_limit()
     # uvicorn takes the signal over while it runs, and raises it again once it has drained.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))

@@ -40,6 +40,8 @@ class DrainingServer(uvicorn.Server):
             access_log=False,
             server_header=False,
             ws="none",
+            ssl_certfile=config.ssl_certfile,
+            ssl_keyfile=config.ssl_keyfile,
             timeout_keep_alive=KEEP_ALIVE_SECONDS,
             timeout_graceful_shutdown=config.drain_seconds + LAST_WORDS_SECONDS,
         )
@@ -54,7 +56,8 @@ class DrainingServer(uvicorn.Server):
         listener.listen(self.config.backlog)
         host = f"[{self._host}]" if ":" in self._host else self._host
         _, port, *_ = listener.getsockname()
-        print(f"Serving on http://{host}:{port}", file=sys.stderr, flush=True)
+        scheme = "https" if self.config.is_ssl else "http"
+        print(f"Serving on {scheme}://{host}:{port}", file=sys.stderr, flush=True)
         self.run([listener])
 
     def handle_exit(self, sig: int, frame: FrameType | None) -> None:

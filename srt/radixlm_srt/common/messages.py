@@ -184,6 +184,7 @@ class Progress(msgspec.Struct, tag=True):
 
     updates: list[Update]
     stats: Stats
+    queue_seconds: list[float] = []  # for each request that has been admitted for the first time
 
 
 class Reply(msgspec.Struct, tag=True):

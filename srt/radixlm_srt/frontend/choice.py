@@ -73,7 +73,9 @@ class Choice:
         self.finish_reason: FinishReason | None = None
         self.error: str | None = None
         self.is_at_fault = False  # whether the error comes of what the request asked for
-        self.waiting_since = 0.0  # for its next token; kept by a server's metrics
+        # For a server's metrics.
+        self.arrival = 0.0
+        self.waiting_since = 0.0  # for its next token
         self._matched_stop: str | int | None = None
         self._cached_tokens = 0
         self._taken_text: list[str] = []  # kept only to be parsed

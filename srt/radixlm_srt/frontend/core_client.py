@@ -3,11 +3,10 @@
 import os
 import threading
 import time
-from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, Protocol
 
 from msgspec import structs
 
@@ -22,6 +21,17 @@ from .mailbox import Mailbox, wake
 RESTART_SECONDS = 120
 RESTART_SLOWDOWN = 3
 CLOSE_SECONDS = 10  # how long `close` waits for the receiving thread
+
+
+class Observer(Protocol):
+    """Measures requests. It is called in the receiving thread."""
+
+    def on_admitted(self, queue_seconds: float) -> None: ...
+
+    def on_token(self, choice: Choice) -> None:
+        """Called before the choice has the token."""
+
+    def on_finish(self, choice: Choice) -> None: ...
 
 
 class CoreClient:
@@ -43,7 +53,7 @@ class CoreClient:
         self.failure: str | None = None  # why there is no core to send to
         self.closed = False
         self.restarts = 0
-        self.on_token: Callable[[Choice], None] | None = None  # called before the choice has it
+        self.observer: Observer | None = None
 
         # What the core has yet to answer. By the lock, nothing is added while `failure` is set.
         self._lock = threading.Lock()
@@ -163,15 +173,21 @@ class CoreClient:
     def _deliver(self, progress: Progress) -> None:
         """Put a step's updates in their mailboxes, and then wake all the readers at once."""
         self.stats = progress.stats
+        observer = self.observer
+        if observer:
+            for seconds in progress.queue_seconds:
+                observer.on_admitted(seconds)
         waiters = []
         for update in progress.updates:
             mailbox, choice = self._jobs[update.id]
             if update.finish:
                 del self._jobs[update.id]
-            if self.on_token and update.token is not None:
-                self.on_token(choice)
+            if observer and update.token is not None:
+                observer.on_token(choice)
             if waiter := mailbox.put(choice, update):
                 waiters.append(waiter)
+            if observer and update.finish:
+                observer.on_finish(choice)
         wake(waiters)
 
     def _answer_call(self, reply: Reply) -> None:

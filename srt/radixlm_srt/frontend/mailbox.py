@@ -69,6 +69,9 @@ class Mailbox:
         if self._running:
             self._abort_jobs([choice.job.id for choice in self.choices if not choice.finish_reason])
 
+    def abort_some(self, choices: Iterable[Choice]) -> None:
+        self._abort_jobs([choice.job.id for choice in choices])
+
     def fail(self, cause: str) -> None:
         """Make the reader raise `EngineError`, unless every choice has finished."""
         with self._lock:

@@ -16,6 +16,7 @@ class Forwarded(NamedTuple):
     path: str
     body: bytes = b""
     query: bytes = b""
+    request_id: str = ""
 
 
 class ReplyChunk(NamedTuple):

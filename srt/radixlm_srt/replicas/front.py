@@ -25,6 +25,7 @@ from ..server.config import ServerConfig
 from ..server.guards import add_guards
 from ..server.http import json_response, read_body, route_path
 from ..server.metrics import response_counter
+from ..server.request_log import request_id
 from .broadcast import ask_all
 from .forwarding import Forwarded
 from .relay import Relay, Traffic
@@ -62,6 +63,8 @@ class Front:
     def _add_routes(self) -> None:
         add = self.app.router.add_route
         add("/health", self._health, ["GET"])
+        add("/health_generate", self._health_generate, ["GET"])
+        add("/abort_request", self._abort_request, ["POST"])
         add("/metrics", self._metrics, ["GET"])
         add("/flush_cache", self._flush_cache, ["GET", "POST"])
         add("/_program/release", self._tell_all, ["POST"])
@@ -88,6 +91,14 @@ class Front:
         if time.monotonic() > self._traffic.served_at + HEALTHY_SECONDS:
             await self._ask_all(request, one_will_do=True)
         return json_response({"status": "ok"})
+
+    async def _health_generate(self, request: Request) -> Response:
+        await self._ask_all(request, one_will_do=True)
+        return json_response({"status": "ok"})
+
+    async def _abort_request(self, request: Request) -> Response:
+        replies = await self._json_from_all(request)
+        return json_response({"aborted": sum(reply["aborted"] for reply in replies.values())})
 
     async def _tell_all(self, request: Request) -> Response:
         """Give the first replica's reply, with each one's under ``replicas``."""
@@ -152,7 +163,10 @@ class _ReplicaMetrics(Collector):
 
 async def _read_request(request: Request) -> Forwarded:
     body = await read_body(request)
-    return Forwarded(request.method, route_path(request.scope), body, request.scope["query_string"])
+    scope = request.scope
+    return Forwarded(
+        request.method, route_path(scope), body, scope["query_string"], request_id(scope)
+    )
 
 
 async def _routing_key(request: Forwarded) -> RoutingKey:

@@ -15,6 +15,7 @@ from ..frontend.frontend import Frontend
 from ..server.app import create_app
 from ..server.config import ServerConfig
 from ..server.events import error_events
+from ..server.request_log import ID_HEADER
 from .forwarding import Answer, Forwarded, Headers, ReplyChunk
 from .loopback import keep_replica_on_loopback
 
@@ -35,7 +36,8 @@ class EngineReplica:
         keep_replica_on_loopback()
         config.make_profile_dir()
         self._frontend = Frontend(engine_config)
-        unguarded = replace(config, api_key=None, allow_origin=None)  # The front checks these.
+        # The front does these.
+        unguarded = replace(config, api_key=None, allow_origin=None, access_log=False)
         self._name: str = get_replica_context().replica_id.unique_id
         # The router reads this name from a response's id, to find the replica that stores it.
         self._app = create_app(self._frontend, unguarded, store_name=self._name)
@@ -94,7 +96,7 @@ class EngineReplica:
             "method": request.method,
             "path": request.path,
             "query_string": request.query,
-            "headers": [],
+            "headers": [(ID_HEADER, request.request_id.encode())],
         }
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": request.body})

@@ -1,5 +1,6 @@
 """Lets waiting requests into a step, while there are rows, slots and budget for them."""
 
+import time
 from collections import Counter
 
 from .host_tier import HostTier
@@ -30,6 +31,7 @@ class Admission:
         self._cache = cache
         self._host = host
         self._leases = leases
+        self.queue_seconds: list[float] = []  # of those admitted, until they are reported
         # Totals since the start.
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -129,6 +131,7 @@ class Admission:
         prompt_length = request.tokens.prompt_length
         cached_tokens = min(len(request.kv.slots), prompt_length)
         request.report.cached_tokens = cached_tokens
+        self.queue_seconds.append(time.monotonic() - request.queued_at)
         self.prompt_tokens += prompt_length
         self.cached_tokens += cached_tokens
         if loaded := request.kv.loaded:

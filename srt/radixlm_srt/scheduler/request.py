@@ -1,5 +1,6 @@
 """A job's state inside the scheduler: its tokens, its KV, its row, and what it has reported."""
 
+import time
 from array import array
 from collections import deque
 from operator import attrgetter
@@ -131,6 +132,7 @@ class Request:
         self.grammar = grammar
         self.lease = lease
         self.order = (job.priority, arrival)
+        self.queued_at = time.monotonic()
         self.finished = False
         self.awaits_load = False
 

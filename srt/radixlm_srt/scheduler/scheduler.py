@@ -195,6 +195,12 @@ class Scheduler:
         self._committer.updates = []
         return updates
 
+    def take_queue_seconds(self) -> list[float]:
+        """How long each request had waited that was first admitted since the last call."""
+        seconds = self._admission.queue_seconds
+        self._admission.queue_seconds = []
+        return seconds
+
     def stats(self) -> Stats:
         return Stats(
             running=len(self.roster.running),

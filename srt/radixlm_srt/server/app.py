@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from ..api import info, program
 from ..api.anthropic.bodies import CountBody, MessagesBody
 from ..api.anthropic.messages import count_tokens, messages_call
-from ..api.body import Body
+from ..api.body import MAX_BODY_BYTES, Body
 from ..api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from ..api.openai.chat import chat_call
 from ..api.openai.completions import completion_call
@@ -22,8 +22,10 @@ from ..api.service import Json, Prepared, Service
 from ..api.sglang.bodies import GenerateBody
 from ..api.sglang.generate import generate_call
 from ..api.weights_folder import WeightsFolder
+from ..common.version import package_version
 from ..frontend.core_client import CoreClient
 from ..frontend.frontend import Frontend
+from .aborting import AbortBody, OpenRequests
 from .config import ServerConfig
 from .endpoints import (
     AnsweringEndpoint,
@@ -57,6 +59,7 @@ API_INLINE = Inline(most_bytes=4096, is_quick=_is_quick)
 PROGRAM_INLINE = Inline(most_bytes=2**17, is_quick=program.is_quick)
 # A few bytes may name a long stored conversation, or hold a schema deep inside.
 NEVER_INLINE = Inline(most_bytes=0, is_quick=lambda fields: False)
+ALWAYS_INLINE = Inline(most_bytes=MAX_BODY_BYTES, is_quick=lambda fields: True)
 
 
 class Route(NamedTuple, Generic[T]):
@@ -103,13 +106,14 @@ def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") 
     """``store_name`` goes into the ids of responses, so that a replica's can be told apart."""
     app = FastAPI(
         title="radixlm",
-        version=info.package_version(),
+        version=package_version(),
         lifespan=partial(_logging_status, frontend.core),
         # No documentation pages: they would load scripts from another host.
         docs_url=None,
         redoc_url=None,
     )
     service = Service(frontend, config.served_model_name, store_name)
+    service.other_names = config.other_model_names
     metrics = Metrics(frontend.core)
     _add_body_routes(app, service, Intake(service, config.max_queue))
     _add_plain_routes(app, PlainEndpoints(service, metrics))
@@ -130,10 +134,12 @@ async def _logging_status(core: CoreClient, app: FastAPI) -> AsyncIterator[None]
 
 
 def _add_body_routes(app: FastAPI, service: Service, intake: Intake) -> None:
+    open_requests = OpenRequests()
     for path, generating in GENERATING.items():
-        generate = GeneratingEndpoint(intake, generating.handler, generating.inline).respond
-        app.post(path, **_documentation(generating, service))(generate)
-    for path, answering in ANSWERING.items():
+        endpoint = GeneratingEndpoint(intake, open_requests, generating.handler, generating.inline)
+        app.post(path, **_documentation(generating, service))(endpoint.respond)
+    abort = Route(open_requests.abort_request, AbortBody, ALWAYS_INLINE)
+    for path, answering in (ANSWERING | {"/abort_request": abort}).items():
         answer = AnsweringEndpoint(intake, answering.handler, answering.inline).respond
         app.post(path, **_documentation(answering, service))(answer)
 
@@ -156,6 +162,7 @@ def _documentation(route: Route[Any], service: Service) -> dict[str, Any]:
 def _add_plain_routes(app: FastAPI, endpoints: PlainEndpoints) -> None:
     app.get("/health")(endpoints.health)
     app.head("/health", include_in_schema=False)(endpoints.health)
+    app.get("/health_generate")(endpoints.health_generate)
     app.get("/v1/models")(endpoints.models)
     app.get("/v1/models/{name:path}")(endpoints.model)
     app.get("/v1/responses/{id}")(endpoints.get_response)

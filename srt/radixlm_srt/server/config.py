@@ -1,5 +1,6 @@
 """A server's settings."""
 
+import ssl
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
@@ -24,7 +25,11 @@ class ServerConfig:
     host: str = "127.0.0.1"
     port: Annotated[int, PORT] = 8000
     api_key: Annotated[str | None, _check_key] = None
+    ssl_certfile: Path | None = None
+    ssl_keyfile: Path | None = None
     served_model_name: str | None = None
+    other_model_names: tuple[str, ...] = ()  # that requests may use too
+    access_log: bool = False
     allow_origin: list[str] | None = None
     max_queue: Annotated[int, POSITIVE] = 4096
     max_restarts: int = 3
@@ -52,6 +57,22 @@ class ServerConfig:
             )
         if not folder.is_dir():
             raise StartupError(f"--weights-dir {folder} is not a folder.")
+
+    def check_certificate(self) -> None:
+        """Refuse a certificate that cannot be served, before a model is loaded for nothing."""
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartupError("--ssl-keyfile needs --ssl-certfile")
+        if not self.ssl_certfile:
+            return
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        try:
+            # Without a password, OpenSSL would ask for one on the terminal.
+            context.load_cert_chain(self.ssl_certfile, self.ssl_keyfile, password="")
+        except OSError as error:
+            raise StartupError(
+                "--ssl-certfile and --ssl-keyfile must be PEM files of a certificate and its key, "
+                f"with no password ({error})"
+            ) from error
 
     def make_profile_dir(self) -> None:
         """Make the folder for traces, if there is to be one.

@@ -22,7 +22,9 @@ from ..api.responses import stored
 from ..api.service import Json, Prepared, Service
 from ..common.errors import RequestError
 from ..frontend.core_client import CoreClient
+from .aborting import OpenRequests
 from .generation import GenerationResponse
+from .health import check_generates
 from .http import JSON_TYPE, json_response, read_body, route_path
 from .intake import Inline, Intake
 from .metrics import Metrics
@@ -33,6 +35,7 @@ class GeneratingEndpoint:
     """Prepares a request, and starts its jobs if the queue has room for them."""
 
     intake: Intake
+    open_requests: OpenRequests
     prepare: Callable[[Service, Json], Prepared]
     inline: Inline
 
@@ -42,9 +45,9 @@ class GeneratingEndpoint:
         call = await self.intake.handle(request, self.prepare, self.inline)
         self.intake.check_room(len(call.choices))
         for choice in call.choices:
-            choice.waiting_since = arrival
+            choice.arrival = choice.waiting_since = arrival
         mailbox = self.intake.core.submit(call.choices)
-        return GenerationResponse(call, mailbox, route_path(request.scope))
+        return GenerationResponse(call, mailbox, route_path(request.scope), self.open_requests)
 
 
 @dataclass(frozen=True)
@@ -84,8 +87,13 @@ class PlainEndpoints:
         self._core.check_alive()
         return json_response({"status": "ok"})
 
+    async def health_generate(self) -> Response:
+        await check_generates(self._service.frontend)
+        return json_response({"status": "ok"})
+
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._model_card]})
+        others = [self._model_card | {"id": name} for name in self._service.other_names]
+        return json_response({"object": "list", "data": [self._model_card, *others]})
 
     async def model(self, name: str) -> Response:
         self._service.check_model(name)

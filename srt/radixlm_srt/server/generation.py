@@ -12,13 +12,18 @@ from ..api.service import Json, Prepared
 from ..common.errors import EngineError, GenerationError
 from ..common.outputs import Output
 from ..frontend.mailbox import Mailbox
+from .aborting import OpenRequests
 from .events import HEADERS, dialect_of
 from .http import JSON_TYPE, error_response, wait_for_hang_up
+from .request_log import log_failure, request_id
 
 # The most that is written on the event loop at once, a few milliseconds' worth. The rest goes to a
 # thread, to keep other streams moving.
 INLINE_LOGPROBS = 2048  # alternatives included
 INLINE_CHOICES = 16
+# These APIs have no way to say that a reply was aborted, so there it is an error.
+ABORT_IS_ERROR = ("/v1/messages", "/_program/")
+FAILURES = (ApiError, EngineError, GenerationError)
 
 
 class GenerationResponse(Response):
@@ -27,8 +32,12 @@ class GenerationResponse(Response):
     However the response ends, and as soon as the client hangs up, the call's jobs are aborted.
     """
 
-    def __init__(self, call: Prepared, mailbox: Mailbox, path: str) -> None:
+    def __init__(
+        self, call: Prepared, mailbox: Mailbox, path: str, open_requests: OpenRequests
+    ) -> None:
         super().__init__()
+        self._open_requests = open_requests
+        self._has_hung_up = False
         self._call = call
         self._mailbox = mailbox
         self._path = path
@@ -36,23 +45,34 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abort_on_hang_up(receive))
+        ids = {**self._call.ids, request_id(scope): self._call.choices}
         try:
-            if self._call.stream:
-                await self._stream(send)
-            else:
-                await self._whole(scope, receive, send)
+            with self._open_requests.listing(self._mailbox, ids):
+                if self._call.stream:
+                    await self._stream(scope, send)
+                else:
+                    await self._whole(scope, receive, send)
         finally:
             watcher.cancel()
             self._mailbox.abort()
 
     async def _abort_on_hang_up(self, receive: Receive) -> None:
         await wait_for_hang_up(receive)
+        self._has_hung_up = True
         self._mailbox.abort()
+
+    async def _next_outputs(self, whole: bool) -> list[Output]:
+        outputs = await self._mailbox.get_async(whole)
+        is_aborted = any(output.finish_reason == "abort" for output in outputs)
+        if is_aborted and not self._has_hung_up and self._path.startswith(ABORT_IS_ERROR):
+            # Not a 5xx, which a client would try again.
+            raise ApiError(400, "The request was ended by /abort_request", code="request_aborted")
+        return outputs
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
-            outputs = await self._mailbox.get_async(whole=True)
-        except (EngineError, GenerationError) as error:
+            outputs = await self._next_outputs(whole=True)
+        except FAILURES as error:
             await error_response(error, self._path)(scope, receive, send)
             return
         if len(outputs) > INLINE_CHOICES or sum(map(_count_logprobs, outputs)) > INLINE_LOGPROBS:
@@ -71,14 +91,16 @@ class GenerationResponse(Response):
             outputs.pop()
         return pieces
 
-    async def _stream(self, send: Send) -> None:
+    async def _stream(self, scope: Scope, send: Send) -> None:
         await send({"type": "http.response.start", "status": 200, "headers": list(HEADERS)})
         try:
-            while parts := await self._mailbox.get_async(whole=False):
+            while parts := await self._next_outputs(whole=False):
                 await self._send_parts(send, parts)
             last_events = self._call.writer.last_events()
-        except (EngineError, GenerationError) as error:
-            last_events = self._failure_events(ApiError.of(error))
+        except FAILURES as error:
+            failure = ApiError.of(error)
+            log_failure(scope, failure.status, f"In mid-stream: {failure}")
+            last_events = self._failure_events(failure)
         await send({"type": "http.response.body", "body": self._dialect.ending(last_events)})
 
     def _failure_events(self, error: ApiError) -> list[Json]:

@@ -17,6 +17,9 @@ from ..common.errors import EngineError, RequestError
 from .config import ServerConfig
 from .http import error_response, route_path
 from .pages import EVERY_ADDRESS, RefusePages
+from .request_log import ID_HEADER, LogRequests, request_id
+
+OPEN_PATHS = ("/health", "/health_generate")  # A probe has no key.
 
 
 def add_guards(app: FastAPI, config: ServerConfig, responses: Counter) -> None:
@@ -33,17 +36,22 @@ def add_guards(app: FastAPI, config: ServerConfig, responses: Counter) -> None:
             allow_origins=config.allow_origin,
             allow_methods=["*"],
             allow_headers=["*"],
+            expose_headers=[ID_HEADER.decode()],
         )
     origins = config.allow_origin or []
     if not config.api_key and config.host not in EVERY_ADDRESS and "*" not in origins:
         app.add_middleware(RefusePages, allowed=origins)
     app.add_middleware(CountResponses, counter=responses)
+    app.add_middleware(LogRequests, access=config.access_log)
 
 
 async def _on_error(request: Request, error: Exception) -> Response:
     path = route_path(request.scope)
     if not isinstance(error, HTTPException):
-        return error_response(error, path)
+        response = error_response(error, path)
+        # An error that nothing expected is answered outside the middleware that adds this.
+        response.headers[ID_HEADER.decode()] = request_id(request.scope)
+        return response
     # The router's own: an unknown path, or a wrong method.
     message = f"{error.detail}: {request.method} {request.url.path}"
     response = error_response(ApiError(error.status_code, message), path)
@@ -53,7 +61,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 class RequireKey:
-    """Answers 401 to a request without the API key, on every route but /health."""
+    """Answers 401 to a request without the API key, on every route but those for health."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
@@ -61,7 +69,7 @@ class RequireKey:
         self._digest = hashlib.sha256(key.strip().encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        needs_no_key = scope["type"] == "lifespan" or route_path(scope) == "/health"
+        needs_no_key = scope["type"] == "lifespan" or route_path(scope) in OPEN_PATHS
         if needs_no_key or self._has_key(scope):
             await self._app(scope, receive, send)
         else:

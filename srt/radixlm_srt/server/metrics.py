@@ -4,18 +4,21 @@ import asyncio
 import logging
 import time
 from collections.abc import Iterator
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ..common.messages import Stats
+from ..common.outputs import FinishReason
 from ..frontend.choice import Choice
 from ..frontend.core_client import CoreClient
 
 STATUS_SECONDS = 10
 # From a millisecond to 500 seconds.
 BUCKETS = tuple(factor * 10.0**power for power in range(-3, 3) for factor in (1, 2.5, 5))
+TOKEN_BUCKETS = tuple(factor * 10**power for power in range(6) for factor in (1, 2, 5))
 
 logger = logging.getLogger("radixlm")
 
@@ -32,23 +35,41 @@ class Metrics(Collector):
         self.registry = CollectorRegistry()
         self.registry.register(self)
         self.responses = response_counter(self.registry)
-        self._first_token = Histogram(
-            "radixlm_time_to_first_token_seconds",
-            "From a request's arrival to its first token",
-            buckets=BUCKETS,
-            registry=self.registry,
+        self._first_token = self._seconds("time_to_first_token", "From arrival to the first token")
+        self._between_tokens = self._seconds("inter_token_latency", "From one token to the next")
+        self._latency = self._seconds("request_latency", "From arrival to the last token")
+        self._queue_time = self._seconds("request_queue_time", "From the queue to the first step")
+        self._prompt_length = self._tokens("request_prompt", "The length of a prompt")
+        self._output_length = self._tokens("request_output", "The length of an output")
+        self._finished = Counter(
+            "radixlm_requests_finished", "Requests that ended", ["reason"], registry=self.registry
         )
-        self._between_tokens = Histogram(
-            "radixlm_inter_token_latency_seconds",
-            "From one token of a request to the next",
-            buckets=BUCKETS,
-            registry=self.registry,
-        )
-        core.on_token = self._observe
+        for reason in get_args(FinishReason):  # A rate needs a series before its first event.
+            self._finished.labels(reason)
+        core.observer = self
 
-    def _observe(self, choice: Choice) -> None:
+    def _seconds(self, name: str, description: str) -> Histogram:
+        name = f"radixlm_{name}_seconds"
+        return Histogram(name, description, buckets=BUCKETS, registry=self.registry)
+
+    def _tokens(self, name: str, description: str) -> Histogram:
+        name = f"radixlm_{name}_tokens"
+        return Histogram(name, description, buckets=TOKEN_BUCKETS, registry=self.registry)
+
+    def on_admitted(self, queue_seconds: float) -> None:
+        self._queue_time.observe(queue_seconds)
+
+    def on_finish(self, choice: Choice) -> None:
+        if not choice.arrival:  # It is the server's own, for /health_generate.
+            return
+        self._finished.labels(choice.finish_reason).inc()
+        self._latency.observe(time.perf_counter() - choice.arrival)
+        self._prompt_length.observe(choice.job.prompt_length)
+        self._output_length.observe(choice.token_count)
+
+    def on_token(self, choice: Choice) -> None:
         """Record how long a choice has waited for the token that it is about to be given."""
-        if choice.finish_reason:
+        if choice.finish_reason or not choice.arrival:
             return
         now = time.perf_counter()
         histogram = self._between_tokens if choice.token_count else self._first_token

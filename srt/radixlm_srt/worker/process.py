@@ -90,7 +90,7 @@ class CoreService:
             updates = loop.step()
             stats = loop.scheduler.stats()
             if updates or stats != reported:
-                self._link.send(Progress(updates, stats))
+                self._link.send(Progress(updates, stats, loop.scheduler.take_queue_seconds()))
                 reported = stats
 
     def _handle(self, message: ToCore) -> None:

@@ -142,7 +142,7 @@ def test_a_long_prompt_is_tokenised_off_the_event_loop(tiny_engine, monkeypatch)
         loops.append(asyncio._get_running_loop())
         return encode(*arguments, **options)
 
-    monkeypatch.setattr(frontend.core, "on_token", None)
+    monkeypatch.setattr(frontend.core, "observer", None)
     monkeypatch.setattr(frontend.tokenizer, "encode", note_the_loop_and_encode)
 
     async def post():

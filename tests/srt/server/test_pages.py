@@ -48,7 +48,7 @@ FROM_OTHERS = {
 @pytest.fixture
 def ask(tiny_engine, monkeypatch):
     """A function that gives the response of an app in this process, made with some options."""
-    monkeypatch.setattr(tiny_engine._frontend.core, "on_token", None)  # An app sets it.
+    monkeypatch.setattr(tiny_engine._frontend.core, "observer", None)  # An app sets it.
 
     async def request(method, headers, url=OWN, path=None, **options):
         app = create_app(tiny_engine._frontend, ServerConfig(**options))

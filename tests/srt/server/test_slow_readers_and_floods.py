@@ -30,7 +30,7 @@ def post_completion(app, body, send):
 
 @pytest.fixture
 def frontend(tiny_engine, monkeypatch):
-    monkeypatch.setattr(tiny_engine._frontend.core, "on_token", None)  # An app sets it.
+    monkeypatch.setattr(tiny_engine._frontend.core, "observer", None)  # An app sets it.
     return tiny_engine._frontend
 
 

@@ -29,7 +29,7 @@ def chat_call(service: Service, fields: Json) -> Prepared:
         params = with_fields(_params(body, constraint), thinking_budget=thinking.budget)
         call = service.chat(_chat(body, params, thinking))
     writer = ChatWriter(service, body, call.reader, params.skip_special_tokens)
-    return Prepared(call.choices, writer, body.stream)
+    return Prepared(call.choices, writer, body.stream, writer.ids(fields, call.choices))
 
 
 def _chat(body: ChatBody, params: SamplingParams, thinking: Thinking) -> Chat:

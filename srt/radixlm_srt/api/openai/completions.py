@@ -42,7 +42,7 @@ def completion_call(service: Service, fields: Json) -> Prepared:
         choices = service.prepare(prompt_ids, [params] * len(prompt_ids), repeated_bytes=echoed)
 
     writer = CompletionWriter(service, body, prompts, prompt_ids, params.skip_special_tokens)
-    return Prepared(choices, writer, body.stream)
+    return Prepared(choices, writer, body.stream, writer.ids(fields, choices))
 
 
 def _text_bytes(service: Service, prompts: Sequence[Prompt]) -> int:

@@ -3,9 +3,11 @@
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import ClassVar
 
 from ...common.outputs import Output
+from ...frontend.choice import Choice
 from ...frontend.usage import Usage
 from ..json_pieces import json_list
 from ..service import Json, Service
@@ -49,6 +51,11 @@ class OpenAIWriter(ABC):
         }
         self._options = body.stream_options or StreamOptions()
         self._usage = usage
+
+    def ids(self, fields: Json, choices: Sequence[Choice]) -> dict[str, Sequence[Choice]]:
+        """The ids that stand for the choices: the reply's, and the request's own if it has one."""
+        names = (self._envelope["id"], fields.get("rid"), fields.get("request_id"))
+        return {name: choices for name in names if isinstance(name, str)}
 
     @abstractmethod
     def choice(self, output: Output) -> Json:

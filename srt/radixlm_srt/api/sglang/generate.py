@@ -9,6 +9,7 @@ import orjson
 from ...common.errors import RequestError
 from ...common.outputs import Output
 from ...common.params import SamplingParams
+from ...frontend.choice import Choice
 from ..json_pieces import JsonList, json_list
 from ..service import Json, Prepared, Service, check_batch_size, prompt_batch, wire_names
 from .bodies import RENAMED, GenerateBody
@@ -36,7 +37,10 @@ def generate_call(service: Service, fields: Json) -> Prepared:
 
     results = _results(service, body, prompt_ids, params)
     writer = GenerateWriter(results, single=single and len(results) == 1)
-    return Prepared(choices, writer, body.stream)
+    ids: dict[str, list[Choice]] = {}
+    for result, choice in zip(results, choices, strict=True):
+        ids.setdefault(result.id, []).append(choice)
+    return Prepared(choices, writer, body.stream, ids)
 
 
 def _for_each_prompt(body: GenerateBody, name: str, prompt_count: int) -> list[Any]:

@@ -36,6 +36,7 @@ class Result:
         self._began = time.perf_counter()
         self._text = ""
         self._ids: list[int] = []
+        self.id = request_id
         self._meta: Json = {"id": request_id, "forced_tokens": 0}
 
     def add(self, output: Output) -> Json:
