@@ -69,7 +69,6 @@ _FLAGS_BY_ADVICE = {
         "--tool-call-parser --reasoning-parser"
     ),
     "give each request its own seed": "--seed --random-seed",
-    "use --lora NAME=PATH, once for each adapter": "--enable-lora --lora-modules --lora-paths",
     "use --allow-origin, once for each origin": "--allowed-origins",
     # Logs
     "use --log-level": "--uvicorn-log-level --log-level-http",
