@@ -19,8 +19,6 @@ from .http import error_response, route_path
 from .pages import EVERY_ADDRESS, RefusePages
 from .request_log import ID_HEADER, LogRequests, request_id
 
-OPEN_PATHS = ("/health", "/health_generate")  # A probe has no key.
-
 
 def add_guards(app: FastAPI, config: ServerConfig, responses: Counter) -> None:
     for kind in (ApiError, RequestError, EngineError, HTTPException, Exception):
@@ -61,7 +59,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
 
 
 class RequireKey:
-    """Answers 401 to a request without the API key, on every route but those for health."""
+    """Answers 401 to a request without the API key, on every route but /health."""
 
     def __init__(self, app: ASGIApp, key: str) -> None:
         self._app = app
@@ -69,7 +67,7 @@ class RequireKey:
         self._digest = hashlib.sha256(key.strip().encode()).digest()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        needs_no_key = scope["type"] == "lifespan" or route_path(scope) in OPEN_PATHS
+        needs_no_key = scope["type"] == "lifespan" or route_path(scope) == "/health"
         if needs_no_key or self._has_key(scope):
             await self._app(scope, receive, send)
         else:

@@ -168,7 +168,7 @@ def samples(server):
 def test_metrics_count_each_request_once_and_no_health_check(server):
     eventually(lambda: not server.stats()["running"])
     before = samples(server)
-    assert server.http.get("/health_generate", headers={"Authorization": ""}).status_code == 200
+    assert server.http.get("/health_generate").status_code == 200
     server.post("/v1/completions", prompt=[5, 6, 7], max_tokens=4, ignore_eos=True, n=2)
     gained = {key: value - before.get(key, 0) for key, value in samples(server).items()}
 
