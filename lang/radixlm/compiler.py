@@ -81,7 +81,7 @@ class CompiledProgram(Program):
         super().__init__(program._body.function)
         body = CompiledBody(program._body, program._parameters.fixed)
         self._body = body
-        self._parameters = program._parameters
+        self._parameters = program._parameters.preferring_text()
         self._trace = body.trace
 
     @cached_property

@@ -1,6 +1,7 @@
 """Matches the arguments of a run to the parameters of a program's body."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from inspect import BoundArguments, Parameter, Signature
 from typing import Any
@@ -15,6 +16,16 @@ class Parameters:
     program_name: str
     signature: Signature
     fixed: Json = field(default_factory=dict)  # by parameter
+    passed_over: frozenset[str] = frozenset()  # by positional arguments that are all text
+
+    def preferring_text(self) -> "Parameters":
+        """As a compiled program binds: texts go past the parameters with other defaults."""
+        others = [
+            name
+            for name, parameter in self.signature.parameters.items()
+            if parameter.default is not Parameter.empty and not isinstance(parameter.default, str)
+        ]
+        return replace(self, passed_over=frozenset(others))
 
     def fix(self, kwargs: Mapping[str, Any]) -> "Parameters":
         """The same parameters, with these values fixed too."""
@@ -34,6 +45,10 @@ class Parameters:
                 f"{self.program_name}(): {repeated.pop()} has been fixed, by bind() or compile()"
             )
         signature = self._open_signature()
+        if args and self.passed_over and all(isinstance(each, str) for each in args):
+            narrower = _without(signature, self.passed_over)
+            with suppress(TypeError):
+                return narrower.bind(*args, **kwargs).arguments
         bind = signature.bind_partial if partly else signature.bind
         try:
             return bind(*args, **kwargs).arguments
@@ -59,3 +74,8 @@ class Parameters:
             else:
                 merged[name] = value
         return merged
+
+
+def _without(signature: Signature, names: frozenset[str]) -> Signature:
+    kept = [each for each in signature.parameters.values() if each.name not in names]
+    return signature.replace(parameters=kept)

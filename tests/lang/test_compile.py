@@ -68,6 +68,12 @@ def test_a_compiled_program_gives_what_the_plain_one_does(backend, program):
     assert results(program.compile()) == results(program)
 
 
+def test_positional_texts_pass_over_a_default_that_is_not_text(backend):
+    compiled = rl.function(lambda s, topic, count=2, style="a": (topic, count, style)).compile()
+    assert compiled.run("tea", "b", backend=backend).ret_value == ("tea", 2, "b")
+    assert compiled.run("tea", 3, backend=backend).ret_value == ("tea", 3, "a")
+
+
 def test_only_what_compile_was_given_is_fixed(backend):
     with pytest.raises(TypeError, match="count has been fixed"):
         tips.compile(count=2).run("tea", count=3, backend=backend)

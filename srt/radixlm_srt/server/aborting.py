@@ -1,15 +1,15 @@
 """Finds running requests by their ids, for /abort_request."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from ..api.body import Body
+from ..api.errors import ApiError
 from ..api.service import Json, Service
 from ..common.errors import RequestError
-from ..frontend.choice import Choice
-from ..frontend.mailbox import Mailbox
 
-Named = Mapping[str, Sequence[Choice]]  # a request's choices, by each id that stands for them
+# Ends what an id stands for in one request, or with None all of it. Says whether anything ran.
+Abort = Callable[[str | None], bool]
 
 
 class AbortBody(Body, kw_only=True):
@@ -21,26 +21,24 @@ class OpenRequests:
     """The requests that are being answered. Only the event loop may call it."""
 
     def __init__(self) -> None:
-        self._named: dict[Mailbox, Named] = {}
+        self._aborts: set[Abort] = set()
 
     @contextmanager
-    def listing(self, mailbox: Mailbox, named: Named) -> Iterator[None]:
-        self._named[mailbox] = named
+    def listing(self, abort: Abort) -> Iterator[None]:
+        self._aborts.add(abort)
         try:
             yield
         finally:
-            del self._named[mailbox]
+            self._aborts.remove(abort)
 
     def abort_request(self, service: Service, fields: Json) -> Json:
         """End the requests that have an id, or all. One that has ended already is no error."""
         body = service.read(fields, AbortBody)
         if bool(body.rid) == body.abort_all:
             raise RequestError("Give either rid, or abort_all: true", "rid")
-        count = 0
-        for mailbox, named in self._named.items():
-            choices = named.get(body.rid, ()) if body.rid else mailbox.choices
-            running = [choice for choice in choices if not choice.finish_reason]
-            if running:
-                mailbox.abort_some(running)
-                count += 1
-        return {"aborted": count}
+        return {"aborted": sum(abort(body.rid or None) for abort in self._aborts)}
+
+
+def aborted_error() -> ApiError:
+    """For an API that has no other way to say so. It is not a 5xx, which clients try again."""
+    return ApiError(400, "The request was ended by /abort_request", code="request_aborted")

@@ -143,7 +143,8 @@ def _add_body_routes(app: FastAPI, service: Service, intake: Intake) -> None:
     for path, answering in (ANSWERING | {"/abort_request": abort}).items():
         answer = AnsweringEndpoint(intake, answering.handler, answering.inline).respond
         app.post(path, **_documentation(answering, service))(answer)
-    app.post(CHAIN_PATH, include_in_schema=False)(ChainEndpoint(service, intake).respond)
+    chains = ChainEndpoint(service, intake, open_requests)
+    app.post(CHAIN_PATH, include_in_schema=False)(chains.respond)
 
 
 def _add_operator_routes(app: FastAPI, service: Service, folder: WeightsFolder) -> None:

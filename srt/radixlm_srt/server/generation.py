@@ -1,6 +1,8 @@
 """The response to a request that runs the model."""
 
 import asyncio
+from collections.abc import Sequence
+from functools import partial
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -11,8 +13,9 @@ from ..api.responses.writer import ResponseWriter
 from ..api.service import Json, Prepared
 from ..common.errors import EngineError, GenerationError
 from ..common.outputs import Output
+from ..frontend.choice import Choice
 from ..frontend.mailbox import Mailbox
-from .aborting import OpenRequests
+from .aborting import OpenRequests, aborted_error
 from .events import HEADERS, dialect_of
 from .http import JSON_TYPE, error_response, wait_for_hang_up
 from .request_log import log_failure, request_id
@@ -45,9 +48,8 @@ class GenerationResponse(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watcher = asyncio.create_task(self._abort_on_hang_up(receive))
-        ids = {**self._call.ids, request_id(scope): self._call.choices}
         try:
-            with self._open_requests.listing(self._mailbox, ids):
+            with self._open_requests.listing(partial(self._abort, request_id(scope))):
                 if self._call.stream:
                     await self._stream(scope, send)
                 else:
@@ -55,6 +57,15 @@ class GenerationResponse(Response):
         finally:
             watcher.cancel()
             self._mailbox.abort()
+
+    def _abort(self, own_id: str, wanted_id: str | None) -> bool:
+        choices: Sequence[Choice] = self._call.choices
+        if wanted_id is not None and wanted_id != own_id:
+            choices = self._call.ids.get(wanted_id, ())
+        running = [choice for choice in choices if not choice.finish_reason]
+        if running:
+            self._mailbox.abort_some(running)
+        return bool(running)
 
     async def _abort_on_hang_up(self, receive: Receive) -> None:
         await wait_for_hang_up(receive)
@@ -65,8 +76,7 @@ class GenerationResponse(Response):
         outputs = await self._mailbox.get_async(whole)
         is_aborted = any(output.finish_reason == "abort" for output in outputs)
         if is_aborted and not self._has_hung_up and self._path.startswith(ABORT_IS_ERROR):
-            # Not a 5xx, which a client would try again.
-            raise ApiError(400, "The request was ended by /abort_request", code="request_aborted")
+            raise aborted_error()
         return outputs
 
     async def _whole(self, scope: Scope, receive: Receive, send: Send) -> None:

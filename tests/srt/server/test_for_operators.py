@@ -145,11 +145,14 @@ def test_one_prompt_of_a_batch_is_aborted_by_its_rid_and_then_all(server):
     assert server.http.post("/abort_request", json={}).status_code == 400
 
 
-def test_an_aborted_program_gets_an_error(server, certificate):
+@pytest.mark.parametrize("as_chain", [False, True])
+def test_an_aborted_program_gets_an_error(server, certificate, as_chain):
     @rl.function
     def program(s):
-        s += "a" + rl.gen("x", **ENDLESS)
+        s += "a" + rl.gen("x", **ENDLESS) + "b" + rl.gen("y")
 
+    if as_chain:
+        program = program.compile()
     with rl.RuntimeEndpoint(server.url, KEY, verify=certificate) as backend:
         state = program.run(backend=backend, stream=True)
         abort_once_running(server, abort_all=True)
