@@ -5,7 +5,7 @@ No kernel runs, so the tensors hold nothing.
 
 import torch
 
-from radixlm_kernels import activation, norm, rope, sampling
+from radixlm_kernels import activation, norm, nucleus, rope, sampling
 from radixlm_kernels.attention.interface import Heads, Variant
 from radixlm_kernels.attention.pages import gather_pages
 from radixlm_kernels.attention.prompt import PromptAttention
@@ -110,4 +110,5 @@ def rotation(fp8):
 def draws():
     logits = floats(1, VOCAB)
     sampling.mask(logits, ints(1), ints(1, VOCAB // 32))
+    nucleus.nucleus_floors(logits, torch.ones(1, 2))
     sampling.pick(logits, ints(1, FIELDS), torch.empty(1), ints(1, 16))

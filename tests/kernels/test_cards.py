@@ -91,7 +91,7 @@ def check_attention(kernels, capability, size, fp8):
 def check_experts(kernels, capability, kind):
     for product in (kernel for kernel in kernels if kernel["name"] == "product"):
         assert product["copies_ahead"]
-        if capability == H100 and kind != "float":  # `product_kernel._finished` says why.
+        if capability == H100 and kind != "float":  # `hazard.finished` says why.
             assert product["products_left_running"] == ["0"]
 
 
@@ -101,7 +101,7 @@ def check_recurrence(kernels, capability):
     assert decode["spilled"] <= MOST_SPILLED_BYTES["recurrence"]
     if capability == H100:
         assert max(kernel["spilled"] for kernel in kernels) <= MOST_SPILLED_BYTES["recurrence"]
-        # `product_kernel._finished` says why.
+        # `hazard.finished` says why.
         assert solve["products_left_running"] == scan["products_left_running"] == ["0"]
 
 

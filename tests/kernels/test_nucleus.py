@@ -1,19 +1,11 @@
 """The floors of top-p: the reference against a full sort, and Triton's against both."""
 
-import json
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
 from radixlm_kernels import nucleus, reference
 from tensors import DEVICE, randn, seeded  # noqa: F401
 
-PROGRAM = Path(__file__).with_name("nucleus_resources.py")
-CAPABILITIES = [75, 80, 86, 89, 90, 100, 120] if os.environ.get("RADIXLM_COMPILE_ALL") else [90]
 ALL_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SLACK = 1e-5  # of the mass, for the rounding of its sums
 LIMITS = [(0.6, 0.9), (1.0, 0.5), (2.0, 0.999), (1e-5, 0.9), (100.0, 0.3), (1.0, 1e-30)]
@@ -99,14 +91,3 @@ def test_a_full_step_is_right_and_repeats_exactly(vocab, dtype):
         assert torch.equal(nucleus.nucleus_floors(logits, as_tensor(limits)), floors)
     assert torch.equal(nucleus.nucleus_floors(logits.float(), as_tensor(limits)), floors)
     assert nucleus.nucleus_floors(logits[7:8].clone(), as_tensor(limits[7:8])) == floors[7]
-
-
-@pytest.mark.parametrize("capability", CAPABILITIES)
-def test_launches_compile_and_stay_in_registers(capability):
-    environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-    command = [sys.executable, PROGRAM, str(capability)]
-    launches = json.loads(subprocess.check_output(command, env=environment))
-
-    assert list(launches) == ["_weigh", "_write_floor"]
-    assert max(launch["spilled"] for launch in launches.values()) == 0
-    assert max(launch["shared"] for launch in launches.values()) <= 4096
