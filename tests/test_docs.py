@@ -1,10 +1,15 @@
-"""The samples in the docs run, and the docs name what there is."""
+"""The samples in the docs run, and the docs name what there is.
 
-import os
+A page's Python blocks run in order, in one namespace. A block must print the `text` block that
+follows it, and the comment on each of its `print` lines.
+"""
+
+import ast
 import re
+import runpy
 import shlex
-import subprocess
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,46 +20,130 @@ from radixlm_srt.commands import cli
 from radixlm_srt.commands.flags import make_parser
 from radixlm_srt.common.config import EngineConfig
 from serving import KEY
-from tiny import REAL_MODEL
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
 TEXT = "\n".join(PAGES.values())
+SAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.S)
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DOCS_URL = "http://127.0.0.1:8000"
+FRAMEWORKS = ["agents", "pydantic_ai", "langchain", "litellm"]  # too large to be dev dependencies
+PAGES_APART = ["clients.md"]  # Each has a test of its own.
+
+
+@pytest.fixture
+def sandbox(tmp_path, monkeypatch):
+    """Undoes what a sample leaves behind: its files, and its default backend."""
+    monkeypatch.chdir(tmp_path)
+    yield
+    radixlm.set_default_backend(None)
+
+
+@pytest.fixture
+def on_real_engine(real_engine, sandbox, monkeypatch):
+    """Each engine that a sample starts is the suite's own. Its options are still checked."""
+    frontend = real_engine._frontend
+    monkeypatch.setattr("radixlm_srt.frontend.engine.Frontend", lambda config: frontend)
+    monkeypatch.setattr(radixlm_srt.Engine, "close", lambda engine: None)
+
+
+@pytest.fixture
+def on_scripted_server(agent_server, sandbox, monkeypatch):
+    """A sample's programs go to a scripted model. Gives the URL for its other clients."""
+    endpoint = radixlm.RuntimeEndpoint
+    monkeypatch.setattr(radixlm, "Engine", lambda model: endpoint(agent_server.url, KEY))
+    return agent_server.url
+
+
+def run_samples(samples, capsys):
+    namespace = {"__name__": "sample"}
+    for code, output in samples:
+        file = Path("sample.py").absolute()
+        file.write_text(code)  # A compiled program quotes its source.
+        exec(compile(code, file, "exec"), namespace)
+        printed = capsys.readouterr().out
+        if output:
+            assert printed == output
+        for comment in re.findall(r"^ *print\(.*\)  # (.*)", code, re.M):
+            assert comment in printed
 
 
 @pytest.mark.parametrize(
-    ("path", "printed"),
+    "page",
+    sorted(path for path in PAGES if SAMPLE.search(PAGES[path]) and path.name not in PAGES_APART),
+    ids=lambda path: path.name,
+)
+def test_a_pages_samples(page, request, capsys):
+    text = PAGES[page]
+    if f'Engine("{SMALL_MODEL}"' in text:
+        request.getfixturevalue("on_real_engine")
+    else:
+        url = request.getfixturevalue("on_scripted_server")
+        text = text.replace(DOCS_URL, url).replace('"unused"', repr(KEY))
+    run_samples(SAMPLE.findall(text), capsys)
+
+
+@pytest.mark.parametrize("framework", FRAMEWORKS)
+def test_a_frameworks_recipe(framework, request, monkeypatch, capsys):
+    shared, *recipes = SAMPLE.findall(PAGES[ROOT / "docs/clients.md"])
+    assert len(recipes) == len(FRAMEWORKS)
+    if find_spec(framework) is None:
+        pytest.skip(f"needs {framework}")
+    url = request.getfixturevalue("on_scripted_server")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{url}/v1")
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
+    monkeypatch.setenv("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
+    run_samples([shared, recipes[FRAMEWORKS.index(framework)]], capsys)
+
+
+def test_every_block_names_its_language():
+    """Otherwise a Python block could go without being run."""
+    for page, text in PAGES.items():
+        openings = re.findall(r"^ *```(.*)", text, re.M)[::2]
+        assert all(openings), page.name
+
+
+@pytest.mark.parametrize(
+    ("name", "printed"),
     [
-        ("README.md", "[' Paris', ' Tokyo']"),
-        ("docs/bulk.md", "[' Paris', ' Tokyo']"),
-        ("docs/engine.md", " Paris"),
-        ("docs/language.md", "Paris Europe"),
-        ("docs/structured-output.md", "City(name='Paris', continent='Europe')"),
-        ("docs/tool-calls.md", "{'city': 'Oslo'}"),
-        ("examples/agent.py", "It returned 31"),
-        ("examples/branch_solve_merge.py", "out of 5."),
-        ("examples/chat.py", "The capital of Japan is Tokyo."),
-        ("examples/classify.py", "boring. negative"),
-        ("examples/extract.py", "Order(customer_name='Ada', product='kettle', quantity=3)"),
-        ("examples/extract_csv.py", "Ada,kettle,3,"),
-        ("examples/saved_chat.py", "Turn 1: The capital of France is Paris."),
-        ("examples/tool_agent.py", "tool: It is 19 degrees in Rome."),
-        ("examples/tree_of_thought.py", "Step 2 ("),
+        ("agent.py", "It returned 31"),
+        ("branch_solve_merge.py", "out of 5."),
+        ("chat.py", "The capital of Japan is Tokyo."),
+        ("classify.py", "boring. negative"),
+        ("extract.py", "Order(customer_name='Ada', product='kettle', quantity=3)"),
+        ("extract_csv.py", "Ada,kettle,3,"),
+        ("saved_chat.py", "Turn 1: The capital of France is Paris."),
+        ("tool_agent.py", "tool: It is 19 degrees in Rome."),
+        ("tree_of_thought.py", "Step 2 ("),
     ],
 )
-def test_sample(path, printed, tmp_path):
-    code = (ROOT / path).read_text()
-    if path.endswith(".md"):
-        code = "\n".join(re.findall(r"```python\n(.*?)```", code, re.S))
-    code = code.replace("HuggingFaceTB/SmolLM2-135M-Instruct", REAL_MODEL)
-    result = subprocess.run(
-        [sys.executable, "-c", code],
-        capture_output=True,
-        text=True,
-        cwd=tmp_path,
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
-    )
-    assert printed in result.stdout, result.stderr
+def test_an_example(name, printed, on_real_engine, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [name])
+    runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+    assert printed in capsys.readouterr().out
+
+
+def strings_in(tree):
+    """The strings of a module, with an ellipsis for each field of an f-string."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.JoinedStr):
+            yield "".join(p.value if isinstance(p, ast.Constant) else "…" for p in node.values)
+        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+            node.value.value = None  # A docstring is no message.
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            yield node.value
+
+
+def test_the_messages_in_troubleshooting_are_in_the_source():
+    errors = PAGES[ROOT / "docs/troubleshooting.md"].partition("## No error")[0]
+    first_cells = re.findall(r"^\| (`.*?`) \|", errors, re.M)
+    quoted = re.findall(r"`(.*?)`", "".join(first_cells))
+    assert len(quoted) > 30
+
+    files = [*ROOT.glob("lang/**/*.py"), *ROOT.glob("srt/**/*.py")]
+    source = "\n".join(text for file in files for text in strings_in(ast.parse(file.read_text())))
+    assert [message for message in quoted if message not in source] == []
 
 
 def test_the_commands_parse_and_every_flag_is_described(capsys):
@@ -73,19 +162,11 @@ def test_the_commands_parse_and_every_flag_is_described(capsys):
         assert flag in TEXT or (hasattr(EngineConfig, option) and f"`{option}`" in TEXT)
 
 
-def test_the_servers_sample(real_server):
-    path, body = re.search(r"curl 127.0.0.1:8000(\S+) -d '(.*)'", TEXT).groups()
-    reply = real_server.http.post(path, content=body).json()
+def test_the_servers_sample(agent_server):
+    page = PAGES[ROOT / "docs/server.md"]
+    path, body = re.search(r"curl 127.0.0.1:8000(\S+) -d '(.*)'", page).groups()
+    reply = agent_server.http.post(path, content=body).json()
     assert reply["choices"][0]["message"]["content"]
-
-
-@pytest.mark.parametrize("page", ["responses", "messages"])
-def test_an_apis_sample(real_server, page, capsys):
-    (code,) = re.findall(r"```python\n(.*?)```", PAGES[ROOT / f"docs/{page}.md"], re.S)
-    code = code.replace("http://127.0.0.1:8000", real_server.url).replace("unused", KEY)
-    # Greedy, so that the answer is always the same.
-    exec(code.replace('model="default"', 'model="default", extra_body={"temperature": 0}'))
-    assert "Tokyo" in capsys.readouterr().out
 
 
 def test_the_public_names_are_those_listed():
