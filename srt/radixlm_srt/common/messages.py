@@ -115,6 +115,7 @@ class Stats(msgspec.Struct, frozen=True, array_like=True):
     used_slots: int = 0  # held by running requests or by leases
     cached_slots: int = 0  # held only by the tree, and so free on demand
     leased_slots: int = 0
+    used_second_slots: int = 0  # the windows or states that running requests hold
     host_slots: int = 0  # in use
     # Totals since the start.
     prompt_tokens: int = 0

@@ -202,12 +202,14 @@ class Scheduler:
         return seconds
 
     def stats(self) -> Stats:
+        second_pool = self.cache.second_pool
         return Stats(
             running=len(self.roster.running),
             waiting=len(self.roster.waiting) + len(self.roster.parked),
             used_slots=self.cache.size - self.cache.available,
             cached_slots=self.cache.tree.evictable,
             leased_slots=self.leases.tokens,
+            used_second_slots=second_pool.size - second_pool.available if second_pool else 0,
             prompt_tokens=self._admission.prompt_tokens,
             cached_tokens=self._admission.cached_tokens,
             output_tokens=self._committer.output_tokens,
