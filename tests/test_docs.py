@@ -162,11 +162,12 @@ def test_the_commands_parse_and_every_flag_is_described(capsys):
         assert flag in TEXT or (hasattr(EngineConfig, option) and f"`{option}`" in TEXT)
 
 
-def test_the_servers_sample(agent_server):
+def test_the_servers_samples(agent_server):
     page = PAGES[ROOT / "docs/server.md"]
-    path, body = re.search(r"curl 127.0.0.1:8000(\S+) -d '(.*)'", page).groups()
-    reply = agent_server.http.post(path, content=body).json()
+    (chat_path, chat), (path, body) = re.findall(r"curl 127.0.0.1:8000(\S+) -d '(.*)'", page)
+    reply = agent_server.http.post(chat_path, content=chat).json()
     assert reply["choices"][0]["message"]["content"]
+    assert agent_server.http.post(path, content=body).json()["text"]
 
 
 def test_the_public_names_are_those_listed():
