@@ -12,6 +12,7 @@ from .errors import BackendError
 from .executor import Run, enclosing_run
 from .inline import Place
 from .options import Options
+from .parameters import signature_of
 from .state import State
 
 
@@ -38,9 +39,9 @@ class Body:
         self.name: str = getattr(function, "__name__", "program")
         self.is_async = inspect.iscoroutinefunction(function)
         self.place = Place.ASYNC_BODY if self.is_async else Place.PLAIN_BODY
-        if not inspect.signature(function).parameters:
+        if not signature_of(function).parameters:
             raise TypeError(f"{self.name} needs a first parameter, for the state")
-        self.signature = inspect.signature(partial(function, None))  # after the state
+        self.signature = signature_of(partial(function, None))  # after the state
 
     def prepare(
         self,

@@ -1,7 +1,10 @@
 """What one state holds, and the rules for appending to it."""
 
+import copy
+from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from .carry import Carry, Checkpoint
 from .executor import Run
@@ -17,6 +20,7 @@ class Contents:
     open_role: str | None = None
     variables: dict[str, Variable] = field(default_factory=dict)
     own_variables: dict[str, Variable] = field(default_factory=dict)  # set since it was forked
+    growing_lists: frozenset[str] = frozenset()  # the variables that `list_append` has added to
     path: ForkPath = ()
     call_count: int = 0
     fork_count: int = 0
@@ -35,7 +39,12 @@ class Contents:
         contents = self._copy(path=())
         contents.call_count = self.call_count
         contents.fork_count = self.fork_count
+        contents.growing_lists = frozenset()
         contents.drop_ids()  # That run may have another model.
+        copies: dict[int, Any] = {}
+        contents.variables = {
+            name: _unshared(variable, copies) for name, variable in self.variables.items()
+        }
         return contents
 
     def drop_ids(self) -> None:
@@ -53,6 +62,13 @@ class Contents:
     def set(self, name: str, variable: Variable) -> None:
         self.variables[name] = variable
         self.own_variables[name] = variable
+
+    def has_finished_setting(self, name: str) -> bool:
+        """Whether a reader need not wait for the body to end.
+
+        It must for a variable of an earlier run, and for a list that is being added to.
+        """
+        return name in self.own_variables and name not in self.growing_lists
 
     def append(self, term: Item | Gen | Select, run: Run) -> None:
         """Add one term of an expression, or one item of a fork that is being joined."""
@@ -101,6 +117,8 @@ class Contents:
         variables = self._variables_of(op, calls)  # It may refuse, so no call has started yet.
         carries = [run.add(call, self.carry) for call in calls]
 
+        if op.list_append:
+            self.growing_lists = self.growing_lists.union(variables)
         for name, variable in variables.items():
             self.set(name, variable)
         self.history = self.history.plus(calls[0])
@@ -140,3 +158,20 @@ class Contents:
 
 def _one_or_list(variables: Sequence[Variable]) -> Variable:
     return variables[0] if len(variables) == 1 else list(variables)
+
+
+def _unshared(value: Any, copies: dict[int, Any]) -> Any:
+    """A variable or its value, with copies of the collections that a body could change in place.
+
+    Any other object is shared, since it may be a client or a model.
+    """
+    if isinstance(value, Plain):
+        return Plain(_unshared(value.value, copies))
+    if not isinstance(value, list | deque | dict | set):
+        return value
+    if id(value) not in copies:
+        duplicate = copies[id(value)] = copy.copy(value)
+        if not isinstance(value, set):
+            for key, each in value.items() if isinstance(value, dict) else enumerate(value):
+                duplicate[key] = _unshared(each, copies)  # type: ignore[index]
+    return copies[id(value)]

@@ -22,8 +22,16 @@ from functools import cached_property, partial
 from pathlib import PurePath
 from random import Random
 from tokenize import TokenError
-from types import CodeType, FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
-from typing import Any
+from types import (
+    CodeType,
+    FunctionType,
+    MappingProxyType,
+    MethodType,
+    ModuleType,
+    SimpleNamespace,
+    UnionType,
+)
+from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
 from .parameters import Parameters
@@ -34,6 +42,8 @@ SCALARS = (type(None), bool, int, float, complex, str)
 RECORDS = (partial, tuple, SimpleNamespace)  # Their parts are the user's.
 OWN_PACKAGES = ("radixlm", "radixlm_srt")  # libraries, even in an editable install
 LIBRARY_FOLDERS = ("site-packages", "dist-packages")
+# By name, since what these are changes with Python's version.
+TYPE_FORMS: dict[Any, str] = {typing.Union: "union", UnionType: "union", Annotated: "annotated"}
 # A class's other special attributes are mostly written by Python, and differ between its versions.
 SPECIAL_METHODS = ("__init__", "__post_init__", "__call__", "__str__", "__format__", "__getitem__")
 
@@ -167,6 +177,7 @@ class Digester:
         if isinstance(value, CodeType):
             return self._bytecode(value)
         if origin := typing.get_origin(value):
+            origin = TYPE_FORMS.get(origin, origin)
             return digest("generic", *self._each([origin, *typing.get_args(value)], strict))
         if _name(kind) == "pydantic.TypeAdapter":  # Its state has addresses in it.
             return digest("adapter", *self._each([value._type, value._config], strict))
@@ -267,6 +278,8 @@ def _attributes(kind: type) -> dict[str, Any]:
     written = {}
     for name, value in vars(kind).items():
         is_generated = name == "__init__" and dataclasses.is_dataclass(kind)
+        if issubclass(kind, tuple) and name in getattr(kind, "_fields", ()):
+            continue  # A named tuple's getters differ between Python's versions.
         is_ordinary = not name.startswith(("__", "_abc_"))
         if is_ordinary or (name in SPECIAL_METHODS and not is_generated):
             written[name] = value

@@ -1,12 +1,13 @@
 """Runs one program's body within the state of another."""
 
-import asyncio
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from inspect import BoundArguments
 from typing import TYPE_CHECKING, Any
 
 from .ir import Expression
+from .waiting import in_own_thread
 
 if TYPE_CHECKING:
     from .body import Body
@@ -52,7 +53,7 @@ class Inline(Expression):
         if state._place is Place.ASYNC_BODY:
             if self.body.is_async:
                 return self._start(own_view)
-            return asyncio.to_thread(self._start, own_view)
+            return in_own_thread(partial(self._start, own_view), "radixlm-body")
         if state._place is Place.INLINE_ON_LOOP:
             raise TypeError(BLOCKING_READ)
         if self.body.is_async:

@@ -1,12 +1,23 @@
 """Matches the arguments of a run to the parameters of a program's body."""
 
-from collections.abc import Mapping, Sequence
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from inspect import BoundArguments, Parameter, Signature
 from typing import Any
 
 from .ir import Json
+
+
+def signature_of(function: Callable[..., Any]) -> Signature:
+    """A signature whose annotations may name what is imported only for a type checker."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from .reading import Reader, meta_of, text_of, tool_calls_of, value_of
 from .roles import from_messages, is_message, message
 from .streaming import Pieces, pieces_of_text, pieces_of_variable
 from .template import Template
+from .tool_loop import refuse_to_wait_for_own_loop
 from .transcript import Transcript
 from .view import embedded, page
 from .waiting import Pending, Signal, Waits
@@ -162,7 +163,7 @@ class State:
                 variable = yield from self._find(name)
             return (yield from reader(self._run, variable))
 
-        return self._read(waits(self._contents.variables.get(name)))
+        return self._read(waits(None if self._outside else self._contents.variables.get(name)))
 
     def _find(self, name: str) -> Waits[Variable]:
         """Look a variable up. From outside, wait until the body has set it or has ended."""
@@ -170,11 +171,16 @@ class State:
             # These two are taken before the variables are looked at, so that nothing is missed.
             news = self._run.news
             body_ended = self._run.body.done.is_set
-            if name in self._contents.variables:
-                return self._contents.variables[name]
-            if body_ended or not self._outside:
-                raise self._run.body.error or self._not_set(name)
+            if body_ended or not self._outside or self._contents.has_finished_setting(name):
+                break
             yield news
+        error = self._run.body.error
+        # A body that failed may have been about to replace what it inherited.
+        is_in_doubt = error and not self._contents.path
+        variables = self._contents.own_variables if is_in_doubt else self._contents.variables
+        if name not in variables:
+            raise error or self._not_set(name)
+        return variables[name]
 
     def _not_set(self, name: str) -> KeyError:
         return KeyError(f"{name!r} is not set. The variables are {list(self._contents.variables)}.")
@@ -194,6 +200,7 @@ class State:
             if history is None:
                 yield from self._run.body.outcome()
                 history = self._contents.history
+            refuse_to_wait_for_own_loop(history)
             template = yield from self._run.ready(history)
             return reader(history, template)
 

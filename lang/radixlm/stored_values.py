@@ -9,8 +9,9 @@ import dataclasses
 import enum
 import math
 import sys
-from collections import deque
-from collections.abc import Iterator
+from collections import Counter, OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import pydantic
@@ -19,6 +20,8 @@ from .ir import Json
 
 TAG = "$"
 COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "deque": deque}
+MAPPINGS: dict[str, Any] = {"dict": dict, "Counter": Counter, "OrderedDict": OrderedDict}
+FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (dict, float, int, list, set, str)}
 # The modules whose classes Pydantic writes as one string, and reads back.
 SCALAR_MODULES = (
     *("datetime", "decimal", "fractions", "ipaddress", "pathlib", "pathlib._local", "uuid"),
@@ -35,10 +38,14 @@ def encode(value: Any) -> Any:
         return value if math.isfinite(value) else {TAG: "float", "value": str(value)}
     if kind is list:
         return [encode(each) for each in value]
-    if kind is dict:
-        if all(type(key) is str and key != TAG for key in value):
-            return {key: encode(each) for key, each in value.items()}
-        return {TAG: "dict", "value": [[encode(key), encode(each)] for key, each in value.items()]}
+    if kind is dict and all(type(key) is str and key != TAG for key in value):
+        return {key: encode(each) for key, each in value.items()}
+    if kind in MAPPINGS.values():
+        pairs = [[encode(key), encode(each)] for key, each in value.items()]
+        return {TAG: kind.__name__, "value": pairs}
+    if kind is defaultdict and value.default_factory in FACTORIES.values():
+        factory = value.default_factory.__name__
+        return {TAG: "defaultdict", "factory": factory, "value": encode(dict(value))}
     if kind in COLLECTIONS.values():
         return {TAG: kind.__name__, "value": [encode(each) for each in value]}
     if kind is bytes:
@@ -68,23 +75,29 @@ def _data_of(value: Any) -> Any:
 
 def decode(data: Any) -> Any:
     """The value that `encode` was given. A class that cannot be found is a LookupError."""
+    return _decode(data, cache(_find_class))  # A search may go through every class.
+
+
+def _decode(data: Any, find_class: Callable[[str], type]) -> Any:
     if isinstance(data, list):
-        return [decode(each) for each in data]
+        return [_decode(each, find_class) for each in data]
     if not isinstance(data, dict):
         return data
     if TAG not in data:
-        return {key: decode(each) for key, each in data.items()}
+        return {key: _decode(each, find_class) for key, each in data.items()}
 
-    value = decode(data["value"])
+    value = _decode(data["value"], find_class)
     match data[TAG]:
         case "float":
             return float(value)
-        case "dict":
-            return dict(value)
+        case name if name in MAPPINGS:
+            return MAPPINGS[name](dict(value))
+        case "defaultdict":
+            return defaultdict(FACTORIES[data["factory"]], value)
         case "bytes":
             return base64.b64decode(value)
         case "object":
-            return _rebuild(_find_class(data["class"]), value)
+            return _rebuild(find_class(data["class"]), value)
     return COLLECTIONS[data[TAG]](value)
 
 

@@ -2,21 +2,24 @@
 
 import asyncio
 import inspect
-import threading
-from concurrent.futures import Future
-from contextvars import copy_context
+from contextvars import ContextVar
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 from .carry import Carry
+from .history import History
 from .ir import Call, Gen, Item, Offer, Result, Role, terms_of
-from .tools import ToolCall, tool_result
-from .waiting import awaiting
+from .tools import ToolCall, result_text, tool_result
+from .waiting import awaiting, in_own_thread
 
 if TYPE_CHECKING:
     from .executor import Run
 
 FOR_THE_MODEL = (Exception, SystemExit)  # A tool that wraps a command line may exit.
+
+# The call of the loop whose tool is executing, if any.
+enclosing_loop: ContextVar[Call | None] = ContextVar("enclosing_loop", default=None)
 
 
 class ToolLoop:
@@ -69,7 +72,11 @@ class ToolLoop:
         self._append(Role("assistant", begins=True))
 
     async def _value_or_error(self, call: ToolCall) -> Any:
-        value = call() if call._is_async else await _in_thread(call)
+        enclosing_loop.set(self._call)
+        if call._is_async:
+            value = call()
+        else:
+            value = await in_own_thread(partial(_called, call), "radixlm-tool")
         if not inspect.isawaitable(value):
             return value
         # On the caller's loop if there is one, since a tool may use a client that belongs to it.
@@ -84,6 +91,16 @@ class ToolLoop:
         self._call.announce()
 
 
+def refuse_to_wait_for_own_loop(history: History) -> None:
+    """A text that has a loop in it is not known until the loop's tools have returned."""
+    loop = enclosing_loop.get()
+    if loop and not loop.done.is_set and any(item is loop for item in reversed(history)):
+        raise RuntimeError(
+            "A tool cannot read the text of its own state, which is waiting for that tool. "
+            "Read it before use_tools."
+        )
+
+
 def _with_counts(result: Result, steps: int, reached_limit: bool) -> Result:
     return replace(result, meta=result.meta | {"steps": steps, "reached_max_steps": reached_limit})
 
@@ -93,23 +110,18 @@ async def _awaited(awaitable: Any) -> Any:
         return await awaitable
     except FOR_THE_MODEL as error:
         return error
+    except asyncio.CancelledError as error:
+        task = asyncio.current_task()
+        if task and task.cancelling():
+            raise
+        return error  # Only something that the tool awaited was cancelled.
 
 
-async def _in_thread(call: ToolCall) -> Any:
-    """Give a plain function's value or error.
-
-    Each has a thread of its own: in a pool, a batch's slow tools would wait for one another.
-    """
-    future: Future[Any] = Future()
-
-    def work() -> None:
-        if not future.set_running_or_notify_cancel():
-            return
-        try:
-            future.set_result(call())
-        except BaseException as error:
-            future.set_result(error)
-
-    context = copy_context()
-    threading.Thread(target=context.run, args=[work], name="radixlm-tool", daemon=True).start()
-    return await asyncio.wrap_future(future)
+def _called(call: ToolCall) -> Any:
+    """A plain function's result as text, its error, or what it gave to be awaited."""
+    try:
+        value = call()
+        # Written here, since the code of a generator runs only as it is read.
+        return value if inspect.isawaitable(value) else result_text(value)
+    except BaseException as error:
+        return error

@@ -1,5 +1,6 @@
 """Python functions as a model's tools, and the calls that it makes of them."""
 
+import builtins
 import inspect
 import json
 import re
@@ -13,6 +14,7 @@ from typing import Annotated, Any
 
 from . import bridge
 from .ir import Expression, Json
+from .parameters import signature_of
 from .roles import message
 
 NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")  # what OpenAI's API takes
@@ -54,22 +56,46 @@ def _read_tool(function: Callable[..., Any]) -> Tool:
             f"A tool needs a name of up to 64 ASCII letters, digits, _ and -, "
             f"which {function!r:.100} lacks. Define it with def."
         )
-    parameters = tuple(
-        parameter
-        for parameter in _signature(function, name).parameters.values()
-        if parameter.kind not in COLLECTS and parameter.name not in fixed
-    )
+    _check_returns_result(described, name)
+    try:
+        parameters = tuple(
+            _with_type(parameter, described)
+            for parameter in signature_of(function).parameters.values()
+            if parameter.kind not in COLLECTS and parameter.name not in fixed
+        )
+    except (NameError, ValueError) as error:
+        raise TypeError(f"The signature of the tool {name} cannot be read: {error}") from error
     docstring = inspect.getdoc(described) or ""
     if _is_hashable(parameters):
         return Tool(function, *_describe_once(name, docstring, parameters, repr(parameters)))
     return Tool(function, *_describe(name, docstring, parameters))
 
 
-def _signature(function: Callable[..., Any], name: str) -> inspect.Signature:
-    try:
-        return inspect.signature(function, eval_str=True)
-    except (NameError, ValueError) as error:
-        raise TypeError(f"The signature of the tool {name} cannot be read: {error}") from error
+def _check_returns_result(function: Callable[..., Any], name: str) -> None:
+    from .program import Program  # It imports this file.
+
+    if isinstance(function, Program):
+        raise TypeError(
+            f"{name} is a program. Make the tool a function that runs it and gives its answer."
+        )
+    if inspect.isasyncgenfunction(function):
+        raise TypeError(f"The tool {name} must return its result, not yield it")
+
+
+def _with_type(parameter: Parameter, function: Callable[..., Any]) -> Parameter:
+    """Evaluate an annotation that is text. Those that the model never sees need not be defined."""
+    if not isinstance(parameter.annotation, str):
+        return parameter
+    written = inspect.unwrap(function)
+    names = getattr(written, "__globals__", None) or vars(inspect.getmodule(written) or builtins)
+    return parameter.replace(annotation=eval(parameter.annotation, names))
+
+
+def _is_field(default: object) -> bool:
+    """Whether a parameter is declared as in ``limit: int = Field(5, description=...)``."""
+    from pydantic.fields import FieldInfo
+
+    return isinstance(default, FieldInfo)
 
 
 def _is_hashable(value: object) -> bool:
@@ -122,10 +148,15 @@ def _as_listed(schema: Json, parameters: Sequence[Parameter]) -> Json:
     """Unlike a dtype's schema, a tool's lets the model leave out what has a default."""
     for part in (schema, *schema["properties"].values()):
         part.pop("title", None)  # It only repeats the name.
-    schema["required"] = [each.name for each in parameters if each.default is Parameter.empty]
+    schema["required"] = []
     for parameter in parameters:
-        if type(parameter.default) in (bool, int, float, str):
-            schema["properties"][parameter.name]["default"] = parameter.default
+        default = parameter.default
+        if _is_field(default):
+            default = Parameter.empty if default.is_required() else default.default
+        if default is Parameter.empty:
+            schema["required"].append(parameter.name)
+        elif type(default) in (bool, int, float, str):
+            schema["properties"][parameter.name]["default"] = default
     return schema
 
 
@@ -175,9 +206,13 @@ class ToolCall:
         if self._tool is None:
             raise LookupError(f"There is no tool named {self.name!r}")
         keywords = dict(self.arguments)
+        parameters = signature_of(self._tool.function).parameters.values()
+        for parameter in parameters:
+            if parameter.name not in keywords and _is_field(parameter.default):
+                keywords[parameter.name] = parameter.default.get_default(call_default_factory=True)
         positional = [
             keywords.pop(parameter.name, parameter.default)
-            for parameter in inspect.signature(self._tool.function).parameters.values()
+            for parameter in parameters
             if parameter.kind is Parameter.POSITIONAL_ONLY
         ]
         return self._tool.function(*positional, **keywords)
@@ -200,17 +235,29 @@ class ToolCall:
 
 def tool_result(call: ToolCall, value: object) -> Expression:
     """The message that gives the model a call's result. Anything but text is written as JSON."""
-    import pydantic_core
-
     if not isinstance(call, ToolCall):
         raise TypeError(f"The first argument is one of s.tool_calls(name), not {call!r:.100}")
     if inspect.isawaitable(value):
         raise TypeError(f"The tool {call.name} is async: await its call")
+    return message("tool", result_text(value), {"tool_call_id": call.id, "name": call.name})
+
+
+def result_text(value: object) -> str:
     if isinstance(value, BaseException):
         text = f"Error: {type(value).__name__}: {value}"
     elif isinstance(value, str):
         text = value
     else:
+        text = _as_json(list(value) if isinstance(value, Iterator) else value)
+    # A file's name may hold a lone surrogate, which no prompt can.
+    return text.encode(errors="backslashreplace").decode()
+
+
+def _as_json(value: object) -> str:
+    import pydantic_core
+
+    try:
         data = pydantic_core.to_jsonable_python(value, fallback=str)
-        text = json.dumps(data, ensure_ascii=False)
-    return message("tool", text, {"tool_call_id": call.id, "name": call.name})
+    except (TypeError, ValueError):  # such as bytes that are not text, or a list within itself
+        data = str(value)
+    return json.dumps(data, ensure_ascii=False)

@@ -9,6 +9,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Generator
 from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, Generic, NoReturn, TypeVar
 
 T = TypeVar("T")
@@ -105,6 +106,24 @@ async def awaiting(waits: Waits[T]) -> T:
     except StopIteration as end:
         value: T = end.value
         return value
+
+
+async def in_own_thread(function: Callable[[], T], name: str) -> T:
+    """Await a plain function, which sees this context.
+
+    In a pool, as with `asyncio.to_thread`, functions that wait would hold up those they wait for.
+    """
+    work = Work[T]()
+
+    def run() -> None:
+        try:
+            work.result = function()
+        except BaseException as error:
+            work.error = error
+        work.done.set()
+
+    threading.Thread(target=copy_context().run, args=[run], name=name, daemon=True).start()
+    return await awaiting(work.outcome())
 
 
 class Pending(Generic[T]):

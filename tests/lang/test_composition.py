@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import threading
 
 import pytest
 from openai.types.chat import ChatCompletionMessage
@@ -163,3 +164,77 @@ def test_only_a_whole_finished_state_can_be_continued(backend):
         ask.run_from("b", backend=backend)
     with pytest.raises(RuntimeError, match="only from outside its body"):
         rl.function(lambda s: ask.run_from(s, "b")).run(backend=backend)
+
+
+def test_plain_programs_that_async_ones_call_do_not_wait_for_one_another():
+    count = 40  # more than a default pool has threads
+    barrier = threading.Barrier(count, timeout=30)
+
+    @rl.function
+    def meet(s):
+        return barrier.wait()
+
+    @rl.function
+    async def outer(s):
+        return await s.call(meet)
+
+    with Scripted([]) as backend:
+        states = outer.run_batch([{}] * count, backend=backend)
+    assert sorted(state.ret_value for state in states) == list(range(count))
+
+
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [
+        (lambda state: "".join(state.text_iter("reply")), "new"),
+        (lambda state: state["reply"], "new"),
+        (lambda state: list(state.value_iter("reply")), ["new"]),
+        (lambda state: state["notes"], ["1", "2", "3", "4"]),
+        (lambda state: state["first"], "kept"),
+    ],
+)
+def test_a_streamed_read_waits_for_what_the_body_has_yet_to_set(read, expected, monkeypatch):
+    reader_waits = threading.Event()
+
+    @rl.function
+    def turn(s, pause):
+        if "first" not in s:
+            s["first"] = "kept"
+        s += rl.gen("notes", list_append=True)
+        pause()
+        s += rl.gen("notes", list_append=True) + rl.gen("reply")
+
+    with Scripted(["1", "2", "old", "3", "4", "new"]) as backend:
+        state = turn.run(lambda: None, backend=backend)
+        state = turn.run_from(state, lambda: reader_waits.wait(30), stream=True)
+        wait = state._run.wait
+        monkeypatch.setattr(state._run, "wait", lambda needed: (reader_waits.set(), wait(needed)))
+        assert read(state) == expected
+
+
+def test_a_turn_that_fails_does_not_give_the_reply_of_the_one_before():
+    @rl.function
+    def turn(s, divisor):
+        s += f"{1 / divisor}" + rl.gen("reply")
+
+    with Scripted(["old"]) as backend:
+        state = turn.run_from(turn.run(1, backend=backend), 0, stream=True)
+        with pytest.raises(ZeroDivisionError):
+            state["reply"]
+
+
+def test_going_on_from_a_state_leaves_its_collections_as_they_were():
+    lock = threading.Lock()
+
+    @rl.function
+    def remember(s, fact):
+        if "memory" not in s:
+            s["memory"] = {"facts": [], "lock": lock}
+            s["facts"] = s["memory"]["facts"]
+        s["facts"].append(fact)
+
+    with Scripted([]) as backend:
+        first = remember.run("a", backend=backend)
+        second = remember.run_from(first, "b")
+    assert first["memory"] == {"facts": ["a"], "lock": lock}
+    assert second["memory"] == {"facts": ["a", "b"], "lock": lock}

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from decimal import Decimal
 from pathlib import Path
 from types import ModuleType
+from typing import Annotated, NamedTuple, Optional
 
 import numpy as np
 import pytest
@@ -189,3 +190,14 @@ def test_values_that_a_body_could_tell_apart_have_different_digests():
 def test_an_opaque_value_is_refused(value):
     with pytest.raises(Opaque):
         Digester("", by_source=False).of(value, strict=True)
+
+
+class Row(NamedTuple):
+    note: Annotated[str | None, "optional"]
+
+
+def test_types_have_the_same_digests_under_every_python():
+    digester = Digester("", by_source=False)
+    older_spelling = Optional[int]  # noqa: UP045
+    assert digester.of(older_spelling, strict=True) == digester.of(int | None, strict=True)
+    assert digester.of(Row("a"), strict=True) == "83c8daa5ccadc4b698e24db82464070b"

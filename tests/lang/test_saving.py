@@ -9,6 +9,7 @@ import json
 import pathlib
 import pickle
 import uuid
+from collections import Counter, OrderedDict, defaultdict
 from typing import NamedTuple
 
 import pydantic
@@ -178,3 +179,19 @@ def test_a_file_neither_imports_nor_calls_what_it_names(name, capsys):
 def test_other_text_is_refused(text, cause):
     with pytest.raises(ValueError, match=cause):
         rl.State.from_json(text)
+
+
+@pytest.mark.parametrize("value", [Counter("aab"), OrderedDict(b=1, a=2), defaultdict(list, a=[1])])
+def test_a_kind_of_dict_keeps_its_type(value):
+    assert repr(decode(json.loads(json.dumps(encode(value))))) == repr(value)
+
+
+def test_a_local_class_is_searched_for_once_in_a_value(monkeypatch):
+    @dataclasses.dataclass
+    class Row:
+        number: int
+
+    searches = []
+    monkeypatch.setattr("radixlm.stored_values._all_classes", lambda: searches.append(1) or [Row])
+    assert decode(encode([Row(1), Row(2)])) == [Row(1), Row(2)]
+    assert len(searches) == 1

@@ -4,6 +4,7 @@ import asyncio
 import datetime
 import enum
 import json
+import sys
 import threading
 from functools import partial
 from typing import Annotated, Literal
@@ -142,6 +143,47 @@ def test_arguments_arrive_as_their_types():
     assert call() == (datetime.date(2030, 1, 2), 2, Pet("fox", True), "none")
 
 
+def test_a_field_as_a_default_gives_its_own_default():
+    def search(
+        query: str = pydantic.Field(description="What to find"),
+        limit: int = pydantic.Field(5, le=9),
+    ):
+        return query, limit
+
+    schema = read_tools([search])[0].entry["function"]["parameters"]
+    assert schema["required"] == ["query"]
+    assert schema["properties"]["limit"]["default"] == 5
+    with Scripted([calling(("search", {"query": "fox"}))]) as backend:
+        (call,) = run(backend, rl.user("?") + rl.gen("x", tools=[search])).tool_calls("x")
+    assert call() == ("fox", 5)
+
+
+def look_up(unit: "Unit", database: "Database") -> "Row":  # noqa: F821
+    pass
+
+
+def test_an_annotation_that_the_model_never_sees_need_not_be_defined():
+    (tool,) = read_tools([partial(look_up, database=None)])
+    assert tool.parse('{"unit": "C"}').argument_0 is Unit.CELSIUS
+
+
+@pytest.mark.skipif(sys.version_info < (3, 14), reason="Annotations are evaluated at once")
+def test_nor_need_one_that_python_has_deferred():
+    def tool(text: str) -> Row:  # noqa: F821
+        pass
+
+    @rl.function
+    def program(s: State):  # noqa: F821
+        s += rl.user("?") + rl.use_tools("answer", [tool])
+
+    with Scripted([calling(("tool", {"text": "a"})), "Done"]) as backend:
+        assert results_of(program.run(backend=backend)) == ["null"]
+
+
+async def yields():
+    yield 1
+
+
 def takes_a_lock(lock: threading.Event):
     pass
 
@@ -154,6 +196,9 @@ def takes_a_lock(lock: threading.Event):
         (lambda: rl.gen(tools=[lambda: 1]), "Define it with def"),
         (lambda: rl.gen(tools=[weather, weather]), "Two tools are named 'weather'"),
         (lambda: rl.gen(tools=[takes_a_lock]), "cannot write the arguments of takes_a_lock"),
+        (lambda: rl.gen(tools=[rl.function(weather)]), "weather is a program"),
+        (lambda: rl.gen(tools=[yields]), "must return its result"),
+        (lambda: rl.gen(tools=[look_up]), "name 'Database' is not defined"),
         (lambda: rl.gen(tool_choice="required"), "tool_choice needs tools"),
         (lambda: rl.gen(tools=[weather], choices=["a"]), "both choices and tools"),
         (lambda: rl.use_tools("x", [weather], max_steps=0), "max_steps must be"),
@@ -208,6 +253,45 @@ def test_every_kind_of_failure_goes_back_to_the_model():
     assert [result.split(": ")[1] for result in results_of(state)] == kinds
     assert state["answer"] == "Sorry"
     assert state.html().count(", failed</small>") == len(kinds)
+
+
+def test_no_result_and_no_cancelled_await_ends_the_loop():
+    def read():
+        return b"\xff"
+
+    def list_files():
+        return "caf\udce9"
+
+    def rows():
+        yield 1 / 0
+
+    async def fetch():
+        download = asyncio.get_running_loop().create_future()
+        download.cancel()
+        await download
+
+    tools = [read, list_files, rows, fetch]
+    with Scripted([calling(*((tool.__name__, {}) for tool in tools)), "Done"]) as backend:
+        state = run(backend, rl.user("?") + rl.use_tools("answer", tools))
+    assert results_of(state) == [
+        json.dumps(r"b'\xff'"),
+        r"caf\udce9",
+        "Error: ZeroDivisionError: division by zero",
+        "Error: CancelledError: ",
+    ]
+
+
+def test_a_tool_that_reads_its_own_text_is_told_and_does_not_hang():
+    @rl.function
+    def program(s):
+        def summarise():
+            return s.messages()
+
+        s += rl.user("?") + rl.use_tools("answer", [summarise]) + rl.user("Thanks")
+
+    with Scripted([calling(("summarise", {})), "Done"]) as backend:
+        (result,) = results_of(program.run(backend=backend, timeout=30))
+    assert "cannot read the text of its own state" in result
 
 
 def test_at_the_step_limit_the_model_answers_without_tools():
