@@ -1,7 +1,7 @@
 """What one state holds, and the rules for appending to it."""
 
 import copy
-from collections import deque
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -10,6 +10,8 @@ from .carry import Carry, Checkpoint
 from .executor import Run
 from .history import EMPTY, History
 from .ir import Call, ForkPath, Gen, Item, Offer, Plain, Role, Select, Thought, Variable
+
+CHANGEABLE = frozenset({Plain, list, deque, set, dict, Counter, OrderedDict, defaultdict})
 
 
 @dataclass(slots=True)
@@ -41,10 +43,7 @@ class Contents:
         contents.fork_count = self.fork_count
         contents.growing_lists = frozenset()
         contents.drop_ids()  # That run may have another model.
-        copies: dict[int, Any] = {}
-        contents.variables = {
-            name: _unshared(variable, copies) for name, variable in self.variables.items()
-        }
+        contents.variables = _unshared(self.variables, copies={})
         return contents
 
     def drop_ids(self) -> None:
@@ -161,17 +160,18 @@ def _one_or_list(variables: Sequence[Variable]) -> Variable:
 
 
 def _unshared(value: Any, copies: dict[int, Any]) -> Any:
-    """A variable or its value, with copies of the collections that a body could change in place.
+    """Variables, or a value, with copies of the collections that a body could change in place.
 
     Any other object is shared, since it may be a client or a model.
     """
     if isinstance(value, Plain):
         return Plain(_unshared(value.value, copies))
-    if not isinstance(value, list | deque | dict | set):
+    if type(value) not in CHANGEABLE:
         return value
     if id(value) not in copies:
         duplicate = copies[id(value)] = copy.copy(value)
         if not isinstance(value, set):
             for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-                duplicate[key] = _unshared(each, copies)  # type: ignore[index]
+                if type(each) in CHANGEABLE:  # Most are calls, and a long chat has thousands.
+                    duplicate[key] = _unshared(each, copies)
     return copies[id(value)]
