@@ -170,8 +170,9 @@ def _unshared(value: Any, copies: dict[int, Any]) -> Any:
         return value
     if id(value) not in copies:
         duplicate = copies[id(value)] = copy.copy(value)
-        if not isinstance(value, set):
+        members = value.values() if isinstance(value, dict) else value
+        # A long chat has thousands of calls, which this passes over without a loop in Python.
+        if not isinstance(value, set) and not CHANGEABLE.isdisjoint(map(type, members)):
             for key, each in value.items() if isinstance(value, dict) else enumerate(value):
-                if type(each) in CHANGEABLE:  # Most are calls, and a long chat has thousands.
-                    duplicate[key] = _unshared(each, copies)
+                duplicate[key] = _unshared(each, copies)
     return copies[id(value)]

@@ -236,8 +236,8 @@ def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, variant: Va
             # In 16 bits a CPU is several times slower at one query than at a few. So a KV head's
             # query heads take the place of the queries.
             stacked = q.transpose(1, 2)
-            result = F.scaled_dot_product_attention(stacked, k[:, :1], v[:, :1], mask, scale=scale)
-            return result.transpose(1, 2)
+            out = F.scaled_dot_product_attention(stacked, k[:, :1], v[:, :1], mask, scale=scale)
+            return out.transpose(1, 2)
         return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)
     # A KV head's queries are stacked, since a product would copy its keys for each query head.
     by_head = q.shape[1:3]
@@ -249,5 +249,5 @@ def _masked_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, variant: Va
         sinks = variant.sinks.view(*q.shape[:2], 1, 1).expand(*q.shape[:3], 1)
         scores = torch.cat([scores, sinks], -1)
     shares = scores.softmax(-1)[..., : mask.shape[1]].to(q.dtype)
-    result = (shares.flatten(1, 2) @ v[:, 0]).unflatten(1, by_head)
+    result: Tensor = (shares.flatten(1, 2) @ v[:, 0]).unflatten(1, by_head)
     return result
