@@ -79,6 +79,8 @@ def _stages(padded_tokens: int, bits: int, itemsize: int, room: int) -> int:
 class FusedQuantizedLinear(Linear):
     """Picks one of the three products by the number of tokens. ``dense`` serves the last."""
 
+    DERIVED = ("_gains", "_ordered_gains")  # from a norm's weights: see `refresh`
+
     def __init__(
         self,
         matrix: Quantized,
@@ -100,6 +102,7 @@ class FusedQuantizedLinear(Linear):
         # With one scale for a chunk, an old ptxas itself waits for every product.
         parts_chunks = matrix.group % (UNITS_PER_CHUNK * unit_columns(matrix.bits)) != 0
         self._risks_hazard = parts_chunks or matrix.kind == "fp4"
+        self._gains: Tensor | None = None
         self._ordered_gains: Tensor | None = None
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -129,6 +132,11 @@ class FusedQuantizedLinear(Linear):
         else:
             self._product(x, out=residual, add=True)
 
+    def refresh(self) -> None:
+        """Order the norm's weights again, in place, after they or the order have been written."""
+        if self._gains is not None and self._ordered_gains is not None:
+            self._ordered_gains.copy_(self._ordered(self._gains))
+
     def _ordered(self, x: Tensor) -> Tensor:
         """The inputs, in the order of the matrix's columns."""
         return x if self.matrix.order is None else x.index_select(-1, self.matrix.order)
@@ -136,6 +144,7 @@ class FusedQuantizedLinear(Linear):
     def _ordered_norm(self, norm: Norm) -> Norm:
         """The norm, in that order. It is made once, since a matrix always follows the same norm."""
         if self._ordered_gains is None:
+            self._gains = norm.weight
             self._ordered_gains = self._ordered(norm.weight)
             if self.matrix.order is not None and norm.weight.is_cuda:
                 # Kernels read gains before they wait for what is ahead of them.

@@ -42,6 +42,7 @@ def model_info(service: Service) -> Json:
         "served_model_name": service.model_name,
         "model_type": service.frontend.model.family,
         "is_generation": True,
+        "weight_version": service.frontend.core.weights.version,
     }
 
 

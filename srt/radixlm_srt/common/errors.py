@@ -20,7 +20,7 @@ class RequestError(ValueError):
 
 
 class EngineError(RuntimeError):
-    """The engine is closed, or its core process has failed."""
+    """The engine is closed or asleep, or its core process has failed."""
 
 
 class StartupError(EngineError):

@@ -35,6 +35,7 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     prompt_logprobs_start: int = 1
+    processed_logprobs: bool = False
     cache_salt: str = ""
     priority: int = 0
     grammar: str | None = None  # its key in `Submit.grammars`
@@ -160,7 +161,16 @@ class Query(msgspec.Struct, tag=True):
     argument: str = ""
 
 
-ToCore = Submit | Abort | Release | Query
+class Change(msgspec.Struct, tag=True):
+    """Changes the model once the jobs before it have ended. Later ones wait for its `Reply`."""
+
+    id: int
+    action: Literal["update_weights", "sleep", "wake"]
+    files: list[str] = []  # of the new weights. Of two tensors of one name, the later counts.
+    folder: str = ""  # that they came from, if any
+
+
+ToCore = Submit | Abort | Release | Query | Change
 
 
 # From the core to the frontend.
@@ -187,7 +197,7 @@ class Progress(msgspec.Struct, tag=True):
 
 
 class Reply(msgspec.Struct, tag=True):
-    """The answer to a `Query`."""
+    """The answer to a `Query` or a `Change`."""
 
     id: int
     value: Any = None

@@ -6,10 +6,11 @@ from dataclasses import InitVar, dataclass
 from typing import Any, Literal, NamedTuple
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+FIRST_VERSION = "0"  # of the weights that an engine starts with
 
 
 class Logprob(NamedTuple):
-    """A token's log-probability under the model, before temperature, penalties and bias."""
+    """A token's log-probability: the model's own, unless `processed_logprobs` was asked for."""
 
     token_id: int
     logprob: float
@@ -38,6 +39,7 @@ class Output:
     logprobs: list[Logprob] | None  # one for each of token_ids
     prompt_logprobs: list[Logprob | None] | None  # one for each prompt token; None if not scored
     forced_tokens: int = 0  # of token_ids, those that a grammar dictated and jump-forward appended
+    weight_version: str = FIRST_VERSION  # of the weights that wrote all of it
     # A chat's `text`, taken apart. They are None in any other output.
     reasoning: str | None = None
     content: str | None = None

@@ -61,6 +61,8 @@ class SamplingParams:
     logprobs: Annotated[int | None, Range(int, 0, MAX_TOP_LOGPROBS)] = None
     prompt_logprobs: Annotated[int | None, Range(int, 0, MAX_TOP_LOGPROBS)] = None
     prompt_logprobs_start: Annotated[int, Range(int, 0, MAX_INT32)] = 0
+    # Makes the output's logprobs those of the distribution that each token was drawn from.
+    processed_logprobs: Annotated[bool, check_flag] = False
 
     cache_salt: Annotated[str, check_salt] = ""
     priority: Annotated[int, Range(int, -MAX_INT32, MAX_INT32)] = 0

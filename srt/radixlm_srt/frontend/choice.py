@@ -9,7 +9,7 @@ from typing import Any
 
 from ..common.errors import GRAMMAR_FAILED
 from ..common.messages import Job, Update
-from ..common.outputs import FinishReason, Logprob, Output
+from ..common.outputs import FIRST_VERSION, FinishReason, Logprob, Output
 from ..common.params import SamplingParams
 from ..grammar.constraints import Constraint
 from ..grammar.python_types import Parser
@@ -74,6 +74,7 @@ class Choice:
         self.error: str | None = None
         self.is_at_fault = False  # whether the error comes of what the request asked for
         self.waiting_since = 0.0  # for its next token; kept by a server's metrics
+        self.weight_version = FIRST_VERSION
         self._matched_stop: str | int | None = None
         self._cached_tokens = 0
         self._taken_text: list[str] = []  # kept only to be parsed
@@ -158,6 +159,7 @@ class Choice:
             logprobs=None if self.job.logprobs is None else self._logprobs,
             prompt_logprobs=self.scores.padded() if self.scores else None,
             forced_tokens=self.forced[first_new_token:].count(True),
+            weight_version=self.weight_version,
             _parse=parse,
         )
         self.scores = None

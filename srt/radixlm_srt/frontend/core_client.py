@@ -7,21 +7,36 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import count
-from typing import Any
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
 from ..common.errors import EngineError, RequestError, StartupError
-from ..common.messages import Abort, Command, Progress, Query, Release, Reply, Stats, Submit
+from ..common.messages import Abort, Change, Command, Progress, Query, Release, Reply, Stats, Submit
+from ..common.outputs import FIRST_VERSION
 from ..worker.start import Start
 from .choice import Choice
 from .core_process import CoreProcess, encode
 from .mailbox import Mailbox, wake
+from .weight_files import WeightFile
 
 # A restart may take so many seconds, plus so many times as long as the first start did.
 RESTART_SECONDS = 120
 RESTART_SLOWDOWN = 3
 CLOSE_SECONDS = 10  # how long `close` waits for the receiving thread
+ASLEEP = "The engine is asleep. Wake it first: wake(), or POST /wake_up."
+
+# Takes whether a call succeeded, and returns its result. The receiving thread runs it before it
+# reads on, so what it records holds for the very next message.
+Settle = Callable[[bool], Any]
+
+
+class Weights(NamedTuple):
+    """The weights that the core has."""
+
+    files: list[WeightFile]
+    version: str = FIRST_VERSION
+    updates: int = 0  # that led to them
 
 
 class CoreClient:
@@ -33,6 +48,9 @@ class CoreClient:
     def __init__(self, start: Start) -> None:
         self._start = start
         self._owner_pid = os.getpid()
+        self.weights = Weights([WeightFile.at(path) for path in start.weights])
+        self._is_trained = False  # whether any update has been sent
+        self.asleep = False  # from when a sleep is sent, so that no job follows it
 
         self.process = CoreProcess()
         began = time.monotonic()
@@ -48,7 +66,7 @@ class CoreClient:
         # What the core has yet to answer. By the lock, nothing is added while `failure` is set.
         self._lock = threading.Lock()
         self._jobs: dict[int, tuple[Mailbox, Choice]] = {}
-        self._calls: dict[int, Future[Any]] = {}
+        self._calls: dict[int, tuple[Future[Any], Settle | None]] = {}
         self._call_ids = count()
         self._start_receiver()
 
@@ -58,7 +76,7 @@ class CoreClient:
 
     def submit(self, choices: list[Choice]) -> Mailbox:
         """Send the choices' jobs to the core, and return the mailbox that their outputs reach."""
-        self._check_owner()
+        self.check_owner()
         jobs = [choice.job for choice in choices]
         constraints = [choice.constraint for choice in choices if choice.constraint]
         grammars = {constraint.key: constraint.grammar for constraint in constraints}
@@ -66,6 +84,8 @@ class CoreClient:
         message = encode(Submit(jobs, grammars, heavy))
         with self._lock:
             self.check_alive()
+            if self.asleep:
+                raise EngineError(ASLEEP)
             send = self.process.send  # An abort goes to this process, never to its replacement.
             mailbox = Mailbox(choices, abort_jobs=lambda ids: send(encode(Abort(ids))))
             for choice in choices:
@@ -80,15 +100,44 @@ class CoreClient:
 
     def call(self, command: Command, argument: str = "") -> Any:
         """Run a command in the core, and wait for its result."""
-        self._check_owner()
-        call_id = next(self._call_ids)
-        message = encode(Query(call_id, command, argument))
+        self.check_owner()
+        return self._ask(Query(next(self._call_ids), command, argument)).result()
+
+    def update_weights(self, weights: Weights, folder: str) -> Future[Any]:
+        """Start a change. Like `sleep` and `wake`, it must not overlap another."""
+
+        def adopt(succeeded: bool) -> str:
+            if succeeded:
+                self.weights = weights
+            return weights.version
+
+        self._is_trained = True
+        paths = [file.path for file in weights.files]
+        return self._ask(Change(next(self._call_ids), "update_weights", paths, folder), adopt)
+
+    def sleep(self) -> Future[Any]:
+        def settle(succeeded: bool) -> None:
+            self.asleep = succeeded
+
+        with self._lock:
+            self.check_alive()
+            self.asleep = True
+        return self._ask(Change(next(self._call_ids), "sleep"), settle)
+
+    def wake(self) -> Future[Any]:
+        def settle(succeeded: bool) -> None:
+            self.asleep = not succeeded
+
+        return self._ask(Change(next(self._call_ids), "wake"), settle)
+
+    def _ask(self, call: Query | Change, settle: Settle | None = None) -> Future[Any]:
+        message = encode(call)
         future = Future[Any]()
         with self._lock:
             self.check_alive()
-            self._calls[call_id] = future
+            self._calls[call.id] = (future, settle)
             self.process.send(message)
-        return future.result()
+        return future
 
     def check_alive(self) -> None:
         if self.failure:
@@ -107,18 +156,34 @@ class CoreClient:
             max_running=limits.max_running,
             step_tokens=limits.step_tokens,
         )
-        start = structs.replace(self._start, config=config)
+        paths = [file.path for file in self.weights.files]
+        is_updated = self.weights.updates > 0
+        start = structs.replace(self._start, config=config, weights=paths, is_updated=is_updated)
 
+        self._check_files()
         self.process = CoreProcess()
         if self.closed:  # `close` may have killed only the one before.
             self.process.kill()
         self.process.start(start, seconds=self._restart_seconds)
+        try:
+            self._check_files()
+        except StartupError:
+            self.process.close()
+            raise
         with self._lock:
             if self.closed:
                 raise StartupError(self.failure)
             self.failure = None
+            self.asleep = False
             self.restarts += 1
             self._start_receiver()
+
+    def _check_files(self) -> None:
+        """A new core must have the very weights that their version stands for."""
+        for file in self.weights.files if self._is_trained else ():
+            if file.has_changed:
+                version = self.weights.version
+                raise StartupError(f"{file.path} no longer holds the weights of version {version}")
 
     def close(self, cause: str = "The engine is closed") -> None:
         """End the core for good. Whoever waits for it is given ``cause``, or an earlier failure."""
@@ -128,11 +193,12 @@ class CoreClient:
         if not self.failure:
             self.failure = cause
         self.process.kill()
+        self.weights = self.weights._replace(files=[])  # That deletes any that were temporary.
         # The garbage collector may call this in one of the threads that would be waited for.
         if threading.current_thread() not in (self._receiver, self.process.sender):
             self._receiver.join(CLOSE_SECONDS)
 
-    def _check_owner(self) -> None:
+    def check_owner(self) -> None:
         if os.getpid() != self._owner_pid:
             raise EngineError(
                 "An engine cannot be used in a forked process. Start one there, or use threads."
@@ -163,9 +229,11 @@ class CoreClient:
     def _deliver(self, progress: Progress) -> None:
         """Put a step's updates in their mailboxes, and then wake all the readers at once."""
         self.stats = progress.stats
+        version = self.weights.version
         waiters = []
         for update in progress.updates:
             mailbox, choice = self._jobs[update.id]
+            choice.weight_version = version
             if update.finish:
                 del self._jobs[update.id]
             if self.on_token and update.token is not None:
@@ -175,11 +243,12 @@ class CoreClient:
         wake(waiters)
 
     def _answer_call(self, reply: Reply) -> None:
-        future = self._calls.pop(reply.id)
+        future, settle = self._calls.pop(reply.id)
+        value = settle(not reply.error) if settle else reply.value
         if reply.error:
             future.set_exception(RequestError(reply.error))
         else:
-            future.set_result(reply.value)
+            future.set_result(value)
 
     def _fail_all(self, cause: str) -> None:
         """Give every open job and call the first failure, which may be an earlier one."""
@@ -188,7 +257,7 @@ class CoreClient:
                 self.failure = cause
         for mailbox in {mailbox for mailbox, _ in self._jobs.values()}:
             mailbox.fail(self.failure)
-        for future in self._calls.values():
+        for future, _ in self._calls.values():
             future.set_exception(EngineError(self.failure))
         self._jobs = {}
         self._calls = {}

@@ -19,6 +19,7 @@ from .jobs import check_ids
 from .progress import wait_with_progress
 from .stream import Stream
 from .tools import Tool, read_tool_choice, read_tools
+from .weight_files import NamedTensors
 
 Prompts = Prompt | Sequence[Prompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -123,6 +124,28 @@ class Engine:
     def flush_cache(self) -> None:
         """Forget every cached prefix that no running request uses."""
         self._frontend.core.call("flush_cache")
+
+    def update_weights(
+        self,
+        weights: str | os.PathLike[str] | NamedTensors,
+        *,
+        version: str | int | None = None,
+        partial: bool = False,
+    ) -> str:
+        """Replace the weights by a folder's, or by named tensors, and return their version.
+
+        It waits for the requests that were made before it, and empties the cache. With
+        ``partial``, tensors that are not given keep their values.
+        """
+        return self._frontend.training.update_weights(weights, version, partial)
+
+    def sleep(self) -> None:
+        """Wait for open requests, and give the device's memory back. New ones are refused."""
+        self._frontend.training.sleep()
+
+    def wake(self) -> None:
+        """Take the memory again, and serve with an empty cache."""
+        self._frontend.training.wake()
 
     def close(self) -> None:
         """End the core process. Calls that are still waiting raise `EngineError`."""

@@ -29,6 +29,7 @@ from .jobs import ProgramPart, check_prompt, fleeting_tokens, make_jobs
 from .mailbox import Mailbox
 from .model_files import ModelFiles, read_model_files
 from .startup_block import startup_block
+from .training import Training
 
 Prompt = str | Sequence[int]
 # No constraint depends on these, which the prompts of a call may each have their own of.
@@ -79,6 +80,7 @@ class Frontend:
         self.constraints = constraints.result()
         self.close = weakref.finalize(self, _close, self.core, self.constraints)
         self.limits = self.core.ready.limits
+        self.training = Training(self.core, self.model)
 
         self.continuations = Continuations(self.tokenizer)
         self.healer = healer.result()

@@ -8,12 +8,14 @@ from torch import Tensor
 
 from radixlm_kernels.experts.interface import Experts
 
+from ..common.errors import StartupError
 from .base import Cache, Places
 from .blocks import block_type
 from .blocks.base import Conditions, Needs
 from .blocks.layer_input import INPUT_BYTES, LayerInputBlock, LayerInputs
-from .loader import Loader
+from .loader import EMBEDDING, HEAD, Loader
 from .specs.model import LayerSpec, ModelSpec
+from .weights.in_place import Visit
 
 
 class Layer:
@@ -37,6 +39,7 @@ class Decoder:
         self.kernels = loader.kernels
         self.embedding = loader.embedding()
         self.head = loader.head(self.embedding)
+        self._is_head_tied = loader.is_head_tied
         self.layers = [
             Layer(spec, loader, prefix=f"model.layers.{index}")
             for index, spec in enumerate(loader.spec.layers)
@@ -57,6 +60,27 @@ class Decoder:
             self.kernel_names["experts"] = _each_once([each.name for each in self.experts])
         if loader.has_kv_scales:
             self.kernel_names["KV scales"] = "the checkpoint's"
+
+    def load_again(self, loader: Loader, visit: Visit) -> None:
+        """Load each part from other weights, and visit it beside this model's. None is kept."""
+        self._load_ends_again(loader, visit)
+        for index, (layer, spec) in enumerate(zip(self.layers, loader.spec.layers, strict=True)):
+            prefix = f"model.layers.{index}"
+            visit(prefix, layer, Layer(spec, loader, prefix))
+        visit("model.norm", self.norm, loader.norm("model.norm"))
+        own_input = loader.spec.layers[0].own_input
+        if own_input:
+            visit("model", self._layer_inputs, LayerInputs(own_input.width, loader))
+
+    def _load_ends_again(self, loader: Loader, visit: Visit) -> None:
+        embedding = loader.embedding()
+        head = loader.head(embedding)
+        if self._is_head_tied and not loader.is_head_tied:
+            raise StartupError(
+                f"{HEAD} is tied to {EMBEDDING} in this engine, so they must be equal."
+            )
+        visit(EMBEDDING, self.embedding, embedding)
+        visit(HEAD, self.head, head)
 
     def look_up(self, tokens: Tensor, table: Tensor) -> Tensor:
         return F.embedding(tokens, table)

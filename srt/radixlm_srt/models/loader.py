@@ -50,6 +50,7 @@ class Loader:
         self.token_ids = ALL  # the rows to load of the embedding and the head
         self.decoder = spec.decoder
         self.has_kv_scales = False  # whether any layer so far has
+        self.is_head_tied = False  # whether the head proved to be the embedding
         self._rotations: dict[tuple[Rope, int], Tensor] = {}
 
     def vector(self, name: str, size: int) -> Tensor:
@@ -125,10 +126,12 @@ class Loader:
     def head(self, embedding: Tensor) -> Linear:
         """The output head, which shares the embedding's memory where they are equal."""
         if not self._is_stored(HEAD):
+            self.is_head_tied = True
             return self.kernels.stacked([embedding], [None])
         shape = (self.spec.vocab, self.spec.hidden)
         head = self.weights.matrix(HEAD, shape, Cut(rows=self.token_ids), in_layer=False)
         if isinstance(head, Tensor) and torch.equal(head, embedding):
+            self.is_head_tied = True
             head = embedding
         return self.kernels.stacked([head], [None])
 

@@ -184,11 +184,12 @@ class Request:
 
     def draft(self, most: int) -> "array[int]":
         """Guess at up to ``most`` tokens after the known ones, if this request can use a draft."""
-        # A grammar's mask moves the cut-off, and the draws after a draft have no mask.
-        truncated = self.grammar is not None and self.job.truncates
+        # The draws after a draft have no mask, which would move a cut-off and processed logprobs.
+        job = self.job
+        needs_mask = self.grammar is not None and (job.truncates or job.processed_logprobs)
         scoring = self.report.score_from is not None
         prefilling = len(self.kv.slots) < self.row.prefill_end
-        if truncated or scoring or prefilling or self.kv.bypasses_cache:
+        if needs_mask or scoring or prefilling or self.kv.bypasses_cache:
             return array("i")
         known = self.tokens.known
         room = self.tokens.max_computed - len(known)
@@ -242,6 +243,8 @@ class Request:
                 break  # A later step scores this forced token.
             token = tokens.known[report.sent]
             forced = report.sent != report.drawn_at
+            if forced and logprob and job.processed_logprobs:  # Nothing else could have come.
+                logprob = Logprob(token, 0.0, top=[(token, 0.0)] if job.logprobs else [])
             report.sent += 1
             if token in job.stop_ids:
                 finish = "stop"

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastapi import FastAPI
 
-from ..api import info, program
+from ..api import info, program, training
 from ..api.anthropic.bodies import CountBody, MessagesBody
 from ..api.anthropic.messages import count_tokens, messages_call
 from ..api.body import Body
@@ -96,7 +96,13 @@ class OperatorRoute(NamedTuple):
 
 
 # By path, the routes that exist only with --weights-dir, and so only behind the key.
-OPERATING: dict[str, OperatorRoute] = {}
+OPERATING: dict[str, OperatorRoute] = {
+    "/update_weights_from_disk": OperatorRoute(training.update_weights, training.UpdateWeightsBody),
+    "/release_memory_occupation": OperatorRoute(training.sleep, training.SleepBody),
+    "/resume_memory_occupation": OperatorRoute(training.wake, training.SleepBody),
+    "/sleep": OperatorRoute(training.sleep, training.SleepBody),
+    "/wake_up": OperatorRoute(training.wake, training.SleepBody),
+}
 
 
 def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") -> FastAPI:
@@ -112,11 +118,13 @@ def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") 
     service = Service(frontend, config.served_model_name, store_name)
     metrics = Metrics(frontend.core)
     _add_body_routes(app, service, Intake(service, config.max_queue))
-    _add_plain_routes(app, PlainEndpoints(service, metrics))
+    plain = PlainEndpoints(service, metrics)
+    _add_plain_routes(app, plain)
     if config.profile_dir:
         _add_profile_routes(app, ProfileEndpoints(frontend.core, config.profile_dir))
     if config.weights_dir:
         _add_operator_routes(app, service, WeightsFolder(config.weights_dir))
+        app.get("/is_sleeping")(plain.is_sleeping)
     add_guards(app, config, metrics.responses)
     return app
 

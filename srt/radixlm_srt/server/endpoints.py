@@ -67,7 +67,8 @@ class OperatorEndpoint:
     answer: Callable[[Service, Json], Json]
 
     async def respond(self, request: Request) -> Response:
-        fields = parse_json(await read_body(request) or b"{}")
+        # vLLM's routes take their options in the query, and have no body.
+        fields = dict(request.query_params) | parse_json(await read_body(request) or b"{}")
         return json_response(await run_in_threadpool(self.answer, self.service, fields))
 
 
@@ -104,6 +105,10 @@ class PlainEndpoints:
 
     async def server_info(self) -> Response:
         return json_response(info.server_info(self._service))
+
+    async def is_sleeping(self) -> Response:
+        self._core.check_alive()
+        return json_response({"is_sleeping": self._core.asleep})
 
     def flush_cache(self) -> Response:
         return json_response({"flushed_tokens": self._core.call("flush_cache")})

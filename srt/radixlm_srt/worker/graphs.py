@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from functools import cache
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -71,6 +72,12 @@ def _decode_sizes(rows: int) -> list[int]:
     return [size for size in sizes if size < rows] + [rows]
 
 
+@cache
+def _capture_stream(device: int) -> torch.cuda.Stream:
+    """One stream serves every capture, since cuBLAS keeps a workspace for each that it meets."""
+    return torch.cuda.Stream(device)
+
+
 def capture(
     outputs: list[Tensor],
     prepare: Callable[[Tensor], Buffers],
@@ -80,7 +87,7 @@ def capture(
     """Capture ``run`` once for each output. ``prepare`` plans an empty step that writes to it."""
     graphs = []
     pool = torch.cuda.graph_pool_handle()
-    stream = torch.cuda.Stream()
+    stream = _capture_stream(torch.cuda.current_device())
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):
         # The largest goes first, so that the others fit in the memory that it took.

@@ -10,7 +10,9 @@ from multiprocessing.connection import Connection
 from radixlm_kernels.arrays import upload
 from radixlm_kernels.attention.interface import Groups
 
+from ..common.messages import Change
 from ..scheduler.step import Copy, Ended, Masks, Step, StepResult
+from .changes import Changes
 from .inputs import StepInputs, step_inputs
 from .ranks import Ranks
 from .results import Sampled
@@ -56,17 +58,23 @@ class Leader:
             self._tell(ended)
         return ended
 
+    def announce(self, change: Change) -> None:
+        """Have the other ranks begin a change that this one is about to make."""
+        self._tell(change)
+
     def _tell(self, message: object) -> None:
         data = pickle.dumps(message)
         for connection in self._followers:
             connection.send_bytes(data)
 
 
-def follow(runner: ModelRunner, ranks: Ranks, leader: Connection) -> None:
-    """Run each step and copy that rank 0 sends, until it hangs up, which raises EOFError."""
+def follow(runner: ModelRunner, ranks: Ranks, changes: Changes, leader: Connection) -> None:
+    """Run each step, copy and change that rank 0 sends, until it hangs up, which raises EOFError."""
     groups: Groups = ()
     while True:
         match pickle.loads(leader.recv_bytes()):
+            case Change() as change:
+                changes.make(change)
             case Copy() as copy:
                 runner.start_copy(copy)
             case Ended() as ended:

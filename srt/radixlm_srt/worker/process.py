@@ -10,10 +10,11 @@ import msgspec
 import torch
 
 from ..common.errors import StartupError
-from ..common.messages import Abort, Progress, Query, Release, Reply, Submit, ToCore
+from ..common.messages import Abort, Change, Progress, Query, Release, Reply, Submit, ToCore
+from .changes import Changes
 from .device import measure_device
 from .link import Link
-from .parallel import follow
+from .parallel import Leader, follow
 from .profiler import Profiler
 from .ranks import spawn_followers
 from .start import Start
@@ -58,7 +59,7 @@ def _serve_as_follower(start: Start, leader: Connection) -> None:
     runner, _ = rank.load()
     assert rank.ranks is not None
     gc.freeze()
-    follow(runner, rank.ranks, leader)
+    follow(runner, rank.ranks, Changes(runner, rank.load_again, rank.ranks), leader)
 
 
 def _in_thread(watch: Callable[..., None], *arguments: object) -> threading.Thread:
@@ -74,6 +75,9 @@ class CoreService:
         self._link = link
         self._loop = core.loop
         self._runner = core.runner
+        self._changes = core.changes
+        # A change that waits for the jobs before it to end, and then the messages that followed it.
+        self._held: list[ToCore] = []
         self._profiler = Profiler(core.runner.device)
 
     def serve(self) -> None:
@@ -82,16 +86,44 @@ class CoreService:
         loop = self._loop
         decoder = msgspec.msgpack.Decoder(list[ToCore])
         reported = loop.scheduler.stats()
+        wait = LEASE_CHECK_SECONDS
         while True:
             # One list of messages a step, so that a flood cannot stall the running requests.
-            if connection.poll(0 if loop.busy else LEASE_CHECK_SECONDS):
+            if connection.poll(wait):
                 for message in decoder.decode(connection.recv_bytes()):
-                    self._handle(message)
+                    self._take(message)
             updates = loop.step()
             stats = loop.scheduler.stats()
             if updates or stats != reported:
                 self._link.send(Progress(updates, stats))
                 reported = stats
+            if self._held and not loop.busy:
+                self._make_change()
+                wait = 0  # The next step reports what the change did to the counts.
+            else:
+                wait = 0 if loop.busy else LEASE_CHECK_SECONDS
+
+    def _take(self, message: ToCore) -> None:
+        """Handle a message, unless it must wait for a change."""
+        must_wait = bool(self._held) or isinstance(message, Change)
+        if must_wait and not isinstance(message, Query):
+            self._held.append(message)
+        # An abort or a release may be for a job on either side of the change, so it is done twice.
+        if not must_wait or isinstance(message, Query | Abort | Release):
+            self._handle(message)
+
+    def _make_change(self) -> None:
+        change, *later = self._held
+        assert isinstance(change, Change)
+        self._held.clear()
+        if isinstance(self._loop.runner, Leader):
+            self._loop.runner.announce(change)
+        refusal = self._changes.make(change)
+        if not refusal and change.action != "wake":
+            self._loop.scheduler.flush()
+        self._link.send(Reply(change.id, error=refusal))
+        for message in later:
+            self._take(message)
 
     def _handle(self, message: ToCore) -> None:
         match message:

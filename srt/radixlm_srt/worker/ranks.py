@@ -69,7 +69,7 @@ class Ranks:
         dist.broadcast(x, 0)
 
     def exchange(self, value: Any) -> list[Any]:
-        """Every rank's value. It blocks, so it is for the start alone."""
+        """Every rank's value. It blocks, so it is never for a step."""
         values = [None] * self.size
         dist.all_gather_object(values, value)
         return values

@@ -1,6 +1,7 @@
 """Runs the scheduler's steps on the device. Nothing but `wait` blocks on it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,8 @@ class ModelRunner:
             self.host = HostPools(model, limits, by_slot(model, limits, self.kv))
         self.tables = Tables(limits, self.device)
         self.graphs = Graphs([], mixed=False)
+        # Captures the graphs as they were first captured, if they were.
+        self.recapture_graphs: Callable[[], None] = lambda: None
         self.kinds = model.spec.kinds(limits.context_length)  # by layer
         self.latest: tuple[StepInputs, ...] = ()  # the steps that the device may still be running
         self._share = share
@@ -141,6 +144,10 @@ class ModelRunner:
 
         outputs = graph_outputs(self.model, self.limits, mixed)
         self.graphs = Graphs(capture(outputs, prepare, run, quiet), mixed)
+        self.recapture_graphs = partial(self.capture_graphs, attention_for, mixed, quiet=True)
+
+    def drop_graphs(self) -> None:
+        self.graphs = Graphs([], mixed=False)
 
     def _torch_attention(self, kind: LayerKind) -> TorchAttention:
         window = kind.cache.window

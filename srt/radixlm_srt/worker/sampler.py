@@ -27,7 +27,7 @@ def sample(
 ) -> tuple[Tensor, list[Scores]]:
     """Draw the next token of each span into ``tokens[row, end]``.
 
-    Returns those tokens, and the logprobs asked for. Logprobs are the model's own, so ``logits``
+    Returns those tokens, and the logprobs asked for. Most are the model's own, so ``logits``
     must not be edited in place.
     """
     width = tokens.shape[1]
@@ -42,8 +42,9 @@ def sample(
         if edited is logits:
             edited = logits.clone()
         _mask(spans, edited, masks, kernels)
-    picked = kernels.pick(edited, upload(draws, logits.device), _floors(spans, edited), tokens)
-    return picked, _score_picked(spans, logits, picked)
+    floors = _floors(spans, edited)
+    picked = kernels.pick(edited, upload(draws, logits.device), floors, tokens)
+    return picked, _score_picked(spans, logits, edited, floors, picked)
 
 
 def _edit(spans: list[Span], logits: Tensor, tokens: Tensor) -> Tensor:
@@ -163,13 +164,36 @@ def _nucleus_floor(spans: list[Span], ranked: Tensor) -> Tensor:
     return ranked.gather(1, last_kept).squeeze(1).float()
 
 
-def _score_picked(spans: list[Span], logits: Tensor, picked: Tensor) -> list[Scores]:
+def _score_picked(
+    spans: list[Span], logits: Tensor, edited: Tensor, floors: Tensor | None, picked: Tensor
+) -> list[Scores]:
     """The logprobs of the tokens drawn, for the jobs that ask for them."""
     scores = []
     for at, chosen in _select(spans, lambda job: job.logprobs is not None, logits.device):
         wanted = [Wanted(span.job.id, span.job.logprobs or 0) for span in chosen]
-        scores.append(score(logits[at], picked[at], wanted))
+        rows = logits[at]
+        if any(span.job.processed_logprobs for span in chosen):
+            own_floors = None if floors is None else floors[at]
+            rows = _as_drawn(chosen, rows, edited[at], own_floors, picked[at])
+        scores.append(score(rows, picked[at], wanted))
     return scores
+
+
+def _as_drawn(
+    spans: list[Span], logits: Tensor, edited: Tensor, floors: Tensor | None, picked: Tensor
+) -> Tensor:
+    """For the jobs that ask, the logits that their draws were made from. Others keep ``logits``."""
+    device = logits.device
+    settings = [(span.job.temperature, span.job.processed_logprobs) for span in spans]
+    temperature, asks = _columns(settings, np.float32, device)
+    drawn_from = edited.float()
+    if floors is not None:
+        drawn_from = drawn_from.masked_fill(drawn_from < floors[:, None], -torch.inf)
+    # A greedy draw is certain of its token.
+    is_picked = torch.arange(logits.shape[1], device=device) == picked[:, None]
+    certain = torch.where(is_picked, 0.0, -torch.inf)
+    drawn_from = torch.where(temperature > 0, drawn_from / temperature, certain)
+    return torch.where(asks > 0, drawn_from, logits)
 
 
 def _select(

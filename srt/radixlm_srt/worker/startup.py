@@ -13,17 +13,19 @@ import torch
 from radixlm_kernels.choose import Kernels, choose_kernels
 
 from ..common.errors import StartupError
-from ..common.messages import Limits, Ready
+from ..common.messages import Change, Limits, Ready
 from ..grammar.compiler import Compiler
 from ..grammar.vocabulary import load_vocabulary
 from ..models.base import Model
 from ..models.decoder import Decoder
 from ..models.loader import Loader
 from ..models.sharding import ShardedDecoder, ShardLoader
+from ..models.weights.in_place import Visit
 from ..models.weights.open import open_weights
 from ..scheduler.loop import StepLoop
 from ..text.tokenizer import Tokenizer
 from .attentions import heads_of
+from .changes import Changes
 from .device import choose_device, choose_dtype, choose_kv_dtype, device_name, free_memory
 from .gpu_setup import GpuSetup, KernelReport
 from .memory import MemoryPlanner
@@ -38,6 +40,7 @@ class Core(NamedTuple):
     loop: StepLoop
     runner: ModelRunner
     ready: Ready  # what the frontend is told
+    changes: Changes
 
 
 def start_core(start: Start, followers: Sequence[Connection] = ()) -> Core:
@@ -51,7 +54,7 @@ def start_core(start: Start, followers: Sequence[Connection] = ()) -> Core:
         with _explaining_shortage(runner.device, ready.limits):
             warm_up(runner, leader)
     loop = StepLoop(leader, ready.limits, start.config, Compiler(vocabulary))
-    return Core(loop, runner, ready)
+    return Core(loop, runner, ready, Changes(runner, rank.load_again, rank.ranks))
 
 
 class Rank:
@@ -107,6 +110,18 @@ class Rank:
         )
         return runner, ready
 
+    def load_again(self, model: Model, change: Change, visit: Visit) -> None:
+        """Load other weights as the model's were loaded, and visit each part with its new twin."""
+        if isinstance(model, Decoder):
+            with self._open_loader(change.files, is_update=True) as loader:
+                model.load_again(loader, visit)
+            return
+        from ..models.bridge.model import TransformersModel
+        from ..models.bridge.update import load_again
+
+        assert isinstance(model, TransformersModel)
+        load_again(model.module, change.files, change.folder, visit)
+
     def _plan_memory(self) -> Limits:
         config = self._start.config
         gpu_attention = self._kernels.gpu_attention
@@ -144,22 +159,33 @@ class Rank:
             from ..models.bridge.load import load_with_transformers  # It takes seconds to import.
 
             folder = self._start.folder
-            return load_with_transformers(spec, folder, config, kernels, self._dtype, self._device)
+            files = self._start.weights if self._start.is_updated else []
+            return load_with_transformers(
+                spec, folder, config, kernels, self._dtype, self._device, files
+            )
 
+        with self._open_loader(self._start.weights) as loader:
+            return ShardedDecoder(loader) if isinstance(loader, ShardLoader) else Decoder(loader)
+
+    @contextmanager
+    def _open_loader(self, files: Sequence[str], is_update: bool = False) -> Iterator[Loader]:
+        config = self._start.config
+        spec = self._start.model
         context_length = self._limits.context_length
         with open_weights(
             spec,
-            self._start.weights,
+            files,
             self._dtype,
             self._device,
             quantize=config.quantize,
-            quiet=config.quiet,
+            quiet=config.quiet or is_update,
             fp8_kv=config.kv_dtype == "fp8",
+            finite=is_update,
         ) as weights:
             if self.ranks:
-                loader = ShardLoader(spec, weights, kernels, context_length, self.ranks)
-                return ShardedDecoder(loader)
-            return Decoder(Loader(spec, weights, kernels, context_length))
+                yield ShardLoader(spec, weights, self._kernels, context_length, self.ranks)
+            else:
+                yield Loader(spec, weights, self._kernels, context_length)
 
     def _check_alike(self, what: str, own: object) -> None:
         """Refuse ranks that differ: they would pad steps differently, and their sums would hang."""

@@ -38,7 +38,7 @@ def watch_device(link: Link, runner: ModelRunner) -> None:
         while True:
             time.sleep(TICK_SECONDS)
             steps = runner.latest
-            if steps is not watched or runner.is_idle():
+            if not steps or steps is not watched or runner.is_idle():
                 watched = steps
                 seconds = 0.0
                 continue

@@ -53,6 +53,7 @@ class GenerationBody(SharedSampling, kw_only=True):
     no_stop_trim: bool = False  # SGLang's name for the same
     cache_salt: str | None = None
     priority: int | None = None
+    return_token_ids: bool = False
 
     # Further names for a constraint, which constraint_fields.py reads.
     response_format: dict[str, Any] | None = None  # OpenAI's
@@ -88,7 +89,6 @@ class GenerationBody(SharedSampling, kw_only=True):
         "return_hidden_states": unless(False),
         "return_meta_info": unless(False),
         "return_prompt_token_ids": unless(False),
-        "return_token_ids": unless(False),
         "return_tokens_as_token_ids": unless(False),
         "session_params": ALWAYS,
         "structural_tag": ALWAYS,

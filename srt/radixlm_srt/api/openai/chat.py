@@ -1,5 +1,7 @@
 """POST /v1/chat/completions: renders a conversation, and writes the reply as a message."""
 
+from array import array
+
 from ...common.errors import RequestError
 from ...common.fields import with_fields
 from ...common.outputs import Logprob, Output
@@ -28,7 +30,8 @@ def chat_call(service: Service, fields: Json) -> Prepared:
     with wire_names(_wire_names(body, constraint, thinking)):
         params = with_fields(_params(body, constraint), thinking_budget=thinking.budget)
         call = service.chat(_chat(body, params, thinking))
-    writer = ChatWriter(service, body, call.reader, params.skip_special_tokens)
+    prompt = call.choices[0].job.prompt
+    writer = ChatWriter(service, body, call.reader, params.skip_special_tokens, prompt)
     return Prepared(call.choices, writer, body.stream)
 
 
@@ -105,8 +108,14 @@ class ChatWriter(OpenAIWriter):
     CHUNK_OBJECT = "chat.completion.chunk"
 
     def __init__(
-        self, service: Service, body: ChatBody, reader: ChatReader, skip_special_tokens: bool
+        self,
+        service: Service,
+        body: ChatBody,
+        reader: ChatReader,
+        skip_special_tokens: bool,
+        prompt: bytes,
     ) -> None:
+        """``prompt`` is its packed ids."""
         super().__init__(service, body, reader.usage)
         self._tokenizer = service.frontend.tokenizer
         self._reader = reader
@@ -114,6 +123,20 @@ class ChatWriter(OpenAIWriter):
         self._shows_thought = body.include_reasoning and not excluded
         self._skipped = self._tokenizer.skipped_ids(skip_special_tokens)
         self._begun: set[int] = set()  # the choices whose role has been streamed
+        # They go with the whole reply, or with a stream's first chunk.
+        self._unsent: Json = {}
+        if self._returns_ids:
+            self._unsent["prompt_token_ids"] = array("i", prompt).tolist()
+
+    def whole(self, outputs: list[Output]) -> Json:
+        return super().whole(outputs) | self._unsent
+
+    def events(self, output: Output) -> list[Json]:
+        events = super().events(output)
+        if self._unsent and events:
+            events[0] |= self._unsent
+            self._unsent = {}
+        return events
 
     def choice(self, output: Output) -> Json:
         part = self._reader.read(output)
@@ -124,6 +147,7 @@ class ChatWriter(OpenAIWriter):
             "message": {"role": "assistant", "content": no_content, "refusal": None} | said,
             "logprobs": self._logprobs(output),
             "finish_reason": part.finish_reason,
+            **self._token_ids(output),
         }
 
     def chunk_choices(self, output: Output) -> list[Json]:
@@ -137,14 +161,18 @@ class ChatWriter(OpenAIWriter):
 
         part = self._reader.read(output)
         delta = _message_fields(self._shown(part.events), streamed=True)
-        if output.logprobs and not delta:
+        ids = self._token_ids(output)
+        if (output.logprobs or ids.get("token_ids")) and not delta:
             delta = {"content": ""}
         if delta:
-            entries.append(empty | {"delta": delta, "logprobs": self._logprobs(output)})
+            entries.append(empty | {"delta": delta, "logprobs": self._logprobs(output)} | ids)
 
         if output.finish_reason:
             entries.append(empty | {"finish_reason": part.finish_reason})
         return entries
+
+    def _token_ids(self, output: Output) -> Json:
+        return {"token_ids": output.token_ids} if self._returns_ids else {}
 
     def _shown(self, events: list[Event]) -> list[Event]:
         if self._shows_thought:

@@ -11,6 +11,7 @@ from ...frontend.usage import Usage
 from ...text.pipeline import MAX_UNFINISHED_BYTES
 from ..errors import UNSUPPORTED
 from ..json_pieces import json_list
+from ..request_size import TOKEN_BYTES
 from ..service import Json, Prepared, Service, check_batch_size, prompt_batch, wire_names
 from .bodies import CompletionBody
 from .constraint_fields import constraint_fields
@@ -39,6 +40,8 @@ def completion_call(service: Service, fields: Json) -> Prepared:
         check_batch_size(len(prompts) * body.n, "prompt")
         prompt_ids = service.encode(prompts, body.add_special_tokens)
         echoed = body.n * _text_bytes(service, prompts) if body.echo else 0
+        if body.return_token_ids:
+            echoed += body.n * TOKEN_BYTES * sum(map(len, prompt_ids))
         choices = service.prepare(prompt_ids, [params] * len(prompt_ids), repeated_bytes=echoed)
 
     writer = CompletionWriter(service, body, prompts, prompt_ids, params.skip_special_tokens)
@@ -100,7 +103,7 @@ class CompletionWriter(OpenAIWriter):
         if body.echo or body.logprobs is not None:
             self._prompt_texts = [self._prompt_text(prompt) for prompt in prompts]
         self._offsets: dict[int, TextOffsets] = {}  # by choice
-        self._echoed: set[int] = set()  # the choices whose prompt has been written
+        self._begun: set[int] = set()  # the choices whose first part has been written
 
     def _prompt_text(self, prompt: Prompt) -> str:
         """A prompt's whole characters. One that its ids only begin belongs to the completion."""
@@ -116,22 +119,29 @@ class CompletionWriter(OpenAIWriter):
     def choice(self, output: Output) -> Json:
         self._usage.add(output)
         text = output.text
-        if self._echo and output.index not in self._echoed:
-            self._echoed.add(output.index)
-            text = self._prompt_texts[output.index // self._choices_per_prompt] + text
+        prompt_index = output.index // self._choices_per_prompt
+        is_first = output.index not in self._begun
+        self._begun.add(output.index)
+        if self._echo and is_first:
+            text = self._prompt_texts[prompt_index] + text
         logprobs = None
         if output.logprobs is not None:
             logprobs = self._logprobs(output, output.logprobs)
-        return {
+        choice: Json = {
             "index": output.index,
             "text": text,
             "logprobs": logprobs,
             "finish_reason": output.finish_reason,
         }
+        if self._returns_ids:
+            choice["token_ids"] = output.token_ids
+            if is_first:
+                choice["prompt_token_ids"] = list(self._prompt_ids[prompt_index])
+        return choice
 
     def chunk_choices(self, output: Output) -> list[Json]:
         choice = self.choice(output)
-        if choice["text"] or output.finish_reason or output.logprobs:
+        if choice["text"] or output.finish_reason or output.logprobs or self._returns_ids:
             return [choice]
         return []
 

@@ -5,7 +5,7 @@ import uuid
 from abc import ABC, abstractmethod
 from typing import ClassVar
 
-from ...common.outputs import Output
+from ...common.outputs import FIRST_VERSION, Output
 from ...frontend.usage import Usage
 from ..json_pieces import json_list
 from ..service import Json, Service
@@ -49,6 +49,7 @@ class OpenAIWriter(ABC):
         }
         self._options = body.stream_options or StreamOptions()
         self._usage = usage
+        self._returns_ids = body.return_token_ids
 
     @abstractmethod
     def choice(self, output: Output) -> Json:
@@ -60,9 +61,11 @@ class OpenAIWriter(ABC):
 
     def whole(self, outputs: list[Output]) -> Json:
         choices = json_list(self.choice, outputs, at_once=1)
+        self._note_version(outputs[0])  # A request's choices all have one.
         return {**self._envelope, "choices": choices, "usage": usage_json(self._usage)}
 
     def events(self, output: Output) -> list[Json]:
+        self._note_version(output)
         choices = self.chunk_choices(output)
         usage: Json = {}
         if self._options.continuous_usage_stats:
@@ -70,6 +73,11 @@ class OpenAIWriter(ABC):
         elif self._options.include_usage:
             usage["usage"] = None  # until the last chunk
         return [{**self._envelope, "choices": [choice], **usage} for choice in choices]
+
+    def _note_version(self, output: Output) -> None:
+        """A server whose weights were never updated keeps to OpenAI's own fields."""
+        if self._returns_ids or output.weight_version != FIRST_VERSION:
+            self._envelope["weight_version"] = output.weight_version
 
     def last_events(self) -> list[Json]:
         if not self._options.include_usage:

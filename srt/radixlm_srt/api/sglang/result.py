@@ -59,6 +59,7 @@ class Result:
             "prompt_tokens": output.prompt_tokens,
             "completion_tokens": len(self._ids),
             "cached_tokens": output.cached_tokens,
+            "weight_version": output.weight_version,
         }
         if output.finish_reason:
             meta["finish_reason"] = self._finish_reason(output)

@@ -1,9 +1,12 @@
 """Has transformers load a model, and says what is wrong if it cannot."""
 
+from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from radixlm_kernels.choose import Kernels
 
@@ -24,12 +27,14 @@ def load_with_transformers(
     kernels: Kernels,
     dtype: torch.dtype,
     device: torch.device,
+    files: Sequence[str] = (),
 ) -> TransformersModel:
+    """With ``files``, their weights take the place of the folder's."""
     hooks.register()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model = _load(folder, config, dtype, device)
+        model = _load(folder, config, dtype, device, files)
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Exception as error:  # Its loader lets many kinds through.
@@ -44,21 +49,50 @@ def load_with_transformers(
         refuse(f"fails outside transformers' own cache ({spec.family}: {cause})")
 
 
-def _load(folder: str, config: EngineConfig, dtype: torch.dtype, device: torch.device) -> Any:
+def _load(
+    folder: str,
+    config: EngineConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    files: Sequence[str],
+) -> Any:
     auto: Any = transformers.AutoModelForCausalLM
     trust = config.trust_remote_code
     options = {"dtype": dtype, "trust_remote_code": trust, "attn_implementation": "eager"}
-    if config.random_weights:
+    if files or config.random_weights:
         settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-        with device:
-            return auto.from_config(settings, **options)
+        with torch.device("meta") if files else device:
+            model = auto.from_config(settings, **options)
+        return load_files(model, files, dtype) if files else model
     model, report = auto.from_pretrained(
         folder, use_safetensors=True, output_loading_info=True, **options
     )
-    # transformers would make up a missing tensor, and pass over one that is left.
+    _check_report(report)
+    return model
+
+
+def load_files(like: Any, files: Sequence[str], dtype: torch.dtype) -> Any:
+    """A model of the same class and settings as ``like``, on the CPU, from safetensors alone."""
+    tensors = {name: tensor for path in files for name, tensor in load_file(path).items()}
+    model, report = type(like).from_pretrained(
+        None,
+        config=deepcopy(like.config),
+        state_dict=tensors,
+        dtype=dtype,
+        attn_implementation="eager",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # Its own error would not name the tensor.
+    )
+    _check_report(report)
+    return model
+
+
+def _check_report(report: dict[str, Any]) -> None:
+    """transformers would make up a missing tensor, and pass over one that is left."""
     _refuse_any(report["missing_keys"], fault="The checkpoint lacks")
     _refuse_any(report["unexpected_keys"], fault="The model does not use")
-    return model
+    misshapen = [name for name, *_ in report["mismatched_keys"]]
+    _refuse_any(misshapen, fault="The model has another shape for")
 
 
 def _refuse_any(tensors: list[str], fault: str) -> None:

@@ -52,6 +52,11 @@ class TransformersModel:
         )
         self._check_interleaved(texts, wanted)
 
+    @property
+    def module(self) -> Any:
+        """transformers' own model, for its weights. Called, it is only the head."""
+        return self._model
+
     def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Tensor]) -> Tensor:
         layers = zip(places, kv, self._windows, strict=True)
 

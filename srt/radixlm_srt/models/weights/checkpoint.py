@@ -153,6 +153,27 @@ class Checkpoint:
         return tensor
 
 
+class FiniteCheckpoint(Checkpoint):
+    """Refuses the weights of a run that has diverged, and those that the dtype cannot hold."""
+
+    def tensor(self, name: str, shape: tuple[int, ...], cut: tuple[slice, ...] = ()) -> Tensor:
+        return check_finite(name, super().read(name, FLOATS, shape, cut).to(self.dtype))
+
+    def read(
+        self, name: str, dtypes: Dtypes, shape: tuple[int, ...], cut: tuple[slice, ...] = ()
+    ) -> Tensor:
+        return check_finite(name, super().read(name, dtypes, shape, cut))
+
+
+def check_finite(name: str, tensor: Tensor) -> Tensor:
+    """Floats of one byte pass unread. A fault in them shows in their scales."""
+    if tensor.is_floating_point() and tensor.itemsize > 1 and tensor.numel():
+        extremes = torch.stack(tensor.aminmax())  # A NaN reaches both, and nothing large is made.
+        if not extremes.isfinite().all():
+            raise StartupError(f"The tensor {name} is not finite in {tensor.dtype}.")
+    return tensor
+
+
 def _needed_names(stored_names: list[str], decoder: DecoderSpec) -> Iterator[tuple[str, str]]:
     """Each tensor that text may need: the blocks' name for it, and the file's."""
     for stored_name in stored_names:

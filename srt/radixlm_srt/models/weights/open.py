@@ -10,7 +10,7 @@ from ...common.config import W8A8
 from ...common.errors import StartupError
 from ..specs.model import ModelSpec
 from .base import Asked, Weights
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, FiniteCheckpoint
 from .formats import FP8_ROWS
 from .random_weights import RandomWeights
 
@@ -26,8 +26,12 @@ def open_weights(
     quantize: str | None,
     quiet: bool,
     fp8_kv: bool = False,
+    finite: bool = False,
 ) -> Iterator[Weights]:
-    """The weights in ``files``, all of which must be read by the end; with none, random ones."""
+    """The weights in ``files``, all of which must be read by the end; with none, random ones.
+
+    With ``finite``, a tensor that holds a NaN or an infinity is refused.
+    """
     asked = Asked(bool(quantize) and not spec.quantization, quantize == W8A8, fp8_kv)
     if asked.inputs and device.type == "cuda" and torch.cuda.get_device_capability(device) < ADA:
         name = torch.cuda.get_device_name(device)
@@ -37,7 +41,8 @@ def open_weights(
         yield RandomWeights(scheme, dtype, device, asked.inputs)
         return
     with tqdm(desc="Loading weights", unit=" tensors", leave=False, disable=quiet) as progress:
-        checkpoint = Checkpoint(files, spec, asked, dtype, device, progress)
+        kind = FiniteCheckpoint if finite else Checkpoint
+        checkpoint = kind(files, spec, asked, dtype, device, progress)
         yield checkpoint
     unused = checkpoint.unused()
     if unused:
