@@ -54,6 +54,7 @@ def load(model, **options):
     driver = Driver(core.loop, poison)
     driver.runner = core.runner
     driver.ready = core.ready
+    driver.changes = core.changes
     return driver
 
 

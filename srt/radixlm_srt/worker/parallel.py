@@ -69,7 +69,7 @@ class Leader:
 
 
 def follow(runner: ModelRunner, ranks: Ranks, changes: Changes, leader: Connection) -> None:
-    """Run each step, copy and change that rank 0 sends, until it hangs up, which raises EOFError."""
+    """Run each step, copy and change that rank 0 sends. Its hanging up raises EOFError."""
     groups: Groups = ()
     while True:
         match pickle.loads(leader.recv_bytes()):

@@ -44,8 +44,15 @@ def _check_settings(config: Any, folder: Path) -> None:
         return
     if given.get("model_type") != config.model_type:  # The model may be its text half.
         given = given.get("text_config", given)
-    new = type(config).from_dict(given).to_dict()
-    for name, value in config.to_dict().items():
-        is_inert = name.startswith("_") or any(part in name for part in INERT_SETTINGS)
-        if not is_inert and new.get(name, value) != value:
+    new = _effective(type(config).from_dict(given).to_dict())
+    for name, value in _effective(config.to_dict()).items():
+        if new.get(name, value) != value:
             raise StartupError(f"config.json changes {name}, which takes a new engine.")
+
+
+def _effective(settings: dict[Any, Any]) -> dict[Any, Any]:
+    return {
+        name: _effective(value) if isinstance(value, dict) else value
+        for name, value in settings.items()
+        if not str(name).startswith("_") and not any(part in str(name) for part in INERT_SETTINGS)
+    }

@@ -2,8 +2,10 @@
 
 New weights are loaded as the first were, one part of the model at a time, and each tensor is then
 copied onto its twin. So nothing here knows how a block fuses, packs, rounds or cuts its weights.
+An object that makes tensors later, from other weights, lists them in `DERIVED` and has a `refresh`.
 """
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -59,13 +61,20 @@ def refresh_derived(root: object) -> None:
 
 
 def _twins(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
-    """Both objects' members, side by side and in depth. Each pair comes before what it holds."""
-    yield name, old, new
-    old_members = _members(old)
-    derived = getattr(old, "DERIVED", ())
-    for key, member in _members(new).items():
-        if key not in derived:
-            yield from _twins(f"{name}.{key}", old_members.get(key), member)
+    """Both objects' members side by side, each pair once, and before what it holds."""
+    pending = deque([(name, old, new)])
+    seen = set()
+    while pending:
+        place, own, twin = pending.popleft()
+        if (id(own), id(twin)) in seen:
+            continue
+        seen.add((id(own), id(twin)))
+        yield place, own, twin
+        own_members = _members(own)
+        derived = getattr(own, "DERIVED", ())
+        for key, member in _members(twin).items():
+            if key not in derived:
+                pending.append((f"{place}.{key}", own_members.get(key), member))
 
 
 def _members(value: object) -> dict[Any, Any]:
