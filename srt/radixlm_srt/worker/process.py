@@ -95,7 +95,7 @@ class CoreService:
             updates = loop.step()
             stats = loop.scheduler.stats()
             if updates or stats != reported:
-                self._link.send(Progress(updates, stats))
+                self._link.send(Progress(updates, stats, loop.scheduler.take_queue_seconds()))
                 reported = stats
             if self._held and not loop.busy:
                 self._make_change()

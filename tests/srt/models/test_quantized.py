@@ -66,6 +66,15 @@ def test_a_format_matches_its_own_librarys_weights(tmp_path, name, options):
     torch.testing.assert_close(logits, expected["logits"][4:], atol=0.05, rtol=0)
 
 
+@pytest.mark.parametrize("name", ["gptq-act-order", "awq", "fp8-block"])
+def test_a_cpus_rounding_kernels_stay_near_the_librarys_logits(tmp_path, name):
+    driver = load(checkpoint(name, tmp_path), dtype="auto")
+    expected = load_file(FIXTURES / name / "expected.safetensors")
+    wanted = expected["logits"][4:]
+    logits = logits_of(driver, expected["ids"].tolist())
+    assert (logits - wanted).norm() < 0.05 * wanted.norm()
+
+
 @pytest.mark.parametrize("name", ["ct-nvfp4", "ct-mxfp4", "modelopt-nvfp4"])
 def test_fp4_is_read_exactly_and_takes_what_was_planned(tmp_path, name):
     driver = load(checkpoint(name, tmp_path), dtype="float32")
@@ -219,7 +228,26 @@ def test_kv_scales_for_integers_are_not_used(tmp_path):
 def test_weights_stay_in_four_bits(tmp_path):
     driver = load(checkpoint("awq", tmp_path))
     layer = driver.runner.model.layers[0]
-    assert layer.mlp.gate_up.matrix.words.nbytes == 2 * 160 * 64 // 2
+    padded_outputs = 384  # of 2 * 160
+    # Each line of a bag kernel's tile ends in four more bytes.
+    assert layer.mlp.gate_up.tiles.nbytes <= padded_outputs * 64 // 2 * 68 / 64
+
+
+@pytest.mark.parametrize(
+    ("dtype", "stored", "rounds"),
+    [
+        ("auto", "float16", True),
+        ("auto", "float32", False),
+        ("bfloat16", "float32", True),
+        ("float32", "bfloat16", False),
+        ("float16", "bfloat16", False),
+    ],
+)
+def test_a_cpu_rounds_no_further_than_the_dtype_allows(tmp_path, dtype, stored, rounds):
+    folder = checkpoint("fp8-block", tmp_path)
+    edit_json(folder / "config.json", dtype=stored)
+    driver = load(folder, dtype=dtype)
+    assert ("rounded to int8" in driver.ready.kernels["linear"]) == rounds
 
 
 def test_projections_in_different_orders_run_apart(tmp_path):

@@ -35,7 +35,7 @@ def trained(folder, target):
         if tensor.is_floating_point() and tensor.itemsize > 1:
             factors = 0.5 + torch.rand(tensor.shape, generator=generator)
             return {name: (tensor * factors).to(tensor.dtype)}
-        return {name: tensor.view(torch.uint8).flip(0).view(tensor.dtype)}
+        return {name: tensor.index_select(0, torch.arange(len(tensor)).flip(0))}
 
     edit_tensors(target, change)
     return target

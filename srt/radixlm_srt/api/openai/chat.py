@@ -32,7 +32,7 @@ def chat_call(service: Service, fields: Json) -> Prepared:
         call = service.chat(_chat(body, params, thinking))
     prompt = call.choices[0].job.prompt
     writer = ChatWriter(service, body, call.reader, params.skip_special_tokens, prompt)
-    return Prepared(call.choices, writer, body.stream)
+    return Prepared(call.choices, writer, body.stream, writer.ids(fields, call.choices))
 
 
 def _chat(body: ChatBody, params: SamplingParams, thinking: Thinking) -> Chat:
