@@ -57,6 +57,15 @@ def test_sample(path, printed, tmp_path):
     assert printed in result.stdout, result.stderr
 
 
+def test_the_training_examples_reward_rises():
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    command = [sys.executable, ROOT / "examples/train.py"]
+    printed = subprocess.check_output(command, text=True, env=environment)
+    first, last = map(float, re.search(r"from (\S+) to (\S+)\.\n", printed).groups())
+    assert first < 0.2
+    assert last > 0.5
+
+
 def test_the_commands_parse_and_every_flag_is_described(capsys):
     lines = "".join(re.findall(r"```sh\n(.*?)```", TEXT, re.S)).replace("\\\n", " ")
     commands = re.findall(r"radixlm ((?:serve|chat|batch|bench) .*)", lines)

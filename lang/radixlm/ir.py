@@ -112,6 +112,7 @@ class Result:
     # The end of a thought that was open before the call. It stays wherever the opening does.
     closing: str = ""
     fields: Json | None = None  # that a gen with tools adds to its message
+    token_ids: "TokenIds | None" = None  # only if the gen asked, since they are as long as a prompt
 
     def set_reply(self, answer: str, thought: str, tool_calls: list[Json]) -> None:
         """Make this the result of a gen with tools, whose text is only its message's content."""
@@ -124,6 +125,13 @@ class Result:
             self.fields["reasoning_content"] = thought
         if tool_calls:
             self.fields["tool_calls"] = tool_calls
+
+
+class TokenIds(NamedTuple):
+    """What the model read and wrote in one gen."""
+
+    packed: bytes  # the prompt's ids and then the output's, as native int32
+    sampled: list[bool]  # for each of the output's
 
 
 @dataclass(eq=False)

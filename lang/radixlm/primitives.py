@@ -67,6 +67,9 @@ SAMPLING_OPTIONS = {
     "logprob_start_len": Option(native_outer=True, neutral=-1),
     "top_logprobs_num": Option(native_outer=True, neutral=0),
     "return_text_in_logprobs": Option(native_outer=True),
+    # For a trainer
+    "processed_logprobs": Option(run_default=False),
+    "return_token_ids": Option(run_default=False, native_outer=True),
 }
 ROUTING = tuple(name for name, option in SAMPLING_OPTIONS.items() if option.routing)
 
@@ -105,6 +108,8 @@ def gen(
     list_append: bool = False,
     tools: Sequence[Callable[..., Any]] | None = None,
     tool_choice: str | None = None,
+    processed_logprobs: bool | None = None,
+    return_token_ids: bool | None = None,
 ) -> Expression:
     """Let the model continue the text, and keep what it writes as the variable ``name``."""
     given = without_none(locals())

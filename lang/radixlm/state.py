@@ -19,6 +19,7 @@ from .reading import Reader, meta_of, text_of, tool_calls_of, value_of
 from .roles import from_messages, is_message, message
 from .streaming import Pieces, pieces_of_text, pieces_of_variable
 from .template import Template
+from .tokens import tokens_of_history, tokens_of_variable
 from .transcript import Transcript
 from .view import embedded, page
 from .waiting import Pending, Signal, Waits
@@ -188,6 +189,15 @@ class State:
     def messages(self) -> Any:
         """The roles that have ended, in OpenAI's format."""
         return self._read_history(lambda history, template: _ended_messages(history))
+
+    def tokens(self, name: str | None = None) -> Any:
+        """The text's token ids, or those of one variable's gen, and which of them were sampled.
+
+        Only a gen with ``return_token_ids`` keeps any.
+        """
+        if name is not None:
+            return self._read_variable(name, tokens_of_variable)
+        return self._read_history(lambda history, template: tokens_of_history(history))
 
     def _read_history(self, reader: Callable[[History, Template | None], T]) -> Any:
         def waits(history: Snapshot) -> Waits[T]:

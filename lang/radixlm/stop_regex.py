@@ -30,8 +30,9 @@ async def generate_until_match(
     on_text: OnText | None,
 ) -> Result:
     """Stream a gen, and stop it as soon as one of the patterns matches its text."""
-    if sampling.get("return_logprob"):
-        raise BackendError("stop_regex and return_logprob cannot be used together")
+    for name in ("return_logprob", "return_token_ids"):  # They come with a request's end.
+        if sampling.get(name):
+            raise BackendError(f"stop_regex and {name} cannot be used together")
     scanner = bridge.pattern_scanner(patterns)
     search = _LinearSearch(scanner) if scanner else _BacktrackingSearch(patterns)
     texts = []

@@ -11,7 +11,7 @@ from typing import Any
 from .. import bridge
 from ..bridge import OnEvent
 from ..errors import BackendError
-from ..ir import Json, Result
+from ..ir import Json, Result, TokenIds
 from ..primitives import ROUTING, SAMPLING_OPTIONS
 from ..template import Template
 from .base import Backend, CallInput, OnText, Post
@@ -145,7 +145,15 @@ def _result(source: CallInput, text: str, reply: Json) -> Result:
         checkpoint=source.checkpoint.extended(settled, base64.b64decode(reply["ids"])),
         computed=reply["computed"],
         forced=reply.get("forced", ()),
+        token_ids=_token_ids(source, reply),
     )
+
+
+def _token_ids(source: CallInput, reply: Json) -> TokenIds | None:
+    if "sampled" not in reply:
+        return None
+    packed = source.checkpoint.ids + base64.b64decode(reply["all_new_ids"])
+    return TokenIds(packed, reply["sampled"])
 
 
 async def _send_release(post: Post, leases: list[str]) -> None:

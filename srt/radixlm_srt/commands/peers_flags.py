@@ -70,6 +70,11 @@ _FLAGS_BY_ADVICE = {
     ),
     "give each request its own seed": "--seed --random-seed",
     "use --allow-origin, once for each origin": "--allowed-origins",
+    # Training
+    "use --weights-dir, which turns on the routes for sleep and for new weights": (
+        "--enable-sleep-mode --enable-memory-saver"
+    ),
+    "give each request processed_logprobs": "--logprobs-mode",
     # Logs
     "use --log-level": "--uvicorn-log-level --log-level-http",
     "use --access-log. No prompt is ever logged": "--enable-log-requests --log-requests",

@@ -210,7 +210,7 @@ def test_sleep_frees_everything_and_takes_an_update(tmp_path, monkeypatch, movin
     before = scores(driver)
     for _ in range(2):
         assert driver.changes.make(SLEEP) is None
-    assert stored_bytes(runner.kv, runner.tables, runner.model) == 0
+    assert stored_bytes(runner.kv, runner.model) == 0
     for _ in range(2):
         assert driver.changes.make(WAKE) is None
     assert scores(driver) == before

@@ -143,3 +143,21 @@ def test_logprobs_are_the_models_own_and_finite(draw):
     assert (first.token_id, first.logprob) == (1, pytest.approx(other))
     assert [value for _, value in first.top] == pytest.approx([likeliest, other, -9999])
     assert second == (0, pytest.approx(likeliest), [])
+
+
+def test_processed_logprobs_are_those_of_the_draw(draw):
+    settings = [
+        {"temperature": 0.6, "top_k": 5, "repetition_penalty": 1.5},
+        {"temperature": 1.5, "top_p": 0.7, "logit_bias": {9: 2.0}},
+        {"temperature": 1.0, "min_p": 0.3},
+    ]
+    asked = {"logprobs": VOCAB, "processed_logprobs": True}
+    raw = {"logprobs": 0, "temperature": 0.5}
+    picked, scores = draw([*(own | asked for own in settings), asked, raw])
+    *sampled, greedy, unprocessed = scores
+    for own, score in zip(settings, sampled, strict=True):
+        shares = torch.tensor([logprob for _, logprob in sorted(score.top)]).exp()
+        torch.testing.assert_close(shares, wanted_shares(**own))
+        assert score.logprob == dict(score.top)[score.token_id]
+    assert (greedy.token_id, greedy.logprob) == (0, 0)
+    assert unprocessed.logprob == pytest.approx(LOGITS.log_softmax(0)[picked[-1]].item())

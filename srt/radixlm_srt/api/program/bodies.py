@@ -35,6 +35,7 @@ class GenBody(ProgramBody, kw_only=True):
     logprob_start_len: int = NO_PROMPT_LOGPROBS
     top_logprobs_num: int = 0
     return_text_in_logprobs: bool = False
+    return_token_ids: bool = False  # the unsettled ones too, and which of the output's were drawn
 
 
 class SelectBody(ProgramBody, kw_only=True):

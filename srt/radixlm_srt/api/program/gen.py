@@ -55,7 +55,9 @@ def gen_call(service: Service, fields: Json) -> Prepared:
 
     speller = frontend.tokenizer if body.return_text_in_logprobs else None
     result = Result(body.lease, prompt, params, speller, new_list=list)
-    writer = GenWriter(choice, prompt, len(settled.ids), result, frontend.tokenizer)
+    writer = GenWriter(
+        choice, prompt, len(settled.ids), result, frontend.tokenizer, body.return_token_ids
+    )
     return Prepared([choice], writer, body.stream)
 
 
@@ -98,9 +100,11 @@ class GenWriter:
         known_ids: int,
         result: Result,
         tokenizer: Tokenizer,
+        returns_ids: bool,
     ) -> None:
         """``known_ids`` is how many of the prompt's ids the program has already."""
         self._known_ids = known_ids
+        self._returns_ids = returns_ids
         self._choice = choice
         self._prompt = prompt
         self._result = result
@@ -136,7 +140,12 @@ class GenWriter:
             so_far["text"],
             ends_in_stop_token=isinstance(output.matched_stop, int),
         )
-        return [{"text": output.text, "meta_info": meta, "computed": computed, **settled}]
+        event = {"text": output.text, "meta_info": meta, "computed": computed, **settled}
+        if self._returns_ids:
+            new_prompt = self._prompt[self._known_ids : self._prompt_tokens]
+            event["all_new_ids"] = pack_ids(new_prompt + array("i", so_far["output_ids"]))
+            event["sampled"] = [not forced for forced in self._forced_flags()]
+        return [event]
 
     def last_events(self) -> list[Json]:
         return []
@@ -149,6 +158,10 @@ class GenWriter:
         if output.logprobs:
             del output.logprobs[0]
 
+    def _forced_flags(self) -> list[bool]:
+        """For each token of the output, whether a grammar dictated it."""
+        return self._choice.forced[1:] if self._redrawn else self._choice.forced
+
     def _settle(self, ids: list[int], text: str, ends_in_stop_token: bool) -> Json:
         """Settle the ids up to the last token that lies whole within the text.
 
@@ -157,7 +170,7 @@ class GenWriter:
         """
         prompt = self._prompt[: self._prompt_tokens]
         taken_back = self._prompt[self._prompt_tokens :]
-        forced_flags = self._choice.forced[1:] if self._redrawn else self._choice.forced
+        forced_flags = self._forced_flags()
         most_settled = len(ids) - 1 if ends_in_stop_token else len(ids)
         pipeline = TextPipeline(self._tokenizer, prompt, DEFAULT_PARAMS)
 
