@@ -11,7 +11,7 @@ from radixlm_srt import Engine, SamplingParams
 SYMBOLS = "0123456789+=."
 SUMS = {f"{a}+{b}=": str(a + b) for a in range(3) for b in range(3)}
 ROLLOUTS = 32  # of each prompt
-STEPS = 30
+STEPS = 20
 
 
 def new_model(folder):

@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -57,10 +58,11 @@ def test_sample(path, printed, tmp_path):
     assert printed in result.stdout, result.stderr
 
 
-def test_the_training_examples_reward_rises():
-    environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    command = [sys.executable, ROOT / "examples/train.py"]
-    printed = subprocess.check_output(command, text=True, env=environment)
+def test_the_training_examples_reward_rises(monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    runpy.run_path(str(ROOT / "examples/train.py"))
+    printed = capsys.readouterr().out
     first, last = map(float, re.search(r"from (\S+) to (\S+)\.\n", printed).groups())
     assert first < 0.2
     assert last > 0.5
