@@ -53,7 +53,7 @@ def test_a_token_that_a_stop_string_cut_is_only_in_its_own_gen(backend, tiny_eng
 
 def test_a_token_that_healing_drew_again_was_given(backend, tiny_engine):
     *prompt, last = tiny_engine.tokenize("the ")
-    healed = rl.gen("x", logit_bias={last: 100}, max_tokens=3, n=2, processed_logprobs=True, **KEPT)
+    healed = rl.gen("x", logit_bias={last: 100}, max_tokens=2, n=2, processed_logprobs=True, **KEPT)
     for tokens in run(backend, "the " + healed).tokens("x"):
         assert tokens.ids == [*prompt, last, last, last]
         assert tokens.logprobs == [None] * (len(prompt) + 1) + [0, 0]
