@@ -9,6 +9,7 @@ import re
 import runpy
 import shlex
 import sys
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -20,6 +21,7 @@ from radixlm_srt.commands import cli
 from radixlm_srt.commands.flags import make_parser
 from radixlm_srt.common.config import EngineConfig
 from serving import KEY
+from tiny import make_scripted_model, reference_model
 
 ROOT = Path(__file__).parent.parent
 PAGES = {path: path.read_text() for path in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]}
@@ -28,7 +30,7 @@ SAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.S)
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCS_URL = "http://127.0.0.1:8000"
 FRAMEWORKS = ["agents", "pydantic_ai", "langchain", "litellm"]  # too large to be dev dependencies
-PAGES_APART = ["clients.md"]  # Each has a test of its own.
+PAGES_APART = ["clients.md", "training.md"]  # Each has a test of its own.
 
 
 @pytest.fixture
@@ -55,8 +57,9 @@ def on_scripted_server(agent_server, sandbox, monkeypatch):
     return agent_server.url
 
 
-def run_samples(samples, capsys):
-    namespace = {"__name__": "sample"}
+def run_samples(samples, capsys, **given):
+    """``given`` has the names that a page leaves to its reader."""
+    namespace = {"__name__": "sample", **given}
     for code, output in samples:
         file = Path("sample.py").absolute()
         file.write_text(code)  # A compiled program quotes its source.
@@ -95,6 +98,27 @@ def test_a_frameworks_recipe(framework, request, monkeypatch, capsys):
     monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "True")
     monkeypatch.setenv("LITELLM_LOCAL_ANTHROPIC_BETA_HEADERS", "True")
     run_samples([shared, recipes[FRAMEWORKS.index(framework)]], capsys)
+
+
+def test_the_training_samples(on_scripted_server, tmp_path, capsys):
+    """The loop has an engine of its own, since it changes the weights."""
+    folder = make_scripted_model(tmp_path, "A")
+    trained_on = []
+    with radixlm.RuntimeEndpoint(on_scripted_server, KEY) as backend:
+        radixlm.set_default_backend(backend)
+        run_samples(
+            SAMPLE.findall(PAGES[ROOT / "docs/training.md"]),
+            capsys,
+            rl=radixlm,
+            Engine=partial(radixlm_srt.Engine, device="cpu", kv_tokens=1024, quiet=True),
+            SamplingParams=radixlm_srt.SamplingParams,
+            folder=folder,
+            model=reference_model(folder),
+            prompts=["Hi"],
+            steps=2,
+            train=lambda model, outputs: trained_on.append(outputs[0].weight_version),
+        )
+    assert trained_on == ["0", "1"]
 
 
 def test_every_block_names_its_language():
@@ -144,6 +168,16 @@ def test_the_messages_in_troubleshooting_are_in_the_source():
     files = [*ROOT.glob("lang/**/*.py"), *ROOT.glob("srt/**/*.py")]
     source = "\n".join(text for file in files for text in strings_in(ast.parse(file.read_text())))
     assert [message for message in quoted if message not in source] == []
+
+
+def test_the_training_examples_reward_rises(monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    runpy.run_path(str(ROOT / "examples/train.py"))
+    printed = capsys.readouterr().out
+    first, last = map(float, re.search(r"from (\S+) to (\S+)\.\n", printed).groups())
+    assert first < 0.2
+    assert last > 0.5
 
 
 def test_the_commands_parse_and_every_flag_is_described(capsys):

@@ -67,6 +67,9 @@ def model(service: Service, fields: Json) -> Json:
     """Give a digest of the settings that say which model this is. Checkpoint files depend on it."""
     config = service.frontend.config
     settings = [config.model, config.tokenizer, config.chat_template, config.quantize]
+    weights = service.frontend.core.weights
+    if weights.updates:
+        settings.append(weights.version)
     return {"digest": hashlib.sha256(json.dumps(settings).encode()).hexdigest()}
 
 
