@@ -32,7 +32,7 @@ def service(tiny_engine):
         (chat_call, CHAT | {"n": 1024, "stop": ["x" * 1024]}, "stop has a length"),
         (chat_call, CHAT | {"n": 1024, "stop_token_ids": [5] * 1024}, "stop_token_ids has"),
         (chat_call, {"messages": CHAT["messages"] * 20_000}, "messages has more"),
-        (chat_call, CHAT | {"n": 1024, "max_tokens": 10**6}, "holds 4096 tokens"),
+        (completion_call, {"prompt": "a", "n": 1024, "max_tokens": 10**6}, "holds 4096 tokens"),
     ],
 )
 def test_a_request_past_a_limit_is_refused_before_it_runs(service, route, fields, cause):
