@@ -4,9 +4,11 @@ Each line of the input gets one record in the output, which holds its result or 
 """
 
 import asyncio
+import signal
 import sys
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -24,7 +26,9 @@ from ..api.service import Json, Service
 from ..common.config import EngineConfig
 from ..common.errors import GenerationError, RequestError
 from ..frontend.frontend import Frontend
-from .batch_files import Line, keep_finished, open_alone, read_lines, was_replaced
+from .batch_cuts import CUT_SHORT, cut_short
+from .batch_input import Line, read_lines
+from .batch_output import Earlier, keep_finished, open_alone, was_replaced
 
 ROUTES = {
     "/v1/chat/completions": chat_call,
@@ -34,25 +38,46 @@ ROUTES = {
 }
 # The lines in the engine at once, for each row that it can run: enough for it to sort by prefix.
 LINES_PER_ROW = 4
+TERMINATED = 128 + signal.SIGTERM  # the exit code that a shell gives for it
 
 
 def run_batch(config: EngineConfig, source: Path, target: Path, model_name: str | None) -> int:
     """Run the lines of ``source`` that ``target`` has no result for. Returns how many failed."""
-    lines = read_lines(source)
-    if target.exists() and target.samefile(source):
-        raise RequestError(f"{target} is the input file. Choose another output file.")
-
-    with ExitStack() as files:
+    with _exit_on_sigterm(), ExitStack() as files:
+        lines = read_lines(source)
+        if target.exists() and target.samefile(source):
+            raise RequestError(f"{target} is the input file. Choose another output file.")
         output = files.enter_context(open_alone(target))
-        finished_ids = keep_finished(target, lines, model_name or config.model)
+        earlier = keep_finished(target, lines, model_name or config.model)
         if was_replaced(output, target):  # Resuming rewrote it, and the lock is on the old file.
             output = files.enter_context(open_alone(target))
-        failed = _run_unfinished(config, model_name, lines, finished_ids, output)
+        if earlier.outdated and not config.quiet:
+            print(f"{source}: {earlier.outdated} changed lines run again", file=sys.stderr)
+        errors = _run_unfinished(config, model_name, lines, earlier.finished_ids, output)
 
-    if failed or not config.quiet:
-        earlier = f" ({len(finished_ids)} from an earlier run)" if finished_ids else ""
-        print(f"{target}: {len(lines) - failed} results{earlier}, {failed} errors", file=sys.stderr)
-    return failed
+    if errors or not config.quiet:
+        print(f"{target}: {_summary(len(lines), earlier, errors)}", file=sys.stderr)
+    return errors.total()
+
+
+def _summary(lines: int, earlier: Earlier, errors: Counter[str]) -> str:
+    summary = f"{lines - errors.total()} results"
+    if earlier.finished_ids:
+        summary += f" ({len(earlier.finished_ids)} from an earlier run)"
+    summary += f", {errors.total()} errors"
+    if errors[CUT_SHORT]:
+        summary += f" ({errors[CUT_SHORT]} with JSON that was cut short)"
+    return summary
+
+
+@contextmanager
+def _exit_on_sigterm() -> Iterator[None]:
+    """Leave as on Ctrl-C, through the code that closes the files and ends the core."""
+    before = signal.signal(signal.SIGTERM, lambda *_: sys.exit(TERMINATED))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _run_unfinished(
@@ -61,31 +86,30 @@ def _run_unfinished(
     lines: list[Line],
     finished_ids: set[str],
     output: BinaryIO,
-) -> int:
-    """Start an engine, if any line is left to run. Returns how many failed."""
+) -> Counter[str]:
+    """Start an engine, if any line is left to run. Returns how many failed with each code."""
     finished = [line for line in lines if line.id in finished_ids]
     unfinished = [line for line in lines if line.id not in finished_ids]
     if not unfinished:
-        return 0
+        return Counter()
     service = Service(Frontend(config), model_name)
     service.responses.most_bytes = 0  # No line can know another's id, so nothing is stored.
     owners = _custom_id_owners(finished + unfinished)  # A finished line keeps its custom_id.
     with tqdm(total=len(lines), initial=len(finished), unit=" lines", disable=config.quiet) as bar:
         batch = Batch(service, owners, output, bar)
-        asyncio.run(batch.run(unfinished))
-    return batch.failed
+        try:
+            asyncio.run(batch.run(unfinished))
+        except asyncio.CancelledError:
+            sys.exit(TERMINATED)
+    return batch.errors
 
 
 def _custom_id_owners(lines: list[Line]) -> dict[str, int]:
     """For each custom_id, the number of the first of ``lines`` that has it."""
     owners: dict[str, int] = {}
     for line in lines:
-        try:
-            custom_id = parse_json(line.data).get("custom_id")
-        except RequestError:  # Running the line will report it.
-            continue
-        if isinstance(custom_id, str):
-            owners.setdefault(custom_id, line.number)
+        if line.custom_id is not None:
+            owners.setdefault(line.custom_id, line.number)
     return owners
 
 
@@ -103,21 +127,25 @@ class Batch:
         self._custom_id_owners = custom_id_owners
         self._output = output
         self._progress = progress
-        self.failed = 0
+        self.errors = Counter[str]()  # by their codes
 
     async def run(self, lines: list[Line]) -> None:
+        """Run the lines. SIGTERM cancels this, so it never falls in the middle of a record."""
         remaining = iter(lines)  # shared by all the tasks
         tasks = LINES_PER_ROW * self._service.frontend.limits.max_running
-        await asyncio.gather(*(self._run_in_turn(remaining) for _ in range(tasks)))
+        running = asyncio.gather(*(self._run_in_turn(remaining) for _ in range(tasks)))
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, running.cancel)
+        await running
 
     async def _run_in_turn(self, lines: Iterator[Line]) -> None:
         for line in lines:
             record = await self._run_line(line)
             if record["error"] is not None:
-                self.failed += 1
+                self.errors[record["error"]["code"]] += 1
             self._output.write(orjson.dumps(record, option=orjson.OPT_APPEND_NEWLINE))
             self._output.flush()
             self._progress.update()
+            await asyncio.sleep(0)  # A bad line never waits, and a run of them would hide a signal.
 
     async def _run_line(self, line: Line) -> Json:
         """Return a line's record. The id must come first: resuming knows a cut record by it."""
@@ -126,11 +154,12 @@ class Batch:
             request = parse_json(line.data)
             record["custom_id"] = request.get("custom_id")
             self._check(request, line)
-            body = await self._generate(request)
+            body, cut = await self._generate(request)
         except (ApiError, RequestError, GenerationError) as cause:
-            record["error"] = _describe_error(cause, line)
-        else:
-            record["response"] = {"status_code": 200, "request_id": line.id, "body": body}
+            return record | {"error": _describe_error(cause, line)}
+        record["response"] = {"status_code": 200, "request_id": line.id, "body": body}
+        if cut:
+            record["error"] = _describe_error(cut, line)
         return record
 
     def _check(self, request: Json, line: Line) -> None:
@@ -149,15 +178,16 @@ class Batch:
         if not isinstance(request.get("body"), dict):
             raise RequestError("body must be an object", "body")
 
-    async def _generate(self, request: Json) -> object:
-        """Return the body that the request's route would answer with."""
+    async def _generate(self, request: Json) -> tuple[object, RequestError | None]:
+        """Return the body that the request's route would answer with, and any cut in its JSON."""
         prepare = ROUTES[request["url"]]
         call = prepare(self._service, request["body"])
         if call.stream:
             raise RequestError("stream cannot be used in a batch", "stream")
         mailbox = self._service.frontend.core.submit(call.choices)
-        reply = call.writer.whole(await mailbox.get_async(whole=True))
-        return orjson.Fragment(b"".join(encode(reply)))
+        outputs = await mailbox.get_async(whole=True)
+        body = b"".join(encode(call.writer.whole(outputs)))
+        return orjson.Fragment(body), cut_short(call.choices, outputs, body)
 
 
 def _describe_error(cause: ApiError | RequestError | GenerationError, line: Line) -> Json:

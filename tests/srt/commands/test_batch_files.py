@@ -10,7 +10,8 @@ import orjson
 import pytest
 
 from radixlm_srt import RequestError
-from radixlm_srt.commands.batch_files import keep_finished, read_lines
+from radixlm_srt.commands.batch_input import read_lines
+from radixlm_srt.commands.batch_output import keep_finished
 from random_text import BYTE_ATOMS, mixture
 
 BOM = b"\xef\xbb\xbf"
@@ -81,7 +82,9 @@ def an_output_cut_at_any_byte_keeps_its_whole_results(rng, folder):
 
     whole = [written for written in results if written.end <= cut]
     for _ in range(2):
-        assert keep_finished(path, lines, "m") == {written.line_id for written in whole}
+        assert keep_finished(path, lines, "m").finished_ids == {
+            written.line_id for written in whole
+        }
         assert path.read_bytes() == b"".join(written.row + b"\n" for written in whole)
     assert sorted(os.listdir(folder)) == ["in", "out"]
 
@@ -134,7 +137,7 @@ def test_a_result_that_an_editor_saved_is_kept_or_refused_but_never_dropped(tmp_
     with pytest.raises(RequestError, match="cannot resume"):
         keep_finished(path, lines, "other")
     assert path.read_bytes() == saved
-    assert keep_finished(path, lines, "m") == {lines[0].id}
+    assert keep_finished(path, lines, "m").finished_ids == {lines[0].id}
     assert path.read_bytes() == result(lines[0]) + b"\n"
 
 

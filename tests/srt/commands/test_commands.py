@@ -13,7 +13,8 @@ import pytest
 from families import make_kind
 from radixlm_srt import RequestError, SamplingParams
 from radixlm_srt.commands import batch
-from radixlm_srt.commands.batch_files import keep_finished, read_lines
+from radixlm_srt.commands.batch_input import read_lines
+from radixlm_srt.commands.batch_output import keep_finished
 from radixlm_srt.commands.bench import workloads
 from radixlm_srt.commands.bench.floor import Floor, Sizes
 from radixlm_srt.commands.bench.trace import Idle, decode_idle
@@ -107,24 +108,31 @@ def test_responses_and_messages_run_and_resume(tiny_model, tiny_engine, source, 
     assert replies["1"]["content"][0]["text"] == wanted
 
 
-def test_an_interrupted_batch_resumes(tiny_model, source, target):
+def test_an_interrupted_batch_resumes(tiny_model, tiny_engine, source, target, monkeypatch):
     lines = "\n".join(line(str(number), max_tokens=30) for number in range(30))
     source.write_text(lines)
     arguments = ["batch", str(tiny_model), str(source), "-o", str(target)]
     arguments += ["--max-running", "1", *SMALL]
 
-    with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True) as process:
-        eventually(lambda: target.exists() and target.stat().st_size)
-        process.send_signal(signal.SIGINT)
-        _, errors = process.communicate()
-    assert "Traceback" not in errors
-    assert process.returncode == 130
-    assert 0 < len(records(target)) < 30
+    def stop_after_a_row(how):
+        size = target.stat().st_size
+        with subprocess.Popen([*COMMAND, *arguments], stderr=subprocess.PIPE, text=True) as process:
+            eventually(lambda: target.stat().st_size > size)
+            process.send_signal(how)
+            _, errors = process.communicate()
+        assert not re.search("Traceback|Warning|Exception", errors)
+        return process.returncode
 
+    target.touch()
+    assert stop_after_a_row(signal.SIGINT) == 130
+    assert stop_after_a_row(signal.SIGTERM) == 143
+    assert 1 < len(records(target)) < 30
+
+    monkeypatch.setattr(batch, "Frontend", lambda config: tiny_engine._frontend)
     written = target.read_bytes()
     target.write_bytes(written + written[:50])  # As if it had been killed inside a record.
     source.write_text(line("0", max_tokens=1) + "\n" + lines)  # It takes a finished line's id.
-    assert subprocess.run([*COMMAND, *arguments], capture_output=True).returncode == 1
+    assert main(arguments) == 1
     assert failed_lines(target) == [1]
     assert target.read_bytes().startswith(written)
     assert sorted(int(record["custom_id"]) for record in results(target)) == list(range(30))
@@ -151,14 +159,16 @@ def test_stored_output_resumes_and_a_foreign_file_is_left_alone(source, target):
     # Users keep files with such ids: this one must match in every release.
     stored = '{"id":"batch_req_b0069d4876d91c4ba08c53453b6e6469",'
     stored += '"custom_id":"a","response":{"body":{"model":"m"}},"error":null}\n'
-    failed = '{"id":"batch_req_0","custom_id":"b","response":null,"error":{"line":2}}\n'
+    failed = '{"id":"batch_req_00000000000000000000000000000000",'
+    failed += '"custom_id":"b","response":null,"error":{"line":2}}\n'
     target.write_text(stored + failed)
-    assert len(keep_finished(target, read_lines(source), "m")) == 1
+    assert len(keep_finished(target, read_lines(source), "m").finished_ids) == 1
     assert target.read_text() == stored
 
     foreign = [
         (stored, "other"),
         (stored.replace("req_", "req_0"), "m"),
+        (stored.replace("req_", "req_v3_"), "m"),
         ("my notes", "m"),
         ("[1]\n", "m"),
     ]
