@@ -37,7 +37,8 @@ def load(model, **options):
         gc.collect()  # An earlier test's graphs must not be destroyed during this one's capture.
     folder = find_folder(config.model, quiet=True)
     spec = read_spec_here(folder, config.trust_remote_code)
-    weights = [str(path) for path in find_weights(config.model, folder, quiet=True)]
+    files = find_weights(config.model, folder, quiet=True, allow_pickle=True)
+    weights = [str(path) for path in files]
     eos_ids = read_defaults(folder, spec.vocab, None).eos_ids
     core = start_core(Start(config, spec, str(folder), weights, str(folder), eos_ids))
 

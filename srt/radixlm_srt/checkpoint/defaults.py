@@ -1,5 +1,6 @@
 """What a model's files say of its end tokens and its sampling."""
 
+import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,24 @@ NEUTRAL: dict[str, Any] = {
     "min_p": 0.0,
     "repetition_penalty": 1.0,
 }
+# The same for those that transformers' generate() would apply, and that requests do not take.
+NOT_APPLIED: dict[str, Any] = {
+    "bad_words_ids": [],
+    "begin_suppress_tokens": [],
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": [],
+    "frequency_penalty": 0,
+    "guidance_scale": 1,
+    "no_repeat_ngram_size": 0,
+    "num_beams": 1,
+    "presence_penalty": 0,
+    "sequence_bias": [],
+    "suppress_tokens": [],
+    "typical_p": 1,
+}
+
+logger = logging.getLogger("radixlm")
 
 
 @dataclass(frozen=True)
@@ -36,6 +55,10 @@ def read_defaults(folder: Path, vocab: int, tokenizer_eos: int | None) -> ModelD
     eos_ids: set[int] = set()
     for named in (generation.get("eos_token_id"), config.get("eos_token_id"), tokenizer_eos):
         eos_ids.update(_valid_ids(named, vocab))
+
+    for name, neutral in NOT_APPLIED.items():
+        if generation.get(name) not in (None, neutral):
+            logger.warning("%s sets %s, which radixlm does not apply", path, name)
 
     sampling = _sampling(generation)
     try:

@@ -7,7 +7,9 @@ from typing import Any
 from ..common.errors import StartupError
 
 SINGLE_WEIGHTS = "model.safetensors"
-WEIGHTS_INDEX = "model.safetensors.index.json"
+PICKLED_WEIGHTS = "pytorch_model.bin"
+INDEX_SUFFIX = ".index.json"
+WEIGHTS_INDEX = SINGLE_WEIGHTS + INDEX_SUFFIX
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
 SMALL_FILES = [
     "config.json",
@@ -23,8 +25,14 @@ SMALL_FILES = [
 ]
 
 
-def find_folder(name: str, quiet: bool, files: list[str] = SMALL_FILES) -> Path:
-    """The folder ``name``, or the Hub's cache of that repository.
+def is_folder(name: str) -> bool:
+    return Path(name).expanduser().is_dir()
+
+
+def find_folder(
+    name: str, quiet: bool, files: list[str] = SMALL_FILES, revision: str | None = None
+) -> Path:
+    """The folder ``name``, or the Hub's cache of that repository at ``revision``.
 
     Of a repository, only those of ``files`` that it has are fetched.
     """
@@ -36,28 +44,64 @@ def find_folder(name: str, quiet: bool, files: list[str] = SMALL_FILES) -> Path:
         raise StartupError(
             f"{name} is not a folder. Give the folder that holds config.json, or a Hub name."
         )
-    return _download(name, files, quiet)
+    return _download(name, files, quiet, revision)
 
 
-def find_weights(name: str, folder: Path, quiet: bool) -> list[Path]:
-    """The files that hold the weights.
+def fetch_into(folder: Path, name: str, files: list[str], quiet: bool) -> None:
+    """Add any of ``files`` that a repository has to the folder that `find_folder` gave for it.
+
+    That folder is named after its commit. So all files are of one commit, even if a branch moves.
+    """
+    if not is_folder(name) and _missing(folder, files):
+        _download(name, files, quiet, revision=folder.name)
+
+
+def find_weights(name: str, folder: Path, quiet: bool, allow_pickle: bool = False) -> list[Path]:
+    """The files that hold the weights: safetensors or else, with ``allow_pickle``, torch's own.
 
     Only those that the index lists are fetched: some repositories hold a second copy.
     """
-    index = read_json(folder / WEIGHTS_INDEX)
-    files = sorted(set(index.get("weight_map", {}).values()))
+    wanted = []
+    for single in [SINGLE_WEIGHTS, PICKLED_WEIGHTS] if allow_pickle else [SINGLE_WEIGHTS]:
+        if single == PICKLED_WEIGHTS:
+            fetch_into(folder, name, [single + INDEX_SUFFIX], quiet)
+        files = _weight_files(folder, single)
+        fetch_into(folder, name, files, quiet)
+        missing = _missing(folder, files)
+        if not missing:
+            return [folder / file for file in files]
+        wanted.append(missing[0])
+        if missing != files:  # The other format may hold older weights.
+            break
+    raise StartupError(
+        f"{name} has no {' and no '.join(wanted)}. Download the model again, or save it with "
+        "transformers' save_pretrained()."
+    )
+
+
+def is_pickled(file: str) -> bool:
+    """Whether one of the files that `find_weights` gave is in torch's format."""
+    return file.endswith(".bin")
+
+
+def _weight_files(folder: Path, single: str) -> list[str]:
+    """The files of one format, whose name is ``single`` where it has only one."""
+    index = folder / (single + INDEX_SUFFIX)
+    shards = read_json(index).get("weight_map", {})
     # A single file wins, as in transformers: saving one over a sharded model leaves the old index.
-    if not files or (folder / SINGLE_WEIGHTS).is_file():
-        files = [SINGLE_WEIGHTS]
-    if not all((folder / file).is_file() for file in files):
-        folder = find_folder(name, quiet, files)
+    if not shards or (folder / single).is_file():
+        return [single]
+    if not isinstance(shards, dict) or not all(type(file) is str for file in shards.values()):
+        raise StartupError(f"{index} must give the name of each tensor's file. Download it again.")
+    files = sorted(set(shards.values()))
     for file in files:
-        if not (folder / file).is_file():
-            raise StartupError(
-                f"{name} has no {file}. Only safetensors weights are read: download the model "
-                "again, or convert it with transformers' save_pretrained()."
-            )
-    return [folder / file for file in files]
+        if is_pickled(file) != is_pickled(single):
+            raise StartupError(f"{index} lists {file}, which is of another format.")
+    return files
+
+
+def _missing(folder: Path, files: list[str]) -> list[str]:
+    return [file for file in files if not (folder / file).is_file()]
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -74,7 +118,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _download(name: str, files: list[str], quiet: bool) -> Path:
+def _download(name: str, files: list[str], quiet: bool, revision: str | None) -> Path:
     # Imported here, since it is slow to load and a folder does not need it.
     from huggingface_hub import snapshot_download
     from huggingface_hub.utils.tqdm import (
@@ -87,10 +131,11 @@ def _download(name: str, files: list[str], quiet: bool) -> Path:
     if hides_progress:
         disable_progress_bars()
     try:
-        return Path(snapshot_download(name, allow_patterns=files))
+        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
     except Exception as error:  # The Hub's client lets its HTTP library's errors through.
+        at = f" at the revision {revision}" if revision else ""
         raise StartupError(
-            f"{name} is not a folder, and could not be fetched from the Hugging Face Hub. "
+            f"{name} is not a folder, and could not be fetched from the Hugging Face Hub{at}. "
             "Check the name and the network; for a gated model, set HF_TOKEN. "
             f"({type(error).__name__}: {error})"
         ) from error

@@ -3,6 +3,7 @@
 import msgspec
 
 from .config import Config, refuse
+from .unread import refuse_unless_neutral
 
 DEFAULT_THETA = 10000.0
 TRAINED_LENGTH = "original_max_position_embeddings"
@@ -15,6 +16,9 @@ REQUIRED = {
     "yarn": (),
     "proportional": (),
 }
+# What may stand beside the fields of `Rope`, and changes nothing in text.
+INERT = {"type", "finetuned", "max_position_embeddings", "mrope_section", "mrope_interleaved"}
+NEUTRAL = {"extrapolation_factor": 1, "apply_yarn_scaling": True, "llama_4_scaling_beta": 0}
 
 
 class Rope(msgspec.Struct, frozen=True):
@@ -30,6 +34,7 @@ class Rope(msgspec.Struct, frozen=True):
     beta_slow: float = 1.0
     truncate: bool = True
     attention_factor: float | None = None
+    attn_factor: float = 1.0  # not transformers': YaRN's own code multiplies its scale by this
     mscale: float | None = None
     mscale_all_dim: float | None = None
     partial_rotary_factor: float = 1.0
@@ -85,6 +90,10 @@ def _check_supported(rope: Config) -> None:
     for name in REQUIRED[kind]:
         if name not in rope:
             raise KeyError(f"{name} in its RoPE scaling")
+    unknown = dict.fromkeys(sorted(rope.keys() - {*Rope.__struct_fields__, *INERT}))
+    refuse_unless_neutral(rope, unknown | NEUTRAL)
+    if kind != "yarn":
+        refuse_unless_neutral(rope, {"attn_factor": 1})
 
 
 def _check_whole_heads(rope: Config, config: Config) -> None:

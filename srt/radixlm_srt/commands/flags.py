@@ -92,6 +92,7 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
     )
 
     # The model's files.
+    add("--revision", metavar="NAME", help="a branch, tag or commit on the Hub (default: main)")
     add(
         "--tokenizer",
         metavar="MODEL",

@@ -36,6 +36,7 @@ def _one_of(*values: str | None) -> MustBe:
 
 # Types are compared exactly, so that True is no number.
 STRING = MustBe("a string", lambda value: type(value) is str)
+NOT_EMPTY = MustBe("a string that is not empty", bool)
 BOOLEAN = MustBe("True or False", lambda value: type(value) is bool)
 POSITIVE = MustBe("a positive integer", lambda value: type(value) is int and value >= 1)
 SIZE = MustBe(
@@ -68,6 +69,7 @@ class EngineConfig:
     """
 
     model: Annotated[str, STRING]
+    revision: Annotated[str | None, STRING, NOT_EMPTY] = None
     tokenizer: Annotated[str | None, STRING] = None
     chat_template: Annotated[str | None, STRING] = None
     reply_format: Annotated[str | None, STRING] = None

@@ -232,5 +232,6 @@ def _start_core(config: EngineConfig, files: ModelFiles) -> CoreClient:
         weights=[str(path) for path in files.weights],
         tokenizer_folder=str(files.tokenizer_folder),
         eos_ids=files.defaults.eos_ids,
+        converted_tokenizer=files.converted_tokenizer,
     )
     return CoreClient(start)

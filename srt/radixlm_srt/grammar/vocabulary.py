@@ -40,8 +40,9 @@ class Vocabulary:
         if not self.eos_ids:
             raise ValueError("the model has no end-of-sequence token")
         self._size = size
-        self._controls = sorted(tokenizer.control_ids | set(self.eos_ids))
-        self._token_file = json.dumps(_token_file(tokenizer, set(self._controls)))
+        controls = {token for token in tokenizer.control_ids if token < size}
+        self._controls = sorted(controls | set(self.eos_ids))
+        self._token_file = json.dumps(_token_file(tokenizer, set(self._controls), size))
         self._load()
 
     def __getstate__(self) -> tuple[list[int], int, list[int], str]:
@@ -98,10 +99,11 @@ def load_vocabulary(tokenizer: Tokenizer, size: int, eos_ids: Iterable[int]) -> 
         return f"This model's tokenizer cannot be used for constrained generation: {error}"
 
 
-def _token_file(tokenizer: Tokenizer, controls: set[int]) -> TokenizerFile:
+def _token_file(tokenizer: Tokenizer, controls: set[int], size: int) -> TokenizerFile:
     """The model's own tokenizer, with its control tokens renamed and without a post-processor."""
     file: TokenizerFile = json.loads(tokenizer.backend.to_str())
-    added = {token["id"]: token for token in file["added_tokens"]}
+    added = {token["id"]: token for token in file["added_tokens"] if token["id"] < size}
+    _drop_pieces_from(file["model"], size)
     # An EOS id may be an ordinary token, which merges are built on: that keeps its name.
     new_names = {token: token_name(token) for token in controls if token in added}
     for token, name in new_names.items():
@@ -111,6 +113,20 @@ def _token_file(tokenizer: Tokenizer, controls: set[int]) -> TokenizerFile:
     _make_markup_ordinary(file)
     file["post_processor"] = None
     return file
+
+
+def _drop_pieces_from(model: dict[str, Any], size: int) -> None:
+    """Drop the tokens that the embedding has no row for, such as Gemma 3 1B's for an image."""
+    vocab = model["vocab"]
+    if not isinstance(vocab, dict):  # Unigram
+        del vocab[size:]
+        return
+    dropped = {piece for piece, token in vocab.items() if token >= size}
+    if not dropped:
+        return
+    model["vocab"] = {piece: token for piece, token in vocab.items() if token < size}
+    merges = model.get("merges", [])
+    model["merges"] = [pair for pair in merges if dropped.isdisjoint([*pair, "".join(pair)])]
 
 
 def _make_markup_ordinary(file: TokenizerFile) -> None:

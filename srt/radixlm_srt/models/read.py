@@ -6,7 +6,8 @@ from pathlib import Path
 
 import msgspec
 
-from ..checkpoint.config import blaming_config, read_config, refuse
+from ..checkpoint import unread
+from ..checkpoint.config import Config, blaming_config, read_config, refuse
 from ..common.config import W8A8, EngineConfig
 from ..common.errors import StartupError
 from ..common.processes import child_environment
@@ -21,24 +22,41 @@ def read_spec(folder: Path, trust_remote_code: bool = False) -> ModelSpec:
     """By the model's family if it is one of ours, and otherwise by transformers."""
     config = read_config(folder)
     with blaming_config(folder):
+        unread.check_is_causal(config)
+        longest = unread.longest_without_chunks(config)
+    spec = _read_spec(folder, config, trust_remote_code)
+    return msgspec.structs.replace(spec, positions=min(spec.positions, longest or spec.positions))
+
+
+def _read_spec(folder: Path, config: Config, trust_remote_code: bool) -> ModelSpec:
+    def bridged() -> ModelSpec:
+        if not has_own_code:
+            with blaming_config(folder):
+                unread.check_for_transformers(config)
+        return ask_transformers(folder, trust_remote_code)
+
+    has_own_code = trust_remote_code and config.get("auto_map")
+    with blaming_config(folder):
         model_type = config["model_type"]
         family = FAMILIES.get(model_type)
     is_quantized = bool(config["quantization_config"])
     if family is None:
         if is_quantized:
             refuse(f"is a quantised {model_type}", f"Only these types may be: {OWN_FAMILIES}.")
-        return ask_transformers(folder, trust_remote_code)
+        return bridged()
 
     has_bridge = family.has_bridge and not is_quantized
-    if has_bridge and trust_remote_code and config.get("auto_map"):
-        return ask_transformers(folder, trust_remote_code)
+    if has_bridge and has_own_code:
+        return bridged()
+    with blaming_config(folder):  # transformers' code for the family ignores these too.
+        unread.check_for_family(config, read=family.__struct_fields__)
     try:
         with blaming_config(folder):
             return read_family(family, config)
     except StartupError:
         if not has_bridge:
             raise
-    return ask_transformers(folder, trust_remote_code)  # It may know the setting that we do not.
+    return bridged()  # It may know the setting that we do not.
 
 
 def check_options(spec: ModelSpec, config: EngineConfig) -> None:
@@ -73,14 +91,7 @@ def _bridged(spec: ModelSpec) -> str:
 
 def ask_transformers(folder: Path, trust_remote_code: bool) -> ModelSpec:
     """Have transformers describe the model, in another process, so that this one loads no torch."""
-    module = "radixlm_srt.models.bridge.describe"
-    done = subprocess.run(
-        [sys.executable, "-P", "-m", module, str(folder), str(trust_remote_code)],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-        env=child_environment(),
-    )
+    done = _run_bridge("describe", folder, trust_remote_code)
     if done.returncode:
         cause = done.stderr.strip()[-500:]
         raise StartupError(f"transformers could not describe the model: {cause}")
@@ -89,3 +100,26 @@ def ask_transformers(folder: Path, trust_remote_code: bool) -> ModelSpec:
     if isinstance(answer, str):
         raise StartupError(answer)
     return answer
+
+
+def convert_tokenizer(folder: Path, trust_remote_code: bool) -> str:
+    """Have transformers make the text of a tokenizer.json from a tokenizer's older files."""
+    done = _run_bridge("convert_tokenizer", folder, trust_remote_code)
+    if done.returncode:
+        _, _, cause = done.stderr.strip().rpartition("\n")
+        raise StartupError(
+            f"{folder} has no tokenizer.json, and transformers could not make one of its other "
+            f"files ({cause}). Name a model that has one with the `tokenizer` option."
+        )
+    return done.stdout.rpartition("\n")[2]
+
+
+def _run_bridge(name: str, folder: Path, trust: bool) -> "subprocess.CompletedProcess[str]":
+    return subprocess.run(
+        [sys.executable, "-P", "-m", f"radixlm_srt.models.bridge.{name}", str(folder), str(trust)],
+        stdin=subprocess.DEVNULL,
+        capture_output=True,
+        encoding="utf-8",
+        errors="replace",
+        env=child_environment(),
+    )

@@ -39,9 +39,10 @@ class Tokenizer:
         token_bytes: Gives the bytes that a token stands for.
     """
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, converted: str | None = None) -> None:
+        """``converted`` is the text of tokenizer.json, for a folder that has only older files."""
         path = folder / "tokenizer.json"
-        self.backend = _load_backend(path)
+        self.backend = _load_backend(path, converted)
         self.settings = read_json(folder / "special_tokens_map.json")
         self.settings |= read_json(folder / "tokenizer_config.json")
         self.named = _named_tokens(self.settings)
@@ -193,15 +194,14 @@ def _with_one_bos(encoding: tokenizers.Encoding) -> list[int]:
     return ids[1:] if doubled else ids
 
 
-def _load_backend(path: Path) -> tokenizers.Tokenizer:
-    if not path.is_file():
+def _load_backend(path: Path, converted: str | None) -> tokenizers.Tokenizer:
+    if converted is None and not path.is_file():
         raise StartupError(
-            f"{path.parent} has no tokenizer.json. Name a model that has one with the `tokenizer` "
-            "option, or write one with transformers' "
-            "AutoTokenizer.from_pretrained(...).save_pretrained(...)."
+            f"{path.parent} has no tokenizer.json, no tokenizer.model, and no vocab.json with "
+            "merges.txt. Name a model that has a tokenizer with the `tokenizer` option."
         )
     try:
-        backend = tokenizers.Tokenizer.from_file(str(path))
+        backend = tokenizers.Tokenizer.from_str(converted or path.read_text("utf-8-sig"))
     except Exception as error:  # The library raises nothing narrower.
         raise StartupError(f"{path} cannot be read ({error}). Download it again.") from error
     # A file saved during training may carry these, and would cut or pad prompts without a word.

@@ -13,5 +13,6 @@ class Start(msgspec.Struct):
     weights: list[str]  # the checkpoint's files, or none for random weights
     tokenizer_folder: str
     eos_ids: frozenset[int]
+    converted_tokenizer: str | None = None  # the text of tokenizer.json, if its folder has none
     rank: int = 0
     rendezvous: str = ""  # a folder in which the ranks find one another, until they are ready

@@ -12,6 +12,7 @@ import torch
 
 from radixlm_kernels.choose import Kernels, choose_kernels
 
+from ..checkpoint.hub import is_pickled
 from ..common.errors import StartupError
 from ..common.messages import Limits, Ready
 from ..grammar.compiler import Compiler
@@ -42,7 +43,7 @@ class Core(NamedTuple):
 
 def start_core(start: Start, followers: Sequence[Connection] = ()) -> Core:
     """Load rank 0, and put the scheduler's loop over it."""
-    tokenizer = Tokenizer(Path(start.tokenizer_folder))
+    tokenizer = Tokenizer(Path(start.tokenizer_folder), start.converted_tokenizer)
     vocabulary = load_vocabulary(tokenizer, start.model.vocab, start.eos_ids)
     rank = Rank(start)
     runner, ready = rank.load()
@@ -144,7 +145,10 @@ class Rank:
             from ..models.bridge.load import load_with_transformers  # It takes seconds to import.
 
             folder = self._start.folder
-            return load_with_transformers(spec, folder, config, kernels, self._dtype, self._device)
+            pickled = any(map(is_pickled, self._start.weights))
+            return load_with_transformers(
+                spec, folder, config, kernels, self._dtype, self._device, pickled
+            )
 
         context_length = self._limits.context_length
         with open_weights(
@@ -155,6 +159,7 @@ class Rank:
             quantize=config.quantize,
             quiet=config.quiet,
             fp8_kv=config.kv_dtype == "fp8",
+            allow_pickle=True,
         ) as weights:
             if self.ranks:
                 loader = ShardLoader(spec, weights, kernels, context_length, self.ranks)

@@ -104,7 +104,10 @@ class Family(msgspec.Struct, kw_only=True):
         """Whether a layer has a window: as `layer_types` says, or else ``default``."""
         if not self.layer_types:
             return default
-        return self.given_layer_type(index) == "sliding_attention"
+        kind = self.given_layer_type(index)
+        if kind not in ("full_attention", "sliding_attention"):
+            refuse(f"has layers of the type {kind} ({self.model_type})")
+        return kind == "sliding_attention"
 
     def given_layer_type(self, index: int) -> str:
         if not self.layer_types or len(self.layer_types) != self.num_hidden_layers:

@@ -45,8 +45,6 @@ class Gemma(Family, kw_only=True):
         )
 
     def layer_type(self, index: int) -> str:
-        for other in sorted(set(self.layer_types or []) - {FULL, SLIDING}):
-            refuse(f"has layers of the type {other} ({self.model_type})")
         slides = self.slides(index, default=(index + 1) % self.sliding_window_pattern > 0)
         return SLIDING if slides else FULL
 

@@ -1,4 +1,4 @@
-"""Reads tensors from safetensors files, and checks each against what config.json calls for."""
+"""Reads tensors from a model's files, and checks each against what config.json calls for."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -12,12 +12,14 @@ from tqdm import tqdm
 from radixlm_kernels.experts.interface import Expert
 from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, Rounding
 
+from ...checkpoint.hub import is_pickled
 from ...common.errors import StartupError
 from ..specs.experts import ExpertsSpec
 from ..specs.model import DecoderSpec, ModelSpec
 from .base import Asked, Cut
 from .experts import StackedExpert, read_single
 from .formats import FLOATS, FP8_ROWS, Dtypes, StoredMatrix, cuts_evenly, round_to_fp8
+from .pickled import PickledFile
 from .scales import read_input_scale, read_kv_scales
 
 # RoPE's frequencies, which the config gives too, and what only quantised activations or keys need.
@@ -39,6 +41,7 @@ class Checkpoint:
         dtype: torch.dtype,
         device: torch.device,
         progress: "tqdm[Any]",
+        allow_pickle: bool = False,
     ) -> None:
         assert spec.decoder is not None
         self.device = device
@@ -49,10 +52,7 @@ class Checkpoint:
         # By the blocks' name for a tensor: its file, and its name there.
         self._stored: dict[str, tuple[Any, str]] = {}
         for path in files:
-            try:
-                file = safe_open(path, "pt")
-            except (SafetensorError, OSError) as error:
-                raise StartupError(f"{path} is damaged ({error}). Download it again.") from error
+            file = PickledFile(path) if allow_pickle and is_pickled(path) else _open_safely(path)
             for name, stored_name in _needed_names(file.keys(), spec.decoder):
                 self._stored[name] = (file, stored_name)
         self._unread = set(self._stored)
@@ -111,6 +111,8 @@ class Checkpoint:
         if name not in self._stored:
             return None
         file, stored_name = self._stored[name]
+        if isinstance(file, PickledFile):
+            return tuple(file.get_tensor(stored_name).shape)
         return tuple(file.get_slice(stored_name).get_shape())
 
     def read(
@@ -151,6 +153,13 @@ class Checkpoint:
         file, stored_name = self._stored[name]
         tensor: Tensor = file.get_tensor(stored_name)
         return tensor
+
+
+def _open_safely(path: str) -> Any:
+    try:
+        return safe_open(path, "pt")
+    except (SafetensorError, OSError) as error:
+        raise StartupError(f"{path} is damaged ({error}). Download it again.") from error
 
 
 def _needed_names(stored_names: list[str], decoder: DecoderSpec) -> Iterator[tuple[str, str]]:

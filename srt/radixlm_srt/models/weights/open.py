@@ -26,8 +26,12 @@ def open_weights(
     quantize: str | None,
     quiet: bool,
     fp8_kv: bool = False,
+    allow_pickle: bool = False,
 ) -> Iterator[Weights]:
-    """The weights in ``files``, all of which must be read by the end; with none, random ones."""
+    """The weights in ``files``, all of which must be read by the end; with none, random ones.
+
+    Only files that the operator named at the start may be read with ``allow_pickle``.
+    """
     asked = Asked(bool(quantize) and not spec.quantization, quantize == W8A8, fp8_kv)
     if asked.inputs and device.type == "cuda" and torch.cuda.get_device_capability(device) < ADA:
         name = torch.cuda.get_device_name(device)
@@ -37,7 +41,7 @@ def open_weights(
         yield RandomWeights(scheme, dtype, device, asked.inputs)
         return
     with tqdm(desc="Loading weights", unit=" tensors", leave=False, disable=quiet) as progress:
-        checkpoint = Checkpoint(files, spec, asked, dtype, device, progress)
+        checkpoint = Checkpoint(files, spec, asked, dtype, device, progress, allow_pickle)
         yield checkpoint
     unused = checkpoint.unused()
     if unused:
