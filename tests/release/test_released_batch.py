@@ -3,11 +3,16 @@
 That release wrote batch/half_done.jsonl, from batch/input.jsonl with a wrong url in the line
 "mended", under `--served-model-name tiny`. The file was then cut in the middle of a row, as a kill
 would leave it. Never write it again with later code.
+
+batch/half_done_v2.jsonl, of version 2, was made in the same way from batch/input_v2.jsonl, whose
+line "short" then had too few tokens for its JSON.
 """
 
 import json
 import shutil
 from pathlib import Path
+
+import pytest
 
 from released import assert_holds, run_command
 
@@ -67,6 +72,32 @@ def test_resuming_ends_with_a_whole_output(tiny_model, tmp_path):
     *kept, last = rows_of(output)
     assert kept == rows
     assert_holds(json.loads(last), ERROR)
+
+
+@pytest.mark.parametrize(
+    ("source", "half_done", "count"),
+    [("input.jsonl", "half_done.jsonl", 3), ("input_v2.jsonl", "half_done_v2.jsonl", 4)],
+)
+def test_either_version_knows_its_results_in_a_reformatted_input(
+    tmp_path, source, half_done, count
+):
+    *whole, _ = rows_of(SOURCE.with_name(half_done))
+    results = [row for row in whole if json.loads(row)["error"] is None]
+    assert len(results) == count
+    finished = {json.loads(row)["custom_id"] for row in results}
+    requests = map(json.loads, rows_of(SOURCE.with_name(source)))
+    lines = [
+        json.dumps(each, separators=(",", ":"))
+        for each in requests
+        if each["custom_id"] in finished
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(lines))
+
+    output = Path(shutil.copyfile(SOURCE.with_name(half_done), tmp_path / "out.jsonl"))
+    # The folder holds no model, so no line can have run again.
+    result = resume(tmp_path, tmp_path / "in.jsonl", output)
+    assert result.returncode == 0, result.stderr
+    assert rows_of(output) == results
 
 
 def test_another_model_s_output_is_left_alone(tiny_model, tmp_path):

@@ -25,6 +25,7 @@ ENGINE_FLAGS = {
     "--max-running": 4,
     "--step-tokens": 32,
     "--lease-seconds": 0.5,
+    "--revision": "main",
     "--tokenizer": ".",
     "--chat-template": "{{ messages }}",
     "--trust-remote-code": None,
