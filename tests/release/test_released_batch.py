@@ -13,7 +13,6 @@ import shutil
 from pathlib import Path
 
 import pytest
-
 from released import assert_holds, run_command
 
 SOURCE = Path(__file__).parent / "batch" / "input.jsonl"

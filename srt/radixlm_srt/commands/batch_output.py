@@ -13,6 +13,7 @@ from typing import Any, BinaryIO, NamedTuple, NoReturn
 
 import orjson
 
+from ..api.body import parse_json
 from ..common.errors import RequestError
 from .batch_input import ID_PREFIX, Line, bare, version_1_ids
 
@@ -88,8 +89,7 @@ def keep_finished(path: Path, lines: list[Line], model_name: str) -> Earlier:
         elif finder.with_custom_id(record):
             outdated.append(record)
         else:
-            fault = f"is the result of {record.custom_id!r:.200}, a custom_id that the input lacks"
-            _refuse(path, record.number, fault)
+            _refuse_unasked(path, record, lines)
 
     # Another input may well use the same custom_ids, and its results must not be lost.
     if outdated and not is_of_this_input:
@@ -149,6 +149,20 @@ def _read_records(path: Path, texts: list[bytes], model_name: str) -> Iterator[R
 def _is_our_outcome(error: Any) -> bool:
     """Another program's errors have no line number."""
     return error is None or (isinstance(error, dict) and "line" in error)
+
+
+def _refuse_unasked(path: Path, record: Record, lines: list[Line]) -> NoReturn:
+    """Refuse a result whose custom_id is gone. An edit that broke its line is the likely cause."""
+    result = f"is the result of {record.custom_id!r:.200}"
+    for line in lines:
+        try:
+            parse_json(line.data)
+        except RequestError as error:
+            raise RequestError(
+                f"Line {record.number} of {path} {result}, which no readable line asks for, "
+                f"so the run cannot resume. Mend the input's line {line.number} first. {error}"
+            ) from None
+    _refuse(path, record.number, f"{result}, a custom_id that the input lacks")
 
 
 def _refuse(path: Path, number: int, fault: str) -> NoReturn:

@@ -78,6 +78,7 @@ def test_the_order_of_a_schema_s_properties_counts(files):
     ("other", "message"),
     [
         ([request("a")], "result of 'b', a custom_id that the input lacks"),
+        ([request("a"), request("b", top_p=float("nan"))], "Mend the input's line 2"),
         ([request(name, prompt="x") for name in "ab"], "Every result in"),
     ],
 )
