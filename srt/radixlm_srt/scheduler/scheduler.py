@@ -195,13 +195,21 @@ class Scheduler:
         self._committer.updates = []
         return updates
 
+    def take_queue_seconds(self) -> list[float]:
+        """How long each request had waited that was first admitted since the last call."""
+        seconds = self._admission.queue_seconds
+        self._admission.queue_seconds = []
+        return seconds
+
     def stats(self) -> Stats:
+        second_pool = self.cache.second_pool
         return Stats(
             running=len(self.roster.running),
             waiting=len(self.roster.waiting) + len(self.roster.parked),
             used_slots=self.cache.size - self.cache.available,
             cached_slots=self.cache.tree.evictable,
             leased_slots=self.leases.tokens,
+            used_second_slots=second_pool.size - second_pool.available if second_pool else 0,
             prompt_tokens=self._admission.prompt_tokens,
             cached_tokens=self._admission.cached_tokens,
             output_tokens=self._committer.output_tokens,

@@ -11,7 +11,7 @@ from fastapi import FastAPI
 from ..api import info, program
 from ..api.anthropic.bodies import CountBody, MessagesBody
 from ..api.anthropic.messages import count_tokens, messages_call
-from ..api.body import Body
+from ..api.body import MAX_BODY_BYTES, Body
 from ..api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from ..api.openai.chat import chat_call
 from ..api.openai.completions import completion_call
@@ -21,10 +21,20 @@ from ..api.responses.create import response_call
 from ..api.service import Json, Prepared, Service
 from ..api.sglang.bodies import GenerateBody
 from ..api.sglang.generate import generate_call
+from ..api.weights_folder import WeightsFolder
+from ..common.version import package_version
 from ..frontend.core_client import CoreClient
 from ..frontend.frontend import Frontend
+from .aborting import AbortBody, OpenRequests
+from .chains import CHAIN_PATH, ChainEndpoint
 from .config import ServerConfig
-from .endpoints import AnsweringEndpoint, GeneratingEndpoint, PlainEndpoints, ProfileEndpoints
+from .endpoints import (
+    AnsweringEndpoint,
+    GeneratingEndpoint,
+    OperatorEndpoint,
+    PlainEndpoints,
+    ProfileEndpoints,
+)
 from .guards import add_guards
 from .intake import Inline, Intake
 from .metrics import Metrics, log_status
@@ -50,6 +60,7 @@ API_INLINE = Inline(most_bytes=4096, is_quick=_is_quick)
 PROGRAM_INLINE = Inline(most_bytes=2**17, is_quick=program.is_quick)
 # A few bytes may name a long stored conversation, or hold a schema deep inside.
 NEVER_INLINE = Inline(most_bytes=0, is_quick=lambda fields: False)
+ALWAYS_INLINE = Inline(most_bytes=MAX_BODY_BYTES, is_quick=lambda fields: True)
 
 
 class Route(NamedTuple, Generic[T]):
@@ -81,22 +92,36 @@ ANSWERING: dict[str, Route[Json]] = {
 }
 
 
+class OperatorRoute(NamedTuple):
+    """A route that changes the model. Its handler runs in a thread, and may wait for the core."""
+
+    handler: Callable[[WeightsFolder, Service, Json], Json]
+    body: type[Body]
+
+
+# By path, the routes that exist only with --weights-dir, and so only behind the key.
+OPERATING: dict[str, OperatorRoute] = {}
+
+
 def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") -> FastAPI:
     """``store_name`` goes into the ids of responses, so that a replica's can be told apart."""
     app = FastAPI(
         title="radixlm",
-        version=info.package_version(),
+        version=package_version(),
         lifespan=partial(_logging_status, frontend.core),
         # No documentation pages: they would load scripts from another host.
         docs_url=None,
         redoc_url=None,
     )
     service = Service(frontend, config.served_model_name, store_name)
+    service.other_names = config.other_model_names
     metrics = Metrics(frontend.core)
     _add_body_routes(app, service, Intake(service, config.max_queue))
     _add_plain_routes(app, PlainEndpoints(service, metrics))
     if config.profile_dir:
         _add_profile_routes(app, ProfileEndpoints(frontend.core, config.profile_dir))
+    if config.weights_dir:
+        _add_operator_routes(app, service, WeightsFolder(config.weights_dir))
     add_guards(app, config, metrics.responses)
     return app
 
@@ -110,12 +135,23 @@ async def _logging_status(core: CoreClient, app: FastAPI) -> AsyncIterator[None]
 
 
 def _add_body_routes(app: FastAPI, service: Service, intake: Intake) -> None:
+    open_requests = OpenRequests()
     for path, generating in GENERATING.items():
-        generate = GeneratingEndpoint(intake, generating.handler, generating.inline).respond
-        app.post(path, **_documentation(generating, service))(generate)
-    for path, answering in ANSWERING.items():
+        endpoint = GeneratingEndpoint(intake, open_requests, generating.handler, generating.inline)
+        app.post(path, **_documentation(generating, service))(endpoint.respond)
+    abort = Route(open_requests.abort_request, AbortBody, ALWAYS_INLINE)
+    for path, answering in (ANSWERING | {"/abort_request": abort}).items():
         answer = AnsweringEndpoint(intake, answering.handler, answering.inline).respond
         app.post(path, **_documentation(answering, service))(answer)
+    chains = ChainEndpoint(service, intake, open_requests)
+    app.post(CHAIN_PATH, include_in_schema=False)(chains.respond)
+
+
+def _add_operator_routes(app: FastAPI, service: Service, folder: WeightsFolder) -> None:
+    for path, route in OPERATING.items():
+        answer = OperatorEndpoint(service, partial(route.handler, folder)).respond
+        body = request_body(route.body, service)
+        app.post(path, name=route.handler.__name__, openapi_extra=body)(answer)
 
 
 def _documentation(route: Route[Any], service: Service) -> dict[str, Any]:
@@ -129,6 +165,7 @@ def _documentation(route: Route[Any], service: Service) -> dict[str, Any]:
 def _add_plain_routes(app: FastAPI, endpoints: PlainEndpoints) -> None:
     app.get("/health")(endpoints.health)
     app.head("/health", include_in_schema=False)(endpoints.health)
+    app.get("/health_generate")(endpoints.health_generate)
     app.get("/v1/models")(endpoints.models)
     app.get("/v1/models/{name:path}")(endpoints.model)
     app.get("/v1/responses/{id}")(endpoints.get_response)
