@@ -1,0 +1,1 @@
+"""LoRA adapters: their files, checked against a model without torch, and their weights."""
