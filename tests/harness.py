@@ -10,6 +10,7 @@ from driver import Driver
 from radixlm_srt.checkpoint.defaults import read_defaults
 from radixlm_srt.checkpoint.hub import find_folder, find_weights
 from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.frontend.adapters import read_first_adapters
 from radixlm_srt.models.bridge.describe import describe
 from radixlm_srt.models.read import read_spec
 from radixlm_srt.models.specs.base import StateCache
@@ -39,7 +40,9 @@ def load(model, **options):
     spec = read_spec_here(folder, config.trust_remote_code)
     weights = [str(path) for path in find_weights(config.model, folder, quiet=True)]
     eos_ids = read_defaults(folder, spec.vocab, None).eos_ids
-    core = start_core(Start(config, spec, str(folder), weights, str(folder), eos_ids))
+    adapters, room = read_first_adapters(config, spec, model_is_adapter=False)
+    start = Start(config, spec, str(folder), weights, str(folder), eos_ids, adapters, room)
+    core = start_core(start)
 
     def poison(slots, pool="main"):
         for kind, cache in zip(core.runner.kinds, core.runner.kv, strict=True):
@@ -54,6 +57,7 @@ def load(model, **options):
     driver = Driver(core.loop, poison)
     driver.runner = core.runner
     driver.ready = core.ready
+    driver.adapters = core.adapters
     return driver
 
 

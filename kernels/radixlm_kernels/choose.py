@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from . import reference
+from .adapters.interface import AdapterBatch
+from .adapters.plain import PlainAdapters
 from .attention.interface import Heads
 from .experts.interface import Expert, Experts, Gate, Router
 from .experts.plain import PlainExperts
@@ -32,6 +34,7 @@ class Kernels:
     rounded_linear: Callable[[Quantized, Tensor | None], Linear]  # for a matrix with a `rounding`
     experts: Callable[[Router, Iterable[Expert], Gate], Experts]
     recurrence: Callable[[DeltaHeads, torch.device, int], Recurrence]
+    adapters: Callable[[int, int, torch.device], AdapterBatch]  # from seats and the most tokens
     rope_store: RopeStore
     add_normed: Callable[[Tensor, Tensor, Tensor | None, Tensor, float, float], None]
     soft_cap: Callable[[Tensor, float], None]
@@ -67,6 +70,7 @@ TORCH_KERNELS = Kernels(
     rounded_linear=RoundedLinear,
     experts=PlainExperts,
     recurrence=PlainRecurrence,
+    adapters=PlainAdapters,
     rope_store=reference.rope_store,
     add_normed=reference.add_normed,
     soft_cap=reference.soft_cap,
@@ -92,6 +96,7 @@ def _triton_kernels(
 ) -> Kernels:
     # These import Triton, which may not be installed.
     from .activation import soft_cap
+    from .adapters.fused import FusedAdapters
     from .experts.fused import FusedExperts
     from .launch import early_launch
     from .linear.fused import CublasLinear, FusedLinear
@@ -108,6 +113,7 @@ def _triton_kernels(
         rounded_linear=RoundedLinear,
         experts=PlainExperts,
         recurrence=PlainRecurrence,
+        adapters=PlainAdapters,
         rope_store=rope_store,
         add_normed=add_normed,
         soft_cap=soft_cap,
@@ -130,6 +136,7 @@ def _triton_kernels(
         rounded_linear=partial(FusedRoundedLinear, dense=linear),
         experts=FusedExperts,
         recurrence=FusedRecurrence,
+        adapters=FusedAdapters,
         gpu_attention=True,
     )
 

@@ -6,6 +6,8 @@ No kernel runs, so the tensors hold nothing.
 import torch
 
 from radixlm_kernels import activation, norm, rope, sampling
+from radixlm_kernels.adapters.fused import FusedAdapters
+from radixlm_kernels.adapters.interface import Factors
 from radixlm_kernels.attention.interface import Heads, Variant
 from radixlm_kernels.attention.pages import gather_pages
 from radixlm_kernels.attention.prompt import PromptAttention
@@ -89,6 +91,16 @@ def gated_linear(*token_counts):
     layer = FusedLinear(floats(2 * 14336, HIDDEN), None)
     for tokens in token_counts:
         layer.gated(floats(tokens, HIDDEN), Norm(floats(HIDDEN), 1e-5))
+
+
+def adapters(rank, tokens):
+    """Beside Llama's queries, keys and values, and then beside its gate."""
+    batch = FusedAdapters(1, tokens, CPU)
+    x = floats(tokens, HIDDEN)
+    qkv = Factors(floats(1, 3, rank, HIDDEN), floats(1, 6144, rank), (0, 4096, 5120, 6144))
+    batch.add(floats(tokens, 6144), x, qkv)
+    gate_up = Factors(floats(1, 2, rank, HIDDEN), floats(1, 28672, rank), (0, 14336, 28672))
+    batch.add_and_gate(floats(tokens, 28672), x, gate_up, gelu=False)
 
 
 def elementwise():

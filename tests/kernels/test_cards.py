@@ -35,6 +35,7 @@ EACH_KERNEL = [
     ("experts", "float", 1, 2048),
     ("recurrence",),
     ("gated_linear", 1, 64, 128, 2048),
+    ("adapters", 16, 64),
     ("rotation", False),
     ("elementwise",),
     ("draws",),
@@ -62,6 +63,7 @@ def every_tile(capability):
         calls.append(("rotation", True))
     for kind in ("float", "mxfp4", "fp8", "int4", "int8"):
         calls.append(("experts", kind, 1, 8, 64, 160, 2048))  # These reach each row of the tables.
+    calls += [("adapters", rank, tokens) for rank in (8, 16, 64, 256) for tokens in (64, 2048)]
     return calls
 
 
@@ -126,5 +128,7 @@ def test_every_kernel_compiles_and_fits(capability):
                 check_attention(kernels, capability, size, fp8)
             case ("experts", kind, *_):
                 check_experts(kernels, capability, kind)
+            case ("adapters", 16, _) if capability == H100:
+                assert not any(kernel["spilled"] for kernel in kernels)
             case ("recurrence",):
                 check_recurrence(kernels, capability)

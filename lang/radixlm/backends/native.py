@@ -104,6 +104,12 @@ class NativeBackend(Backend):
     def flush_cache(self) -> None:
         self._run_on_loop(partial(self._post, "flush_cache", {}, _ignore_reply))
 
+    def with_lora(self, name: str) -> "NativeBackend":
+        """A backend for one of this one's adapters. It lasts until this one is closed."""
+        if not isinstance(name, str):
+            raise TypeError(f"with_lora takes an adapter's name, not {name!r:.100}")
+        return Adapted(self, name)
+
     def _common_fields(self, source: CallInput, options: Json, passed_on: tuple[str, ...]) -> Json:
         """The fields that gen and select share, with the options that ``passed_on`` names."""
         if source.lease:
@@ -157,6 +163,31 @@ async def _send_release(post: Post, leases: list[str]) -> None:
 
 def _ignore_reply(reply: Json) -> None:
     pass
+
+
+class Adapted(NativeBackend):
+    """Shares another backend's loop, connections and leases, and names an adapter in each call."""
+
+    def __init__(self, base: NativeBackend, name: str) -> None:
+        self._base = base
+        self._loop = base._loop
+        self._leases = base._leases
+        self._post = partial(_post_with_adapter, base._post, name)
+
+    async def _template(self, variables: Json | None) -> Template:
+        return await self._base._template(variables)
+
+    def with_lora(self, name: str) -> NativeBackend:
+        return self._base.with_lora(name)
+
+    def close(self) -> None:
+        """Nothing is this backend's own to close."""
+
+
+async def _post_with_adapter(
+    post: Post, adapter: str, name: str, fields: Json, on_event: OnEvent
+) -> None:
+    await post(name, fields | {"lora": adapter}, on_event)
 
 
 class Engine(NativeBackend):

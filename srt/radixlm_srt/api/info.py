@@ -34,6 +34,15 @@ def model_card(service: Service, created: int) -> Json:
     }
 
 
+def adapter_cards(service: Service, created: int) -> dict[str, Json]:
+    """Each adapter's entry in /v1/models, by its name."""
+    base = model_card(service, created)
+    return {
+        name: base | {"id": name, "root": adapter.source, "parent": service.model_name}
+        for name, adapter in service.frontend.adapters.named.items()
+    }
+
+
 def model_info(service: Service) -> Json:
     config = service.frontend.config
     return {

@@ -21,6 +21,7 @@ NOT_SHARED = (
     "logprobs",
     "prompt_logprobs",
     "prompt_logprobs_start",
+    "lora",
     "cache_salt",
     "priority",
     "grammar",

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple, Protocol
 
-from ..common.errors import RequestError
+from ..common.errors import RequestError, StartupError
 from ..common.fields import with_fields
 from ..common.outputs import Output
 from ..common.params import SamplingParams
@@ -59,17 +59,26 @@ class Service:
         """``store_name``, of letters and digits, goes into the id of each response."""
         self.frontend = frontend
         self.model_name = model_name or frontend.config.model
+        if self.model_name in frontend.adapters:
+            raise StartupError(f"{self.model_name!r} names both the model and an adapter.")
         self.read = BodyReader().read
         self.responses = ResponseStore(store_name)
 
-    def check_model(self, name: str) -> None:
-        # SGLang's documentation has its users send "default".
-        if name not in (self.model_name, "default", ""):
-            message = (
-                f"The model {name!r:.200} does not exist. "
-                f"--served-model-name is {self.model_name!r}."
-            )
-            raise ApiError(404, message, param="model", code="model_not_found")
+    def check_model(self, name: str) -> str | None:
+        """Refuse a `model` that is not served. Returns the adapter that it names, if any."""
+        # SGLang's documentation has its users send "default", and name an adapter as MODEL:NAME.
+        if name in (self.model_name, "default", ""):
+            return None
+        for prefix in ("", f"{self.model_name}:", "default:"):
+            adapter = name.removeprefix(prefix)
+            if adapter in self.frontend.adapters:
+                return adapter
+        message = (
+            f"The model {name!r:.200} does not exist. --served-model-name is {self.model_name!r}."
+        )
+        if self.frontend.adapters.named:
+            message += " /v1/models lists the adapters."
+        raise ApiError(404, message, param="model", code="model_not_found")
 
     def encode(
         self, prompts: Sequence[Prompt], add_special_tokens: bool = True

@@ -44,7 +44,7 @@ def run_batch(config: EngineConfig, source: Path, target: Path, model_name: str 
 
     with ExitStack() as files:
         output = files.enter_context(open_alone(target))
-        finished_ids = keep_finished(target, lines, model_name or config.model)
+        finished_ids = keep_finished(target, lines, model_name or config.model, config.lora or ())
         if was_replaced(output, target):  # Resuming rewrote it, and the lock is on the old file.
             output = files.enter_context(open_alone(target))
         failed = _run_unfinished(config, model_name, lines, finished_ids, output)

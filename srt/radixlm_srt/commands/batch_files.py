@@ -7,7 +7,7 @@ import os
 import re
 import shutil
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
@@ -97,7 +97,9 @@ def was_replaced(file: BinaryIO, path: Path) -> bool:
     return not os.path.samestat(os.fstat(file.fileno()), path.stat())
 
 
-def keep_finished(path: Path, lines: list[Line], model_name: str) -> set[str]:
+def keep_finished(
+    path: Path, lines: list[Line], model_name: str, adapters: Collection[str] = ()
+) -> set[str]:
     """Reduce an earlier run's output to its results, and return their ids.
 
     Failed lines then run again. A file that holds anything else is refused and left as it is.
@@ -105,6 +107,7 @@ def keep_finished(path: Path, lines: list[Line], model_name: str) -> set[str]:
     if not path.is_file():
         return set()
     line_ids = {line.id for line in lines}
+    models = {model_name, *adapters}
     texts = path.read_bytes().splitlines(keepends=True)
     results: dict[str, bytes] = {}
     for number, text in enumerate(texts, 1):
@@ -115,7 +118,7 @@ def keep_finished(path: Path, lines: list[Line], model_name: str) -> set[str]:
             record = orjson.loads(data)
             if _is_our_error(record):
                 continue
-            ours = record["id"] in line_ids and record["response"]["body"]["model"] == model_name
+            ours = record["id"] in line_ids and record["response"]["body"]["model"] in models
         except (ValueError, KeyError, TypeError, AttributeError):  # not JSON, or of another shape
             ours = False
         if not ours:

@@ -77,6 +77,7 @@ def _bench(args: Namespace) -> int:
 
 def _bench_engine(args: Namespace, config: EngineConfig) -> bool:
     from .bench import offline
+    from .bench.adapters import with_random_adapters
 
     if args.rate:
         _refuse(args, "--rate needs --url")
@@ -87,7 +88,9 @@ def _bench_engine(args: Namespace, config: EngineConfig) -> bool:
 
     own_workload = _random_workload(args) if _sizes_are_given(args) else None
     config = replace(config, background_compile=False)  # Time the kernels that will stay.
-    return offline.run(Frontend(config), args.workloads, args.repeat, args.profile, own_workload)
+    with with_random_adapters(config, args.random_loras or 0) as config:
+        frontend = Frontend(config)
+    return offline.run(frontend, args.workloads, args.repeat, args.profile, own_workload)
 
 
 def _bench_server(args: Namespace, config: EngineConfig) -> bool:
@@ -95,7 +98,11 @@ def _bench_server(args: Namespace, config: EngineConfig) -> bool:
 
     if not args.url.startswith(("http://", "https://")):
         _refuse(args, "--url must begin with http:// or https://")
-    if args.profile or config != EngineConfig(model=args.model, quiet=args.quiet):
+    if (
+        args.profile
+        or args.random_loras
+        or config != EngineConfig(model=args.model, quiet=args.quiet)
+    ):
         _refuse(args, "--url starts no engine, so --profile and the engine's flags cannot apply")
 
     if not args.workloads:

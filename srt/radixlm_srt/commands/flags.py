@@ -6,9 +6,10 @@ the default, which the help repeats.
 
 import math
 import os
-from argparse import ArgumentParser, ArgumentTypeError
+from argparse import Action, ArgumentError, ArgumentParser, ArgumentTypeError, Namespace
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from ..common.config import DTYPES, W8A8
 from ..text.formats import FORMATS
@@ -24,6 +25,21 @@ TECHNIQUES = {
     "jump_forward": "spend a step on each dictated token",
     "background_compile": "wait for every kernel before serving",
 }
+
+
+class AddAdapter(Action):
+    """Gathers each NAME=PATH into a dictionary."""
+
+    def __call__(
+        self, parser: ArgumentParser, args: Namespace, text: Any, flag: str | None = None
+    ) -> None:
+        name, _, path = text.partition("=")
+        given = getattr(args, self.dest) or {}
+        if not name or not path:
+            raise ArgumentError(self, f"{text!r} is not NAME=PATH")
+        if name in given:
+            raise ArgumentError(self, f"{name!r} is given twice")
+        setattr(args, self.dest, given | {name: path})
 
 
 def make_parser() -> ArgumentParser:
@@ -90,6 +106,16 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
         metavar="K",
         help="guess up to K tokens a step from the request's own text; try 8",
     )
+
+    # Adapters.
+    add(
+        "--lora",
+        action=AddAdapter,
+        metavar="NAME=PATH",
+        help="serve a PEFT folder or Hub repository under a name; may be repeated",
+    )
+    _add_count(add, "--max-loras", "keep room for N adapters, to load later (default: those given)")
+    _add_count(add, "--max-lora-rank", "the highest rank that there is room for")
 
     # The model's files.
     add(
@@ -190,6 +216,7 @@ def _add_bench_flags(parser: ArgumentParser) -> None:
     )
     add("--repeat", type=_count, default=1, metavar="N", help="run each N times, on different ids")
     add("--profile", type=Path, metavar="FILE", help="write a torch.profiler trace")
+    _add_count(add, "--random-loras", "spread the requests over N made-up adapters of rank 16")
 
     # Loading a server.
     add(

@@ -1,7 +1,8 @@
 """An engine's settings. The frontend and the core read the same frozen object."""
 
+import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -11,6 +12,8 @@ from .fields import check_fields
 DTYPES = ("auto", "bfloat16", "float16", "float32")
 W8A8 = "fp8-w8a8"  # as `quantize`: the layers' inputs are in FP8, as their weights are
 LONGEST_DRAFT = 64
+HIGHEST_LORA_RANK = 1024
+LONGEST_ADAPTER_NAME = 256
 GPU_MEMORY_FRACTION = 0.95
 CPU_MEMORY_FRACTION = 0.3  # Its memory is shared with everything else that the user runs.
 
@@ -58,6 +61,31 @@ DEVICE = MustBe(
     "'auto', 'cpu', 'cuda' or 'cuda:N'",
     lambda value: re.fullmatch(r"auto|cpu|cuda(:\d+)?", value) is not None,
 )
+LORA_RANK = MustBe(
+    f"an integer from 1 to {HIGHEST_LORA_RANK}",
+    lambda value: type(value) is int and 1 <= value <= HIGHEST_LORA_RANK,
+)
+ADAPTER_NAME = MustBe(
+    f"1 to {LONGEST_ADAPTER_NAME} printable characters, other than 'default'",
+    lambda value: (
+        type(value) is str
+        and 0 < len(value) <= LONGEST_ADAPTER_NAME
+        and value.isprintable()
+        and value != "default"  # In a request, that names the base model.
+    ),
+)
+
+
+def _check_adapters(value: object, name: str) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise StartupError(f"{name} must map names to folders or Hub names, not be {value!r}")
+    sources = {}
+    for adapter, source in value.items():
+        ADAPTER_NAME(adapter, f"Each name in {name}")
+        if not isinstance(source, str | os.PathLike) or not source:
+            raise StartupError(f"{name}[{adapter!r}] must be a folder or a Hub name")
+        sources[adapter] = os.fspath(source)
+    return sources
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,6 +114,9 @@ class EngineConfig:
     step_tokens: Annotated[int | None, SIZE] = None
     lease_seconds: Annotated[float, SECONDS] = 300
     speculate: Annotated[int, DRAFT_LENGTH] = 0
+    lora: Annotated[dict[str, str] | None, _check_adapters] = None
+    max_loras: Annotated[int | None, SIZE] = None
+    max_lora_rank: Annotated[int | None, LORA_RANK] = None
     trust_remote_code: Annotated[bool, BOOLEAN] = False
     trust_messages: Annotated[bool, BOOLEAN] = False
     random_weights: Annotated[bool, BOOLEAN] = False

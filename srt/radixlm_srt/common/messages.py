@@ -9,6 +9,7 @@ from .outputs import FinishReason, Logprob
 
 TOO_LONG = "context_length_exceeded"  # OpenAI's error code
 ID_BYTES = 4  # Token ids are packed as native int32.
+NO_SEAT = -1  # of a job without an adapter
 MASK_WORD_BITS = 32  # A mask is a row of words, with a bit for each token.
 
 
@@ -35,6 +36,8 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     prompt_logprobs_start: int = 1
+    lora: str | None = None
+    seat: int = NO_SEAT  # that adapter's, which the core fills in
     cache_salt: str = ""
     priority: int = 0
     grammar: str | None = None  # its key in `Submit.grammars`
@@ -149,7 +152,15 @@ class Release(msgspec.Struct, tag=True):
     leases: list[str]
 
 
-Command = Literal["flush_cache", "start_profile", "stop_profile", "measure_device", "count_experts"]
+Command = Literal[
+    "flush_cache",
+    "start_profile",
+    "stop_profile",
+    "measure_device",
+    "count_experts",
+    "load_lora",
+    "unload_lora",
+]
 
 
 class Query(msgspec.Struct, tag=True):

@@ -62,6 +62,7 @@ class SamplingParams:
     prompt_logprobs: Annotated[int | None, Range(int, 0, MAX_TOP_LOGPROBS)] = None
     prompt_logprobs_start: Annotated[int, Range(int, 0, MAX_INT32)] = 0
 
+    lora: Annotated[str | None, check_text] = None  # an adapter's name
     cache_salt: Annotated[str, check_salt] = ""
     priority: Annotated[int, Range(int, -MAX_INT32, MAX_INT32)] = 0
 

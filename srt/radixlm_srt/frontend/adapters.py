@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Mapping
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -28,11 +27,12 @@ class FirstAdapters(NamedTuple):
     room: AdapterRoom | None
 
 
-def read_first_adapters(config: EngineConfig, model: ModelSpec, own: Path | None) -> FirstAdapters:
-    """``own`` is the folder of an adapter that was given as the model."""
+def read_first_adapters(
+    config: EngineConfig, model: ModelSpec, model_is_adapter: bool
+) -> FirstAdapters:
     sources = dict(config.lora or {})
-    if own:
-        sources[OWN_ADAPTER] = str(own)
+    if model_is_adapter:
+        sources[OWN_ADAPTER] = config.model
     if sources or config.max_loras:
         check_takes_adapters(model)
     elif config.max_lora_rank:

@@ -94,6 +94,11 @@ class CoreClient:
         if self.failure:
             raise EngineError(self.failure)
 
+    def restart_with(self, **changes: Any) -> None:
+        """Change the `Start` that a later core will get, to match what this one has been told."""
+        with self._lock:
+            self._start = structs.replace(self._start, **changes)
+
     def restart(self) -> None:
         """Replace a core that has failed. Until that succeeds, callers are given the failure."""
         self._receiver.join()

@@ -124,6 +124,14 @@ class Engine:
         """Forget every cached prefix that no running request uses."""
         self._frontend.core.call("flush_cache")
 
+    def load_lora(self, name: str, path: str | os.PathLike[str]) -> None:
+        """Load an adapter, or replace the one of that name. Open requests keep the one they had."""
+        self._frontend.adapters.load(name, check_text(_path_as_text(path), "path"))
+
+    def unload_lora(self, name: str) -> None:
+        """Make room for another adapter, once the open requests that use this one have ended."""
+        self._frontend.adapters.unload(check_text(name, "name"))
+
     def close(self) -> None:
         """End the core process. Calls that are still waiting raise `EngineError`."""
         self._frontend.close()

@@ -11,6 +11,7 @@ from itertools import count
 
 from ..common.config import EngineConfig
 from ..common.errors import RequestError
+from ..common.fields import with_fields
 from ..common.messages import TOO_LONG
 from ..common.params import SamplingParams, check_text, constraint_field
 from ..grammar.compiler import Compiler
@@ -23,6 +24,7 @@ from ..text.length_bound import LengthBound
 from ..text.marks import unmarked
 from ..text.stop_regex.request import StopPatterns
 from ..worker.start import Start
+from .adapters import Adapters
 from .choice import Choice, PromptScores
 from .core_client import CoreClient
 from .jobs import ProgramPart, check_prompt, fleeting_tokens, make_jobs
@@ -32,7 +34,7 @@ from .startup_block import startup_block
 
 Prompt = str | Sequence[int]
 # No constraint depends on these, which the prompts of a call may each have their own of.
-NOT_IN_CONSTRAINTS = ("cache_salt", "logprobs", "prompt_logprobs", "prompt_logprobs_start")
+NOT_IN_CONSTRAINTS = ("lora", "cache_salt", "logprobs", "prompt_logprobs", "prompt_logprobs_start")
 
 # Up to so many characters cost little, and the error can then give the number of tokens.
 ALWAYS_TOKENISED = 2**15
@@ -79,6 +81,7 @@ class Frontend:
         self.constraints = constraints.result()
         self.close = weakref.finalize(self, _close, self.core, self.constraints)
         self.limits = self.core.ready.limits
+        self.adapters = Adapters(files.adapters, self.model, self.core, config.quiet)
 
         self.continuations = Continuations(self.tokenizer)
         self.healer = healer.result()
@@ -166,6 +169,9 @@ class Frontend:
     ) -> list[Choice]:
         """Validate one request, and make its ``n`` choices."""
         packed, max_tokens = check_prompt(prompt, params, self.model.vocab, self.limits)
+        adapter = self.adapters.choose(params.lora)
+        if adapter != params.lora:
+            params = with_fields(params, lora=adapter)
         constraint = None
         if constraint_field(params) or tools or params.thinking_budget is not None:
             constraint = self._constraint(prompt, params, tools, program, cache)
@@ -232,5 +238,7 @@ def _start_core(config: EngineConfig, files: ModelFiles) -> CoreClient:
         weights=[str(path) for path in files.weights],
         tokenizer_folder=str(files.tokenizer_folder),
         eos_ids=files.defaults.eos_ids,
+        adapters=files.adapters.by_name,
+        adapter_room=files.adapters.room,
     )
     return CoreClient(start)

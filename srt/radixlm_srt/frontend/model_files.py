@@ -5,11 +5,13 @@ from pathlib import Path
 
 from ..checkpoint.defaults import ModelDefaults, read_defaults
 from ..checkpoint.hub import SMALL_FILES, find_folder, find_weights
+from ..checkpoint.peft import ADAPTER_CONFIG, base_model_of
 from ..common.config import EngineConfig
 from ..models.read import check_options, read_spec
 from ..models.specs.model import ModelSpec
 from ..text.chat_template import ChatTemplate, load_template
 from ..text.tokenizer import Tokenizer
+from .adapters import FirstAdapters, read_first_adapters
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,6 +25,7 @@ class ModelFiles:
     tokenizer: Tokenizer
     template: ChatTemplate
     defaults: ModelDefaults
+    adapters: FirstAdapters
 
 
 def read_model_files(config: EngineConfig) -> ModelFiles:
@@ -33,11 +36,16 @@ def read_model_files(config: EngineConfig) -> ModelFiles:
     small_files = list(SMALL_FILES)
     if config.trust_remote_code:
         small_files.append("*.py")
-    folder = find_folder(config.model, config.quiet, small_files)
+    given_folder = find_folder(config.model, config.quiet, [*small_files, ADAPTER_CONFIG])
+    base = base_model_of(given_folder)  # if that holds only an adapter
+    folder = find_folder(base, config.quiet, small_files) if base else given_folder
     model = read_spec(folder, config.trust_remote_code)
     check_options(model, config)
+    adapters = read_first_adapters(config, model, model_is_adapter=base is not None)
 
-    tokenizer_folder = find_folder(config.tokenizer, config.quiet) if config.tokenizer else folder
+    tokenizer_folder = given_folder if (given_folder / "tokenizer.json").is_file() else folder
+    if config.tokenizer:
+        tokenizer_folder = find_folder(config.tokenizer, config.quiet)
     tokenizer = Tokenizer(tokenizer_folder)
     template = load_template(
         tokenizer_folder,
@@ -51,7 +59,8 @@ def read_model_files(config: EngineConfig) -> ModelFiles:
     stop_ids = {token for token in stops if token is not None and token < model.vocab}
     defaults = replace(defaults, eos_ids=defaults.eos_ids | stop_ids)
 
-    weights = [] if config.random_weights else find_weights(config.model, folder, config.quiet)
+    name = base or config.model
+    weights = [] if config.random_weights else find_weights(name, folder, config.quiet)
     return ModelFiles(
         folder=folder,
         tokenizer_folder=tokenizer_folder,
@@ -60,4 +69,5 @@ def read_model_files(config: EngineConfig) -> ModelFiles:
         tokenizer=tokenizer,
         template=template,
         defaults=defaults,
+        adapters=adapters,
     )

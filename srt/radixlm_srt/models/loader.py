@@ -12,6 +12,7 @@ from radixlm_kernels.linear.quantized import Quantized, QuantizedLinear
 from radixlm_kernels.linear.rounded import can_round
 
 from ..checkpoint.rope import Rope
+from .adapters.seats import AdapterSeats
 from .rope import rotation_table
 from .specs.base import Matrix
 from .specs.experts import ExpertsSpec
@@ -40,13 +41,19 @@ class Loader:
     """Loads a whole model. `ShardLoader` loads one rank's share of one."""
 
     def __init__(
-        self, spec: ModelSpec, weights: Weights, kernels: Kernels, context_length: int
+        self,
+        spec: ModelSpec,
+        weights: Weights,
+        kernels: Kernels,
+        context_length: int,
+        adapters: AdapterSeats | None = None,
     ) -> None:
         assert spec.decoder is not None
         self.spec = spec
         self.weights = weights
         self.kernels = kernels
         self.context_length = context_length
+        self._adapters = adapters
         self.token_ids = ALL  # the rows to load of the embedding and the head
         self.decoder = spec.decoder
         self.has_kv_scales = False  # whether any layer so far has
@@ -142,7 +149,8 @@ class Loader:
             for matrix, cut in cuts.items()
         ]
         biases = [self._bias(prefix, matrix, cut) for matrix, cut in cuts.items()]
-        return self.kernels.stacked(weights, biases)
+        linear = self.kernels.stacked(weights, biases)
+        return self._adapters.adapt(linear, prefix, cuts) if self._adapters else linear
 
     def _experts(self, name: str, spec: ExpertsSpec, router: Router, units: slice) -> Experts:
         def one_by_one() -> Iterator[Expert]:

@@ -65,6 +65,13 @@ def check_options(spec: ModelSpec, config: EngineConfig) -> None:
     spec.context_length(config.context_length)  # Raises if that is more than it allows.
 
 
+def check_takes_adapters(spec: ModelSpec) -> None:
+    if not spec.decoder:
+        raise StartupError(
+            f"Adapters take only {OWN_FAMILIES} models, and this one {_bridged(spec)}."
+        )
+
+
 def _bridged(spec: ModelSpec) -> str:
     if spec.family in FAMILIES:
         return "has a setting that only transformers' code can run"

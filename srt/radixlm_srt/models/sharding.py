@@ -14,6 +14,7 @@ from radixlm_kernels.choose import Kernels
 from radixlm_kernels.experts.interface import Experts, Router, Usage
 from radixlm_kernels.linear.plain import Linear, Norm
 
+from .adapters.seats import AdapterSeats
 from .decoder import Decoder
 from .loader import Loader
 from .specs.base import Matrix
@@ -46,8 +47,9 @@ class ShardLoader(Loader):
         kernels: Kernels,
         context_length: int,
         ranks: Collectives,
+        adapters: AdapterSeats | None = None,
     ) -> None:
-        super().__init__(spec, weights, kernels, context_length)
+        super().__init__(spec, weights, kernels, context_length, adapters)
         self.ranks = ranks
         self.token_ids = _share(spec.vocab, ranks.rank, ranks.size)
         self.joining_matrices = 0  # those that had to be split by outputs instead

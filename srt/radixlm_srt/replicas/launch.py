@@ -130,6 +130,11 @@ def _with_whole_paths(
         value = getattr(engine_config, name)
         if value and os.path.exists(value):
             paths[name] = os.path.abspath(value)
+    if engine_config.lora:
+        paths["lora"] = {
+            name: os.path.abspath(source) if os.path.exists(source) else source
+            for name, source in engine_config.lora.items()
+        }
     return replace(engine_config, **paths), config
 
 

@@ -11,12 +11,15 @@ from itertools import cycle
 from typing import Any, NamedTuple
 
 from ..common.config import EngineConfig
+from ..common.errors import RequestError
 from ..common.messages import Job, Limits, Update
 from ..grammar.compiled import Compiled, GrammarError, Source
 from ..grammar.compiler import Compiler
 from ..grammar.masks import MaskFiller
 from ..grammar.remote import Remotes, RemoteState
 from ..grammar.state import GrammarState
+from .adapters import Seating
+from .request import Request
 from .scheduler import Scheduler
 from .step import Masks, Runner, Step
 
@@ -46,6 +49,7 @@ class StepLoop:
         self.scheduler = Scheduler(
             limits, config.prefix_cache, config.lease_seconds, config.speculate
         )
+        self.seating: Seating | None = None  # in an engine with room for adapters
         self._config = config
         self._compiler = compiler
         lane_count = _lane_count()
@@ -67,6 +71,12 @@ class StepLoop:
 
     def add(self, job: Job, grammar: str | None = None, heavy: bool = False) -> None:
         """Queue a job, once its grammar is compiled: in a thread or, if ``heavy``, in a sandbox."""
+        if self.seating:
+            try:
+                job = self.seating.bind(job)
+            except RequestError as error:
+                self.scheduler.refuse(job.id, "error", str(error))
+                return
         if grammar is None:
             self.scheduler.add(job)
             return
@@ -78,6 +88,12 @@ class StepLoop:
         lane = next(self._lanes) if open_requests >= LANES_FROM else 0
         compiled = self._compiler.compile(grammar, job.close_within_budget, lane)
         self._compiling[job.id] = Compiling(job, source, compiled)
+
+    def open_jobs(self) -> list[Job]:
+        """Those that have been added, and that a step may yet run or is still running."""
+        holders: list[Request | Compiling] = [*self.scheduler.requests.values()]
+        holders += self._compiling.values()
+        return [holder.job for holder in holders]
 
     def abort(self, job_id: int) -> None:
         if self._compiling.pop(job_id, None):

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..common.messages import Job
+from ..common.messages import NO_SEAT, Job
 from ..common.outputs import Logprob
 
 NO_PARENT = -1  # of a group that no other holds
@@ -52,6 +52,7 @@ class NewRow(NamedTuple):
     tokens: "array[int]"  # all that are known
     cached_slots: "array[int]"  # of the prefix that needs no computing
     window_slots: "array[int]"  # of that prefix's last tokens, in the pool of windows
+    seat: int = NO_SEAT  # of its adapter
 
 
 class Group(NamedTuple):

@@ -70,7 +70,8 @@ class StepBuilder:
     def add_admitted(self, request: Request) -> None:
         """Have the device set up a request's new row, and give the request its first span."""
         kv = request.kv
-        row = NewRow(request.row.index, request.tokens.known[:], kv.slots[:], kv.window_slots[:])
+        tokens = request.tokens.known[:]
+        row = NewRow(request.row.index, tokens, kv.slots[:], kv.window_slots[:], request.job.seat)
         self._new_rows.append(row)
         # Forced output that the cache holds costs no computing, but the frontend must be sent it.
         unsent = max(len(kv.slots) - request.report.sent, 0)

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastapi import FastAPI
 
-from ..api import info, program
+from ..api import adapters, info, program
 from ..api.anthropic.bodies import CountBody, MessagesBody
 from ..api.anthropic.messages import count_tokens, messages_call
 from ..api.body import Body
@@ -96,7 +96,12 @@ class OperatorRoute(NamedTuple):
 
 
 # By path, the routes that exist only with --weights-dir, and so only behind the key.
-OPERATING: dict[str, OperatorRoute] = {}
+OPERATING: dict[str, OperatorRoute] = {
+    "/v1/load_lora_adapter": OperatorRoute(adapters.load_lora, adapters.LoadBody),  # vLLM's
+    "/v1/unload_lora_adapter": OperatorRoute(adapters.unload_lora, adapters.UnloadBody),
+    "/load_lora_adapter": OperatorRoute(adapters.load_lora, adapters.LoadBody),  # SGLang's
+    "/unload_lora_adapter": OperatorRoute(adapters.unload_lora, adapters.UnloadBody),
+}
 
 
 def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") -> FastAPI:

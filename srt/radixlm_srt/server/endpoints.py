@@ -78,18 +78,21 @@ class PlainEndpoints:
         self._service = service
         self._core = service.frontend.core
         self._metrics = metrics
-        self._model_card = info.model_card(service, created=int(time.time()))
+        self._created = int(time.time())
+        self._model_card = info.model_card(service, self._created)
 
     async def health(self) -> Response:
         self._core.check_alive()
         return json_response({"status": "ok"})
 
     async def models(self) -> Response:
-        return json_response({"object": "list", "data": [self._model_card]})
+        adapters = info.adapter_cards(self._service, self._created)
+        return json_response({"object": "list", "data": [self._model_card, *adapters.values()]})
 
     async def model(self, name: str) -> Response:
-        self._service.check_model(name)
-        return json_response(self._model_card)
+        adapters = info.adapter_cards(self._service, self._created)
+        adapter = self._service.check_model(name)
+        return json_response(adapters.get(adapter or "", self._model_card))
 
     async def get_response(self, id: str, request: Request) -> Response:
         if request.query_params.get("stream") == "true":

@@ -66,9 +66,10 @@ def _limits(service: Service) -> dict[str, Json]:
     """By a field's name in any body, the keywords that narrow its type to what is accepted."""
     frontend = service.frontend
     token_ids = {"items": {"minimum": 0, "maximum": frontend.model.vocab - 1}}
+    models = [service.model_name, "default", *frontend.adapters.named]
     return {
         **_number_ranges(frontend.limits.context_length),
-        "model": {"enum": [service.model_name, "default"], "default": "default"},
+        "model": {"enum": models, "default": "default"},
         "messages": {"items": MESSAGE, "minItems": 1},
         "prompt": token_ids | {"minLength": 1, "minItems": 1},
         "input_ids": token_ids,

@@ -5,6 +5,7 @@ import torch
 from ..common.config import CPU_MEMORY_FRACTION, GPU_MEMORY_FRACTION, EngineConfig
 from ..common.errors import StartupError
 from ..common.messages import Limits
+from ..models.adapters.spec import AdapterRoom
 from ..models.blocks import block_type
 from ..models.blocks.base import Conditions, Needs
 from ..models.decoder import shared_needs
@@ -40,6 +41,7 @@ class MemoryPlanner:
         dtype: torch.dtype,
         device: torch.device,
         gpu_attention: bool,
+        adapters: AdapterRoom | None = None,
     ) -> None:
         self._config = config
         self._model = model
@@ -47,12 +49,13 @@ class MemoryPlanner:
         self._device = device
         self._on_gpu = device.type == "cuda"
         self._gpu_attention = gpu_attention
+        self._adapters = adapters
 
     def plan(self, free: int, stored_bytes: int = 0) -> Limits:
         """Size the pool for ``free`` bytes. ``stored_bytes`` is the size of the checkpoint."""
         config = self._config
         context = self._wanted_context()
-        weights = self._weight_bytes(stored_bytes)
+        weights = self._weight_bytes(stored_bytes) + self._adapter_bytes()
         size = self._step_size(free, weights)
         working = self._working_bytes(size)
         pools = self._pool_sizes(size, context)
@@ -176,6 +179,9 @@ class MemoryPlanner:
             return max(weights, stored_bytes)  # It may have left some matrices as they were.
         return weights
 
+    def _adapter_bytes(self) -> int:
+        return self._adapters.weight_bytes(self._model, self._itemsize) if self._adapters else 0
+
     def _bytes_saved(self) -> float:
         """What quantisation saves on each weight of the layers' matrices, experts apart."""
         return self._itemsize - self._model.bytes_per_weight(self._itemsize, self._config.quantize)
@@ -185,6 +191,8 @@ class MemoryPlanner:
         activations = needs.activations
         if not self._model.decoder:
             activations *= 2  # transformers keeps more activations, some in float32.
+        if self._adapters:
+            activations += self._adapters.working_bytes(max(size.tokens, size.rows))
         draws = size.rows + MOST_DRAFTED if self._config.speculate else size.rows
         # A step's activations are freed before its draws begin.
         temporaries = max(activations, self._sampling_bytes(draws))
@@ -224,6 +232,11 @@ class MemoryPlanner:
     def _remedy(self, fits: int) -> str:
         if self._config.state_slots and self._model.states and fits < MIN_KV_TOKENS:
             return "Lower state_slots."
+        if self._adapters and fits < MIN_KV_TOKENS:
+            return (
+                f"Of the weights, {_gib(self._adapter_bytes())} is room for adapters. Free some "
+                "memory, or use fewer of them, or a lower max_loras or max_lora_rank."
+            )
         if fits < MIN_KV_TOKENS:
             return (
                 "Free some memory, or use a smaller model, a 16-bit dtype, or a lower max_running "

@@ -6,15 +6,24 @@ Rank 0 sends the others each step, and alone draws the tokens, so the ranks cann
 import pickle
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 from radixlm_kernels.arrays import upload
 from radixlm_kernels.attention.interface import Groups
 
+from ..models.adapters.seats import AdapterWeights
 from ..scheduler.step import Copy, Ended, Masks, Step, StepResult
 from .inputs import StepInputs, step_inputs
 from .ranks import Ranks
 from .results import Sampled
 from .runner import Forward, ModelRunner
+
+
+class NewAdapter(NamedTuple):
+    """Rank 0 alone reads an adapter's file, so the ranks cannot come to hold different ones."""
+
+    seat: int
+    weights: AdapterWeights
 
 
 class Leader:
@@ -56,6 +65,10 @@ class Leader:
             self._tell(ended)
         return ended
 
+    def write_adapter(self, seat: int, weights: AdapterWeights) -> None:
+        self._tell(NewAdapter(seat, weights))
+        self._runner.write_adapter(seat, weights)
+
     def _tell(self, message: object) -> None:
         data = pickle.dumps(message)
         for connection in self._followers:
@@ -72,6 +85,8 @@ def follow(runner: ModelRunner, ranks: Ranks, leader: Connection) -> None:
             case Ended() as ended:
                 assert runner.host is not None
                 runner.host.retire(ended)
+            case NewAdapter(seat, weights):
+                runner.write_adapter(seat, weights)
             case (step, new_groups):
                 if new_groups is not None:
                     groups = new_groups

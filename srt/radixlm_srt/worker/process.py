@@ -11,6 +11,7 @@ import torch
 
 from ..common.errors import StartupError
 from ..common.messages import Abort, Progress, Query, Release, Reply, Submit, ToCore
+from ..models.adapters.spec import AdapterSpec
 from .device import measure_device
 from .link import Link
 from .parallel import follow
@@ -74,6 +75,7 @@ class CoreService:
         self._link = link
         self._loop = core.loop
         self._runner = core.runner
+        self._adapters = core.adapters
         self._profiler = Profiler(core.runner.device)
 
     def serve(self) -> None:
@@ -121,6 +123,13 @@ class CoreService:
             case "count_experts":
                 by_layer = [layer.usage() for layer in self._runner.model.experts]
                 return [sum(counts) for counts in zip(*by_layer, strict=True)]
+            case "load_lora":
+                assert self._adapters is not None
+                name, adapter = msgspec.json.decode(query.argument, type=tuple[str, AdapterSpec])
+                self._adapters.load(name, adapter)
+            case "unload_lora":
+                assert self._adapters is not None
+                self._adapters.unload(query.argument)
             case "start_profile":
                 self._profiler.start()
             case "stop_profile":

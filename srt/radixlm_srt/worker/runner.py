@@ -13,6 +13,7 @@ from radixlm_kernels.attention.plain import TorchAttention
 from radixlm_kernels.recurrent.interface import Recurrence
 
 from ..common.messages import Limits
+from ..models.adapters.seats import AdapterSeats, AdapterWeights
 from ..models.base import Model
 from ..models.specs.base import LayerKind
 from ..scheduler.step import Copy, Ended, Masks, Span, Step, StepResult
@@ -43,9 +44,17 @@ class Forward(NamedTuple):
 class ModelRunner:
     """Owns the KV pool and the tables. Steps run eagerly until `capture_graphs` is called."""
 
-    def __init__(self, model: Model, limits: Limits, kv_dtype: torch.dtype, share: bool) -> None:
+    def __init__(
+        self,
+        model: Model,
+        limits: Limits,
+        kv_dtype: torch.dtype,
+        share: bool,
+        adapters: AdapterSeats | None = None,
+    ) -> None:
         """With ``share``, attention reads a prefix once for all the rows that have it."""
         self.model = model
+        self.adapters = adapters
         self.limits = limits
         self.device = model.device
         self.kv = allocate_pools(model, limits, kv_dtype)
@@ -72,6 +81,8 @@ class ModelRunner:
         self.latest = (*self.latest[-1:], step)
         for new_row in step.new_rows:
             self.tables.start_row(new_row)
+            if self.adapters:
+                self.adapters.seat_of_row[new_row.row] = new_row.seat
         if step.forced:
             self.tables.write_forced(step.forced)
 
@@ -105,6 +116,10 @@ class ModelRunner:
     def take_ended_copies(self) -> Ended:
         assert self.host is not None
         return self.host.take_ended()
+
+    def write_adapter(self, seat: int, weights: AdapterWeights) -> None:
+        assert self.adapters is not None
+        self.adapters.write(seat, weights)
 
     def hidden(self, inputs: TokenInputs, attention: Attentions) -> Tensor:
         """Run the model's layers over a step that has been planned."""
@@ -151,7 +166,7 @@ class ModelRunner:
         if not states:
             return None
         (cache,) = set(states)
-        widest = max(self.limits.step_tokens, self.limits.max_running, *COMPILED_SIZES)
+        widest = widest_step(self.limits)
         return self.model.kernels.recurrence(delta_heads_of(cache), self.device, widest)
 
     def _graph_for(self, step: StepInputs) -> Graph | None:
@@ -192,6 +207,8 @@ class ModelRunner:
         if self.recurrence:
             assert step.runs is not None
             self.recurrence.plan(step.runs, len(inputs.cells), graphed)
+        if self.adapters:
+            self.adapters.plan(step.spans, len(inputs.cells))
 
     def _draw_logits(self, step: StepInputs, buffers: Buffers) -> Tensor | None:
         draws = len(step.drawing)
@@ -214,6 +231,11 @@ class ModelRunner:
     def _logits_at(self, indices: Tensor, buffers: Buffers) -> Tensor:
         chosen = buffers.output[indices]
         return chosen if buffers.has_logits else self.model.logits(chosen)
+
+
+def widest_step(limits: Limits) -> int:
+    """The most tokens in any forward pass, those that compile kernels included."""
+    return max(limits.step_tokens, limits.max_running, *COMPILED_SIZES)
 
 
 def _draws(step: Step) -> list[Span]:

@@ -3,6 +3,7 @@
 import msgspec
 
 from ..common.config import EngineConfig
+from ..models.adapters.spec import AdapterRoom, AdapterSpec
 from ..models.specs.model import ModelSpec
 
 
@@ -13,5 +14,7 @@ class Start(msgspec.Struct):
     weights: list[str]  # the checkpoint's files, or none for random weights
     tokenizer_folder: str
     eos_ids: frozenset[int]
+    adapters: dict[str, AdapterSpec] = {}  # by name
+    adapter_room: AdapterRoom | None = None
     rank: int = 0
     rendezvous: str = ""  # a folder in which the ranks find one another, until they are ready

@@ -16,6 +16,7 @@ from ..common.errors import StartupError
 from ..common.messages import Limits, Ready
 from ..grammar.compiler import Compiler
 from ..grammar.vocabulary import load_vocabulary
+from ..models.adapters.seats import AdapterSeats
 from ..models.base import Model
 from ..models.decoder import Decoder
 from ..models.loader import Loader
@@ -23,13 +24,14 @@ from ..models.sharding import ShardedDecoder, ShardLoader
 from ..models.weights.open import open_weights
 from ..scheduler.loop import StepLoop
 from ..text.tokenizer import Tokenizer
+from .adapters import AdapterLoader
 from .attentions import heads_of
 from .device import choose_device, choose_dtype, choose_kv_dtype, device_name, free_memory
 from .gpu_setup import GpuSetup, KernelReport
 from .memory import MemoryPlanner
 from .parallel import Leader
 from .ranks import Ranks
-from .runner import ModelRunner
+from .runner import ModelRunner, widest_step
 from .start import Start
 from .warm_up import warm_up
 
@@ -38,6 +40,7 @@ class Core(NamedTuple):
     loop: StepLoop
     runner: ModelRunner
     ready: Ready  # what the frontend is told
+    adapters: AdapterLoader | None
 
 
 def start_core(start: Start, followers: Sequence[Connection] = ()) -> Core:
@@ -51,7 +54,12 @@ def start_core(start: Start, followers: Sequence[Connection] = ()) -> Core:
         with _explaining_shortage(runner.device, ready.limits):
             warm_up(runner, leader)
     loop = StepLoop(leader, ready.limits, start.config, Compiler(vocabulary))
-    return Core(loop, runner, ready)
+    adapters = None
+    if start.adapter_room:
+        adapters = AdapterLoader(start.adapter_room.seats, loop, leader, runner.model.dtype)
+        for name, adapter in start.adapters.items():
+            adapters.load(name, adapter)
+    return Core(loop, runner, ready, adapters)
 
 
 class Rank:
@@ -94,6 +102,8 @@ class Rank:
         }
         if runner.recurrence:
             names["recurrent layers"] = "Triton" if self._kernels.gpu_attention else "torch"
+        if runner.adapters:
+            names["adapters"] = runner.adapters.description
         self._check_alike("kernels", names)
         ready = Ready(
             limits=self._limits,
@@ -110,7 +120,8 @@ class Rank:
     def _plan_memory(self) -> Limits:
         config = self._start.config
         gpu_attention = self._kernels.gpu_attention
-        planner = MemoryPlanner(config, self._spec, self._dtype, self._device, gpu_attention)
+        room = self._start.adapter_room
+        planner = MemoryPlanner(config, self._spec, self._dtype, self._device, gpu_attention, room)
         stored_bytes = sum(map(os.path.getsize, self._start.weights)) // config.tp
         return planner.plan(self._free_memory(), stored_bytes)
 
@@ -131,12 +142,21 @@ class Rank:
         return runner, setup.equip(runner)
 
     def _load_runner(self) -> ModelRunner:
-        model = self._load_model()
+        adapters = self._make_seats()
+        model = self._load_model(adapters)
         free_memory(self._device)  # The driver gets the loader's temporaries back for the pool.
         share = self._start.config.tree_attention
-        return ModelRunner(model, self._limits, self._kv_dtype, share)
+        return ModelRunner(model, self._limits, self._kv_dtype, share, adapters)
 
-    def _load_model(self) -> Model:
+    def _make_seats(self) -> AdapterSeats | None:
+        room = self._start.adapter_room
+        if room is None:
+            return None
+        limits = self._limits
+        batch = self._kernels.adapters(room.seats, widest_step(limits), self._device)
+        return AdapterSeats(room, batch, limits.max_running, self._dtype, self._device)
+
+    def _load_model(self, adapters: AdapterSeats | None) -> Model:
         config = self._start.config
         spec = self._start.model  # of the whole model, which the loader cuts
         kernels = self._kernels
@@ -157,9 +177,9 @@ class Rank:
             fp8_kv=config.kv_dtype == "fp8",
         ) as weights:
             if self.ranks:
-                loader = ShardLoader(spec, weights, kernels, context_length, self.ranks)
+                loader = ShardLoader(spec, weights, kernels, context_length, self.ranks, adapters)
                 return ShardedDecoder(loader)
-            return Decoder(Loader(spec, weights, kernels, context_length))
+            return Decoder(Loader(spec, weights, kernels, context_length, adapters))
 
     def _check_alike(self, what: str, own: object) -> None:
         """Refuse ranks that differ: they would pad steps differently, and their sums would hang."""

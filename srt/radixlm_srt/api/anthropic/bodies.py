@@ -123,6 +123,7 @@ class CountBody(ConversationBody, kw_only=True):
     REFUSED = {
         "compaction": ALWAYS,
         "container": ALWAYS,
+        "lora": ALWAYS,
         "mcp_servers": unless([]),
         "n": unless(1),
         "resumption": ALWAYS,

@@ -35,7 +35,7 @@ BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
 
 def messages_call(service: Service, fields: Json) -> Prepared:
     body = service.read(fields, MessagesBody)
-    service.check_model(body.model)
+    lora = service.check_model(body.model)
     names = {"prompt": "messages", "thinking_budget": "thinking.budget_tokens"}
     schema = None
     if body.output_config and body.output_config.format:
@@ -50,13 +50,14 @@ def messages_call(service: Service, fields: Json) -> Prepared:
     with wire_names(names):
         params = sampling_params(
             body,
+            lora=lora,
             max_tokens=body.max_tokens,
             stop=body.stop_sequences or None,
             json_schema=schema,
             thinking_budget=body.thinking.budget_tokens if body.thinking else None,
         )
         call = service.chat(replace(_chat(body), params=params))
-    writer = MessageWriter(service, call.reader, body.max_tokens)
+    writer = MessageWriter(lora or service.model_name, call.reader, body.max_tokens)
     return Prepared(call.choices, writer, body.stream)
 
 

@@ -9,7 +9,7 @@ from ...common.outputs import Output
 from ...frontend.chat_reader import ChatPart, ChatReader
 from ...text.formats import CallStart, Event, Text, Thought
 from ..conversation import whole_arguments
-from ..service import Json, Service
+from ..service import Json
 
 # Nothing is signed or checked, but clients do not send back a thought that has no signature.
 SIGNATURE = "unsigned"
@@ -41,14 +41,14 @@ class _Block:
 class MessageWriter:
     """Writes one choice. A whole reply is what its events would build."""
 
-    def __init__(self, service: Service, reader: ChatReader, max_tokens: int | None) -> None:
+    def __init__(self, model: str, reader: ChatReader, max_tokens: int | None) -> None:
         self._reader = reader
         self._max_tokens = max_tokens
         self._envelope = {
             "id": f"msg_{secrets.token_hex(16)}",
             "type": "message",
             "role": "assistant",
-            "model": service.model_name,
+            "model": model,
         }
         self._has_started = False
         self._blocks: list[_Block] = []

@@ -82,6 +82,7 @@ class GenerationBody(SharedSampling, kw_only=True):
         "input_ids": ALWAYS,
         "length_penalty": unless(1),
         "logits_processors": unless([]),
+        "lora": ALWAYS,  # `model` names an adapter.
         "lora_path": ALWAYS,
         "prompt_embeds": ALWAYS,
         "prompt_logprobs": ALWAYS,

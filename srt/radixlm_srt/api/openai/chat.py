@@ -19,14 +19,14 @@ from .writer import OpenAIWriter, token_text
 
 def chat_call(service: Service, fields: Json) -> Prepared:
     body = service.read(fields, ChatBody)
-    service.check_model(body.model)
+    lora = service.check_model(body.model)
     if body.top_logprobs and not body.logprobs:
         raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
     constraint = constraint_fields(body)
     thinking = read_thinking(body)
 
     with wire_names(_wire_names(body, constraint, thinking)):
-        params = with_fields(_params(body, constraint), thinking_budget=thinking.budget)
+        params = with_fields(_params(body, constraint, lora), thinking_budget=thinking.budget)
         call = service.chat(_chat(body, params, thinking))
     writer = ChatWriter(service, body, call.reader, params.skip_special_tokens)
     return Prepared(call.choices, writer, body.stream)
@@ -55,7 +55,7 @@ def _wire_names(body: ChatBody, constraint: ConstraintFields, thinking: Thinking
     return names
 
 
-def _params(body: ChatBody, constraint: ConstraintFields) -> SamplingParams:
+def _params(body: ChatBody, constraint: ConstraintFields, lora: str | None) -> SamplingParams:
     max_tokens = body.max_completion_tokens
     if max_tokens is None:
         max_tokens = body.max_tokens
@@ -64,7 +64,7 @@ def _params(body: ChatBody, constraint: ConstraintFields) -> SamplingParams:
     logprobs = None
     if body.logprobs:
         logprobs = body.top_logprobs or 0
-    return sampling_params(body, constraint, max_tokens=max_tokens, logprobs=logprobs)
+    return sampling_params(body, constraint, lora=lora, max_tokens=max_tokens, logprobs=logprobs)
 
 
 def _message_fields(events: list[Event], streamed: bool) -> Json:

@@ -22,7 +22,7 @@ Utf8Decoder = codecs.getincrementaldecoder("utf-8")
 
 def completion_call(service: Service, fields: Json) -> Prepared:
     body = service.read(fields, CompletionBody)
-    service.check_model(body.model)
+    lora = service.check_model(body.model)
     if body.best_of not in (None, body.n):
         raise RequestError("best_of is not supported unless it equals n", "best_of", UNSUPPORTED)
     constraint = constraint_fields(body)
@@ -31,6 +31,7 @@ def completion_call(service: Service, fields: Json) -> Prepared:
         params = sampling_params(
             body,
             constraint,
+            lora=lora,
             max_tokens=body.max_tokens,
             logprobs=body.logprobs,
             prompt_logprobs=body.logprobs if body.echo else None,

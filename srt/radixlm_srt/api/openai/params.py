@@ -10,11 +10,12 @@ def sampling_params(
     body: GenerationBody,
     constraint: ConstraintFields,
     *,
+    lora: str | None,
     max_tokens: int | None,
     logprobs: int | None,
     prompt_logprobs: int | None = None,
 ) -> SamplingParams:
-    """The keyword arguments are the fields that the two routes spell differently."""
+    """But for ``lora``, the keywords are the fields that the two routes spell differently."""
     values = shared_values(body) | constraint.values
     values.update(
         max_tokens=max_tokens,
@@ -24,6 +25,7 @@ def sampling_params(
         include_stop=body.include_stop_str_in_output or body.no_stop_trim,
         logprobs=logprobs,
         prompt_logprobs=prompt_logprobs,
+        lora=lora,
         cache_salt=body.cache_salt,
         priority=body.priority,
     )

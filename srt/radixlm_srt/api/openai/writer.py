@@ -45,7 +45,7 @@ class OpenAIWriter(ABC):
             "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
-            "model": service.model_name,
+            "model": service.check_model(body.model) or service.model_name,
         }
         self._options = body.stream_options or StreamOptions()
         self._usage = usage

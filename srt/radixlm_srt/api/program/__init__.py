@@ -12,7 +12,7 @@ import json
 from ...common.params import CONSTRAINTS
 from ..service import Json, Service
 from ..sglang.bodies import RENAMED
-from .bodies import MAX_LEASE_LENGTH, ReleaseBody
+from .bodies import MAX_LEASE_LENGTH, ModelBody, ReleaseBody
 from .gen import gen_call
 from .select import select_call
 
@@ -66,6 +66,8 @@ def model(service: Service, fields: Json) -> Json:
     """Give a digest of the settings that say which model this is. Checkpoint files depend on it."""
     config = service.frontend.config
     settings = [config.model, config.tokenizer, config.chat_template, config.quantize]
+    if adapter := service.frontend.adapters.digest(service.read(fields, ModelBody).lora):
+        settings.append(adapter)
     return {"digest": hashlib.sha256(json.dumps(settings).encode()).hexdigest()}
 
 

@@ -15,6 +15,7 @@ class ProgramBody(Body, kw_only=True):
     text: str = ""  # what follows them
     chat: bool = False  # A chat template wrote the text, BOS included.
     lease: str = ""
+    lora: str | None = None
     cache_salt: str = ""
     priority: int = 0
 
@@ -42,6 +43,10 @@ class SelectBody(ProgramBody, kw_only=True):
 
     choices: list[str]
     unconditional: bool = False  # Also score each with no text before it.
+
+
+class ModelBody(Body, kw_only=True):
+    lora: str | None = None
 
 
 class ReleaseBody(Body, kw_only=True):

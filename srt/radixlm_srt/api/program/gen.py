@@ -32,6 +32,7 @@ def gen_call(service: Service, fields: Json) -> Prepared:
         return_logprob=body.return_logprob,
         logprob_start_len=body.logprob_start_len,
         top_logprobs_num=body.top_logprobs_num,
+        lora_path=body.lora,
         cache_salt=body.cache_salt,
         priority=body.priority,
     )

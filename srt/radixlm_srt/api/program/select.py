@@ -99,6 +99,7 @@ def _scoring_params(body: SelectBody, start: int) -> SamplingParams:
         max_tokens=0,
         prompt_logprobs=0,
         prompt_logprobs_start=start,
+        lora=body.lora,
         cache_salt=body.cache_salt,
         priority=body.priority,
     )

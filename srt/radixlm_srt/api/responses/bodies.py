@@ -163,6 +163,7 @@ class ResponseBody(ConversationBody, kw_only=True):
     REFUSED = {
         "background": unless(False),
         "conversation": ALWAYS,
+        "lora": ALWAYS,
         "moderation": ALWAYS,
         "n": unless(1),
         "prompt": ALWAYS,

@@ -29,17 +29,17 @@ LOGPROBS = "message.output_text.logprobs"  # in `include`
 
 def response_call(service: Service, fields: Json) -> Prepared:
     body = service.read(with_item_types(fields), ResponseBody)
-    service.check_model(body.model)
+    lora = service.check_model(body.model)
     if LOGPROBS in body.include:
         message = f"include cannot have {LOGPROBS}: /v1/chat/completions gives logprobs"
         raise RequestError(message, "include", UNSUPPORTED)
     items = all_items(service.responses, body)
     more_tools = [tool for item in items if isinstance(item, MoreTools) for tool in item.tools]
     functions = Functions(body.tools + more_tools)
-    call = _chat_call(service, body, items, functions)
+    call = _chat_call(service, body, items, functions, lora)
 
     writer = ResponseWriter(
-        _envelope(service, body),
+        _envelope(service, body, lora),
         call.reader,
         functions,
         packs_thoughts="reasoning.encrypted_content" in body.include,
@@ -49,7 +49,7 @@ def response_call(service: Service, fields: Json) -> Prepared:
 
 
 def _chat_call(
-    service: Service, body: ResponseBody, items: list[Item], functions: Functions
+    service: Service, body: ResponseBody, items: list[Item], functions: Functions, lora: str | None
 ) -> ChatCall:
     messages = chat_messages(body.instructions, items)
     if not messages:
@@ -63,7 +63,9 @@ def _chat_call(
         with wire_names(names):
             chat = Chat(
                 messages=messages,
-                params=sampling_params(body, max_tokens=body.max_output_tokens, json_schema=schema),
+                params=sampling_params(
+                    body, lora=lora, max_tokens=body.max_output_tokens, json_schema=schema
+                ),
                 tools=functions.offered,
                 tool_choice=tool_choice(body),
                 effort=body.reasoning.effort if body.reasoning else None,
@@ -83,7 +85,7 @@ def _schema(body: ResponseBody) -> Json | None:
     return {"type": "object"} if isinstance(form, ObjectFormat) else None
 
 
-def _envelope(service: Service, body: ResponseBody) -> Json:
+def _envelope(service: Service, body: ResponseBody, lora: str | None) -> Json:
     """The fields of a response that the request decides."""
     form = body.text.format if body.text else None
     envelope: Json = msgspec.to_builtins(
@@ -91,7 +93,7 @@ def _envelope(service: Service, body: ResponseBody) -> Json:
             "id": service.responses.new_id(),
             "object": "response",
             "created_at": int(time.time()),
-            "model": service.model_name,
+            "model": lora or service.model_name,
             "instructions": body.instructions,
             "previous_response_id": body.previous_response_id,
             "max_output_tokens": body.max_output_tokens,

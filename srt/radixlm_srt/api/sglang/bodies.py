@@ -38,6 +38,8 @@ class SamplingBody(SharedSampling, kw_only=True):
         **dict.fromkeys(RENAMED, ALWAYS),
         "cache_salt": ALWAYS,
         "logprobs": ALWAYS,
+        "lora": ALWAYS,
+        "lora_path": ALWAYS,
         "output_type": ALWAYS,
         "priority": ALWAYS,
         "prompt_logprobs": ALWAYS,
@@ -56,6 +58,7 @@ class GenerateBody(Body, kw_only=True):
     return_text_in_logprobs: bool = False
     stream: bool = False
     rid: str | list[str] | None = None
+    lora_path: str | list[str | None] | None = None  # an adapter's name, despite its own
     cache_salt: str | list[str] | None = None
     priority: int | None = None
 
@@ -66,7 +69,7 @@ class GenerateBody(Body, kw_only=True):
         "extra_key": ALWAYS,
         "image_data": unless([]),
         "input_embeds": unless([]),
-        "lora_path": ALWAYS,
+        "lora": ALWAYS,
         "max_thinking_tokens": ALWAYS,
         "return_entropy": unless(False),
         "return_hidden_states": unless(False),

@@ -16,7 +16,7 @@ from .params import native_params, read_sampling
 from .result import Result
 
 # The fields that may hold a value for each prompt, and are arguments of `native_params`.
-PER_PROMPT = ("return_logprob", "logprob_start_len", "top_logprobs_num", "cache_salt")
+PER_PROMPT = ("return_logprob", "logprob_start_len", "top_logprobs_num", "lora_path", "cache_salt")
 SCORING_NAMES = {"logprobs": "top_logprobs_num", "prompt_logprobs_start": "logprob_start_len"}
 
 
@@ -28,7 +28,7 @@ def generate_call(service: Service, fields: Json) -> Prepared:
     prompts, single = prompt_batch(getattr(body, prompt_field), prompt_field)
     check_batch_size(len(prompts), prompt_field)
 
-    with wire_names({**RENAMED, "prompt": prompt_field, **SCORING_NAMES}):
+    with wire_names({**RENAMED, "prompt": prompt_field, "lora": "lora_path", **SCORING_NAMES}):
         params = _params_of_each(service, body, len(prompts))
         check_batch_size(sum(own.n for own in params), prompt_field)
         prompt_ids = service.encode(prompts)

@@ -25,11 +25,12 @@ def native_params(
     return_logprob: bool,
     logprob_start_len: int | None,
     top_logprobs_num: int,
+    lora_path: str | None,
     cache_salt: str | None,
     priority: int | None,
 ) -> SamplingParams:
     """Add the fields that stand beside one prompt's `sampling_params`."""
-    values: Json = {"cache_salt": cache_salt, "priority": priority}
+    values: Json = {"lora": lora_path, "cache_salt": cache_salt, "priority": priority}
     if return_logprob:
         values["logprobs"] = top_logprobs_num
         if logprob_start_len is None:

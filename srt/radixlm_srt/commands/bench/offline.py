@@ -60,7 +60,8 @@ class Timer:
         counts_before = self._count_experts()
         start = time.perf_counter()
         prompts = [request.prompt for request in requests]
-        params = [_params(request) for request in requests]
+        adapters = list(self._frontend.adapters.named)
+        params = [_params(request, adapters) for request in requests]
         outputs = self._frontend.submit(prompts, params).get(whole=True)
         seconds = time.perf_counter() - start
 
@@ -102,9 +103,12 @@ def _within_vocab(request: Request, vocab: int) -> Request:
     return request._replace(prompt=[token % vocab for token in request.prompt])
 
 
-def _params(request: Request) -> SamplingParams:
+def _params(request: Request, adapters: list[str]) -> SamplingParams:
     """Give each setting a value, since the model's own defaults would change the work."""
+    # The first token is random, and the same in requests that share a prefix.
+    adapter = adapters[request.prompt[0] % len(adapters)] if adapters else None
     return SamplingParams(
+        lora=adapter,
         max_tokens=request.max_tokens,
         temperature=request.temperature,
         ignore_eos=True,

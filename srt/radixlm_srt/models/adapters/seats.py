@@ -10,13 +10,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from radixlm_kernels.adapters.interface import NO_ADAPTER, AdaptedLinear, Factors
+from radixlm_kernels.adapters.interface import NO_ADAPTER, AdaptedLinear, AdapterBatch, Factors
 from radixlm_kernels.attention.interface import Spans
-from radixlm_kernels.choose import Kernels
 from radixlm_kernels.linear.plain import Linear
 
 from ...common.errors import StartupError
-from ...common.messages import Limits
 from ..specs.base import Matrix
 from ..weights.base import Cut
 from .read import read_weights_file
@@ -41,19 +39,18 @@ class AdapterSeats:
     def __init__(
         self,
         room: AdapterRoom,
-        kernels: Kernels,
-        limits: Limits,
-        most_tokens: int,
+        batch: AdapterBatch,
+        rows: int,
         dtype: torch.dtype,
         device: torch.device,
     ) -> None:
         self._room = room
         self._dtype = dtype
         self._device = device
-        self._batch = kernels.adapters(room.seats, most_tokens, device)
+        self._batch = batch
         self._parts: list[Part] = []
-        self.seat_of_row = np.full(limits.max_running, NO_ADAPTER, np.int32)
-        self.description = f"{room.seats} of rank {room.rank} in {self._batch.name}"
+        self.seat_of_row = np.full(rows, NO_ADAPTER, np.int32)
+        self.description = f"{room.seats} of rank {room.rank} in {batch.name}"
 
     def adapt(self, base: Linear, prefix: str, cuts: dict[Matrix, Cut]) -> Linear:
         """Put empty seats beside a layer of these cuts, if an adapter may change any of them."""
