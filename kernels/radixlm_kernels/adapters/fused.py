@@ -18,7 +18,8 @@ from ..norm import rms_norm
 from .interface import Factors
 from .kernels import TILE_FIELDS, expand, expand_and_gate, shrink
 
-WIDEST_RANK_BLOCK = 64
+WIDEST_LINE_BLOCK = 64
+WIDEST_RANK_BLOCK = 32  # With more, the registers spill.
 
 
 class Tiling(NamedTuple):
@@ -119,7 +120,7 @@ class FusedAdapters:
         tokens, inputs = x.shape
         _, parts, rank, _ = factors.a.shape
         lines = parts * rank
-        line_block = min(dot_side(lines), WIDEST_RANK_BLOCK)
+        line_block = min(dot_side(lines), WIDEST_LINE_BLOCK)
         chunks = ceil_div(inputs, tiling.inputs)
         chunks_each = ceil_div(chunks, tiling.splits)
         splits = ceil_div(chunks, chunks_each)
@@ -139,7 +140,7 @@ class FusedAdapters:
             BLOCK_INPUTS=tiling.inputs,
             BLOCK_LINES=line_block,
             num_warps=4,
-            num_stages=2,
+            num_stages=3,
             **self._early,
         )
         return shrunk

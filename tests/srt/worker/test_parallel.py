@@ -14,6 +14,7 @@ import torch
 
 from families import HYBRIDS, KINDS, make_kind, reference
 from harness import read_spec_here
+from lora import make_adapter
 from quantizers import LARGE_PROJECTIONS, quantize_layers
 from radixlm_kernels.attention.interface import Heads, Spans
 from radixlm_kernels.attention.plain import TorchAttention
@@ -21,6 +22,9 @@ from radixlm_kernels.choose import choose_kernels
 from radixlm_kernels.recurrent.interface import Runs, States
 from radixlm_srt import Engine, EngineError, SamplingParams, StartupError
 from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.models.adapters.read import read_adapter
+from radixlm_srt.models.adapters.seats import AdapterSeats, read_adapter_weights
+from radixlm_srt.models.adapters.spec import AdapterRoom
 from radixlm_srt.models.base import Places
 from radixlm_srt.models.decoder import Decoder
 from radixlm_srt.models.loader import Loader
@@ -87,18 +91,23 @@ class Run(NamedTuple):
     logits: torch.Tensor
 
 
-def run_model(folder, ranks=None, quantize=None, files=True, fp8_kv=False):
+def run_model(folder, ranks=None, quantize=None, files=True, fp8_kv=False, adapter=None):
     """Load a model and run one prompt, whose tokens are spread over the whole vocabulary."""
     spec = read_spec_here(folder)
     own = spec.shard(ranks.size if ranks else 1)
     heads = Heads(own.attention.heads, own.attention.kv_heads, own.attention.head_size)
     kernels = choose_kernels(heads, torch.float32, CPU, False)
     paths = [str(folder / "model.safetensors")] if files else []  # With none, weights are random.
+    seats = None
+    if adapter:
+        adapter = read_adapter("", adapter, spec)
+        room = AdapterRoom(seats=1, rank=adapter.rank, matrices=frozenset(adapter.pairs))
+        seats = AdapterSeats(room, kernels.adapters(1, 64, CPU), 1, torch.float32, CPU)
     with open_weights(spec, paths, torch.float32, CPU, quantize, True, fp8_kv) as weights:
         if ranks:
-            model = ShardedDecoder(ShardLoader(spec, weights, kernels, 64, ranks))
+            model = ShardedDecoder(ShardLoader(spec, weights, kernels, 64, ranks, seats))
         else:
-            model = Decoder(Loader(spec, weights, kernels, 64))
+            model = Decoder(Loader(spec, weights, kernels, 64, seats))
 
     length = 12
     positions = torch.arange(length, dtype=torch.int32)
@@ -106,6 +115,10 @@ def run_model(folder, ranks=None, quantize=None, files=True, fp8_kv=False):
     attention = TorchAttention(torch.float32, slots[None], share=False)
     rows, starts, ends = torch.tensor([[0], [0], [length]], dtype=torch.int32).numpy()
     attention.plan(Spans(rows, starts, ends), (), length)
+    if seats:
+        seats.write(0, read_adapter_weights(adapter, torch.float32))
+        seats.seat_of_row[0] = 0
+        seats.plan(Spans(rows, starts, ends), length)
     recurrence = None
     if own.states:
         delta_heads = delta_heads_of(own.states[0])
@@ -176,6 +189,21 @@ def test_shards_of_experts_of_gemma_and_of_hybrids_add_up(tmp_path, kind, format
         quantize_layers(folder, format_name, LARGE_PROJECTIONS)
     wanted = run_model(folder).logits
     for _, logits in run_ranks(folder, size):
+        torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("kind", "format_name"), [("gemma3", None), ("qwen3_5", None), ("qwen3_5", "gptq-act-order")]
+)
+def test_shards_of_an_adapter_add_up(tmp_path, kind, format_name):
+    """With act-order, the matrices that are split by inputs are split by outputs instead."""
+    folder = make_kind(tmp_path / "model", kind, num_key_value_heads=1)
+    adapter = make_adapter(tmp_path / "adapter", folder, target_modules="all-linear")
+    if format_name:
+        quantize_layers(folder, format_name, LARGE_PROJECTIONS)
+    wanted = run_model(folder, adapter=adapter).logits
+    assert not torch.allclose(wanted, run_model(folder).logits, atol=0.1)
+    for _, logits in run_ranks(folder, 2, adapter=adapter):
         torch.testing.assert_close(logits, wanted, atol=1e-3, rtol=0)
 
 
