@@ -1,9 +1,10 @@
-"""Every way to choose, load and unload an adapter, on one server and one engine."""
+"""Every way to choose, load and unload an adapter, on one engine."""
 
 import json
 import shutil
 
 import pytest
+from fastapi.testclient import TestClient
 
 import radixlm as rl
 from lora import adapted_reference, make_adapter
@@ -14,7 +15,9 @@ from radixlm_srt.commands.bench.adapters import with_random_adapters
 from radixlm_srt.commands.flags import make_parser
 from radixlm_srt.common.config import EngineConfig
 from radixlm_srt.frontend.model_files import read_model_files
-from serving import KEY, eventually, serving, workers
+from radixlm_srt.server.app import create_app
+from radixlm_srt.server.config import ServerConfig
+from serving import KEY
 from tiny import reference_logprobs
 
 PROMPT = list(range(10, 30))
@@ -33,7 +36,6 @@ def root(tiny_model, tmp_path_factory):
 def wanted(tiny_model, root):
     """PEFT's logprobs of the prompt, by the adapter's folder."""
     models = {name: adapted_reference(tiny_model, root / name) for name in ("one", "two")}
-    models[None] = adapted_reference(tiny_model, None)
     return {
         name: pytest.approx(reference_logprobs(model, PROMPT).tolist(), abs=1e-3)
         for name, model in models.items()
@@ -41,23 +43,29 @@ def wanted(tiny_model, root):
 
 
 @pytest.fixture(scope="module")
-def server(tiny_model, root):
-    flags = ["--lora", f"org/one={root / 'one'}", "--max-loras", 2, "--weights-dir", root]
-    with serving(tiny_model, "--kv-tokens", 2048, *flags) as server:
-        yield server
+def engine(root):
+    """It has two ranks. Its model is the adapter "one", which leaves one seat free."""
+    options = {"device": "cpu", "kv_tokens": 2048, "tp": 2, "max_loras": 3, "quiet": True}
+    with Engine(root / "one", lora={"org/two": root / "two"}, **options) as engine:
+        yield engine
 
 
 @pytest.fixture(scope="module")
-def engine(root):
-    """Its model is an adapter's folder, and it has two ranks."""
-    options = {"device": "cpu", "kv_tokens": 2048, "tp": 2, "quiet": True}
-    with Engine(root / "one", lora={"two": root / "two"}, **options) as engine:
-        yield engine
+def server(engine, root):
+    config = ServerConfig(served_model_name="m", api_key=KEY, weights_dir=root)
+    app = create_app(engine._frontend, config)
+    return TestClient(app, "http://127.0.0.1", headers={"Authorization": f"Bearer {KEY}"})
+
+
+def post(server, path, **body):
+    response = server.post(path, json=body)
+    assert response.status_code == 200, response.text
+    return response.json()
 
 
 def served_scores(server, model):
     body = {"prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 0}
-    reply = server.post("/v1/completions", model=model, **body)
+    reply = post(server, "/v1/completions", model=model, **body)
     return reply["choices"][0]["logprobs"]["token_logprobs"][1:]
 
 
@@ -67,29 +75,29 @@ def engine_scores(engine, name):
 
 
 def refusal(server, path, **body):
-    response = server.http.post(path, json=body)
+    response = server.post(path, json=body)
     return response.status_code, response.json()["error"]["message"]
 
 
 def test_model_chooses_an_adapter(server, wanted, root):
-    assert served_scores(server, "org/one") == wanted["one"]
-    assert served_scores(server, "m:org/one") == wanted["one"]
-    assert served_scores(server, "m") == wanted[None]
+    assert served_scores(server, "org/two") == wanted["two"]
+    assert served_scores(server, "m:org/two") == wanted["one"]
+    assert served_scores(server, "m") == wanted["one"]
     assert refusal(server, "/v1/completions", model="two", prompt="x")[0] == 404
-    assert refusal(server, "/v1/completions", lora="org/one", prompt="x")[0] == 400
+    assert refusal(server, "/v1/completions", lora="org/two", prompt="x")[0] == 400
 
-    base, adapter = server.client.models.list().data
-    assert (base.id, adapter.id, adapter.parent) == ("m", "org/one", "m")
-    assert adapter.root == str(root / "one")
-    assert server.http.get("/v1/models/org/one").json()["id"] == "org/one"
+    base, adapter = server.get("/v1/models").json()["data"]
+    assert (base["id"], adapter["id"], adapter["parent"]) == ("m", "org/two", "m")
+    assert adapter["root"] == str(root / "two")
+    assert server.get("/v1/models/org/two").json()["id"] == "org/two"
 
 
 def test_every_chat_api_uses_and_names_it(server):
     def replies(model):
         common = {"model": model, "temperature": 0, "regex": "[a-z]{12}"}
-        chat = server.post("/v1/chat/completions", messages=HELLO, max_tokens=20, **common)
-        message = server.post("/v1/messages", messages=HELLO, max_tokens=20, **common)
-        response = server.post("/v1/responses", input=HELLO, max_output_tokens=20, **common)
+        chat = post(server, "/v1/chat/completions", messages=HELLO, max_tokens=20, **common)
+        message = post(server, "/v1/messages", messages=HELLO, max_tokens=20, **common)
+        response = post(server, "/v1/responses", input=HELLO, max_output_tokens=20, **common)
         assert {chat["model"], message["model"], response["model"]} == {model}
         return {
             chat["choices"][0]["message"]["content"],
@@ -97,18 +105,18 @@ def test_every_chat_api_uses_and_names_it(server):
             response["output"][0]["content"][0]["text"],
         }
 
-    (adapted,) = replies("org/one")
+    (adapted,) = replies("org/two")
     (plain,) = replies("m")
     assert adapted != plain
 
 
 def test_generate_takes_one_for_each_prompt(server, wanted):
     body = {"input_ids": [PROMPT] * 2, "sampling_params": {"max_new_tokens": 0}}
-    replies = server.post("/generate", lora_path=["org/one", None], return_logprob=True, **body)
-    for name, reply in zip(["one", None], replies, strict=True):
+    replies = post(server, "/generate", lora_path=["org/two", None], return_logprob=True, **body)
+    for name, reply in zip(["two", "one"], replies, strict=True):
         scores = reply["meta_info"]["input_token_logprobs"][1:]
         assert [score for score, *_ in scores] == wanted[name]
-    response = server.http.post("/generate", json=body | {"lora_path": "two"})
+    response = server.post("/generate", json=body | {"lora_path": "two"})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "lora_path")
 
 
@@ -116,8 +124,8 @@ def test_generate_takes_one_for_each_prompt(server, wanted):
 def test_the_routes_load_replace_and_unload(server, wanted, root, prefix):
     load = f"{prefix}/load_lora_adapter"
     unload = f"{prefix}/unload_lora_adapter"
-    reply = server.post(load, lora_name="new", lora_path="two")
-    assert reply["success"] and list(reply["loaded_adapters"]) == ["org/one", "new"]
+    reply = post(server, load, lora_name="new", lora_path="two")
+    assert reply["success"] and list(reply["loaded_adapters"]) == ["org/two", "new"]
     assert served_scores(server, "new") == wanted["two"]
 
     for name, path, cause in [
@@ -130,86 +138,79 @@ def test_the_routes_load_replace_and_unload(server, wanted, root, prefix):
     ]:
         status, message = refusal(server, load, lora_name=name, lora_path=path)
         assert status == 400 and cause in message
-    response = server.http.post(unload, json={"lora_name": "new"}, headers={"Authorization": ""})
+    response = server.post(unload, json={"lora_name": "new"}, headers={"Authorization": ""})
     assert response.status_code == 401
 
-    server.post(load, lora_name="new", lora_path="one", load_inplace=True)
+    post(server, load, lora_name="new", lora_path="one", load_inplace=True)
     assert served_scores(server, "new") == wanted["one"]
-    server.post(unload, lora_name="new")
+    post(server, unload, lora_name="new")
     assert refusal(server, unload, lora_name="new")[0] == 404
     assert refusal(server, "/v1/completions", model="new", prompt="x")[0] == 404
 
 
 def test_without_the_flag_there_are_no_routes_and_no_room(tiny_server, tiny_engine, root):
     for path in ("/v1/load_lora_adapter", "/unload_lora_adapter"):
-        assert tiny_server.http.post(path, json={}).status_code == 404
+        assert tiny_server.post(path, json={}).status_code == 404
     with pytest.raises(RequestError, match="Start it with max_loras"):
         tiny_engine.load_lora("one", root / "one")
     with pytest.raises(RequestError, match="None is loaded"):
         tiny_engine.generate("x", SamplingParams(lora="one"))
 
 
-def test_a_programs_backend_chooses_one(server, engine):
+def test_a_programs_backend_chooses_one(engine):
     @rl.function
     def program(s):
-        s += "the quick" + rl.gen("text", regex="[a-z]{12}", temperature=0)
-        s += rl.select("animal", [" fox", " dog"])
+        s += "the quick" + rl.select("animal", [" fox", " dog"])
+        s += rl.gen("text", regex="[a-z]{12}", temperature=0)
 
     def result(backend):
         state = program.run(backend=backend)
-        scores = state.get_meta_info("animal")["input_token_logprobs"]
-        return state["text"], pytest.approx([each[0][0] for each in scores], abs=1e-3)
+        (score, *_), *_ = state.get_meta_info("animal")["input_token_logprobs"][0]
+        digest = backend._run_on_loop(backend._model)  # which a batch's checkpoint is held to
+        return state["text"], round(score, 2), digest
 
-    def model(backend):
-        return backend._run_on_loop(backend._model)
-
-    with rl.RuntimeEndpoint(server.url, api_key=KEY) as remote, rl.Engine(engine) as local:
-        with remote.with_lora("org/one") as adapted:
-            text, scores = result(adapted)
-            assert model(adapted) != model(remote)  # A checkpoint of one does not resume the other.
-        local_text, local_scores = result(local)
-        assert (local_text, local_scores.expected) == (text, scores)
-        assert result(remote)[0] != text
-        assert result(local.with_lora("two"))[0] != text
+    with rl.Engine(engine) as backend:
+        with backend.with_lora("org/two") as adapted:
+            with_two = result(adapted)
+        assert all(a != b for a, b in zip(with_two, result(backend), strict=True))
         with pytest.raises(rl.BackendError, match="no adapter 'three'"):
-            result(local.with_lora("three"))
+            result(backend.with_lora("three"))
 
 
-def test_a_new_core_gets_the_adapters_of_the_last(server, wanted):
-    server.post("/load_lora_adapter", lora_name="late", lora_path="two")
-    (core,) = workers(server.process.pid)
-    core.kill()
-    eventually(lambda: server.http.get("/health").status_code != 200)
-    eventually(lambda: server.http.get("/health").status_code == 200, seconds=200)
-    assert served_scores(server, "late") == wanted["two"]
-    server.post("/unload_lora_adapter", lora_name="late")
-
-
-def test_the_engine_on_two_ranks(engine, wanted, root, tmp_path):
+def test_the_engine_loads_and_unloads(engine, wanted, root, tmp_path):
     assert engine_scores(engine, None) == wanted["one"]
-    assert engine_scores(engine, "two") == wanted["two"]
+    assert engine_scores(engine, "org/two") == wanted["two"]
     with pytest.raises(RequestError, match="no adapter ''"):
         engine_scores(engine, "")
 
     # A trainer writes over its folder, and loads it again.
     for name in ("one", "two"):
-        engine.load_lora("two", shutil.copytree(root / name, tmp_path, dirs_exist_ok=True))
-        assert engine_scores(engine, "two") == wanted[name]
-    engine.unload_lora("two")
-    with pytest.raises(RequestError, match="no adapter 'two'"):
-        engine.unload_lora("two")
-    engine.load_lora("two", root / "two")
+        engine.load_lora("policy", shutil.copytree(root / name, tmp_path, dirs_exist_ok=True))
+        assert engine_scores(engine, "policy") == wanted[name]
+    assert "policy" in engine._frontend.core._start.adapters  # A restarted core would load it.
+    engine.unload_lora("policy")
+    assert "policy" not in engine._frontend.core._start.adapters
+    with pytest.raises(RequestError, match="no adapter 'policy'"):
+        engine.unload_lora("policy")
+
+
+def test_replicas_are_given_whole_paths(root, monkeypatch):
+    launch = pytest.importorskip("radixlm_srt.replicas.launch")
+    monkeypatch.chdir(root)
+    config = EngineConfig(model="m", lora={"near": "one", "far": "org/name"})
+    config, _ = launch._with_whole_paths(config, ServerConfig())
+    assert config.lora == {"near": str(root / "one"), "far": "org/name"}
 
 
 def test_a_batch_file_names_adapters_and_resumes(engine, root, wanted, tmp_path, monkeypatch):
     monkeypatch.setattr("radixlm_srt.commands.batch.Frontend", lambda config: engine._frontend)
     monkeypatch.setattr(engine._frontend, "close", lambda: None)
-    body = {"model": "two", "prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 0}
+    body = {"model": "org/two", "prompt": PROMPT, "max_tokens": 0, "echo": True, "logprobs": 0}
     line = {"custom_id": "0", "method": "POST", "url": "/v1/completions", "body": body}
     source = tmp_path / "in.jsonl"
     source.write_text(json.dumps(line))
     target = tmp_path / "out.jsonl"
-    command = ["batch", "m", str(source), "-o", str(target), "--lora", "two=x", "--quiet"]
+    command = ["batch", "m", str(source), "-o", str(target), "--lora", "org/two=x", "--quiet"]
     assert cli.main(command) == 0
     written = target.read_text()
     (choice,) = json.loads(written)["response"]["body"]["choices"]
