@@ -26,6 +26,8 @@ class Launch(NamedTuple):
 class Body:
     """The function that a program was made from."""
 
+    run_type = Run
+
     def __init__(self, function: Callable[..., Any]) -> None:
         yields = inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function)
         if not callable(function) or yields:
@@ -51,7 +53,7 @@ class Body:
 
         The caller chooses where the body then starts.
         """
-        run = Run(self.name, options, batch_index or 0)
+        run = self.run_type(self.name, options, batch_index or 0)
         contents = earlier.continued() if earlier else Contents()
         state = State(run, contents, self.place)
         # A batch keeps many states, and each carry is as long as a prompt.
@@ -63,6 +65,10 @@ class Body:
         context.run(enclosing_run.set, run)
         start = partial(context.run, self._start, state, arguments)
         return Launch(state._seen_from(Place.OUTSIDE), start)
+
+    def prefix_key(self, arguments: inspect.BoundArguments) -> tuple[str, ...]:
+        """What sorts runs by their first prompt. It is empty where that is not known."""
+        return ()
 
     def _start(self, state: State, arguments: inspect.BoundArguments) -> None:
         run = state._run

@@ -4,7 +4,7 @@ import asyncio
 import base64
 import math
 import time
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
 from functools import partial
 from typing import Any
 
@@ -14,12 +14,9 @@ from ..errors import BackendError
 from ..ir import Json, Result
 from ..primitives import ROUTING, SAMPLING_OPTIONS
 from ..template import Template
-from .base import Backend, CallInput, OnText
+from .base import Backend, CallInput, OnText, Post
 from .http import HttpClient
 from .leases import Leases
-
-# Sends one call to the runtime. It takes the call's name, its fields, and who gets the reply.
-Post = Callable[[str, Json, OnEvent], Coroutine[Any, Any, None]]
 
 NATIVE_NAMES = {
     name: option.native_name for name, option in SAMPLING_OPTIONS.items() if option.native_name
@@ -31,6 +28,8 @@ TEMPLATE_SECONDS = 2
 
 class NativeBackend(Backend):
     """Makes the calls of radixlm_srt/api/program/. A subclass says how, by calling `_attach`."""
+
+    _adapter: str | None = None
 
     def _attach(self, post: Post, post_release: Post) -> None:
         self._post = post
@@ -53,7 +52,7 @@ class NativeBackend(Backend):
         self._template_fetched_at = time.monotonic()
 
     async def _model(self) -> Json:
-        return await self._ask("model", {})
+        return await self._ask("model", {"lora": self._adapter})
 
     async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
         fields = self._common_fields(source, options, OUTER_FIELDS)
@@ -81,7 +80,7 @@ class NativeBackend(Backend):
             if on_text:
                 on_text(text, event["meta_info"])
 
-        await self._post("gen", fields, on_event)
+        await (source.post or self._post)("gen", fields, on_event)
         if "ids" not in latest:  # Only the last event has them.
             raise BackendError("The server's reply ended before its text did")
         result = _result(source, "".join(texts), latest)
@@ -95,7 +94,7 @@ class NativeBackend(Backend):
         fields = self._common_fields(source, options, ROUTING)
         fields["choices"] = [_marked_choice(source, choice) for choice in choices]
         fields["unconditional"] = unconditional
-        reply = await self._ask("select", fields)
+        reply = await self._ask("select", fields, source.post)
         return _result(source, text="", reply=reply)
 
     def _release(self, lease: str) -> None:
@@ -120,12 +119,14 @@ class NativeBackend(Backend):
         fields["chat"] = source.transcript.has_messages
         fields["program"] = source.program
         fields["lease"] = source.lease
+        if self._adapter is not None:
+            fields["lora"] = self._adapter
         return fields
 
-    async def _ask(self, name: str, fields: Json) -> Json:
+    async def _ask(self, name: str, fields: Json, post: Post | None = None) -> Json:
         """Make a call whose reply is not streamed."""
         replies: list[Json] = []
-        await self._post(name, fields, replies.append)
+        await (post or self._post)(name, fields, replies.append)
         return replies[0]
 
 
@@ -172,22 +173,14 @@ class Adapted(NativeBackend):
         self._base = base
         self._loop = base._loop
         self._leases = base._leases
-        self._post = partial(_post_with_adapter, base._post, name)
+        self._post = base._post
+        self._adapter = name
 
     async def _template(self, variables: Json | None) -> Template:
         return await self._base._template(variables)
 
-    def with_lora(self, name: str) -> NativeBackend:
-        return self._base.with_lora(name)
-
     def close(self) -> None:
         """Nothing is this backend's own to close."""
-
-
-async def _post_with_adapter(
-    post: Post, adapter: str, name: str, fields: Json, on_event: OnEvent
-) -> None:
-    await post(name, fields | {"lora": adapter}, on_event)
 
 
 class Engine(NativeBackend):

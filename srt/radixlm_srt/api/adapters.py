@@ -25,7 +25,7 @@ class UnloadBody(Body, kw_only=True):
 
 def load_lora(folder: WeightsFolder, service: Service, fields: Json) -> Json:
     body = service.read(fields, LoadBody)
-    if body.lora_name == service.model_name:
+    if body.lora_name in service.base_names:
         raise RequestError("lora_name is the base model's name", "lora_name")
     path = folder.find(body.lora_path, "lora_path")
     service.frontend.adapters.load(body.lora_name, str(path), replace=body.load_inplace)

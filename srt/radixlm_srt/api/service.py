@@ -50,26 +50,37 @@ class Prepared(NamedTuple):
     choices: list[Choice]
     writer: Writer
     stream: bool
+    # By each id that the request or its reply has: the choices that it stands for.
+    ids: Mapping[str, Sequence[Choice]] = {}
 
 
 class Service:
     """A frontend as the APIs see it: under a model's name, and with limits on one request."""
 
-    def __init__(self, frontend: Frontend, model_name: str | None, store_name: str = "0") -> None:
+    def __init__(
+        self,
+        frontend: Frontend,
+        model_name: str | None,
+        store_name: str = "0",
+        other_names: Sequence[str] = (),
+    ) -> None:
         """``store_name``, of letters and digits, goes into the id of each response."""
         self.frontend = frontend
         self.model_name = model_name or frontend.config.model
-        if self.model_name in frontend.adapters:
-            raise StartupError(f"{self.model_name!r} names both the model and an adapter.")
+        self.other_names = other_names  # that requests may use too
+        self.base_names = (self.model_name, *other_names)
+        for name in self.base_names:
+            if name in frontend.adapters:
+                raise StartupError(f"{name!r} names both the model and an adapter.")
         self.read = BodyReader().read
         self.responses = ResponseStore(store_name)
 
     def check_model(self, name: str) -> str | None:
         """Refuse a `model` that is not served. Returns the adapter that it names, if any."""
         # SGLang's documentation has its users send "default", and name an adapter as MODEL:NAME.
-        if name in (self.model_name, "default", ""):
+        if name in (*self.base_names, "default", ""):
             return None
-        for prefix in ("", f"{self.model_name}:", "default:"):
+        for prefix in ("", *(f"{base}:" for base in (*self.base_names, "default"))):
             adapter = name.removeprefix(prefix)
             if adapter in self.frontend.adapters:
                 return adapter

@@ -163,7 +163,7 @@ def test_a_programs_backend_chooses_one(engine):
         s += "the quick" + rl.select("animal", [" fox", " dog"])
         s += rl.gen("text", regex="[a-z]{12}", temperature=0)
 
-    def result(backend):
+    def result(backend, program=program):
         state = program.run(backend=backend)
         (score, *_), *_ = state.get_meta_info("animal")["input_token_logprobs"][0]
         digest = backend._run_on_loop(backend._model)  # which a batch's checkpoint is held to
@@ -172,6 +172,7 @@ def test_a_programs_backend_chooses_one(engine):
     with rl.Engine(engine) as backend:
         with backend.with_lora("org/two") as adapted:
             with_two = result(adapted)
+            assert result(adapted, program.compile()) == with_two  # Its calls go as one chain.
         assert all(a != b for a, b in zip(with_two, result(backend), strict=True))
         with pytest.raises(rl.BackendError, match="no adapter 'three'"):
             result(backend.with_lora("three"))
