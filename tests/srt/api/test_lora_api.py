@@ -81,7 +81,7 @@ def refusal(server, path, **body):
 
 def test_model_chooses_an_adapter(server, wanted, root):
     assert served_scores(server, "org/two") == wanted["two"]
-    assert served_scores(server, "m:org/two") == wanted["one"]
+    assert served_scores(server, "m:org/two") == wanted["two"]
     assert served_scores(server, "m") == wanted["one"]
     assert refusal(server, "/v1/completions", model="two", prompt="x")[0] == 404
     assert refusal(server, "/v1/completions", lora="org/two", prompt="x")[0] == 400
