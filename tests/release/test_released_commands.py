@@ -25,6 +25,9 @@ ENGINE_FLAGS = {
     "--max-running": 4,
     "--step-tokens": 32,
     "--lease-seconds": 0.5,
+    "--lora": "name=.",
+    "--max-loras": 1,
+    "--max-lora-rank": 8,
     "--tokenizer": ".",
     "--chat-template": "{{ messages }}",
     "--trust-remote-code": None,
@@ -51,7 +54,12 @@ OWN_FLAGS = {
     },
     "chat": {"--system": "Be brief.", "--temperature": 0.5, "--max-tokens": 4},
     "batch": {"--output": "out.jsonl", "--served-model-name": "m"},
-    "bench": {"--workloads": "single", "--repeat": 2, "--profile": "trace.json"},
+    "bench": {
+        "--workloads": "single",
+        "--repeat": 2,
+        "--profile": "trace.json",
+        "--random-loras": 1,
+    },
 }
 LOAD_FLAGS = {
     "--requests": 2,

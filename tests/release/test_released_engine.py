@@ -44,6 +44,7 @@ def sampling_params(
     logprobs=None,
     prompt_logprobs=None,
     prompt_logprobs_start=0,
+    lora=None,
     cache_salt="",
     priority=0,
     json_schema=None,
@@ -71,6 +72,8 @@ SIGNATURES = {
     "Engine.tokenize": lambda self, text: ...,
     "Engine.detokenize": lambda self, token_ids: ...,
     "Engine.flush_cache": lambda self: ...,
+    "Engine.load_lora": lambda self, name, path: ...,
+    "Engine.unload_lora": lambda self, name: ...,
     "Engine.close": lambda self: ...,
     "Stream.abort": lambda self: ...,
 }

@@ -33,13 +33,16 @@ class PlainAdapters:
         return rms_norm(x, norm.weight, norm.eps)
 
     def add(self, product: Tensor, x: Tensor, factors: Factors) -> None:
+        """In float32, in which a CPU's small products are also much faster."""
         for seat, tokens in self._tokens_by_seat.items():
-            inputs = x[tokens]
+            inputs = x[tokens].float()
+            b = factors.b[seat].float()
+            bounds = pairwise(factors.bounds)
             parts = [
-                F.linear(F.linear(inputs, a), factors.b[seat, start:end])
-                for a, (start, end) in zip(factors.a[seat], pairwise(factors.bounds), strict=True)
+                F.linear(F.linear(inputs, a), b[start:end])
+                for a, (start, end) in zip(factors.a[seat].float(), bounds, strict=True)
             ]
-            product.index_add_(0, tokens, torch.cat(parts, 1))
+            product.index_add_(0, tokens, torch.cat(parts, 1).to(product.dtype))
 
     def add_and_gate(self, product: Tensor, x: Tensor, factors: Factors, gelu: bool) -> Tensor:
         self.add(product, x, factors)
