@@ -58,8 +58,11 @@ def _serve(args: Namespace) -> int:
 def _chat(args: Namespace) -> int:
     from .chat import chat
 
-    params = _settings(SamplingParams, args)
     config = _settings(EngineConfig, args)
+    if len(args.lora or ()) > 1:
+        _refuse(args, "A chat is with one adapter, so --lora may be given only once")
+    args.lora = next(iter(args.lora or ()), None)  # As a sampling parameter, it is the name.
+    params = _settings(SamplingParams, args)
     with Engine(**asdict(config)) as engine:
         chat(engine, params, args.system)
     return SUCCESS

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest import mock
 
 import pytest
 from fastapi.testclient import TestClient
@@ -227,6 +228,17 @@ def test_the_bench_makes_up_adapters_and_spreads_requests_over_them(tiny_model):
     assert len({adapter.digest for adapter in adapters.values()}) == 3
     requests = [offline.Request([first, 7], 1) for first in range(9)]
     assert {offline._params(each, list(adapters)).lora for each in requests} == set(adapters)
+
+
+def test_the_terminal_chat_is_with_the_adapter(monkeypatch):
+    chat = mock.Mock()
+    monkeypatch.setattr("radixlm_srt.commands.chat.chat", chat)
+    monkeypatch.setattr(cli, "Engine", mock.MagicMock())
+    assert cli.main(["chat", "m", "--lora", "a=x"]) == 0
+    assert cli.Engine.call_args.kwargs["lora"] == {"a": "x"}
+    assert chat.call_args.args[1].lora == "a"
+    with pytest.raises(SystemExit, match="2"):
+        cli.main(["chat", "m", "--lora", "a=x", "--lora", "b=y"])
 
 
 @pytest.mark.parametrize("flags", [["x"], ["=x"], ["a="], ["a=x", "--lora", "a=y"]])
