@@ -5,6 +5,7 @@ from functools import partial
 from unittest import mock
 
 import torch
+from msgspec import structs
 
 from driver import Driver
 from radixlm_srt.checkpoint.defaults import read_defaults
@@ -41,8 +42,8 @@ def load(model, **options):
     weights = [str(path) for path in find_weights(config.model, folder, quiet=True)]
     eos_ids = read_defaults(folder, spec.vocab, None).eos_ids
     adapters, room = read_first_adapters(config, spec, model_is_adapter=False)
-    start = Start(config, spec, str(folder), weights, str(folder), eos_ids, adapters, room)
-    core = start_core(start)
+    start = Start(config, spec, str(folder), weights, str(folder), eos_ids)
+    core = start_core(structs.replace(start, adapters=adapters, adapter_room=room))
 
     def poison(slots, pool="main"):
         for kind, cache in zip(core.runner.kinds, core.runner.kv, strict=True):
@@ -58,6 +59,7 @@ def load(model, **options):
     driver.runner = core.runner
     driver.ready = core.ready
     driver.adapters = core.adapters
+    driver.changes = core.changes
     return driver
 
 

@@ -36,6 +36,7 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     prompt_logprobs_start: int = 1
+    processed_logprobs: bool = False
     lora: str | None = None
     seat: int = NO_SEAT  # that adapter's, which the core fills in
     cache_salt: str = ""
@@ -172,7 +173,16 @@ class Query(msgspec.Struct, tag=True):
     argument: str = ""
 
 
-ToCore = Submit | Abort | Release | Query
+class Change(msgspec.Struct, tag=True):
+    """Changes the model once the jobs before it have ended. Later ones wait for its `Reply`."""
+
+    id: int
+    action: Literal["update_weights", "sleep", "wake"]
+    files: list[str] = []  # of the new weights. Of two tensors of one name, the later counts.
+    folder: str = ""  # that they came from, if any
+
+
+ToCore = Submit | Abort | Release | Query | Change
 
 
 # From the core to the frontend.
@@ -200,7 +210,7 @@ class Progress(msgspec.Struct, tag=True):
 
 
 class Reply(msgspec.Struct, tag=True):
-    """The answer to a `Query`."""
+    """The answer to a `Query` or a `Change`."""
 
     id: int
     value: Any = None

@@ -11,8 +11,10 @@ from typing import NamedTuple
 from radixlm_kernels.arrays import upload
 from radixlm_kernels.attention.interface import Groups
 
+from ..common.messages import Change
 from ..models.adapters.seats import AdapterWeights
 from ..scheduler.step import Copy, Ended, Masks, Step, StepResult
+from .changes import Changes
 from .inputs import StepInputs, step_inputs
 from .ranks import Ranks
 from .results import Sampled
@@ -65,9 +67,9 @@ class Leader:
             self._tell(ended)
         return ended
 
-    def write_adapter(self, seat: int, weights: AdapterWeights) -> None:
-        self._tell(NewAdapter(seat, weights))
-        self._runner.write_adapter(seat, weights)
+    def announce(self, change: Change | NewAdapter) -> None:
+        """Have the other ranks begin a change that this one is about to make."""
+        self._tell(change)
 
     def _tell(self, message: object) -> None:
         data = pickle.dumps(message)
@@ -75,18 +77,20 @@ class Leader:
             connection.send_bytes(data)
 
 
-def follow(runner: ModelRunner, ranks: Ranks, leader: Connection) -> None:
-    """Run each step and copy that rank 0 sends, until it hangs up, which raises EOFError."""
+def follow(runner: ModelRunner, ranks: Ranks, changes: Changes, leader: Connection) -> None:
+    """Run each step, copy and change that rank 0 sends. Its hanging up raises EOFError."""
     groups: Groups = ()
     while True:
         match pickle.loads(leader.recv_bytes()):
+            case Change() as change:
+                changes.make(change)
             case Copy() as copy:
                 runner.start_copy(copy)
             case Ended() as ended:
                 assert runner.host is not None
                 runner.host.retire(ended)
             case NewAdapter(seat, weights):
-                runner.write_adapter(seat, weights)
+                changes.write_adapter(seat, weights)
             case (step, new_groups):
                 if new_groups is not None:
                     groups = new_groups

@@ -1,6 +1,7 @@
 """Runs the scheduler's steps on the device. Nothing but `wait` blocks on it."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from radixlm_kernels.attention.plain import TorchAttention
 from radixlm_kernels.recurrent.interface import Recurrence
 
 from ..common.messages import Limits
-from ..models.adapters.seats import AdapterSeats, AdapterWeights
+from ..models.adapters.seats import AdapterSeats
 from ..models.base import Model
 from ..models.specs.base import LayerKind
 from ..scheduler.step import Copy, Ended, Masks, Span, Step, StepResult
@@ -63,6 +64,8 @@ class ModelRunner:
             self.host = HostPools(model, limits, by_slot(model, limits, self.kv))
         self.tables = Tables(limits, self.device)
         self.graphs = Graphs([], mixed=False)
+        # Captures the graphs as they were first captured, if they were.
+        self.recapture_graphs: Callable[[], None] = lambda: None
         self.kinds = model.spec.kinds(limits.context_length)  # by layer
         self.latest: tuple[StepInputs, ...] = ()  # the steps that the device may still be running
         self._share = share
@@ -117,10 +120,6 @@ class ModelRunner:
         assert self.host is not None
         return self.host.take_ended()
 
-    def write_adapter(self, seat: int, weights: AdapterWeights) -> None:
-        assert self.adapters is not None
-        self.adapters.write(seat, weights)
-
     def hidden(self, inputs: TokenInputs, attention: Attentions) -> Tensor:
         """Run the model's layers over a step that has been planned."""
         if not attention.plan_reads_table:
@@ -156,6 +155,10 @@ class ModelRunner:
 
         outputs = graph_outputs(self.model, self.limits, mixed)
         self.graphs = Graphs(capture(outputs, prepare, run, quiet), mixed)
+        self.recapture_graphs = partial(self.capture_graphs, attention_for, mixed, quiet=True)
+
+    def drop_graphs(self) -> None:
+        self.graphs = Graphs([], mixed=False)
 
     def _torch_attention(self, kind: LayerKind) -> TorchAttention:
         window = kind.cache.window

@@ -16,5 +16,6 @@ class Start(msgspec.Struct):
     eos_ids: frozenset[int]
     adapters: dict[str, AdapterSpec] = {}  # by name
     adapter_room: AdapterRoom | None = None
+    is_updated: bool = False  # The files are those of an update, and not the folder's.
     rank: int = 0
     rendezvous: str = ""  # a folder in which the ranks find one another, until they are ready

@@ -120,3 +120,16 @@ def test_a_passage_is_copied_in_a_few_steps(real_engine):
 def test_a_bad_draft_length_is_refused(tiny_model, value):
     with pytest.raises(StartupError, match="speculate must be an integer from 0 to 64"):
         Engine(tiny_model, speculate=value)
+
+
+def test_processed_logprobs_are_those_without_speculation(tiny_model, keen):
+    options = {"temperature": 0.7, "logprobs": 0, "processed_logprobs": True}
+    jobs = [
+        job(0, [5, 6], 30, logit_bias=FEW, **options),
+        job(1, [5, 6], 30, grammar=grammar("([ab]{2,9}, the )+"), **options),
+    ]
+    driver = load(tiny_model, speculate=4)
+    for ours, plain in zip(driver.run(*jobs), load(tiny_model).run(*jobs), strict=True):
+        wanted = pytest.approx([score.logprob for score in plain.logprobs], abs=1e-4)
+        assert [score.logprob for score in ours.logprobs] == wanted
+    assert driver.scheduler.stats().accepted_tokens

@@ -118,7 +118,7 @@ def run_model(folder, ranks=None, quantize=None, files=True, fp8_kv=False, adapt
     rows, starts, ends = torch.tensor([[0], [0], [length]], dtype=torch.int32).numpy()
     attention.plan(Spans(rows, starts, ends), (), length)
     if seats:
-        seats.write(0, read_adapter_weights(adapter, torch.float32))
+        seats.write(0, read_adapter_weights(adapter, torch.float32), lambda tensor: tensor)
         seats.seat_of_row[0] = 0
         seats.plan(Spans(rows, starts, ends), length)
     recurrence = None

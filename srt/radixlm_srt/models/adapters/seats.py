@@ -1,6 +1,7 @@
 """The adapters' weights on the device: a seat for each, beside every layer that they may change."""
 
 import hashlib
+from collections.abc import Callable
 from itertools import accumulate
 from pathlib import Path
 from typing import NamedTuple
@@ -70,16 +71,21 @@ class AdapterSeats:
             self._parts.append(part)
         return AdaptedLinear(base, Factors(a, b, bounds), self._batch)
 
-    def write(self, seat: int, weights: AdapterWeights) -> None:
-        """Replace all that a seat holds. No open request may be using it."""
+    def write(
+        self, seat: int, weights: AdapterWeights, memory_of: Callable[[Tensor], Tensor]
+    ) -> None:
+        """Replace all that a seat holds. No open request may be using it.
+
+        ``memory_of`` says where a tensor's values are kept, which in sleep is on the host.
+        """
         for part in self._parts:
-            part.a[seat].zero_()
-            part.b[seat].zero_()
+            own_a = memory_of(part.a)[seat].zero_()
+            own_b = memory_of(part.b)[seat].zero_()
             if part.name in weights:
                 a, b = weights[part.name]
                 rank = len(a)
-                part.a[seat, :rank].copy_(a[:, part.columns])
-                part.b[seat, :, :rank].copy_(b[part.rows])
+                own_a[:rank].copy_(a[:, part.columns])
+                own_b[:, :rank].copy_(b[part.rows])
 
     def plan(self, spans: Spans, tokens: int) -> None:
         """Give each of a step's tokens its row's adapter, and the padding after them none."""
