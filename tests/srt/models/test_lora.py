@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from driver import job
-from families import add_other_senses, make_kind
+from families import add_other_senses, edit_tensors, make_kind
 from harness import fake_graphs, load, read_spec_here
 from lora import ATTENTION, MLP, adapted_reference, make_adapter
 from quantizers import quantize_layers
@@ -20,6 +20,7 @@ from radixlm_kernels.adapters.interface import AdaptedLinear
 from radixlm_kernels.choose import TORCH_KERNELS
 from radixlm_srt import StartupError
 from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.common.messages import Change
 from radixlm_srt.models.adapters.read import read_adapter
 from radixlm_srt.models.adapters.spec import plan_room
 from radixlm_srt.worker.memory import MemoryPlanner
@@ -153,6 +154,20 @@ def test_a_name_changes_hands_while_requests_run(tiny_model, folders):
     for salt in (adapters["all"].digest, adapters["all"].digest + ":"):
         assert driver.run(scoring(0, prompt, None, cache_salt=salt))[0].cached == 0
     assert driver.run(scoring(0, prompt, "c", cache_salt="tenant"))[0].cached == 0
+
+
+def test_adapters_outlast_new_weights_and_load_in_sleep(tiny_model, folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("radixlm_srt.worker.sleep.MOVED_FROM", ("cpu",))  # as on a GPU
+    new = shutil.copytree(tiny_model, tmp_path / "new")
+    edit_tensors(new, lambda name, tensor: {name: tensor.flip(0)})
+    driver = load(tiny_model, lora={"all": folders["all"]}, max_loras=2)
+    files = [str(new / "model.safetensors")]
+
+    assert driver.changes.make(Change(0, "sleep")) is None
+    driver.adapters.load("some", read_adapter("", folders["some"], driver.runner.model.spec))
+    assert driver.changes.make(Change(0, "update_weights", files, str(new))) is None
+    assert driver.changes.make(Change(0, "wake")) is None
+    run_each(driver, new, folders, prompt_of(9), ["all", "some", None])
 
 
 def test_a_bad_replacement_leaves_the_old_adapter(tiny_model, folders, tmp_path):
