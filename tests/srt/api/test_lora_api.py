@@ -151,7 +151,7 @@ def test_the_routes_load_replace_and_unload(server, wanted, root, prefix):
 
 def test_without_the_flag_there_are_no_routes_and_no_room(tiny_server, tiny_engine, root):
     for path in ("/v1/load_lora_adapter", "/unload_lora_adapter"):
-        assert tiny_server.post(path, json={}).status_code == 404
+        assert tiny_server.http.post(path, json={}).status_code == 404
     with pytest.raises(RequestError, match="Start it with max_loras"):
         tiny_engine.load_lora("one", root / "one")
     with pytest.raises(RequestError, match="None is loaded"):
