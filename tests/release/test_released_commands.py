@@ -26,6 +26,9 @@ ENGINE_FLAGS = {
     "--step-tokens": 32,
     "--lease-seconds": 0.5,
     "--revision": "main",
+    "--lora": "name=.",
+    "--max-loras": 1,
+    "--max-lora-rank": 8,
     "--tokenizer": ".",
     "--chat-template": "{{ messages }}",
     "--trust-remote-code": None,
@@ -52,7 +55,12 @@ OWN_FLAGS = {
     },
     "chat": {"--system": "Be brief.", "--temperature": 0.5, "--max-tokens": 4},
     "batch": {"--output": "out.jsonl", "--served-model-name": "m"},
-    "bench": {"--workloads": "single", "--repeat": 2, "--profile": "trace.json"},
+    "bench": {
+        "--workloads": "single",
+        "--repeat": 2,
+        "--profile": "trace.json",
+        "--random-loras": 1,
+    },
 }
 LOAD_FLAGS = {
     "--requests": 2,

@@ -48,7 +48,7 @@ def run_batch(config: EngineConfig, source: Path, target: Path, model_name: str 
         if target.exists() and target.samefile(source):
             raise RequestError(f"{target} is the input file. Choose another output file.")
         output = files.enter_context(open_alone(target))
-        earlier = keep_finished(target, lines, model_name or config.model)
+        earlier = keep_finished(target, lines, model_name or config.model, config.lora or ())
         if was_replaced(output, target):  # Resuming rewrote it, and the lock is on the old file.
             output = files.enter_context(open_alone(target))
         if earlier.outdated and not config.quiet:

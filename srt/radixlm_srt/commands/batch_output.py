@@ -6,7 +6,7 @@ import os
 import re
 import shutil
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, NoReturn
@@ -65,7 +65,9 @@ def was_replaced(file: BinaryIO, path: Path) -> bool:
     return not os.path.samestat(os.fstat(file.fileno()), path.stat())
 
 
-def keep_finished(path: Path, lines: list[Line], model_name: str) -> Earlier:
+def keep_finished(
+    path: Path, lines: list[Line], model_name: str, adapters: Collection[str] = ()
+) -> Earlier:
     """Reduce an earlier run's output to the results of these lines.
 
     Failed and changed lines then run again. A file that holds anything else is refused and left
@@ -79,7 +81,7 @@ def keep_finished(path: Path, lines: list[Line], model_name: str) -> Earlier:
     results: dict[str, bytes] = {}
     outdated = []
     is_of_this_input = False
-    for record in _read_records(path, texts, model_name):
+    for record in _read_records(path, texts, model_name, adapters):
         line_id = finder.id_now(record)
         is_of_this_input |= line_id is not None
         if not record.is_result:
@@ -126,7 +128,9 @@ class LineFinder:
         return None
 
 
-def _read_records(path: Path, texts: list[bytes], model_name: str) -> Iterator[Record]:
+def _read_records(
+    path: Path, texts: list[bytes], model_name: str, adapters: Collection[str]
+) -> Iterator[Record]:
     for number, text in enumerate(texts, 1):
         data = bare(text)
         if not data or _is_cut_short(text):
@@ -141,7 +145,7 @@ def _read_records(path: Path, texts: list[bytes], model_name: str) -> Iterator[R
             is_ours = False
         if not is_ours:
             _refuse(path, number, "is no row that this release or an earlier one wrote")
-        if model != model_name:
+        if model not in (model_name, *adapters):
             _refuse(path, number, f"is from the model {model!r:.200}, not {model_name!r}")
         yield Record(number, fields["id"], fields.get("custom_id"), is_result, data)
 

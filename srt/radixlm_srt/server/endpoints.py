@@ -70,7 +70,8 @@ class OperatorEndpoint:
     answer: Callable[[Service, Json], Json]
 
     async def respond(self, request: Request) -> Response:
-        fields = parse_json(await read_body(request) or b"{}")
+        # vLLM's routes take their options in the query, and have no body.
+        fields = dict(request.query_params) | parse_json(await read_body(request) or b"{}")
         return json_response(await run_in_threadpool(self.answer, self.service, fields))
 
 
@@ -81,7 +82,8 @@ class PlainEndpoints:
         self._service = service
         self._core = service.frontend.core
         self._metrics = metrics
-        self._model_card = info.model_card(service, created=int(time.time()))
+        self._created = int(time.time())
+        self._model_card = info.model_card(service, self._created)
 
     async def health(self) -> Response:
         self._core.check_alive()
@@ -93,11 +95,13 @@ class PlainEndpoints:
 
     async def models(self) -> Response:
         others = [self._model_card | {"id": name} for name in self._service.other_names]
-        return json_response({"object": "list", "data": [self._model_card, *others]})
+        adapters = info.adapter_cards(self._service, self._created).values()
+        return json_response({"object": "list", "data": [self._model_card, *others, *adapters]})
 
     async def model(self, name: str) -> Response:
-        self._service.check_model(name)
-        return json_response(self._model_card)
+        adapters = info.adapter_cards(self._service, self._created)
+        adapter = self._service.check_model(name)
+        return json_response(adapters.get(adapter or "", self._model_card))
 
     async def get_response(self, id: str, request: Request) -> Response:
         if request.query_params.get("stream") == "true":
@@ -112,6 +116,10 @@ class PlainEndpoints:
 
     async def server_info(self) -> Response:
         return json_response(info.server_info(self._service))
+
+    async def is_sleeping(self) -> Response:
+        self._core.check_alive()
+        return json_response({"is_sleeping": self._core.asleep})
 
     def flush_cache(self) -> Response:
         return json_response({"flushed_tokens": self._core.call("flush_cache")})

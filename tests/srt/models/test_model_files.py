@@ -18,10 +18,12 @@ from tokenizers import decoders, models
 
 from driver import job
 from harness import load, read_spec_here
+from lora import make_adapter
 from radixlm_srt import Engine, SamplingParams, StartupError
 from radixlm_srt.checkpoint.defaults import read_defaults
 from radixlm_srt.checkpoint.hub import find_weights
 from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.common.messages import Change
 from radixlm_srt.frontend import model_files
 from radixlm_srt.frontend.model_files import read_model_files
 from radixlm_srt.grammar.vocabulary import Vocabulary
@@ -148,6 +150,13 @@ def test_pickles_are_read_only_where_asked_for(folder):
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
     with pytest.raises(StartupError, match="of another format"):
         find_weights(str(folder), folder, quiet=True, allow_pickle=True)
+
+
+def test_a_model_that_started_from_pickles_is_not_updated_from_them(folder):
+    pickle_weights(folder)
+    driver = load(folder)
+    change = Change(0, "update_weights", [str(folder / "pytorch_model.bin")], str(folder))
+    assert "header" in str(driver.changes.make(change))  # safetensors' own complaint
 
 
 # Tokenizers
@@ -314,6 +323,8 @@ def hub(folder, tmp_path, monkeypatch):
         if commit == "gone":
             raise OSError("404")
         snapshot = tmp_path / name / commit
+        if name == "a/lora":  # A test has put its files there.
+            return snapshot
         snapshot.mkdir(parents=True, exist_ok=True)
         for pattern in allow_patterns:
             for file in fnmatch.filter(os.listdir(folder), pattern):
@@ -339,6 +350,22 @@ def test_a_revision_holds_for_the_tokenizer_and_no_second_copy_is_fetched(folder
     assert set(hub.values()) == {"abc"}
     assert {"a/b/model.safetensors", "c/d/tokenizer.json"} <= hub.keys()
     assert not [file for file in hub if file.endswith((".bin", ".model"))]
+
+
+@pytest.mark.parametrize(("recorded", "of_base"), [(None, "abc"), ("def", "def")])
+def test_a_revision_holds_for_an_adapter_and_its_base(folder, hub, tmp_path, recorded, of_base):
+    adapter = make_adapter(tmp_path / "a" / "lora" / "abc", folder)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="a/b", revision=recorded)
+    files = read_model_files(EngineConfig(model="a/lora", revision="abc"))
+    assert files.folder == tmp_path / "a" / "b" / of_base
+    assert len(files.adapters.by_name) == 1
+
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="/moved/away")
+    with pytest.raises(StartupError, match="serve BASE --lora NAME="):
+        read_model_files(EngineConfig(model=str(adapter)))
+    shutil.copytree(folder, adapter, ignore=lambda *_: ["model.safetensors"], dirs_exist_ok=True)
+    with pytest.raises(StartupError, match=r"no model\.safetensors.*serve BASE --lora NAME="):
+        read_model_files(EngineConfig(model=str(adapter)))
 
 
 def test_a_revision_that_cannot_hold_is_refused(folder, hub):

@@ -15,6 +15,7 @@ class ProgramBody(Body, kw_only=True):
     text: str = ""  # what follows them
     chat: bool = False  # A chat template wrote the text, BOS included.
     lease: str = ""
+    lora: str | None = None
     cache_salt: str = ""
     priority: int = 0
 
@@ -35,6 +36,7 @@ class GenBody(ProgramBody, kw_only=True):
     logprob_start_len: int = NO_PROMPT_LOGPROBS
     top_logprobs_num: int = 0
     return_text_in_logprobs: bool = False
+    return_token_ids: bool = False  # the unsettled ones too, and which of the output's were drawn
 
 
 class SelectBody(ProgramBody, kw_only=True):
@@ -42,6 +44,10 @@ class SelectBody(ProgramBody, kw_only=True):
 
     choices: list[str]
     unconditional: bool = False  # Also score each with no text before it.
+
+
+class ModelBody(Body, kw_only=True):
+    lora: str | None = None
 
 
 class ReleaseBody(Body, kw_only=True):

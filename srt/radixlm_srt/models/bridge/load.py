@@ -1,10 +1,13 @@
 """Has transformers load a model, and says what is wrong if it cannot."""
 
 import pickle
+from collections.abc import Sequence
+from copy import deepcopy
 from typing import Any
 
 import torch
 import transformers
+from safetensors.torch import load_file
 
 from radixlm_kernels.choose import Kernels
 
@@ -26,14 +29,18 @@ def load_with_transformers(
     kernels: Kernels,
     dtype: torch.dtype,
     device: torch.device,
+    files: Sequence[str] = (),
     pickled: bool = False,
 ) -> TransformersModel:
-    """``pickled`` reads the weights in torch's format, in place of safetensors."""
+    """With ``files``, their weights take the place of the folder's.
+
+    ``pickled`` says that the folder's own are in torch's format, and not in safetensors.
+    """
     hooks.register()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model = _load(folder, config, dtype, device, pickled)
+        model = _load(folder, config, dtype, device, files, pickled)
     except (StartupError, torch.OutOfMemoryError):
         raise
     except pickle.UnpicklingError as error:
@@ -51,22 +58,50 @@ def load_with_transformers(
 
 
 def _load(
-    folder: str, config: EngineConfig, dtype: torch.dtype, device: torch.device, pickled: bool
+    folder: str,
+    config: EngineConfig,
+    dtype: torch.dtype,
+    device: torch.device,
+    files: Sequence[str],
+    pickled: bool,
 ) -> Any:
     auto: Any = transformers.AutoModelForCausalLM
     trust = config.trust_remote_code
     options = {"dtype": dtype, "trust_remote_code": trust, "attn_implementation": "eager"}
-    if config.random_weights:
+    if files or config.random_weights:
         settings = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust)
-        with device:
-            return auto.from_config(settings, **options)
+        with torch.device("meta") if files else device:
+            model = auto.from_config(settings, **options)
+        return load_files(model, files, dtype) if files else model
     model, report = auto.from_pretrained(
         folder, use_safetensors=not pickled, weights_only=True, output_loading_info=True, **options
     )
-    # transformers would make up a missing tensor, and pass over one that is left.
+    _check_report(report)
+    return model
+
+
+def load_files(like: Any, files: Sequence[str], dtype: torch.dtype) -> Any:
+    """A model of the same class and settings as ``like``, on the CPU, from safetensors alone."""
+    tensors = {name: tensor for path in files for name, tensor in load_file(path).items()}
+    model, report = type(like).from_pretrained(
+        None,
+        config=deepcopy(like.config),
+        state_dict=tensors,
+        dtype=dtype,
+        attn_implementation="eager",
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # Its own error would not name the tensor.
+    )
+    _check_report(report)
+    return model
+
+
+def _check_report(report: dict[str, Any]) -> None:
+    """transformers would make up a missing tensor, and pass over one that is left."""
     _refuse_any(report["missing_keys"], fault="The checkpoint lacks")
     _refuse_any(report["unexpected_keys"], fault="The model does not use")
-    return model
+    misshapen = [name for name, *_ in report["mismatched_keys"]]
+    _refuse_any(misshapen, fault="The model has another shape for")
 
 
 def _refuse_any(tensors: list[str], fault: str) -> None:

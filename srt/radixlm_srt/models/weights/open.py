@@ -10,7 +10,7 @@ from ...common.config import W8A8
 from ...common.errors import StartupError
 from ..specs.model import ModelSpec
 from .base import Asked, Weights
-from .checkpoint import Checkpoint
+from .checkpoint import Checkpoint, FiniteCheckpoint
 from .formats import FP8_ROWS
 from .random_weights import RandomWeights
 
@@ -26,10 +26,12 @@ def open_weights(
     quantize: str | None,
     quiet: bool,
     fp8_kv: bool = False,
+    finite: bool = False,
     allow_pickle: bool = False,
 ) -> Iterator[Weights]:
     """The weights in ``files``, all of which must be read by the end; with none, random ones.
 
+    With ``finite``, a tensor that holds a NaN or an infinity is refused.
     Only files that the operator named at the start may be read with ``allow_pickle``.
     """
     asked = Asked(bool(quantize) and not spec.quantization, quantize == W8A8, fp8_kv)
@@ -41,7 +43,8 @@ def open_weights(
         yield RandomWeights(scheme, dtype, device, asked.inputs)
         return
     with tqdm(desc="Loading weights", unit=" tensors", leave=False, disable=quiet) as progress:
-        checkpoint = Checkpoint(files, spec, asked, dtype, device, progress, allow_pickle)
+        kind = FiniteCheckpoint if finite else Checkpoint
+        checkpoint = kind(files, spec, asked, dtype, device, progress, allow_pickle)
         yield checkpoint
     unused = checkpoint.unused()
     if unused:
