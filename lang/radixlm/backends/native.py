@@ -29,6 +29,8 @@ TEMPLATE_SECONDS = 2
 class NativeBackend(Backend):
     """Makes the calls of radixlm_srt/api/program/. A subclass says how, by calling `_attach`."""
 
+    _adapter: str | None = None
+
     def _attach(self, post: Post, post_release: Post) -> None:
         self._post = post
         self._leases = Leases(partial(_send_release, post_release), self._loop)
@@ -50,7 +52,7 @@ class NativeBackend(Backend):
         self._template_fetched_at = time.monotonic()
 
     async def _model(self) -> Json:
-        return await self._ask("model", {})
+        return await self._ask("model", {"lora": self._adapter})
 
     async def _generate(self, source: CallInput, options: Json, on_text: OnText | None) -> Result:
         fields = self._common_fields(source, options, OUTER_FIELDS)
@@ -101,6 +103,12 @@ class NativeBackend(Backend):
     def flush_cache(self) -> None:
         self._run_on_loop(partial(self._post, "flush_cache", {}, _ignore_reply))
 
+    def with_lora(self, name: str) -> "NativeBackend":
+        """A backend for one of this one's adapters. It lasts until this one is closed."""
+        if not isinstance(name, str):
+            raise TypeError(f"with_lora takes an adapter's name, not {name!r:.100}")
+        return Adapted(self, name)
+
     def _common_fields(self, source: CallInput, options: Json, passed_on: tuple[str, ...]) -> Json:
         """The fields that gen and select share, with the options that ``passed_on`` names."""
         if source.lease:
@@ -111,6 +119,8 @@ class NativeBackend(Backend):
         fields["chat"] = source.transcript.has_messages
         fields["program"] = source.program
         fields["lease"] = source.lease
+        if self._adapter is not None:
+            fields["lora"] = self._adapter
         return fields
 
     async def _ask(self, name: str, fields: Json, post: Post | None = None) -> Json:
@@ -162,6 +172,23 @@ async def _send_release(post: Post, leases: list[str]) -> None:
 
 def _ignore_reply(reply: Json) -> None:
     pass
+
+
+class Adapted(NativeBackend):
+    """Shares another backend's loop, connections and leases, and names an adapter in each call."""
+
+    def __init__(self, base: NativeBackend, name: str) -> None:
+        self._base = base
+        self._loop = base._loop
+        self._leases = base._leases
+        self._post = base._post
+        self._adapter = name
+
+    async def _template(self, variables: Json | None) -> Template:
+        return await self._base._template(variables)
+
+    def close(self) -> None:
+        """Nothing is this backend's own to close."""
 
 
 class Engine(NativeBackend):

@@ -64,6 +64,7 @@ class SamplingParams:
     # Makes the output's logprobs those of the distribution that each token was drawn from.
     processed_logprobs: Annotated[bool, check_flag] = False
 
+    lora: Annotated[str | None, check_text] = None  # an adapter's name
     cache_salt: Annotated[str, check_salt] = ""
     priority: Annotated[int, Range(int, -MAX_INT32, MAX_INT32)] = 0
 

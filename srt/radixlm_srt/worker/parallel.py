@@ -6,17 +6,26 @@ Rank 0 sends the others each step, and alone draws the tokens, so the ranks cann
 import pickle
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 from radixlm_kernels.arrays import upload
 from radixlm_kernels.attention.interface import Groups
 
 from ..common.messages import Change
+from ..models.adapters.seats import AdapterWeights
 from ..scheduler.step import Copy, Ended, Masks, Step, StepResult
 from .changes import Changes
 from .inputs import StepInputs, step_inputs
 from .ranks import Ranks
 from .results import Sampled
 from .runner import Forward, ModelRunner
+
+
+class NewAdapter(NamedTuple):
+    """Rank 0 alone reads an adapter's file, so the ranks cannot come to hold different ones."""
+
+    seat: int
+    weights: AdapterWeights
 
 
 class Leader:
@@ -58,7 +67,7 @@ class Leader:
             self._tell(ended)
         return ended
 
-    def announce(self, change: Change) -> None:
+    def announce(self, change: Change | NewAdapter) -> None:
         """Have the other ranks begin a change that this one is about to make."""
         self._tell(change)
 
@@ -80,6 +89,8 @@ def follow(runner: ModelRunner, ranks: Ranks, changes: Changes, leader: Connecti
             case Ended() as ended:
                 assert runner.host is not None
                 runner.host.retire(ended)
+            case NewAdapter(seat, weights):
+                changes.write_adapter(seat, weights)
             case (step, new_groups):
                 if new_groups is not None:
                     groups = new_groups

@@ -12,7 +12,7 @@ import json
 from ...common.params import CONSTRAINTS
 from ..service import Json, Service
 from ..sglang.bodies import RENAMED
-from .bodies import MAX_LEASE_LENGTH, ReleaseBody
+from .bodies import MAX_LEASE_LENGTH, ModelBody, ReleaseBody
 from .chain import read_chain, run_chain
 from .gen import gen_call
 from .select import select_call
@@ -70,6 +70,8 @@ def model(service: Service, fields: Json) -> Json:
     weights = service.frontend.core.weights
     if weights.updates:
         settings.append(weights.version)
+    if adapter := service.frontend.adapters.digest(service.read(fields, ModelBody).lora):
+        settings.append(adapter)
     return {"digest": hashlib.sha256(json.dumps(settings).encode()).hexdigest()}
 
 
