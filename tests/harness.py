@@ -5,11 +5,13 @@ from functools import partial
 from unittest import mock
 
 import torch
+from msgspec import structs
 
 from driver import Driver
 from radixlm_srt.checkpoint.defaults import read_defaults
 from radixlm_srt.checkpoint.hub import find_folder, find_weights
 from radixlm_srt.common.config import EngineConfig
+from radixlm_srt.frontend.adapters import read_first_adapters
 from radixlm_srt.models.bridge.describe import describe
 from radixlm_srt.models.read import read_spec
 from radixlm_srt.models.specs.base import StateCache
@@ -37,9 +39,12 @@ def load(model, **options):
         gc.collect()  # An earlier test's graphs must not be destroyed during this one's capture.
     folder = find_folder(config.model, quiet=True)
     spec = read_spec_here(folder, config.trust_remote_code)
-    weights = [str(path) for path in find_weights(config.model, folder, quiet=True)]
+    files = find_weights(config.model, folder, quiet=True, allow_pickle=True)
+    weights = [str(path) for path in files]
     eos_ids = read_defaults(folder, spec.vocab, None).eos_ids
-    core = start_core(Start(config, spec, str(folder), weights, str(folder), eos_ids))
+    adapters, room = read_first_adapters(config, spec, own_folder=None)
+    start = Start(config, spec, str(folder), weights, str(folder), eos_ids)
+    core = start_core(structs.replace(start, adapters=adapters, adapter_room=room))
 
     def poison(slots, pool="main"):
         for kind, cache in zip(core.runner.kinds, core.runner.kv, strict=True):
@@ -54,6 +59,7 @@ def load(model, **options):
     driver = Driver(core.loop, poison)
     driver.runner = core.runner
     driver.ready = core.ready
+    driver.adapters = core.adapters
     driver.changes = core.changes
     return driver
 

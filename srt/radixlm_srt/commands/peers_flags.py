@@ -17,6 +17,13 @@ _FLAGS_BY_ADVICE = {
     "leave it out: the model's generation_config.json gives the defaults": (
         "--generation-config --override-generation-config --sampling-defaults"
     ),
+    "use --lora NAME=PATH, once for each adapter": "--lora-modules --lora-paths",
+    "use --max-loras: every loaded adapter may be in a batch": (
+        "--max-cpu-loras --max-loras-per-batch --max-loaded-loras"
+    ),
+    "leave it out: --lora or --max-loras turns adapters on": (
+        "--enable-lora --lora-target-modules --lora-backend --fully-sharded-loras"
+    ),
     # Devices
     "use --tp": "--tensor-parallel-size --tp-size -tp",
     "use --replicas": "--data-parallel-size --dp-size --dp -dp",

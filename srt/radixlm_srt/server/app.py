@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastapi import FastAPI
 
-from ..api import info, program, training
+from ..api import adapters, info, program, training
 from ..api.anthropic.bodies import CountBody, MessagesBody
 from ..api.anthropic.messages import count_tokens, messages_call
 from ..api.body import MAX_BODY_BYTES, Body
@@ -106,6 +106,10 @@ OPERATING: dict[str, OperatorRoute] = {
     "/resume_memory_occupation": OperatorRoute(training.wake, training.SleepBody),
     "/sleep": OperatorRoute(training.sleep, training.SleepBody),
     "/wake_up": OperatorRoute(training.wake, training.SleepBody),
+    "/v1/load_lora_adapter": OperatorRoute(adapters.load_lora, adapters.LoadBody),  # vLLM's
+    "/v1/unload_lora_adapter": OperatorRoute(adapters.unload_lora, adapters.UnloadBody),
+    "/load_lora_adapter": OperatorRoute(adapters.load_lora, adapters.LoadBody),  # SGLang's
+    "/unload_lora_adapter": OperatorRoute(adapters.unload_lora, adapters.UnloadBody),
 }
 
 
@@ -119,8 +123,7 @@ def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") 
         docs_url=None,
         redoc_url=None,
     )
-    service = Service(frontend, config.served_model_name, store_name)
-    service.other_names = config.other_model_names
+    service = Service(frontend, config.served_model_name, store_name, config.other_model_names)
     metrics = Metrics(frontend.core)
     _add_body_routes(app, service, Intake(service, config.max_queue))
     plain = PlainEndpoints(service, metrics)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..common.errors import StartupError
 from ..common.messages import Change
+from ..models.adapters.seats import AdapterWeights
 from ..models.base import Model
 from ..models.weights.in_place import Visit, check_fits, copy_part, refresh_derived
 from .device import free_memory
@@ -45,6 +46,11 @@ class Changes:
         self._synchronize()  # A step's kernels read weights before they wait for earlier work.
         free_memory(self._runner.device)
         return refusal
+
+    def write_adapter(self, seat: int, weights: AdapterWeights) -> None:
+        """Fill a seat that no job has. Unlike a change, this may come between any two steps."""
+        assert self._runner.adapters is not None
+        self._runner.adapters.write(seat, weights, self._memory_of)
 
     def _update(self, change: Change) -> str | None:
         """Load the weights twice, to check and then to copy: two whole models may not fit."""

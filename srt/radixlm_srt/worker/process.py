@@ -11,6 +11,7 @@ import torch
 
 from ..common.errors import StartupError
 from ..common.messages import Abort, Change, Progress, Query, Release, Reply, Submit, ToCore
+from ..models.adapters.spec import AdapterSpec
 from .changes import Changes
 from .device import measure_device
 from .link import Link
@@ -75,6 +76,7 @@ class CoreService:
         self._link = link
         self._loop = core.loop
         self._runner = core.runner
+        self._adapters = core.adapters
         self._changes = core.changes
         # A change that waits for the jobs before it to end, and then the messages that followed it.
         self._held: list[ToCore] = []
@@ -153,6 +155,13 @@ class CoreService:
             case "count_experts":
                 by_layer = [layer.usage() for layer in self._runner.model.experts]
                 return [sum(counts) for counts in zip(*by_layer, strict=True)]
+            case "load_lora":
+                assert self._adapters is not None
+                name, adapter = msgspec.json.decode(query.argument, type=tuple[str, AdapterSpec])
+                self._adapters.load(name, adapter)
+            case "unload_lora":
+                assert self._adapters is not None
+                self._adapters.unload(query.argument)
             case "start_profile":
                 self._profiler.start()
             case "stop_profile":

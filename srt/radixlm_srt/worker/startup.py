@@ -12,10 +12,12 @@ import torch
 
 from radixlm_kernels.choose import Kernels, choose_kernels
 
+from ..checkpoint.hub import is_pickled
 from ..common.errors import StartupError
 from ..common.messages import Change, Limits, Ready
 from ..grammar.compiler import Compiler
 from ..grammar.vocabulary import load_vocabulary
+from ..models.adapters.seats import AdapterSeats
 from ..models.base import Model
 from ..models.decoder import Decoder
 from ..models.loader import Loader
@@ -24,6 +26,7 @@ from ..models.weights.in_place import Visit
 from ..models.weights.open import open_weights
 from ..scheduler.loop import StepLoop
 from ..text.tokenizer import Tokenizer
+from .adapters import AdapterLoader
 from .attentions import heads_of
 from .changes import Changes
 from .device import (
@@ -38,7 +41,7 @@ from .gpu_setup import GpuSetup, KernelReport
 from .memory import MemoryPlanner
 from .parallel import Leader
 from .ranks import Ranks
-from .runner import ModelRunner
+from .runner import ModelRunner, widest_step
 from .start import Start
 from .warm_up import warm_up
 
@@ -48,11 +51,12 @@ class Core(NamedTuple):
     runner: ModelRunner
     ready: Ready  # what the frontend is told
     changes: Changes
+    adapters: AdapterLoader | None
 
 
 def start_core(start: Start, followers: Sequence[Connection] = ()) -> Core:
     """Load rank 0, and put the scheduler's loop over it."""
-    tokenizer = Tokenizer(Path(start.tokenizer_folder))
+    tokenizer = Tokenizer(Path(start.tokenizer_folder), start.converted_tokenizer)
     vocabulary = load_vocabulary(tokenizer, start.model.vocab, start.eos_ids)
     rank = Rank(start)
     runner, ready = rank.load()
@@ -61,7 +65,13 @@ def start_core(start: Start, followers: Sequence[Connection] = ()) -> Core:
         with _explaining_shortage(runner.device, ready.limits):
             warm_up(runner, leader)
     loop = StepLoop(leader, ready.limits, start.config, Compiler(vocabulary))
-    return Core(loop, runner, ready, Changes(runner, rank.load_again, rank.ranks))
+    changes = Changes(runner, rank.load_again, rank.ranks)
+    adapters = None
+    if start.adapter_room:
+        adapters = AdapterLoader(start.adapter_room.seats, loop, changes, runner.model.dtype)
+        for name, adapter in start.adapters.items():
+            adapters.load(name, adapter)
+    return Core(loop, runner, ready, changes, adapters)
 
 
 class Rank:
@@ -105,6 +115,8 @@ class Rank:
         }
         if runner.recurrence:
             names["recurrent layers"] = "Triton" if self._kernels.gpu_attention else "torch"
+        if runner.adapters:
+            names["adapters"] = runner.adapters.description
         self._check_alike("kernels", names)
         ready = Ready(
             limits=self._limits,
@@ -133,7 +145,8 @@ class Rank:
     def _plan_memory(self) -> Limits:
         config = self._start.config
         gpu_attention = self._kernels.gpu_attention
-        planner = MemoryPlanner(config, self._spec, self._dtype, self._device, gpu_attention)
+        room = self._start.adapter_room
+        planner = MemoryPlanner(config, self._spec, self._dtype, self._device, gpu_attention, room)
         stored_bytes = sum(map(os.path.getsize, self._start.weights)) // config.tp
         return planner.plan(self._free_memory(), stored_bytes)
 
@@ -154,12 +167,21 @@ class Rank:
         return runner, setup.equip(runner)
 
     def _load_runner(self) -> ModelRunner:
-        model = self._load_model()
+        adapters = self._make_seats()
+        model = self._load_model(adapters)
         free_memory(self._device)  # The driver gets the loader's temporaries back for the pool.
         share = self._start.config.tree_attention
-        return ModelRunner(model, self._limits, self._kv_dtype, share)
+        return ModelRunner(model, self._limits, self._kv_dtype, share, adapters)
 
-    def _load_model(self) -> Model:
+    def _make_seats(self) -> AdapterSeats | None:
+        room = self._start.adapter_room
+        if room is None:
+            return None
+        limits = self._limits
+        batch = self._kernels.adapters(room.seats, widest_step(limits), self._device)
+        return AdapterSeats(room, batch, limits.max_running, self._dtype, self._device)
+
+    def _load_model(self, adapters: AdapterSeats | None) -> Model:
         config = self._start.config
         spec = self._start.model  # of the whole model, which the loader cuts
         kernels = self._kernels
@@ -168,15 +190,18 @@ class Rank:
 
             folder = self._start.folder
             files = self._start.weights if self._start.is_updated else []
+            pickled = any(map(is_pickled, self._start.weights))
             return load_with_transformers(
-                spec, folder, config, kernels, self._dtype, self._device, files
+                spec, folder, config, kernels, self._dtype, self._device, files, pickled
             )
 
-        with self._open_loader(self._start.weights) as loader:
+        with self._open_loader(self._start.weights, adapters) as loader:
             return ShardedDecoder(loader) if isinstance(loader, ShardLoader) else Decoder(loader)
 
     @contextmanager
-    def _open_loader(self, files: Sequence[str], is_update: bool = False) -> Iterator[Loader]:
+    def _open_loader(
+        self, files: Sequence[str], adapters: AdapterSeats | None = None, is_update: bool = False
+    ) -> Iterator[Loader]:
         config = self._start.config
         spec = self._start.model
         context_length = self._limits.context_length
@@ -189,11 +214,14 @@ class Rank:
             quiet=config.quiet or is_update,
             fp8_kv=config.kv_dtype == "fp8",
             finite=is_update,
+            allow_pickle=not (is_update or self._start.is_updated),
         ) as weights:
             if self.ranks:
-                yield ShardLoader(spec, weights, self._kernels, context_length, self.ranks)
+                yield ShardLoader(
+                    spec, weights, self._kernels, context_length, self.ranks, adapters
+                )
             else:
-                yield Loader(spec, weights, self._kernels, context_length)
+                yield Loader(spec, weights, self._kernels, context_length, adapters)
 
     def _check_alike(self, what: str, own: object) -> None:
         """Refuse ranks that differ: they would pad steps differently, and their sums would hang."""

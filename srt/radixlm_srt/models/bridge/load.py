@@ -1,5 +1,6 @@
 """Has transformers load a model, and says what is wrong if it cannot."""
 
+import pickle
 from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
@@ -14,6 +15,7 @@ from ...checkpoint.config import refuse
 from ...common.config import EngineConfig
 from ...common.errors import StartupError
 from ..specs.model import ModelSpec
+from ..weights.pickled import NOT_ONLY_TENSORS
 from . import hooks
 from .model import TransformersModel
 
@@ -28,15 +30,21 @@ def load_with_transformers(
     dtype: torch.dtype,
     device: torch.device,
     files: Sequence[str] = (),
+    pickled: bool = False,
 ) -> TransformersModel:
-    """With ``files``, their weights take the place of the folder's."""
+    """With ``files``, their weights take the place of the folder's.
+
+    ``pickled`` says that the folder's own are in torch's format, and not in safetensors.
+    """
     hooks.register()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
-        model = _load(folder, config, dtype, device, files)
+        model = _load(folder, config, dtype, device, files, pickled)
     except (StartupError, torch.OutOfMemoryError):
         raise
+    except pickle.UnpicklingError as error:
+        raise StartupError(f"A file of weights in {folder} {NOT_ONLY_TENSORS}") from error
     except Exception as error:  # Its loader lets many kinds through.
         cause = f"{type(error).__name__}: {error}"
         raise StartupError(f"transformers could not load the model ({cause})") from error
@@ -55,6 +63,7 @@ def _load(
     dtype: torch.dtype,
     device: torch.device,
     files: Sequence[str],
+    pickled: bool,
 ) -> Any:
     auto: Any = transformers.AutoModelForCausalLM
     trust = config.trust_remote_code
@@ -65,7 +74,7 @@ def _load(
             model = auto.from_config(settings, **options)
         return load_files(model, files, dtype) if files else model
     model, report = auto.from_pretrained(
-        folder, use_safetensors=True, output_loading_info=True, **options
+        folder, use_safetensors=not pickled, weights_only=True, output_loading_info=True, **options
     )
     _check_report(report)
     return model

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from radixlm_kernels.adapters.interface import AdaptedLinear
+
 from ...common.errors import StartupError
 
 OUR_PACKAGES = ("radixlm_srt.", "radixlm_kernels.")
@@ -66,6 +68,8 @@ def _twins(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     seen = set()
     while pending:
         place, own, twin = pending.popleft()
+        own = _without_adapters(own)
+        twin = _without_adapters(twin)
         if (id(own), id(twin)) in seen:
             continue
         seen.add((id(own), id(twin)))
@@ -75,6 +79,11 @@ def _twins(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
         for key, member in _members(twin).items():
             if key not in derived:
                 pending.append((f"{place}.{key}", own_members.get(key), member))
+
+
+def _without_adapters(value: object) -> object:
+    """Adapters are no part of the model's weights, and outlast an update."""
+    return value.base if isinstance(value, AdaptedLinear) else value
 
 
 def _members(value: object) -> dict[Any, Any]:

@@ -27,10 +27,12 @@ def open_weights(
     quiet: bool,
     fp8_kv: bool = False,
     finite: bool = False,
+    allow_pickle: bool = False,
 ) -> Iterator[Weights]:
     """The weights in ``files``, all of which must be read by the end; with none, random ones.
 
     With ``finite``, a tensor that holds a NaN or an infinity is refused.
+    Only files that the operator named at the start may be read with ``allow_pickle``.
     """
     asked = Asked(bool(quantize) and not spec.quantization, quantize == W8A8, fp8_kv)
     if asked.inputs and device.type == "cuda" and torch.cuda.get_device_capability(device) < ADA:
@@ -42,7 +44,7 @@ def open_weights(
         return
     with tqdm(desc="Loading weights", unit=" tensors", leave=False, disable=quiet) as progress:
         kind = FiniteCheckpoint if finite else Checkpoint
-        checkpoint = kind(files, spec, asked, dtype, device, progress)
+        checkpoint = kind(files, spec, asked, dtype, device, progress, allow_pickle)
         yield checkpoint
     unused = checkpoint.unused()
     if unused:
