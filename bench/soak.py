@@ -98,6 +98,7 @@ async def soak(requests, process, count, concurrency):
     load = Load(requests)
     sizes = []
     start = time.monotonic()
+    await requests.find_models()
     first_answer = await requests.fill_the_pool()
     for quarter in range(4):
         await load.run(range(quarter, count, 4), concurrency)

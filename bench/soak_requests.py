@@ -100,6 +100,12 @@ class Requests:
         self.backend = backend
         self.documents = [words(random.Random(i), 20 + 2 * i) for i in range(40)]
         self.reply_ids = set()
+        self.models = ["default"]
+
+    async def find_models(self):
+        """Learn the names of the model and its adapters, among which chats then choose."""
+        async with self.session.get("/v1/models") as response:
+            self.models = [card["id"] for card in (await response.json())["data"]]
 
     @property
     def kinds(self):
@@ -142,6 +148,7 @@ class Requests:
         count = rng.randrange(1, 100)
         sampling = rng.choice(SAMPLINGS)
         body = {
+            "model": rng.choice(self.models),
             "messages": self.messages(rng),
             "max_tokens": count,
             "ignore_eos": True,
