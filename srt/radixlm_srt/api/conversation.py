@@ -1,5 +1,7 @@
 """What the Responses and Messages APIs share. Both cut a conversation's turns into pieces."""
 
+from collections.abc import Iterable
+from itertools import groupby
 from typing import Annotated, Any
 
 import msgspec
@@ -11,6 +13,9 @@ from .sampling import SharedSampling, shared_values
 from .service import Json
 
 ToolName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+
+
+Piece = str | Json  # of a message: text, or what `image_part` makes
 
 
 class ConversationBody(SharedSampling, kw_only=True):
@@ -47,6 +52,10 @@ def function_tool(name: str, description: str | None, schema: Json | None, stric
     return {"type": "function", "function": function}
 
 
+def image_part(url: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
 def whole_arguments(text: str) -> Json | None:
     """A call's arguments as an object, or None if they were cut short."""
     try:
@@ -68,6 +77,9 @@ class Conversation:
     def add_text(self, role: str, text: str) -> None:
         self._turn(role).texts.append(text)
 
+    def add_pieces(self, role: str, pieces: list[Piece]) -> None:
+        self._turn(role).texts += pieces
+
     def add_thought(self, text: str) -> None:
         self._turn("assistant").thoughts.append(text)
 
@@ -76,8 +88,8 @@ class Conversation:
         call = {"id": call_id, "type": "function", "function": function}
         self._turn("assistant").calls.append(call)
 
-    def add_result(self, call_id: str, text: str) -> None:
-        self._turns.append(_Turn("tool", texts=[text], call_id=call_id))
+    def add_result(self, call_id: str, pieces: list[Piece]) -> None:
+        self._turns.append(_Turn("tool", texts=pieces, call_id=call_id))
 
     def messages(self) -> list[Json]:
         return [turn.message() for turn in self._turns]
@@ -90,13 +102,13 @@ class Conversation:
 
 class _Turn(msgspec.Struct):
     role: str
-    texts: list[str] = []
+    texts: list[Piece] = []
     thoughts: list[str] = []
     calls: list[Json] = []
     call_id: str | None = None  # of the call that a result answers
 
     def message(self) -> Json:
-        message: Json = {"role": self.role, "content": _joined(self.texts)}
+        message: Json = {"role": self.role, "content": _content(self.texts)}
         if any(self.thoughts):
             message["reasoning_content"] = _joined(self.thoughts)
         if self.calls:
@@ -104,6 +116,22 @@ class _Turn(msgspec.Struct):
         if self.call_id is not None:
             message["tool_call_id"] = self.call_id
         return message
+
+
+def runs_joined(pieces: Iterable[Piece]) -> list[Piece]:
+    """Make one text of each run of them, a line for each."""
+    joined: list[Piece] = []
+    for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
+        joined += ["\n".join(map(str, run))] if is_text else run
+    return joined
+
+
+def _content(pieces: list[Piece]) -> str | list[Json]:
+    texts = [piece for piece in pieces if isinstance(piece, str)]
+    if len(texts) == len(pieces):
+        return _joined(texts)
+    parts = filter(None, pieces)
+    return [{"type": "text", "text": part} if isinstance(part, str) else part for part in parts]
 
 
 def _joined(texts: list[str]) -> str:

@@ -17,6 +17,7 @@ from ..frontend.chat import Chat, ChatCall, chat_prompt
 from ..frontend.chat_reader import ChatReader
 from ..frontend.choice import Choice
 from ..frontend.frontend import Frontend, Prompt
+from ..frontend.images import count_image_parts
 from ..frontend.jobs import ProgramPart
 from ..text.formats import Tools
 from .body import BodyReader
@@ -128,6 +129,11 @@ def prompt_batch(value: str | list[Any], name: str) -> PromptBatch:
     if kinds <= {int}:
         return PromptBatch([value], single=True)
     return PromptBatch(value, single=False)
+
+
+def has_images(fields: Json) -> bool:
+    """Whether a request may have to wait for images. Its fields have not been checked yet."""
+    return bool(fields.get("image_data") or count_image_parts(fields.get("messages")))
 
 
 def check_batch_size(choices: int, name: str) -> None:

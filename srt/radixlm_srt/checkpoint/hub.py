@@ -9,6 +9,7 @@ from ..common.errors import StartupError
 SINGLE_WEIGHTS = "model.safetensors"
 WEIGHTS_INDEX = "model.safetensors.index.json"
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -18,6 +19,8 @@ SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    *PROCESSOR_FILES,
     TOOL_TEMPLATE,
     WEIGHTS_INDEX,
 ]

@@ -20,7 +20,7 @@ from ..api.json_pieces import encode
 from ..api.openai.chat import chat_call
 from ..api.openai.completions import completion_call
 from ..api.responses.create import response_call
-from ..api.service import Json, Service
+from ..api.service import Json, Service, has_images
 from ..common.config import EngineConfig
 from ..common.errors import GenerationError, RequestError
 from ..frontend.frontend import Frontend
@@ -152,7 +152,10 @@ class Batch:
     async def _generate(self, request: Json) -> object:
         """Return the body that the request's route would answer with."""
         prepare = ROUTES[request["url"]]
-        call = prepare(self._service, request["body"])
+        if has_images(request["body"]):  # The other lines go on meanwhile.
+            call = await asyncio.to_thread(prepare, self._service, request["body"])
+        else:
+            call = prepare(self._service, request["body"])
         if call.stream:
             raise RequestError("stream cannot be used in a batch", "stream")
         mailbox = self._service.frontend.core.submit(call.choices)

@@ -120,6 +120,14 @@ def _add_engine_flags(parser: ArgumentParser) -> None:
         help="for timing: only config.json and a tokenizer are read",
     )
 
+    # Images.
+    add("--no-images", dest="images", action="store_false", help="leave the vision tower unloaded")
+    add(
+        "--image-hosts",
+        metavar="HOSTS",
+        help="fetch images' URLs from these hosts, with commas between (default: none)",
+    )
+
     for field, effect in TECHNIQUES.items():
         add(f"--no-{field.replace('_', '-')}", dest=field, action="store_false", help=effect)
     add("--quiet", action="store_true", help="print no progress and no status")

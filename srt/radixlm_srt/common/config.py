@@ -86,6 +86,8 @@ class EngineConfig:
     step_tokens: Annotated[int | None, SIZE] = None
     lease_seconds: Annotated[float, SECONDS] = 300
     speculate: Annotated[int, DRAFT_LENGTH] = 0
+    images: Annotated[bool, BOOLEAN] = True
+    image_hosts: Annotated[str | None, STRING] = None
     trust_remote_code: Annotated[bool, BOOLEAN] = False
     trust_messages: Annotated[bool, BOOLEAN] = False
     random_weights: Annotated[bool, BOOLEAN] = False

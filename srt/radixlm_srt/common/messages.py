@@ -3,8 +3,10 @@
 from typing import Any, Literal
 
 import msgspec
+from msgspec.structs import replace
 
 from .errors import RequestError
+from .images import PlacedImage, Sight
 from .outputs import FinishReason, Logprob
 
 TOO_LONG = "context_length_exceeded"  # OpenAI's error code
@@ -43,6 +45,7 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     fleeting: int = 0  # the prompt's last tokens, which a template leaves out of the next turn
     healed: int | None = None  # the token taken off the prompt's end
     first_mask: bytes = b""  # a bit for each token that may come first in its place
+    images: tuple[PlacedImage, ...] = ()  # in the prompt's order
 
     @property
     def prompt_length(self) -> int:
@@ -82,6 +85,7 @@ class Limits(msgspec.Struct, frozen=True):
     # The tier in host memory: its tokens, and its window slots or states. Both are 0 without it.
     host_tokens: int = 0
     host_extras: int = 0
+    image_tokens: int = 0  # in the pool of images' embeddings, or 0 without a tower
 
     def fit(self, prompt_length: int, max_tokens: int | None) -> int:
         """Return how many tokens a request may generate.
@@ -135,6 +139,15 @@ class Submit(msgspec.Struct, tag=True):
     jobs: list[Job]
     grammars: dict[str, str]  # the source of each, by the key that the jobs give
     heavy: frozenset[str] = frozenset()  # the keys of those that only a sandbox may compile
+    files: dict[bytes, bytes] = {}  # of the jobs' images, by digest
+
+
+def with_files(job: Job, files: dict[bytes, bytes]) -> Job:
+    """A job whose images have these files, and are without any that is not among them."""
+    if not job.images:
+        return job
+    images = tuple(replace(image, file=files.get(image.digest, b"")) for image in job.images)
+    return replace(job, images=images)
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -149,7 +162,14 @@ class Release(msgspec.Struct, tag=True):
     leases: list[str]
 
 
-Command = Literal["flush_cache", "start_profile", "stop_profile", "measure_device", "count_experts"]
+Command = Literal[
+    "flush_cache",
+    "start_profile",
+    "stop_profile",
+    "measure_device",
+    "count_experts",
+    "lay_out_image",
+]
 
 
 class Query(msgspec.Struct, tag=True):
@@ -177,6 +197,7 @@ class Ready(msgspec.Struct, tag=True):
     kv_itemsize: int
     kernels: dict[str, str]
     warning: str | None
+    sight: Sight | str = ""  # or else why the model takes no images
 
 
 class Progress(msgspec.Struct, tag=True):

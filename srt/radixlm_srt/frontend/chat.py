@@ -6,7 +6,7 @@ for output in frontend.core.submit(call.choices).get(whole=True):
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from ..text.formats import ReplyParser, Tools
 from .chat_reader import ChatReader
 from .choice import Choice
 from .frontend import Frontend
+from .images import PromptImages
 from .replayed import as_templates_take
 from .tools import Tool, ToolChoice, read_tools
 
@@ -52,7 +53,7 @@ class Chat:
 class ChatPrompt(NamedTuple):
     """A rendered conversation."""
 
-    ids: list[int]
+    ids: list[int]  # an `ImagePrompt`, if it has images
     tools: Tools | None  # what the reply may call
     new_parser: Callable[[], ReplyParser]  # Each choice needs its own.
 
@@ -67,7 +68,8 @@ class ChatCall(NamedTuple):
 def chat_prompt(frontend: Frontend, chat: Chat) -> ChatPrompt:
     """Check a chat, and render and tokenise its conversation."""
     tools = read_tools(chat.tools, chat.tool_choice)
-    text = _render(frontend, chat, tools)
+    chat, images = _without_images(frontend, chat)
+    text = _render(frontend, chat, tools, images)
 
     begun_reply = ""
     if chat.continue_final_message:
@@ -81,22 +83,32 @@ def chat_prompt(frontend: Frontend, chat: Chat) -> ChatPrompt:
         constrained=constraint_field(chat.params) is not None,
         separate_thought=chat.separate_thought,
     )
-    return ChatPrompt(frontend.encode_chat(text), tools, new_parser)
+    return ChatPrompt(images.placed(frontend.encode_chat(text)), tools, new_parser)
 
 
 def render_chat(frontend: Frontend, chat: Chat) -> str:
     """A chat's prompt as marked text (text/marks.py), however long it is."""
-    return _render(frontend, chat, read_tools(chat.tools, chat.tool_choice))
+    tools = read_tools(chat.tools, chat.tool_choice)
+    chat, images = _without_images(frontend, chat)
+    return _render(frontend, chat, tools, images)
 
 
-def _render(frontend: Frontend, chat: Chat, tools: Tools | None) -> str:
-    return frontend.template.render(
+def _without_images(frontend: Frontend, chat: Chat) -> tuple[Chat, PromptImages]:
+    """The chat with a reference in place of each image part, and those images."""
+    images = PromptImages(frontend.images, chat.params.cache_salt, "messages")
+    return replace(chat, messages=images.take_from(chat.messages)), images
+
+
+def _render(frontend: Frontend, chat: Chat, tools: Tools | None, images: PromptImages) -> str:
+    text = frontend.template.render(
         as_templates_take(chat.messages),
         chat.continue_final_message,
         chat.add_generation_prompt,
         _template_variables(chat, frontend.template),
         chat.tools if tools else None,
+        images.known,
     )
+    return images.expand(text)
 
 
 def _template_variables(chat: Chat, template: ChatTemplate) -> Mapping[str, Any]:

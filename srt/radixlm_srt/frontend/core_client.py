@@ -12,7 +12,17 @@ from typing import Any
 from msgspec import structs
 
 from ..common.errors import EngineError, RequestError, StartupError
-from ..common.messages import Abort, Command, Progress, Query, Release, Reply, Stats, Submit
+from ..common.messages import (
+    Abort,
+    Command,
+    Progress,
+    Query,
+    Release,
+    Reply,
+    Stats,
+    Submit,
+    with_files,
+)
 from ..worker.start import Start
 from .choice import Choice
 from .core_process import CoreProcess, encode
@@ -59,11 +69,12 @@ class CoreClient:
     def submit(self, choices: list[Choice]) -> Mailbox:
         """Send the choices' jobs to the core, and return the mailbox that their outputs reach."""
         self._check_owner()
-        jobs = [choice.job for choice in choices]
+        files = {image.digest: image.file for choice in choices for image in choice.job.images}
+        jobs = [with_files(choice.job, {}) for choice in choices]
         constraints = [choice.constraint for choice in choices if choice.constraint]
         grammars = {constraint.key: constraint.grammar for constraint in constraints}
         heavy = frozenset(constraint.key for constraint in constraints if constraint.heavy)
-        message = encode(Submit(jobs, grammars, heavy))
+        message = encode(Submit(jobs, grammars, heavy, files))
         with self._lock:
             self.check_alive()
             send = self.process.send  # An abort goes to this process, never to its replacement.

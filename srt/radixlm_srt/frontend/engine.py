@@ -15,6 +15,7 @@ from ..text.chat_template import Message
 from .chat import Chat, chat_prompt
 from .engine_call import EngineCall, Item, encode_together
 from .frontend import Frontend, Prompt
+from .images import count_image_parts
 from .jobs import check_ids
 from .progress import wait_with_progress
 from .stream import Stream
@@ -101,6 +102,9 @@ class Engine:
         The other options are `tools`, `tool_choice`, `parallel_tool_calls`, `thinking` and
         `reasoning_effort`.
         """
+        if count_image_parts(messages):
+            message = "Token ids cannot hold an image. Use chat or chat_stream"
+            raise RequestError(message, "messages")
         chat = _make_chat(
             messages,
             SamplingParams(),

@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from itertools import count
 
+from msgspec.structs import replace
+
 from ..common.config import EngineConfig
 from ..common.errors import RequestError
 from ..common.messages import TOO_LONG
@@ -16,6 +18,7 @@ from ..common.params import SamplingParams, check_text, constraint_field
 from ..grammar.compiler import Compiler
 from ..grammar.constraints import Constraint, Constraints
 from ..grammar.vocabulary import load_vocabulary
+from ..scheduler.image_spans import check_images_fit
 from ..text.continuation import Continuations
 from ..text.formats import Tools
 from ..text.healing import Healer
@@ -25,6 +28,8 @@ from ..text.stop_regex.request import StopPatterns
 from ..worker.start import Start
 from .choice import Choice, PromptScores
 from .core_client import CoreClient
+from .image_sources import read_hosts
+from .images import ImagePrompt, ImageReader
 from .jobs import ProgramPart, check_prompt, fleeting_tokens, make_jobs
 from .mailbox import Mailbox
 from .model_files import ModelFiles, read_model_files
@@ -63,6 +68,7 @@ class Frontend:
         self.config = config
         self._job_ids = count()
 
+        image_hosts = read_hosts(config.image_hosts)
         files = read_model_files(config)
         self.model = files.model
         self.tokenizer = files.tokenizer
@@ -81,6 +87,7 @@ class Frontend:
         self.limits = self.core.ready.limits
 
         self.continuations = Continuations(self.tokenizer)
+        self.images = ImageReader(self.core, self.tokenizer, image_hosts)
         self.healer = healer.result()
         self.length_bound = length_bound.result()
         self._announce(seconds=time.perf_counter() - began)
@@ -177,6 +184,9 @@ class Frontend:
             packed, max_tokens, params, constraint, program, self.defaults, self._job_ids, fleeting
         )
 
+        if isinstance(prompt, ImagePrompt):
+            check_images_fit(prompt.images, self.limits)
+            jobs = [replace(job, images=prompt.images) for job in jobs]
         scores = None
         if params.prompt_logprobs is not None:
             scores = PromptScores(len(prompt), params.prompt_logprobs_start)

@@ -1,6 +1,7 @@
 """The start-up block: the lines in which an engine that is ready says what it chose."""
 
 from ..common.config import EngineConfig
+from ..common.images import SEEING_TYPES
 from ..common.messages import Ready
 from ..models.specs.model import ModelSpec
 from ..text.chat_template import ChatTemplate
@@ -20,6 +21,8 @@ def startup_block(
         "replies": _replies(template),
         "kernels": "; ".join(f"{purpose}: {kernel}" for purpose, kernel in ready.kernels.items()),
     }
+    if model.family in SEEING_TYPES:
+        topics["images"] = _images(ready)
     lines = [f"radixlm is ready in {seconds:.1f} s"]
     lines += [f"  {topic:8} {text}" for topic, text in topics.items()]
     return "\n".join(lines)
@@ -29,6 +32,12 @@ def _model(config: EngineConfig, family: str) -> str:
     if config.random_weights:
         return f"{config.model} ({family}, random weights)"
     return f"{config.model} ({family})"
+
+
+def _images(ready: Ready) -> str:
+    if isinstance(ready.sight, str):
+        return f"none: {ready.sight}"
+    return f"up to {ready.limits.image_tokens:,} tokens of them in a request"
 
 
 def _replies(template: ChatTemplate) -> str:

@@ -14,6 +14,17 @@ from radixlm_kernels.recurrent.interface import Recurrence
 from .specs.model import ModelSpec
 
 Cache = Any  # a layer's share of a pool: a tensor of keys and values, or `States`
+Pixels = dict[str, Tensor]  # an image as a vision tower takes it
+
+
+class ImageTokens(NamedTuple):
+    """Those of a step's tokens that images fill."""
+
+    indices: Tensor
+    embeddings: Tensor  # which take the place of theirs
+    stand_in: int  # the token to look up for them, in any other table
+    # Where positions have three axes: for all the step's tokens, that of each pair that RoPE turns.
+    pair_positions: Tensor | None
 
 
 class Places(NamedTuple):
@@ -23,6 +34,7 @@ class Places(NamedTuple):
     slots: Tensor  # where each token's keys and values go
     attention: Attention
     recurrence: Recurrence | None = None  # what a recurrent layer calls in its place
+    images: ImageTokens | None = None
 
 
 class Model(Protocol):

@@ -62,9 +62,14 @@ class Decoder:
         return F.embedding(tokens, table)
 
     def forward(self, tokens: Tensor, places: Sequence[Places], kv: Sequence[Cache]) -> Tensor:
+        images = places[0].images
+        if images:
+            tokens = tokens.index_fill(0, images.indices, images.stand_in)
         residual = self.look_up(tokens, self.embedding)
         if self._embedding_scale != 1:
             residual *= self._embedding_scale
+        if images:
+            residual[images.indices] = images.embeddings
         if self._layer_inputs:
             inputs = self._layer_inputs(tokens, residual, self.look_up)
         for index, layer in enumerate(self.layers):

@@ -3,6 +3,8 @@
 from collections import Counter
 
 from .host_tier import HostTier
+from .image_pool import ImagePool
+from .image_spans import uncut_length
 from .kv_cache import KVCache
 from .leases import Leases
 from .radix_tree import common_length
@@ -24,12 +26,18 @@ class Admission:
     """
 
     def __init__(
-        self, roster: Roster, cache: KVCache, host: HostTier | None, leases: Leases
+        self,
+        roster: Roster,
+        cache: KVCache,
+        host: HostTier | None,
+        leases: Leases,
+        images: ImagePool | None,
     ) -> None:
         self._roster = roster
         self._cache = cache
         self._host = host
         self._leases = leases
+        self._images = images
         # Totals since the start.
         self.prompt_tokens = 0
         self.cached_tokens = 0
@@ -57,6 +65,15 @@ class Admission:
                 self._cache.release(request)
                 roster.park_for_load(request)
                 continue
+            if self._images and request.job.images:
+                if self._images.fetch(request):
+                    self._cache.release(request)
+                    roster.park_for_load(request)
+                    continue
+                if not uncut_length(request, min(step.budget, self._cache.room)):
+                    self._cache.release(request)  # A later step has room for its next image.
+                    return
+                self._images.start(request)
             roster.start(request)
             if request.report.cached_tokens is None:  # A preempted request is not counted again.
                 self._count_prompt(request)

@@ -73,7 +73,7 @@ class Committer:
         """Go on from where `ask` left off."""
         assert isinstance(request.grammar, RemoteState)
         if answer.ended == "error":
-            self._fail(request, f"{GRAMMAR_FAILED}: {answer.error}")
+            self.fail(request, f"{GRAMMAR_FAILED}: {answer.error}")
             return
         request.grammar.take(answer)
         request.tokens.compute_all()
@@ -190,7 +190,7 @@ class Committer:
         The cause may lie in KV that another request wrote, so it gets one more try.
         """
         if request.kv.bypasses_cache:
-            self._fail(request, NOT_FINITE)
+            self.fail(request, NOT_FINITE)
             return
         self._cache.isolate(request)
         if self._host:
@@ -202,7 +202,7 @@ class Committer:
             request.report.score_from = span.end - 1
         self._roster.rewind(request)
 
-    def _fail(self, request: Request, error: str) -> None:
+    def fail(self, request: Request, error: str) -> None:
         self.updates.append(Update(request.job.id, cached_tokens=0, finish="error", error=error))
         self._roster.finish(request)
 

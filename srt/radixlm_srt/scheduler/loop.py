@@ -25,6 +25,7 @@ LANES_PER_CPU = 0.75
 LANES_FROM = 16  # open requests. With fewer, masks cost less than compiling a grammar again.
 EARLY_COMMIT_FROM = 16  # masked rows in a step
 GRAMMAR_WAIT_SECONDS = 0.01  # the longest that a step with nothing to run waits for a grammar
+IMAGE_WAIT_SECONDS = 0.01  # and for an image
 QUEUE_SECONDS = 0.05  # the longest that a step spends on queueing jobs with grammars
 
 
@@ -43,8 +44,9 @@ class StepLoop:
         self, runner: Runner[Any, Any], limits: Limits, config: EngineConfig, compiler: Compiler
     ) -> None:
         self.runner = runner
+        decode_image = runner.decode_image if limits.image_tokens else None
         self.scheduler = Scheduler(
-            limits, config.prefix_cache, config.lease_seconds, config.speculate
+            limits, config.prefix_cache, config.lease_seconds, config.speculate, decode_image
         )
         self._config = config
         self._compiler = compiler
@@ -108,6 +110,8 @@ class StepLoop:
 
         updates = self.scheduler.take_updates()
         self._idle = step is None and not updates
+        if self._idle and self.scheduler.images:
+            self.scheduler.images.wait(IMAGE_WAIT_SECONDS)
         if remotes:
             self._tell_sandboxes(remotes, updates)
         return updates

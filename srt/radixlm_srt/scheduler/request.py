@@ -8,6 +8,7 @@ from ..common.messages import Job, Update
 from ..common.outputs import FinishReason, Logprob
 from ..grammar.remote import RemoteState
 from ..grammar.state import GrammarState
+from .image_keys import before_images
 from .leases import Lease
 from .radix_tree import Node
 from .speculation import Drafter
@@ -25,7 +26,7 @@ class Tokens:
     __slots__ = ("_healed", "known", "length", "max_computed", "max_length", "prompt_length")
 
     def __init__(self, job: Job) -> None:
-        self.known = array("i", job.prompt)
+        self.known = array("i", job.prompt)  # The scheduler puts keys at images' positions.
         self.prompt_length = len(self.known)
         # This also counts a token that the device is drawing, and `known` lacks.
         self.length = self.prompt_length
@@ -40,6 +41,12 @@ class Tokens:
             self.max_computed = self.max_length
             self.max_length += 1
         self.known.extend(tokens)
+
+    def ids(self, job: Job) -> "array[int]":
+        """A copy of the known tokens as the model reads them, without images' keys."""
+        if not job.images:
+            return self.known[:]
+        return array("i", job.prompt) + self.known[self.prompt_length :]
 
     def compute_only_known(self) -> None:
         """Plan no position after the next draw, which a sandbox must see first."""
@@ -132,7 +139,7 @@ class Request:
         self.lease = lease
         self.order = (job.priority, arrival)
         self.finished = False
-        self.awaits_load = False
+        self.awaits_load = False  # of its text from the host, or of its images
 
         self.tokens = Tokens(job)
         self.kv = HeldKV(root)
@@ -192,7 +199,8 @@ class Request:
             return array("i")
         known = self.tokens.known
         room = self.tokens.max_computed - len(known)
-        return self.drafter.propose(known, min(most, room))
+        draft = self.drafter.propose(known, min(most, room))
+        return before_images(draft) if self.job.images else draft
 
     def follow_grammar(self, drawn: int | None) -> bool:
         """Append the token drawn and those that the grammar dictates after it.

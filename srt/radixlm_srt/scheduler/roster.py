@@ -7,7 +7,8 @@
 A request is leaving while its row and slots are held for a step in flight. Finish, abort and
 preemption all take this one path, so `release` runs once, after the last such step has committed.
 One that would wait is parked instead, until its grammar's sandbox has answered and its turn among
-the requests with slow grammars has come, or until its text has been loaded from the host.
+the requests with slow grammars has come, or until its text has been loaded from the host, or its
+images decoded.
 """
 
 from bisect import insort

@@ -18,6 +18,8 @@ from .admission import Admission
 from .commit import Committer
 from .drafts import DraftPolicy
 from .host_tier import HostTier
+from .image_pool import Decode, ImagePool
+from .image_spans import check_images_fit
 from .kv_cache import KVCache
 from .leases import Leases
 from .request import Grammar, Request
@@ -34,7 +36,12 @@ class Scheduler:
     """
 
     def __init__(
-        self, limits: Limits, prefix_cache: bool, lease_seconds: float, speculate: int = 0
+        self,
+        limits: Limits,
+        prefix_cache: bool,
+        lease_seconds: float,
+        speculate: int = 0,
+        decode_image: Decode | None = None,
     ) -> None:
         self.limits = limits
         self.cache = KVCache(limits, share=prefix_cache)
@@ -45,7 +52,8 @@ class Scheduler:
         self.sharing = Sharing()
         self.roster = Roster(limits.max_running, self.cache, self.host, self.leases, self.sharing)
         self.requests = self.roster.requests  # by job id
-        self._admission = Admission(self.roster, self.cache, self.host, self.leases)
+        self.images = ImagePool(limits.image_tokens, decode_image) if decode_image else None
+        self._admission = Admission(self.roster, self.cache, self.host, self.leases, self.images)
         self._committer = Committer(self.roster, self.cache, self.host)
         self._drafts = DraftPolicy(speculate, limits.step_tokens, self.cache) if speculate else None
         self._arrivals = count()
@@ -57,6 +65,10 @@ class Scheduler:
         request = Request(job, next(self._arrivals), grammar, lease, self.cache.tree.root)
         try:
             self.limits.fit(request.tokens.prompt_length, job.max_tokens)
+            if job.images:
+                check_images_fit(job.images, self.limits)
+                assert self.images is not None
+                self.images.keys.write(job.images, request.tokens.known)
         except RequestError as error:
             self.refuse(job.id, "error", str(error))
             return
@@ -88,6 +100,8 @@ class Scheduler:
         self.leases.drop_all()
         if self.host:
             self.host.flush()
+        if self.images:
+            self.images.flush()
         self.roster.blocked = False
         return self.cache.flush()
 
@@ -98,6 +112,8 @@ class Scheduler:
         """
         self._expire_leases()
         self._release_last_step()
+        if self.images and self.images.in_use:
+            self._take_images(self.images)
         step = StepBuilder(self.limits.step_tokens, self.cache, self.sharing)
         undrafted = self._add_drafts(step)
         decoding, prefilling = _split_by_gap(undrafted)
@@ -111,7 +127,10 @@ class Scheduler:
         if self.host:
             for request in step.prefilled:
                 self.host.store(request)
-        return step.build()
+        built = step.build()
+        if built and self.images and self.images.in_use:
+            return built._replace(images=self.images.of_step(built.spans))
+        return built
 
     def end_copies(self, ended: Ended) -> None:
         """Take in the copies between the tiers that have ended."""
@@ -123,6 +142,15 @@ class Scheduler:
                 request.awaits_load = False
                 self.roster.unpark(request)
             self.roster.blocked = False
+
+    def _take_images(self, images: ImagePool) -> None:
+        """Queue the requests whose images have been decoded."""
+        for request, error in images.take_ready():
+            request.awaits_load = False
+            if error:
+                self._committer.fail(request, f"An image could not be processed: {error}")
+            else:
+                self.roster.unpark(request)
 
     def _expire_leases(self) -> None:
         if self.leases.deadlines and self.leases.expire():

@@ -1,11 +1,13 @@
 """What the scheduler asks of the device in one step, and what comes back."""
 
 from array import array
-from typing import NamedTuple, Protocol, TypeVar
+from concurrent.futures import Future
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..common.images import PlacedImage
 from ..common.messages import Job
 from ..common.outputs import Logprob
 
@@ -63,6 +65,26 @@ class Group(NamedTuple):
     rows: tuple[int, ...]  # Some may have no span in the step.
 
 
+class Piece(NamedTuple):
+    """The positions ``start:end`` of a row, which an image's embeddings fill."""
+
+    digest: bytes
+    offset: int  # of the first among the image's embeddings
+    token: int  # and among the step's tokens
+    row: int
+    start: int
+    end: int
+
+
+class StepImages(NamedTuple):
+    """What images add to a step. The device takes the fields in this order."""
+
+    dropped: list[bytes]  # the digests of embeddings to forget
+    encoded: dict[bytes, Any]  # by digest, the pixels for the tower
+    pieces: list[Piece]
+    shifts: NDArray[np.int32] | None  # [axis, token]: what RoPE adds to each token's position
+
+
 class Step(NamedTuple):
     """One forward pass.
 
@@ -73,6 +95,7 @@ class Step(NamedTuple):
     new_rows: tuple[NewRow, ...]
     spans: tuple[Span, ...]  # the shortest first
     groups: tuple[Group, ...]
+    images: StepImages | None = None
 
 
 NO_SLOTS: NDArray[np.int32] = np.empty(0, np.int32)
@@ -143,6 +166,9 @@ class Runner(Protocol[Forward, Sampled]):
 
     def wait(self, sampled: Sampled) -> StepResult:
         """Block until those draws have reached the host."""
+
+    def decode_image(self, image: PlacedImage) -> Future[Any]:
+        """Have a thread make the pixels that the tower takes."""
 
     def start_copy(self, copy: Copy) -> None:
         """Begin a copy once the work that is queued has run. Later steps do not wait for it."""

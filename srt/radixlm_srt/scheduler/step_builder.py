@@ -2,6 +2,7 @@
 
 from array import array
 
+from .image_spans import uncut_length
 from .kv_cache import KVCache
 from .request import Request
 from .sharing import Sharing
@@ -46,6 +47,8 @@ class StepBuilder:
             # Windows that are short of room only shorten a chunk, since they slide after it.
             if length > self._cache.available or (length and not self._cache.room):
                 self.starved = True
+            elif request.job.images and not uncut_length(request, self._cache.room):
+                self.starved = True  # The windows lack room for a whole image.
             self._add_chunk(request, length)
 
     def add_drafted(self, request: Request, draft: "array[int]") -> None:
@@ -70,7 +73,8 @@ class StepBuilder:
     def add_admitted(self, request: Request) -> None:
         """Have the device set up a request's new row, and give the request its first span."""
         kv = request.kv
-        row = NewRow(request.row.index, request.tokens.known[:], kv.slots[:], kv.window_slots[:])
+        ids = request.tokens.ids(request.job)
+        row = NewRow(request.row.index, ids, kv.slots[:], kv.window_slots[:])
         self._new_rows.append(row)
         # Forced output that the cache holds costs no computing, but the frontend must be sent it.
         unsent = max(len(kv.slots) - request.report.sent, 0)
@@ -90,6 +94,8 @@ class StepBuilder:
     def _add_chunk(self, request: Request, wanted: int) -> None:
         """Plan as many of ``wanted`` positions as there is room for."""
         length = min(wanted, self._cache.room)
+        if request.job.images:
+            length = uncut_length(request, length)
         if length:
             self._add_span(request, length)
         if length < wanted:

@@ -18,7 +18,7 @@ from ..api.openai.completions import completion_call
 from ..api.openai.constraint_fields import COMPILED_FIELDS
 from ..api.responses.bodies import ResponseBody
 from ..api.responses.create import response_call
-from ..api.service import Json, Prepared, Service
+from ..api.service import Json, Prepared, Service, has_images
 from ..api.sglang.bodies import GenerateBody
 from ..api.sglang.generate import generate_call
 from ..api.weights_folder import WeightsFolder
@@ -44,6 +44,8 @@ QUICK_CHOICES = 16
 
 def _is_quick(fields: Json) -> bool:
     """Whether a small request compiles nothing and has few choices. Nothing is checked yet."""
+    if has_images(fields):
+        return False
     n = fields.get("n")
     choices = n if isinstance(n, int | float) else 1
     for name in ("prompt", "text", "input_ids"):
@@ -81,7 +83,7 @@ GENERATING: dict[str, Route[Prepared]] = {
 }
 # Those whose handler returns the reply itself.
 ANSWERING: dict[str, Route[Json]] = {
-    "/v1/messages/count_tokens": Route(count_tokens, CountBody),
+    "/v1/messages/count_tokens": Route(count_tokens, CountBody, NEVER_INLINE),
     "/tokenize": Route(info.tokenize, TokenizeBody),
     "/detokenize": Route(info.detokenize, DetokenizeBody),
     **{f"/_program/{name}": Route(handler, body=None) for name, handler in program.ANSWERS.items()},

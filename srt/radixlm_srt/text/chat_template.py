@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from ..checkpoint.hub import TOOL_TEMPLATE
+from ..checkpoint.hub import TOOL_TEMPLATE, read_json
 from ..common.errors import RequestError, StartupError
 from ..common.params import check_text
 from .conversation import fit_conversation
@@ -22,7 +22,8 @@ from .formats import Expected, ReplyFormat, ReplyParser, Tools, find_format
 from .formats.base import THOUGHT_KEYS, Tool, Turn
 from .formats.deepseek import DEEPSEEK_V3
 from .formats.hermes import HERMES
-from .habits import read_habits
+from .habits import QUESTION, read_habits
+from .image_references import NO_IMAGES, KnownImages, Reference, replace_placeholders, with_parts
 from .marks import unmarked
 from .reasoning import ReasoningSplitter, starts_thinking
 from .shield import Markers, Shield, control_spellings
@@ -62,6 +63,8 @@ class ChatTemplate:
         form = form or find_format(tool_source or source)
         form = replace(form, thinks=form.thinks or form.thought.close in source + tool_source)
         self._markers = Markers(controls, syntax, form.thought)
+        self._needs_parts = False
+        self._needs_parts = self._reads_only_parts()
         self.habits = read_habits(self._render_sample, form)
         self._for_tools = ChatTemplate(tool_source, tokens, controls, form) if tool_source else None
         self.format: ReplyFormat = replace(form, style=(self._for_tools or self).habits.style)
@@ -73,11 +76,12 @@ class ChatTemplate:
         add_generation_prompt: bool = True,
         variables: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
+        images: KnownImages = NO_IMAGES,
     ) -> str:
         """Check a conversation and write it as marked text (marks.py), or raise RequestError."""
         if tools and self._for_tools:
             return self._for_tools.render(
-                messages, continue_final_message, add_generation_prompt, variables, tools
+                messages, continue_final_message, add_generation_prompt, variables, tools, images
             )
         if not self.source:
             raise RequestError(
@@ -100,9 +104,9 @@ class ChatTemplate:
             raise RequestError("The messages are nested too deeply", "messages") from None
         context = self._context(tools) | variables
         if continue_final_message:
-            text = self._render_unfinished(turns, context)
+            text = self._render_unfinished(turns, context, images)
         else:
-            text = self._run(turns, context, add_generation_prompt)
+            text = self._run(turns, context, add_generation_prompt, images)
         return check_text(text, "messages")
 
     def reply_parser(
@@ -168,11 +172,23 @@ class ChatTemplate:
         except RequestError:
             return ""
 
-    def _render_unfinished(self, turns: list[Turn], context: Mapping[str, Any]) -> str:
+    def _reads_only_parts(self) -> bool:
+        """Whether it passes over content that is a string, as SmolVLM's first template does."""
+        as_text: Turn = {"role": "user", "content": QUESTION}
+        as_parts: Turn = {"role": "user", "content": [{"type": "text", "text": QUESTION}]}
+        with suppress(RequestError):
+            if QUESTION not in self._render_sample([as_text], None, opened=True):
+                return QUESTION in self._write([as_parts], self._context(None), True)
+        return False
+
+    def _render_unfinished(
+        self, turns: list[Turn], context: Mapping[str, Any], images: KnownImages
+    ) -> str:
         """Render only as far as the end of the final message's content, which a mark shows."""
         mark = uuid.uuid4().hex
         turns[-1]["content"] += mark
-        text, found, _ = self._run(turns, context, add_generation_prompt=False).partition(mark)
+        whole = self._run(turns, context, add_generation_prompt=False, images=images)
+        text, found, _ = whole.partition(mark)
         if not found:
             raise RequestError(
                 "The chat template leaves out the final message", "continue_final_message"
@@ -180,6 +196,21 @@ class ChatTemplate:
         return text
 
     def _run(
+        self,
+        turns: list[Turn],
+        context: Mapping[str, Any],
+        add_generation_prompt: bool,
+        images: KnownImages = NO_IMAGES,
+    ) -> str:
+        references: list[str] = []
+        if images.references or self._needs_parts:
+            turns, references = with_parts(turns, images.references, always=self._needs_parts)
+        text = self._write(turns, context, add_generation_prompt)
+        if references:
+            return replace_placeholders(text, images.placeholder, references, "messages")
+        return text
+
+    def _write(
         self, turns: list[Turn], context: Mapping[str, Any], add_generation_prompt: bool
     ) -> str:
         try:
@@ -216,14 +247,21 @@ class ChatTemplate:
 
 
 def content_text(content: object, where: str) -> str:
-    """A message's content as one string, from either a string or a list of text parts."""
+    """A message's content as one string, from either a string or a list of parts."""
     if not isinstance(content, list):
         return check_text(content, where)
+    pieces: list[str] = []
+    follows_text = False
     for part in content:
-        if not isinstance(part, Mapping) or part.get("type") not in ("text", "refusal"):
-            raise RequestError(f"{where} may hold only parts of type text", where)
-    # A part's text is in the field that its type names.
-    return "\n".join(check_text(part.get(part["type"]), where) for part in content)
+        if isinstance(part, Reference):
+            pieces.append(part)
+        elif isinstance(part, Mapping) and part.get("type") in ("text", "refusal"):
+            # A part's text is in the field that its type names.
+            pieces += ["\n" if follows_text else "", check_text(part.get(part["type"]), where)]
+        else:
+            raise RequestError(f"{where} may hold only parts of type text or image_url", where)
+        follows_text = not isinstance(part, Reference)
+    return "".join(pieces)
 
 
 def _spread_thought(turn: Turn, where: str) -> None:
@@ -305,7 +343,8 @@ def _find_sources(folder: Path, tokenizer: Tokenizer, override: str | None) -> d
     if paths["default"].is_file():
         return {name: _read_source(path) for name, path in paths.items() if path.is_file()}
 
-    source = tokenizer.settings.get("chat_template") or ""
+    of_processor = read_json(folder / "chat_template.json").get("chat_template")
+    source = of_processor or tokenizer.settings.get("chat_template") or ""
     if isinstance(source, list):
         return {entry["name"]: entry["template"] for entry in source}
     return {"default": str(source)}

@@ -13,7 +13,7 @@ from radixlm_kernels.attention.interface import Groups, Spans
 from radixlm_kernels.recurrent.interface import Runs
 
 from ..models.specs.model import ModelSpec
-from ..scheduler.step import ForcedRun, NewRow, Span, Step
+from ..scheduler.step import ForcedRun, NewRow, Span, Step, StepImages
 from .logprobs import Wanted
 
 NO_RUNS = Runs(*np.empty((len(Runs._fields), 0), np.int32))
@@ -32,6 +32,7 @@ class StepInputs(NamedTuple):
     drawing: Ints  # the tokens whose logits draw the next token
     scoring: list[int]  # the tokens whose logits score the known token after them
     wanted: list[Wanted]  # one for each of `scoring`
+    images: StepImages | None = None
 
     def flops(self, model: ModelSpec) -> float:
         in_layers = len(self.slots) * model.layer_parameters
@@ -82,6 +83,7 @@ def step_inputs(step: Step) -> StepInputs:
         drawing=drawing,
         scoring=scoring,
         wanted=wanted,
+        images=step.images,
     )
 
 

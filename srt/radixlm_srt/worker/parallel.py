@@ -5,11 +5,14 @@ Rank 0 sends the others each step, and alone draws the tokens, so the ranks cann
 
 import pickle
 from collections.abc import Sequence
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 
 from radixlm_kernels.arrays import upload
 from radixlm_kernels.attention.interface import Groups
 
+from ..common.images import PlacedImage
+from ..models.base import Pixels
 from ..scheduler.step import Copy, Ended, Masks, Step, StepResult
 from .inputs import StepInputs, step_inputs
 from .ranks import Ranks
@@ -45,6 +48,9 @@ class Leader:
 
     def wait(self, sampled: Sampled) -> StepResult:
         return self._runner.wait(sampled)
+
+    def decode_image(self, image: PlacedImage) -> Future[Pixels]:
+        return self._runner.decode_image(image)  # The step takes the pixels to the others.
 
     def start_copy(self, copy: Copy) -> None:
         self._tell(copy)

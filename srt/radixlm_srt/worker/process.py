@@ -10,7 +10,7 @@ import msgspec
 import torch
 
 from ..common.errors import StartupError
-from ..common.messages import Abort, Progress, Query, Release, Reply, Submit, ToCore
+from ..common.messages import Abort, Progress, Query, Release, Reply, Submit, ToCore, with_files
 from .device import measure_device
 from .link import Link
 from .parallel import follow
@@ -95,10 +95,10 @@ class CoreService:
 
     def _handle(self, message: ToCore) -> None:
         match message:
-            case Submit(jobs, grammars, heavy):
+            case Submit(jobs, grammars, heavy, files):
                 for job in jobs:
                     grammar = grammars[job.grammar] if job.grammar else None
-                    self._loop.add(job, grammar, heavy=job.grammar in heavy)
+                    self._loop.add(with_files(job, files), grammar, heavy=job.grammar in heavy)
             case Abort(ids):
                 for job_id in ids:
                     self._loop.abort(job_id)
@@ -107,7 +107,7 @@ class CoreService:
             case Query():
                 try:
                     reply = Reply(message.id, self._answer(message))
-                except (RuntimeError, OSError) as error:
+                except (RuntimeError, OSError, ValueError) as error:
                     reply = Reply(message.id, error=str(error))
                 self._link.send(reply)
 
@@ -121,6 +121,10 @@ class CoreService:
             case "count_experts":
                 by_layer = [layer.usage() for layer in self._runner.model.experts]
                 return [sum(counts) for counts in zip(*by_layer, strict=True)]
+            case "lay_out_image":
+                assert self._runner.images is not None
+                width, height = map(int, query.argument.split())
+                return self._runner.images.tower.sight.lay_out(width, height)
             case "start_profile":
                 self._profiler.start()
             case "stop_profile":

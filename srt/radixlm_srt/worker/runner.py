@@ -1,6 +1,7 @@
 """Runs the scheduler's steps on the device. Nothing but `wait` blocks on it."""
 
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import NamedTuple
 
 import numpy as np
@@ -12,13 +13,15 @@ from radixlm_kernels.attention.interface import LONG_SPAN
 from radixlm_kernels.attention.plain import TorchAttention
 from radixlm_kernels.recurrent.interface import Recurrence
 
+from ..common.images import PlacedImage
 from ..common.messages import Limits
-from ..models.base import Model
+from ..models.base import Model, Pixels
 from ..models.specs.base import LayerKind
-from ..scheduler.step import Copy, Ended, Masks, Span, Step, StepResult
+from ..scheduler.step import Copy, Ended, Masks, Span, Step, StepImages, StepResult
 from .attentions import Attentions, delta_heads_of
 from .graphs import Buffers, Graph, Graphs, capture, graph_outputs
 from .host_pools import HostPools
+from .image_steps import ImageSteps
 from .inputs import StepInputs, attention_flops, empty_step, step_inputs
 from .logprobs import ROWS_AT_ONCE, Scores, score, to_host
 from .pools import allocate_pools, by_slot
@@ -53,6 +56,7 @@ class ModelRunner:
         if limits.host_tokens:
             self.host = HostPools(model, limits, by_slot(model, limits, self.kv))
         self.tables = Tables(limits, self.device)
+        self.images: ImageSteps | None = None  # in a model with a tower
         self.graphs = Graphs([], mixed=False)
         self.kinds = model.spec.kinds(limits.context_length)  # by layer
         self.latest: tuple[StepInputs, ...] = ()  # the steps that the device may still be running
@@ -75,6 +79,8 @@ class ModelRunner:
         if step.forced:
             self.tables.write_forced(step.forced)
 
+        if step.images and self.images:
+            self.images.update(step.images)
         graph = self._graph_for(step)
         buffers = self._run_eagerly(step) if graph is None else self._replay(graph, step)
         return Forward(step, self._draw_logits(step, buffers), self._score_known(step, buffers))
@@ -98,6 +104,10 @@ class ModelRunner:
     def wait(self, sampled: Sampled) -> StepResult:
         return sampled.wait()
 
+    def decode_image(self, image: PlacedImage) -> Future[Pixels]:
+        assert self.images is not None
+        return self.images.decode(image)
+
     def start_copy(self, copy: Copy) -> None:
         assert self.host is not None
         self.host.start(copy)
@@ -106,12 +116,17 @@ class ModelRunner:
         assert self.host is not None
         return self.host.take_ended()
 
-    def hidden(self, inputs: TokenInputs, attention: Attentions) -> Tensor:
+    def hidden(
+        self, inputs: TokenInputs, attention: Attentions, images: StepImages | None = None
+    ) -> Tensor:
         """Run the model's layers over a step that has been planned."""
         if not attention.plan_reads_table:
             self.tables.write_slots(inputs)  # Here it is part of a graph, and free to the host.
         tokens = self.tables.flat_tokens.index_select(0, inputs.cells)
-        return self.model.forward(tokens, attention.places(inputs, self.recurrence), self.kv)
+        places = attention.places(inputs, self.recurrence)
+        if images and images.pieces and self.images:
+            places = self.images.fill(places, images)
+        return self.model.forward(tokens, places, self.kv)
 
     def plan_padding(
         self, tokens: int, attention: Attentions, graphed: bool = False
@@ -155,6 +170,8 @@ class ModelRunner:
         return self.model.kernels.recurrence(delta_heads_of(cache), self.device, widest)
 
     def _graph_for(self, step: StepInputs) -> Graph | None:
+        if step.images and step.images.pieces:
+            return None
         if self.recurrence and step.runs and not self.recurrence.suits_graph(step.runs):
             return None
         tokens = len(step.slots)
@@ -178,14 +195,14 @@ class ModelRunner:
             self.before_eager_step()
         inputs = self.tables.new_inputs(len(step.slots))
         self._plan(inputs, self.attention, step, graphed=False)
-        hidden = self.hidden(inputs, self.attention)
+        hidden = self.hidden(inputs, self.attention, step.images)
         return Buffers(inputs, self.attention, hidden, has_logits=False)
 
     def _plan(
         self, inputs: TokenInputs, attention: Attentions, step: StepInputs, graphed: bool
     ) -> None:
         """Tell the device where the step's tokens stand, and have attention plan its work."""
-        self.tables.fill_inputs(inputs, step.spans, step.slots, step.window_slots)
+        self.tables.fill_inputs(inputs, step.spans, step.slots, step.window_slots, step.images)
         if attention.plan_reads_table:
             self.tables.write_slots(inputs)
         attention.plan(step.spans, step.groups if self._share else (), len(inputs.cells))

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from radixlm_kernels.choose import Kernels, choose_kernels
 
@@ -26,11 +27,13 @@ from ..text.tokenizer import Tokenizer
 from .attentions import heads_of
 from .device import choose_device, choose_dtype, choose_kv_dtype, device_name, free_memory
 from .gpu_setup import GpuSetup, KernelReport
+from .image_steps import ImageSteps
 from .memory import MemoryPlanner
 from .parallel import Leader
 from .ranks import Ranks
 from .runner import ModelRunner
 from .start import Start
+from .vision import Vision
 from .warm_up import warm_up
 
 
@@ -75,6 +78,7 @@ class Rank:
             largest_heads, self._dtype, self._device, config.fused_linear
         )
         self._kv_dtype = choose_kv_dtype(config.kv_dtype, self._dtype, self._device)
+        self._vision = Vision(start, self._dtype)
         self._limits = self._plan_memory()
 
     def load(self) -> tuple[ModelRunner, Ready]:
@@ -104,6 +108,7 @@ class Rank:
             kv_itemsize=self._kv_dtype.itemsize,
             kernels=names,
             warning=report.warning,
+            sight=runner.images.tower.describe() if runner.images else self._vision.refusal,
         )
         return runner, ready
 
@@ -112,7 +117,15 @@ class Rank:
         gpu_attention = self._kernels.gpu_attention
         planner = MemoryPlanner(config, self._spec, self._dtype, self._device, gpu_attention)
         stored_bytes = sum(map(os.path.getsize, self._start.weights)) // config.tp
-        return planner.plan(self._free_memory(), stored_bytes)
+        free = self._free_memory()
+        vision = self._vision
+        if vision.tower:
+            try:
+                limits = planner.plan(free - vision.planned_bytes(), stored_bytes)
+                return replace(limits, image_tokens=vision.pooled_tokens(limits.context_length))
+            except StartupError:
+                vision.give_up("its vision tower does not fit beside the KV pool")
+        return planner.plan(free, stored_bytes)
 
     def _free_memory(self) -> int:
         """What the rank with the least has free, since the ranks' pools must be of one size."""
@@ -132,9 +145,13 @@ class Rank:
 
     def _load_runner(self) -> ModelRunner:
         model = self._load_model()
+        self._vision.load(self._device)
         free_memory(self._device)  # The driver gets the loader's temporaries back for the pool.
         share = self._start.config.tree_attention
-        return ModelRunner(model, self._limits, self._kv_dtype, share)
+        runner = ModelRunner(model, self._limits, self._kv_dtype, share)
+        if self._vision.tower:
+            runner.images = ImageSteps(self._vision.tower, runner.tables)
+        return runner
 
     def _load_model(self) -> Model:
         config = self._start.config

@@ -12,7 +12,7 @@ from radixlm_kernels.attention.interface import Spans
 
 from ..common.messages import Limits
 from ..scheduler.kv_cache import PADDING_SLOT
-from ..scheduler.step import ForcedRun, NewRow
+from ..scheduler.step import ForcedRun, NewRow, StepImages
 
 
 class TokenInputs(NamedTuple):
@@ -72,12 +72,19 @@ class Tables:
         return TokenInputs(packed, *packed)
 
     def fill_inputs(
-        self, inputs: TokenInputs, spans: Spans, slots: Ints, window_slots: Ints | None
+        self,
+        inputs: TokenInputs,
+        spans: Spans,
+        slots: Ints,
+        window_slots: Ints | None,
+        images: StepImages | None = None,
     ) -> None:
         """Queue the copy of the spans' tokens to ``inputs``, with padding after them."""
         lengths = spans.ends - spans.starts
         positions = ranges(spans.starts, lengths)
         cells = (spans.rows * self._width).repeat(lengths) + positions
+        if images and images.shifts is not None:
+            positions = positions + images.shifts[0]  # Only RoPE reads them.
         count = len(slots)
         packed = np.empty(inputs.packed.shape, np.int32)
         if window_slots is None:

@@ -29,6 +29,18 @@ class DocumentBlock(Struct, tag="document"):
     citations: Citations | None = None
 
 
+class Base64Source(Struct, tag="base64"):
+    data: str  # Its media_type is not needed: the file shows its format.
+
+
+class UrlSource(Struct, tag="url"):
+    url: str
+
+
+class ImageBlock(Struct, tag="image"):
+    source: Base64Source | UrlSource
+
+
 class ToolReferenceBlock(Struct, tag="tool_reference"):
     """What a client's search for tools gives."""
 
@@ -37,7 +49,7 @@ class ToolReferenceBlock(Struct, tag="tool_reference"):
 
 class ToolResultBlock(Struct, tag="tool_result"):
     tool_use_id: str
-    content: str | list[TextBlock | DocumentBlock | ToolReferenceBlock] | None = None
+    content: str | list[TextBlock | ImageBlock | DocumentBlock | ToolReferenceBlock] | None = None
     is_error: bool | None = None
 
 
@@ -60,7 +72,7 @@ class SystemMessage(Struct, tag="system", tag_field="role"):
 
 
 class UserMessage(Struct, tag="user", tag_field="role"):
-    content: str | list[TextBlock | DocumentBlock | ToolResultBlock]
+    content: str | list[TextBlock | ImageBlock | DocumentBlock | ToolResultBlock]
 
 
 class AssistantMessage(Struct, tag="assistant", tag_field="role"):

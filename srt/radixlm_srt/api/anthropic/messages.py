@@ -7,7 +7,14 @@ from dataclasses import replace
 from ...common.errors import RequestError
 from ...frontend.chat import Chat, render_chat
 from ...frontend.tools import ToolChoice
-from ..conversation import Conversation, function_tool, sampling_params
+from ..conversation import (
+    Conversation,
+    Piece,
+    function_tool,
+    image_part,
+    runs_joined,
+    sampling_params,
+)
 from ..errors import UNSUPPORTED
 from ..info import MAX_CHARACTERS
 from ..service import Json, Prepared, Service, check_message_count, wire_names
@@ -15,6 +22,7 @@ from .bodies import (
     AssistantMessage,
     CountBody,
     DocumentBlock,
+    ImageBlock,
     MessagesBody,
     OutputConfig,
     SystemMessage,
@@ -24,6 +32,7 @@ from .bodies import (
     ToolReferenceBlock,
     ToolResultBlock,
     ToolUseBlock,
+    UrlSource,
     UserMessage,
 )
 from .writer import MessageWriter
@@ -31,6 +40,8 @@ from .writer import MessageWriter
 # Claude Code begins its system prompt with this line, which differs in every request. Left in, it
 # would keep everything after it from being found in the cache.
 BILLING_LINE = re.compile(r"\Ax-anthropic-billing-header:[^\n]*\n*")
+
+Block = TextBlock | ImageBlock | DocumentBlock | ToolReferenceBlock
 
 
 def messages_call(service: Service, fields: Json) -> Prepared:
@@ -130,12 +141,32 @@ def _add_user(conversation: Conversation, message: UserMessage) -> None:
     said = []
     for block in message.content:
         if isinstance(block, ToolResultBlock):
-            warning = "Error: " if block.is_error else ""  # No template has a place for the flag.
-            conversation.add_result(block.tool_use_id, warning + _text(block.content or ""))
+            conversation.add_result(block.tool_use_id, _result(block))
         else:
             said.append(block)
     if said or not message.content:
-        conversation.add_text("user", _text(said))
+        conversation.add_pieces("user", _pieces(said))
+
+
+def _result(block: ToolResultBlock) -> list[Piece]:
+    pieces = _pieces(block.content or "")
+    if block.is_error:  # No template has a place for the flag.
+        text = pieces.pop(0) if isinstance(pieces[0], str) else ""
+        pieces.insert(0, f"Error: {text}")
+    return pieces
+
+
+def _pieces(content: str | Sequence[Block]) -> list[Piece]:
+    return [content] if isinstance(content, str) else runs_joined(map(_piece, content))
+
+
+def _piece(block: Block) -> Piece:
+    if not isinstance(block, ImageBlock):
+        return _block_text(block)
+    source = block.source
+    return image_part(
+        source.url if isinstance(source, UrlSource) else f"data:;base64,{source.data}"
+    )
 
 
 def _add_assistant(conversation: Conversation, message: AssistantMessage) -> None:

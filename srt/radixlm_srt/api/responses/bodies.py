@@ -55,15 +55,27 @@ class ToolChoiceField(Struct, omit_defaults=True):
     tools: list[NamedTool] | None = None
 
 
+TextType = Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text"]
+
+
 class TextPart(Struct):
-    type: Literal["input_text", "output_text", "refusal", "reasoning_text", "summary_text", "text"]
+    type: TextType
     text: str = ""
     refusal: str = ""
 
 
+class ContentPart(Struct, omit_defaults=True):
+    """Text or an image. A `TextPart` has several types, so the two cannot make a tagged union."""
+
+    type: Literal[TextType, "input_image"]
+    text: str = ""
+    refusal: str = ""
+    image_url: str | None = None
+
+
 class Message(Struct, tag="message"):
     role: Literal["system", "developer", "user", "assistant"]
-    content: str | list[TextPart]
+    content: str | list[ContentPart]
 
 
 class Reasoning(Struct, tag="reasoning"):
@@ -88,7 +100,7 @@ class CustomCall(Struct, tag="custom_tool_call"):
 
 class FunctionOutput(Struct, tag="function_call_output"):
     call_id: str
-    output: str | list[TextPart]
+    output: str | list[ContentPart]
 
 
 class CustomOutput(FunctionOutput, tag="custom_tool_call_output"):

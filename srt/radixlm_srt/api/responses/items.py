@@ -3,9 +3,20 @@
 import base64
 from collections.abc import Iterable, Sequence
 
-from ..conversation import Conversation
+from ...common.errors import RequestError
+from ..conversation import Conversation, Piece, image_part, runs_joined
+from ..errors import UNSUPPORTED
 from ..service import Json
-from .bodies import CustomCall, FunctionCall, FunctionOutput, Item, Message, Reasoning, TextPart
+from .bodies import (
+    ContentPart,
+    CustomCall,
+    FunctionCall,
+    FunctionOutput,
+    Item,
+    Message,
+    Reasoning,
+    TextPart,
+)
 from .tools import CUSTOM_ARGUMENT, function_name
 
 PACKED = "base64:"  # begins our `encrypted_content`, and no other server's
@@ -18,7 +29,7 @@ def chat_messages(instructions: str | None, items: Iterable[Item]) -> list[Json]
     for item in items:
         match item:
             case Message():
-                conversation.add_text(item.role, _text(item.content))
+                conversation.add_pieces(item.role, _pieces(item.content))
             case Reasoning() if _thought(item):
                 conversation.add_thought(_thought(item))
             case FunctionCall():
@@ -28,13 +39,24 @@ def chat_messages(instructions: str | None, items: Iterable[Item]) -> list[Json]
                 name = function_name(item.name, item.namespace)
                 conversation.add_call(item.call_id, name, {CUSTOM_ARGUMENT: item.input})
             case FunctionOutput():
-                conversation.add_result(item.call_id, _text(item.output))
+                conversation.add_result(item.call_id, _pieces(item.output))
     return conversation.messages()
 
 
-def _text(content: str | Sequence[TextPart]) -> str:
-    if isinstance(content, str):
-        return content
+def _pieces(content: str | Sequence[ContentPart]) -> list[Piece]:
+    return [content] if isinstance(content, str) else runs_joined(map(_piece, content))
+
+
+def _piece(part: ContentPart) -> Piece:
+    if part.type != "input_image":
+        return part.text or part.refusal
+    if part.image_url is None:
+        message = "An input_image needs an image_url: this server keeps no files"
+        raise RequestError(message, "input", UNSUPPORTED)
+    return image_part(part.image_url)
+
+
+def _text(content: Sequence[TextPart]) -> str:
     return "\n".join(part.text or part.refusal for part in content)
 
 

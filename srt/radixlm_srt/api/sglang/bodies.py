@@ -49,6 +49,7 @@ class GenerateBody(Body, kw_only=True):
 
     text: str | list[str] | None = None
     input_ids: list[int | list[int]] | None = None
+    image_data: str | list[str | list[str] | None] | None = None
     sampling_params: dict[str, Any] | list[dict[str, Any]] = {}
     return_logprob: bool | list[bool] = False
     logprob_start_len: int | list[int] | None = None
@@ -64,7 +65,6 @@ class GenerateBody(Body, kw_only=True):
         "audio_data": unless([]),
         "custom_logit_processor": ALWAYS,
         "extra_key": ALWAYS,
-        "image_data": unless([]),
         "input_embeds": unless([]),
         "lora_path": ALWAYS,
         "max_thinking_tokens": ALWAYS,

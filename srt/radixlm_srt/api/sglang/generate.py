@@ -12,6 +12,7 @@ from ...common.params import SamplingParams
 from ..json_pieces import JsonList, json_list
 from ..service import Json, Prepared, Service, check_batch_size, prompt_batch, wire_names
 from .bodies import RENAMED, GenerateBody
+from .images import encode_with_images
 from .params import native_params, read_sampling
 from .result import Result
 
@@ -31,7 +32,10 @@ def generate_call(service: Service, fields: Json) -> Prepared:
     with wire_names({**RENAMED, "prompt": prompt_field, **SCORING_NAMES}):
         params = _params_of_each(service, body, len(prompts))
         check_batch_size(sum(own.n for own in params), prompt_field)
-        prompt_ids = service.encode(prompts)
+        if body.image_data:
+            prompt_ids = encode_with_images(service, prompts, single, body.image_data, params)
+        else:
+            prompt_ids = service.encode(prompts)
         choices = service.prepare(prompt_ids, params, repeated_bytes=_id_bytes(body, params))
 
     results = _results(service, body, prompt_ids, params)

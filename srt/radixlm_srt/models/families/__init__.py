@@ -16,6 +16,7 @@ from .qwen3 import Qwen3
 from .qwen3_5 import Qwen35, Qwen35Moe
 from .qwen3_moe import Qwen3Moe
 from .qwen3_next import Qwen3Next
+from .smolvlm import SmolVlm
 
 FAMILIES: dict[str, type[Family]] = {
     "llama": Llama,
@@ -36,4 +37,6 @@ FAMILIES: dict[str, type[Family]] = {
     "gemma4_text": Gemma4,
     "gemma4_unified": Gemma4Unified,
     "gemma4_unified_text": Gemma4Unified,
+    "idefics3": SmolVlm,
+    "smolvlm": SmolVlm,
 }

@@ -1,0 +1,45 @@
+"""What the frontend and the core tell each other about images."""
+
+import msgspec
+
+# The types of model that take images. models/bridge/sights.py has a class for each.
+SEEING_TYPES = ("idefics3", "smolvlm", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+
+
+class Sight(msgspec.Struct, frozen=True):
+    """How a loaded model takes images."""
+
+    placeholder: int  # the token that a chat template writes for an image
+    token: int  # the token at each position that an image fills
+    processing: str  # the processor's settings, which are part of each image's digest
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """What an image of some size becomes in a prompt."""
+
+    text: list[int | str]  # tokens and text, which take the placeholder's place
+    tokens: int  # how many positions it fills
+    columns: int = 0  # Where positions have three axes: how many of them make one row.
+    both_ways: bool = False  # whether its positions see the later ones of their run
+
+
+class PlacedImage(msgspec.Struct, frozen=True, array_like=True):
+    """An image in a job's prompt. ``columns`` and ``both_ways`` are its layout's."""
+
+    digest: bytes  # SHA-256, of the file, the processing and the cache salt
+    runs: tuple[tuple[int, int], ...]  # the start and the end of each run of its positions
+    columns: int = 0
+    both_ways: bool = False
+    file: bytes = b""  # A `Submit` carries each file once, apart from its jobs.
+
+    @property
+    def start(self) -> int:
+        return self.runs[0][0]
+
+    @property
+    def end(self) -> int:
+        return self.runs[-1][1]
+
+    @property
+    def tokens(self) -> int:
+        return sum(end - start for start, end in self.runs)
