@@ -74,6 +74,7 @@ class Driver:
         check_locks(self.scheduler)
         check_groups(self.scheduler)
         check_host(self.scheduler)
+        check_images(self.scheduler)
 
     def run(self, *jobs):
         """Add the jobs, step until every request has ended, and return these jobs' results."""
@@ -258,6 +259,19 @@ def check_host(scheduler):
     assert all(extras.main_of[slot] == main for slot, main in tied.items())
     assert sorted([*extras.free, *tied]) == list(range(1, extras.size + 1))
     assert extras.copies.tolist() == [copied_extras[slot] for slot in range(extras.size + 1)]
+
+
+def check_images(scheduler):
+    """The pool's images fit it, and each is held by the requests that have been given it."""
+    pool = scheduler.images
+    if not pool:
+        return
+    holders = Counter()
+    for request, needed in pool.needs.items():
+        if request not in pool.queued:
+            holders.update(needed.keys())
+    assert holders == Counter({digest: entry.holders for digest, entry in pool.entries.items()})
+    assert 0 <= pool.free == pool.size - sum(entry.tokens for entry in pool.entries.values())
 
 
 def check_groups(scheduler):

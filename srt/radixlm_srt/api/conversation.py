@@ -121,7 +121,8 @@ class _Turn(msgspec.Struct):
 def runs_joined(pieces: Iterable[Piece]) -> list[Piece]:
     """Make one text of each run of them, a line for each."""
     joined: list[Piece] = []
-    for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece, str)):
+    for is_text, group in groupby(pieces, key=lambda piece: isinstance(piece, str)):
+        run = list(group)
         joined += ["\n".join(map(str, run))] if is_text else run
     return joined
 

@@ -2,6 +2,7 @@
 
 import random
 from collections import deque
+from concurrent.futures import Future
 
 from driver import Driver
 from radixlm_srt.common.config import EngineConfig
@@ -13,6 +14,7 @@ from radixlm_srt.scheduler.step import NOT_FINITE_TOKEN, Ended, StepResult
 
 VOCAB = 5  # Small, so that prompts and outputs often coincide.
 BAD_TOKEN = 99  # Its logits are not finite.
+IMAGE_TOKEN = 7
 MOSTLY_LOOPS = 2  # a seed with which drafts are right for a while
 ONLY_LOOPS = 3  # a seed with which they are always right
 
@@ -32,9 +34,19 @@ def prompt_of(job):
     return list(memoryview(job.prompt).cast("i"))
 
 
+def as_read(job):
+    """The prompt as the model reads it: each of an image's positions has its own embedding."""
+    tokens = prompt_of(job)
+    for image in job.images:
+        positions = [at for start, end in image.runs for at in range(start, end)]
+        for offset, position in enumerate(positions):
+            tokens[position] = (image.file, offset)
+    return tokens
+
+
 def expected(job):
     """The job's output, worked out without a scheduler."""
-    tokens = prompt_of(job)
+    tokens = as_read(job)
     for _ in range(job.max_tokens):
         tokens.append(next_token(prefix_hashes(tokens, job.cache_salt), job.seed))
         if tokens[-1] in job.stop_ids:
@@ -61,6 +73,11 @@ class FakeRunner:
         self._tokens = {}
         self._slots = {}
         self._last_drafted = {}
+        self._embedded = {}  # and then by position
+        # Images
+        self.embeddings = {}  # by digest
+        self.decoded = []
+        self._decoding = []
         # The tier in host memory
         self.copy_speed = 1.0  # the chance that a copy ends when it is looked at
         self._rng = random.Random(0)
@@ -99,6 +116,17 @@ class FakeRunner:
             work()
         return result
 
+    def decode_image(self, image):
+        self.decoded.append(image.file)
+        self._decoding.append((Future(), image.file))
+        return self._decoding[-1][0]
+
+    def end_decodes(self, chance=1.0):
+        for future, file in self._decoding:
+            if not future.done() and self._rng.random() < chance:
+                future.set_result(file)
+        self._decoding = [each for each in self._decoding if not each[0].done()]
+
     def start_copy(self, copy):
         def marker():
             """The copy may run once the queue has passed this."""
@@ -132,10 +160,26 @@ class FakeRunner:
         for new in step.new_rows:
             self._tokens[new.row] = list(new.tokens)
             self._slots[new.row] = list(new.cached_slots)
+            self._embedded[new.row] = {}
             first = len(new.cached_slots) - len(new.window_slots)
             self._window_slots[new.row] = dict(enumerate(new.window_slots, first))
+        if step.images:
+            self._write_images(step)
         for span in step.spans:
             self._write_span(span)
+
+    def _write_images(self, step):
+        for digest in step.images.dropped:
+            del self.embeddings[digest]
+        self.embeddings |= step.images.encoded
+        cells = [(span.row, at) for span in step.spans for at in range(span.start, span.end)]
+        for piece in step.images.pieces:
+            assert cells[piece.token] == (piece.row, piece.start)
+            for at in range(piece.start, piece.end):
+                self._embedded[piece.row][at] = (
+                    self.embeddings[piece.digest],
+                    piece.offset + at - piece.start,
+                )
 
     def _write_span(self, span):
         tokens = self._tokens[span.row]
@@ -146,6 +190,9 @@ class FakeRunner:
         slots[span.start :] = span.slots
         if span.forced:
             tokens[span.forced.start :] = span.forced.tokens
+        assert min(tokens) >= 0, "an image's key reached the model"
+        if span.job.images:
+            tokens = self._with_images(span, tokens)
         for position, slot in enumerate(span.slots, span.start):
             assert slot not in self._kv, "a live slot was overwritten"
             self._kv[slot] = hash((span.job.cache_salt, *tokens[:position], tokens[position]))
@@ -153,6 +200,15 @@ class FakeRunner:
             assert slot not in self._window_kv, "a live window slot was overwritten"
             self._window_slots[span.row][position] = slot
             self._window_kv[slot] = self._kv[slots[position]]
+
+    def _with_images(self, span, tokens):
+        """A row's tokens, with what the step gives for the span's images."""
+        for image in span.job.images:
+            assert not (image.both_ways and any(a < span.end < b for a, b in image.runs))
+        earlier = as_read(span.job)[: span.start]
+        embedded = self._embedded[span.row]
+        later = enumerate(tokens[len(earlier) :], len(earlier))
+        return earlier + [embedded.get(at, token) for at, token in later]
 
     def _read(self, step, result):
         self._check_groups(step)
@@ -228,6 +284,7 @@ def fake(
     states=0,
     host_tokens=0,
     host_extras=0,
+    image_tokens=0,
     **options,
 ):
     """A driver over a `FakeRunner`. The options are the engine's."""
@@ -243,8 +300,11 @@ def fake(
         state_slots=states,
         host_tokens=host_tokens,
         host_extras=host_extras,
+        image_tokens=image_tokens,
     )
     loop = StepLoop(runner, limits, EngineConfig(model="", **options), Compiler("none"))
     driver = Driver(loop, runner.poison)
     driver.runner = runner
+    if image_tokens:  # The loop would sleep here, while threads decode.
+        loop.scheduler.images.wait = lambda seconds: runner.end_decodes(chance=0.5)
     return driver

@@ -2,22 +2,28 @@
 
 import random
 from array import array
-from itertools import product
+from itertools import groupby, product
 
 import pytest
 from fake_runner import (
     BAD_TOKEN,
+    IMAGE_TOKEN,
     MOSTLY_LOOPS,
     ONLY_LOOPS,
     VOCAB,
+    as_read,
     expected,
     fake,
     prefix_hashes,
     prompt_of,
 )
+from msgspec.structs import replace
 
 from driver import job
+from radixlm_srt.common.errors import RequestError
+from radixlm_srt.common.images import PlacedImage
 from radixlm_srt.scheduler import loads, states, windows
+from radixlm_srt.scheduler.image_spans import check_images_fit
 
 
 def random_prompt(rng, texts, pool):
@@ -47,6 +53,33 @@ def random_job(rng, job_id, prompt, pool):
     )
 
 
+def with_images(rng, each, both_ways):
+    """Make an image of each whole run of image tokens. There are three of every size."""
+    images = []
+    start = 0
+    for token, run in groupby(prompt_of(each)):
+        end = start + len(list(run))
+        if token == IMAGE_TOKEN:
+            file = bytes([rng.choice([0, 0, 0, 1, 2]), end - start])
+            images.append(PlacedImage(file, ((start, end),), both_ways=both_ways, file=file))
+        start = end
+    return replace(each, images=tuple(images))
+
+
+def add_image_tokens(rng, prompt, pool):
+    if rng.random() < 0.5 and BAD_TOKEN not in prompt:
+        return (prompt + [0] + [IMAGE_TOKEN] * rng.choice([1, 4]) + [1, 2])[: min(pool - 1, 60)]
+    return prompt
+
+
+def fits(each, limits):
+    try:
+        check_images_fit(each.images, limits)
+    except RequestError:
+        return False
+    return True
+
+
 def check_result(each, result, aborted):
     """A job's result is what the model would give it alone."""
     prompt = prompt_of(each)
@@ -60,7 +93,7 @@ def check_result(each, result, aborted):
         return
     assert result.tokens == tokens
     assert result.finish == ("stop" if tokens and tokens[-1] in each.stop_ids else "length")
-    scores = list(zip(prompt[1:], prefix_hashes(prompt, each.cache_salt), strict=False))
+    scores = list(zip(prompt[1:], prefix_hashes(as_read(each), each.cache_salt), strict=False))
     wanted = [] if each.prompt_logprobs is None else scores[each.prompt_logprobs_start - 1 :]
     assert [(score.token_id, score.logprob) for score in result.prompt_logprobs] == wanted
 
@@ -89,14 +122,15 @@ SECOND_POOLS = [random_windows, random_states]
 
 
 @pytest.mark.parametrize(
-    ("seed", "second_pool", "has_host"),
+    ("seed", "second_pool", "has_host", "has_images"),
     [
-        *product(range(200), [None], [False]),
-        *product(range(70), SECOND_POOLS, [False]),
-        *product(range(60), [None, *SECOND_POOLS], [True]),
+        *product(range(200), [None], [False], [False]),
+        *product(range(70), SECOND_POOLS, [False], [False]),
+        *product(range(60), [None, *SECOND_POOLS], [True], [False]),
+        *product(range(12), [None, *SECOND_POOLS], [False, True], [True]),
     ],
 )
-def test_no_mechanism_changes_the_output(seed, second_pool, has_host, monkeypatch):
+def test_no_mechanism_changes_the_output(seed, second_pool, has_host, has_images, monkeypatch):
     monkeypatch.setattr("radixlm_srt.scheduler.speculation.FIRST_MATCH", 2)
     monkeypatch.setattr("radixlm_srt.scheduler.drafts.SEARCH_EVERY", 2)
     rng = random.Random(seed)
@@ -112,6 +146,9 @@ def test_no_mechanism_changes_the_output(seed, second_pool, has_host, monkeypatc
         options |= second_pool(rng, monkeypatch)
     if has_host:
         options |= random_host(rng, monkeypatch, second_pool)
+    if has_images:
+        options["image_tokens"] = rng.choice([5, 12, 100])
+        both_ways = rng.random() < 0.5
     driver = fake(kv_tokens=pool, **options)
     if has_host:
         driver.runner.copy_speed = rng.choice([0.1, 0.5, 1])
@@ -121,7 +158,13 @@ def test_no_mechanism_changes_the_output(seed, second_pool, has_host, monkeypatc
     while len(jobs) < 30:
         for _ in range(rng.choice([0] * (12 if has_host else 3) + [1, 6])):
             prompt = random_prompt(rng, texts, pool)
+            if has_images:
+                prompt = add_image_tokens(rng, prompt, pool)
             each = random_job(rng, len(jobs), prompt, pool)
+            if has_images:
+                each = with_images(rng, each, both_ways)
+                if not fits(each, driver.scheduler.limits):
+                    continue
             jobs.append(each)
             if BAD_TOKEN not in prompt:
                 texts.append(prompt + expected(each))
@@ -140,6 +183,7 @@ def test_no_mechanism_changes_the_output(seed, second_pool, has_host, monkeypatc
             driver.scheduler.end_leases([rng.choice("abc")])
         if rng.random() < 0.02:
             driver.scheduler.flush()
+        driver.runner.end_decodes(chance=0.3)
         driver.step()
     driver.run()
 

@@ -1,0 +1,123 @@
+"""Ask 16 questions about one image, of radixlm and then of transformers, and compare the answers.
+
+    python bench/images.py [--device cuda] [--questions 16]
+
+Both decode greedily in one dtype, and start with nothing cached. Loading is not timed. Decoding and
+processing the image is. transformers takes minutes on a CPU; --no-transformers leaves it out.
+"""
+
+import argparse
+import io
+import time
+
+import torch
+import transformers
+from PIL import Image, ImageDraw, ImageFont
+
+from radixlm_srt import Engine, SamplingParams
+
+QUESTIONS = [
+    "What does the title say?",
+    "What colour is the circle?",
+    "What colour is the square?",
+    "What colour is the triangle?",
+    "How many shapes are there?",
+    "Which shape is on the left?",
+    "Which shape is on the right?",
+    "Which shape is in the middle?",
+    "What colour is the background?",
+    "Is there a star?",
+    "What price is shown?",
+    "What date is shown?",
+    "Is this a photograph?",
+    "Describe the image in one sentence.",
+    "What is written at the bottom?",
+    "Is there a person in the image?",
+]
+MAX_TOKENS = 24
+
+
+def draw_poster(title):
+    poster = Image.new("RGB", (1024, 768), "white")
+    draw = ImageDraw.Draw(poster)
+    font = ImageFont.load_default(size=64)
+    draw.text((80, 60), title, "black", font)
+    draw.ellipse((80, 260, 320, 500), "red")
+    draw.rectangle((400, 260, 640, 500), "blue")
+    draw.polygon([(720, 500), (840, 260), (960, 500)], "green")
+    draw.text((80, 620), "3 May, tickets $12", "black", font)
+    file = io.BytesIO()
+    poster.save(file, "PNG")
+    return file.getvalue()
+
+
+def conversation(image, question):
+    content = [{"type": "image", "image": image}, {"type": "text", "text": question}]
+    return [{"role": "user", "content": content}]
+
+
+def ask_radixlm(args, file, questions):
+    params = SamplingParams(temperature=0, max_tokens=MAX_TOKENS)
+    options = {"device": args.device, "dtype": args.dtype, "background_compile": False}
+    with Engine(args.model, kv_tokens=8192, quiet=True, **options) as engine:
+        if args.device != "cpu":
+            engine.chat(conversation(draw_poster("Warm up"), "What is this?"), params)
+            engine.flush_cache()
+        began = time.perf_counter()
+        outputs = engine.chat([conversation(file, question) for question in questions], params)
+        seconds = time.perf_counter() - began
+    cached = sum(output.cached_tokens for output in outputs)
+    print(
+        f"{cached} of {sum(output.prompt_tokens for output in outputs)} prompt tokens were cached"
+    )
+    return [output.token_ids for output in outputs], [output.text for output in outputs], seconds
+
+
+def ask_transformers(args, file, questions):
+    processor = transformers.AutoProcessor.from_pretrained(args.model, backend="pil")
+    auto = transformers.AutoModelForImageTextToText
+    model = auto.from_pretrained(args.model, dtype=getattr(torch, args.dtype)).to(args.device)
+
+    def ask(file, question):
+        inputs = processor.apply_chat_template(
+            conversation(Image.open(io.BytesIO(file)), question),
+            add_generation_prompt=True,
+            tokenize=True,
+            return_dict=True,
+            return_tensors="pt",
+        ).to(args.device, model.dtype)
+        (ids,) = model.generate(**inputs, do_sample=False, max_new_tokens=MAX_TOKENS)
+        return ids[inputs["input_ids"].shape[1] :].tolist()
+
+    if args.device != "cpu":
+        ask(draw_poster("Warm up"), "What is this?")
+    began = time.perf_counter()
+    answers = [ask(file, question) for question in questions]
+    return answers, time.perf_counter() - began
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--dtype", default="float32")
+    parser.add_argument("--questions", type=int, default=len(QUESTIONS))
+    parser.add_argument("--no-transformers", action="store_true")
+    args = parser.parse_args()
+    file = draw_poster("Spring Fair")
+    questions = QUESTIONS[: args.questions]
+
+    ours, texts, our_seconds = ask_radixlm(args, file, questions)
+    for question, text in zip(questions, texts, strict=True):
+        print(f"  {question} {text!r}")
+    print(f"radixlm: {our_seconds:.2f} s", flush=True)
+    if args.no_transformers:
+        return
+    theirs, their_seconds = ask_transformers(args, file, questions)
+    print(f"transformers: {their_seconds:.2f} s, {their_seconds / our_seconds:.1f} times as long")
+    equal = sum(our == their for our, their in zip(ours, theirs, strict=True))
+    print(f"{equal} of {len(questions)} answers have the same tokens")
+
+
+if __name__ == "__main__":
+    main()
