@@ -25,7 +25,14 @@ from ..models.weights.open import open_weights
 from ..scheduler.loop import StepLoop
 from ..text.tokenizer import Tokenizer
 from .attentions import heads_of
-from .device import choose_device, choose_dtype, choose_kv_dtype, device_name, free_memory
+from .device import (
+    allows_rounding,
+    choose_device,
+    choose_dtype,
+    choose_kv_dtype,
+    device_name,
+    free_memory,
+)
 from .gpu_setup import GpuSetup, KernelReport
 from .image_steps import ImageSteps
 from .memory import MemoryPlanner
@@ -74,8 +81,9 @@ class Rank:
         largest_heads = max(map(heads_of, kinds), key=attrgetter("size"))
         overflows = bool(self._spec.decoder and self._spec.decoder.overflows_float16)
         self._dtype = choose_dtype(config.dtype, self._spec.stored_dtype, self._device, overflows)
+        may_round = allows_rounding(config.dtype, self._spec.stored_dtype)
         self._kernels: Kernels = choose_kernels(
-            largest_heads, self._dtype, self._device, config.fused_linear
+            largest_heads, self._dtype, self._device, config.fused_linear, may_round
         )
         self._kv_dtype = choose_kv_dtype(config.kv_dtype, self._dtype, self._device)
         self._vision = Vision(start, self._dtype)
