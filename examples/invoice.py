@@ -45,4 +45,4 @@ def read_invoice(s, page):
 if __name__ == "__main__":
     with rl.Engine(sys.argv[1] if len(sys.argv) > 1 else MODEL) as backend:
         state = read_invoice.run(page=draw_invoice(), backend=backend)
-        print(repr(state["invoice"]))
+        print(repr(state.value("invoice")))

@@ -4,6 +4,7 @@ from .backends.base import flush_cache, set_default_backend
 from .backends.native import Engine, Runtime, RuntimeEndpoint
 from .backends.openai import OpenAI
 from .errors import BackendError, Cancelled, CompileError
+from .images import image
 from .primitives import gen, gen_int, gen_string, select, separate_reasoning, use_tools
 from .program import Program, function
 from .roles import (
@@ -48,6 +49,7 @@ __all__ = [
     "gen_int",
     "gen_string",
     "greedy_token_selection",
+    "image",
     "select",
     "separate_reasoning",
     "set_default_backend",

@@ -5,12 +5,13 @@ Each function imports the runtime for itself, so that `import radixlm` does not.
 
 import asyncio
 import copy
+import hashlib
 import os
 import re
-from collections.abc import AsyncGenerator, Callable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Container, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import aiohttp
@@ -166,6 +167,33 @@ def marked_after(marked: str, count: int) -> str:
     return marks.marked_after(marked, count)
 
 
+def image_file(source: object) -> bytes:
+    """The file of a `data:` URL or a PIL image. What is neither, nor bytes, is a ValueError."""
+    from radixlm_srt.frontend.image_sources import file_of
+
+    return file_of(source, hosts=frozenset())
+
+
+def image_reference(file: bytes) -> str:
+    """What stands for an image in a program's text."""
+    from radixlm_srt.text.image_references import Reference
+
+    return Reference.to(hashlib.sha256(file).hexdigest())
+
+
+def cut_at_images(text: str, references: Container[str]) -> list[str]:
+    from radixlm_srt.text import image_references
+
+    return list(image_references.cut_at_images(text, references))
+
+
+def says_lacking(error: str, reference: str) -> bool:
+    """Whether the runtime's error asks for this image's file."""
+    from radixlm_srt.text.image_references import EDGE, LACKING
+
+    return LACKING in error and reference.strip(EDGE) in error
+
+
 class ModelTemplate:
     """A model's chat template, compiled once for the runs that give it different variables.
 
@@ -180,15 +208,18 @@ class ModelTemplate:
         controls: Sequence[str],
         reply_format: str,
         thinks: bool,
+        placeholder: str = "",
     ) -> None:
         from radixlm_srt import RequestError
         from radixlm_srt.text import marks
         from radixlm_srt.text.chat_template import ChatTemplate
         from radixlm_srt.text.formats import FORMATS
+        from radixlm_srt.text.image_references import KnownImages
 
         form = replace(FORMATS[reply_format], thinks=thinks)
         self._compiled = ChatTemplate(source, tokens, controls, form, tool_source)
         self._marks = marks
+        self._known_images = partial(KnownImages, placeholder)
         self._refusal = RequestError
         self._latest: tuple[Json | None, Template] = (None, self._bind(variables=None))
 
@@ -218,10 +249,14 @@ class ModelTemplate:
             tools: Sequence[Json] = (),
             continue_final_message: bool = False,
             add_generation_prompt: bool = False,
+            images: Container[str] = (),
         ) -> str:
+            known = self._known_images(images)
+            if images and not known.placeholder:
+                raise BackendError("This model takes no images, or its engine has --no-images")
             try:
                 return self._compiled.render(
-                    messages, continue_final_message, add_generation_prompt, variables, tools
+                    messages, continue_final_message, add_generation_prompt, variables, tools, known
                 )
             except self._refusal as error:
                 raise BackendError(str(error)) from error

@@ -35,7 +35,7 @@ class Expression:
 
     def __str__(self) -> str:
         raise TypeError(
-            "gen(), select() and roles cannot go in an f-string, having no text yet. "
+            "gen(), select(), images and roles cannot go in an f-string, having no text yet. "
             "Join them with +."
         )
 
@@ -74,6 +74,12 @@ class Role(Expression):
     name: str
     begins: bool
     fields: Json = field(default_factory=dict, hash=False)  # the message's, besides its content
+
+
+class Picture(str):
+    """An image. As text it is a reference, which a backend replaces."""
+
+    file: bytes
 
 
 @dataclass(frozen=True)

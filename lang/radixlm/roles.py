@@ -2,8 +2,10 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
+from .images import image
 from .ir import Concatenation, Expression, Json, Role, terms_of
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -51,9 +53,24 @@ def _content(content: Any, where: str) -> str | Expression:
     if isinstance(content, str | Expression):
         return content
     parts: list[Any] = content if isinstance(content, list) else [None]
-    if not all(map(_is_text_part, parts)):
-        raise TypeError(f"{where} may hold only text, or parts of type text")
-    return "\n".join(part[part["type"]] for part in parts)  # The type names the text's field.
+    terms: list[str | Expression] = []
+    for is_text, run in groupby(parts, key=_is_text_part):
+        own = list(run)
+        if is_text:  # A part's type names the field with its text.
+            terms.append("\n".join(part[part["type"]] for part in own))
+        else:
+            terms += [term for part in own for term in terms_of(_image_of(part, where))]
+    return Concatenation(tuple(terms))
+
+
+def _image_of(part: object, where: str) -> Expression:
+    """Only a data: URL is taken, since a message may come from anyone."""
+    match part:
+        case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:"):
+            return image(url)
+    raise TypeError(
+        f"{where} may hold only text, or parts of type text or with a data: URL's image"
+    )
 
 
 def _is_text_part(part: object) -> bool:

@@ -4,6 +4,7 @@ The document holds what each read of the state gives, so it needs no backend and
 docs/interface.md promises that every later release opens it. Pickles name `restore`.
 """
 
+import base64
 import builtins
 import json
 from collections.abc import Callable
@@ -14,8 +15,9 @@ from . import errors
 from .contents import Contents
 from .executor import Run
 from .history import EMPTY
+from .images import cut_at_pictures, picture_of
 from .inline import Place
-from .ir import Item, Json, Offer, Plain, Raised, Stored, Variable, terms_of
+from .ir import Concatenation, Item, Json, Offer, Plain, Raised, Stored, Variable, terms_of
 from .reading import Reader, meta_of, stored, text_of, tool_calls_of, value_of
 from .roles import message
 from .state import State
@@ -27,6 +29,7 @@ from .waiting import Signal, Work
 
 FORMAT = "radixlm.state"
 VERSION = 1
+VERSION_WITH_IMAGES = 2  # so that a release which would lose them refuses it
 
 Convert = Callable[[Any], Any]  # between a user's value and its form in the document
 
@@ -55,13 +58,14 @@ def document_of(state: State, convert: Convert = _unchanged) -> Json:
     run = state._run
     contents = state._contents
     error = state.error()
+    conversation = _outcome(partial(_conversation, state))
     return {
         "format": FORMAT,
-        "version": VERSION,
+        "version": VERSION_WITH_IMAGES if "images" in conversation.get("value", ()) else VERSION,
         "program": run.name,
         "error": _error_fields(error) if error else None,
         "text": _outcome(state.text),
-        "conversation": _outcome(partial(_conversation, state)),
+        "conversation": conversation,
         "variables": {
             name: _variable(
                 run, variable, partial(_convert_named, convert, f"The variable {name!r}")
@@ -80,12 +84,15 @@ def _conversation(state: State) -> Json:
     """What `Program.run_from` goes on from."""
     state._check_whole()
     transcript = Transcript().extended(state._contents.history)
-    return {
+    conversation = {
         "messages": transcript.messages,
         "last_is_open": transcript.open_role is not None,
         "outside_roles": [[count, text] for count, text in transcript.loose.items()],
         "tools": list(transcript.tools),
     }
+    if pictures := transcript.pictures.values():
+        conversation["images"] = [base64.b64encode(picture.file).decode() for picture in pictures]
+    return conversation
 
 
 def _variable(run: Run, variable: Variable, convert: Convert) -> Any:
@@ -201,10 +208,10 @@ class SavedState(State):
 def restore(document: Any, convert: Convert = _unchanged) -> State:
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'This is not a saved state: its "format" is not "{FORMAT}"')
-    if document.get("version") != VERSION:
+    if document.get("version") not in (VERSION, VERSION_WITH_IMAGES):
         raise ValueError(
             f"This state has the format version {document.get('version')!r}, "
-            f"and this release reads version {VERSION}. Upgrade radixlm."
+            f"and this release reads up to version {VERSION_WITH_IMAGES}. Upgrade radixlm."
         )
     try:
         return _restore(document, convert)
@@ -229,14 +236,17 @@ def _restore(document: Json, convert: Convert) -> State:
 
 def _items(conversation: Json) -> list[Item]:
     outside_roles = dict(conversation["outside_roles"])
+    saved_pictures = [picture_of(base64.b64decode(file)) for file in conversation.get("images", ())]
+    pictures = {str(picture): picture for picture in saved_pictures}
     items: list[Any] = []
     if conversation["tools"]:
         items.append(Offer(tuple(conversation["tools"])))
-    items.append(outside_roles.get(0, ""))
+    items += cut_at_pictures(outside_roles.get(0, ""), pictures)
     for count, saved in enumerate(conversation["messages"], start=1):
         fields = dict(saved)
-        items += terms_of(message(fields.pop("role"), fields.pop("content"), fields))
-        items.append(outside_roles.get(count, ""))
+        content = Concatenation(tuple(cut_at_pictures(fields.pop("content"), pictures)))
+        items += terms_of(message(fields.pop("role"), content, fields))
+        items += cut_at_pictures(outside_roles.get(count, ""), pictures)
     if conversation["last_is_open"]:
         del items[-2:]  # the role's end, and the empty text after it
     return items

@@ -12,6 +12,7 @@ from .errors import Cancelled
 from .executor import Run
 from .forks import Forks
 from .history import History
+from .images import with_image_parts
 from .inline import BLOCKING_READ, Inline, Place
 from .ir import Call, Expression, Message, Plain, Role, Scope, Variable, terms_of
 from .partial_values import growing_values
@@ -368,4 +369,5 @@ class State:
 
 def _ended_messages(history: History) -> list[Message]:
     """Copies, since the items share their calls with them."""
-    return copy.deepcopy(Transcript().extended(history).ended_messages)
+    transcript = Transcript().extended(history)
+    return copy.deepcopy(with_image_parts(transcript.ended_messages, transcript.pictures))

@@ -1,6 +1,6 @@
 """What the language needs of a model's chat template."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any, Protocol
@@ -19,6 +19,7 @@ class Render(Protocol):
         tools: Sequence[Json] = (),
         continue_final_message: bool = False,
         add_generation_prompt: bool = False,
+        images: Container[str] = (),  # the references that stand for one
     ) -> str: ...
 
 

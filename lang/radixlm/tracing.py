@@ -17,7 +17,7 @@ from .executor import Run, enclosing_run
 from .history import History
 from .holes import NEEDS_VALUE, Hole, TextItem
 from .inline import Place
-from .ir import Argument, Call, Gen, Json, Plain, Scope, Select, Variable
+from .ir import Argument, Call, Gen, Json, Picture, Plain, Scope, Select, Variable
 from .quotes import quote
 from .state import State
 from .waiting import Pending, Waits
@@ -82,7 +82,7 @@ class TracedState(State):
     def _append(self, term: Any) -> None:
         if isinstance(term, Gen | Select) and self._run.marks.key in repr(term):
             self._end_trace()
-        if isinstance(term, str):  # or a hole
+        if isinstance(term, str) and type(term) is not Picture:  # text, or a hole
             for item in self._run.marks.expand(term):
                 super()._append(item)
         else:

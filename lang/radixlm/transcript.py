@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
-from .ir import Call, Item, Json, Message, Offer, Result, Role
+from .ir import Call, Item, Json, Message, Offer, Picture, Result, Role
 
 
 @dataclass(slots=True)
@@ -15,6 +15,7 @@ class Transcript:
     # Text outside any role, by the number of messages before it. The last is in ``_text``.
     _earlier_loose: dict[int, str] = field(default_factory=dict)
     tools: Sequence[Json] = ()  # that the prompt lists
+    pictures: dict[str, Picture] = field(default_factory=dict)  # in its text, by their references
     open_role: str | None = None
 
     _text: str = ""  # since the last role began or ended
@@ -29,6 +30,8 @@ class Transcript:
         for item in with_steps(items):
             if isinstance(item, str):
                 texts.append(item)
+                if isinstance(item, Picture):
+                    longer.pictures = longer.pictures | {item: item}
             elif isinstance(item, Call):
                 longer._add_result(item.result, texts)
             elif isinstance(item, Offer):

@@ -11,12 +11,14 @@ from typing import Any
 from .. import bridge
 from ..bridge import OnEvent
 from ..errors import BackendError
-from ..ir import Json, Result
+from ..images import cut_at_pictures
+from ..ir import Json, Picture, Result
 from ..primitives import ROUTING, SAMPLING_OPTIONS
 from ..template import Template
 from .base import Backend, CallInput, OnText, Post
 from .http import HttpClient
 from .leases import Leases
+from .uploads import Uploads
 
 NATIVE_NAMES = {
     name: option.native_name for name, option in SAMPLING_OPTIONS.items() if option.native_name
@@ -30,7 +32,7 @@ class NativeBackend(Backend):
     """Makes the calls of radixlm_srt/api/program/. A subclass says how, by calling `_attach`."""
 
     def _attach(self, post: Post, post_release: Post) -> None:
-        self._post = post
+        self._post: Post = Uploads(post).post
         self._leases = Leases(partial(_send_release, post_release), self._loop)
         self._template_lock = asyncio.Lock()
         self._template_fetched_at = -math.inf
@@ -108,6 +110,9 @@ class NativeBackend(Backend):
         fields = {name: options[name] for name in passed_on if name in options}
         fields["ids"] = source.checkpoint.ids
         fields["text"] = _marked_new_text(source)
+        if source.transcript.pictures:
+            pieces = cut_at_pictures(source.text, source.transcript.pictures)
+            fields["images"] = [piece for piece in pieces if isinstance(piece, Picture)]
         fields["chat"] = source.transcript.has_messages
         fields["program"] = source.program
         fields["lease"] = source.lease
@@ -201,7 +206,8 @@ class RuntimeEndpoint(NativeBackend):
 def _post_by_http(
     client: HttpClient, name: str, fields: Json, on_event: OnEvent
 ) -> Coroutine[Any, Any, None]:
-    if "ids" in fields:
-        fields = fields | {"ids": base64.b64encode(fields["ids"]).decode()}
+    for binary in ("ids", "file"):
+        if binary in fields:
+            fields = fields | {binary: base64.b64encode(fields[binary]).decode()}
     path = "/flush_cache" if name == "flush_cache" else f"/_program/{name}"
     return client.post(client.url.removesuffix("/v1") + path, fields, on_event)

@@ -5,11 +5,12 @@ What that API cannot promise is refused, since a server may ignore a field that 
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from os.path import commonprefix
 from typing import Any
 
 from ..errors import BackendError
+from ..images import with_image_parts
 from ..ir import Json, Message, Result
 from ..primitives import ROUTING, SAMPLING_OPTIONS
 from ..template import Template
@@ -61,6 +62,7 @@ class OpenAI(Backend):
             fields["messages"] = _messages_to_answer(source.transcript)
             fields |= _tool_fields(source)
         else:
+            _refuse_images(source)
             url = f"{self._client.url}/completions"
             fields["prompt"] = source.text
         if on_text:
@@ -90,6 +92,7 @@ class OpenAI(Backend):
             raise _cannot(
                 "select in a conversation, with no text before it, or by unconditional likelihood"
             )
+        _refuse_images(source)
         fields = {
             "prompt": [source.text + choice for choice in choices],
             "max_tokens": 0,
@@ -192,6 +195,11 @@ def _refuse_unless_neutral(name: str, value: Any) -> None:
     raise _cannot(f"do {name}")
 
 
+def _refuse_images(source: CallInput) -> None:
+    if source.transcript.pictures:
+        raise _cannot("take an image outside a role")
+
+
 def _tool_fields(source: CallInput) -> Json:
     """Tools stay listed for a later gen that has none, so that the prompt's beginning stays too."""
     if not source.transcript.tools:
@@ -210,7 +218,7 @@ def _messages_to_answer(transcript: Transcript) -> list[Message]:
             "continue a message. In a conversation, all text must be in roles, "
             "and gen() must begin assistant()"
         )
-    return transcript.ended_messages
+    return with_image_parts(transcript.ended_messages, transcript.pictures)
 
 
 def _read_scores(reply: Json, text_length: int, choice_count: int) -> Json:
@@ -262,6 +270,7 @@ def _render_plainly(
     tools: Sequence[Json] = (),
     continue_final_message: bool = False,
     add_generation_prompt: bool = False,
+    images: Container[str] = (),
 ) -> str:
     """Write each message as ``role: content``, for `State.text`. The API is sent the messages."""
     text = "".join(map(_plain_message, messages))

@@ -22,6 +22,7 @@ from ..frontend.jobs import ProgramPart
 from ..text.formats import Tools
 from .body import BodyReader
 from .errors import ApiError
+from .image_store import ImageStore
 from .json_pieces import JsonList
 from .request_size import MAX_TOKENS_PER_REQUEST, check_prompt_tokens, fit_request
 from .responses.store import ResponseStore
@@ -64,6 +65,7 @@ class Service:
         self.model_name = model_name or frontend.config.model
         self.other_names: Sequence[str] = ()  # that requests may use too
         self.read = BodyReader().read
+        self.image_files = ImageStore()
         self.responses = ResponseStore(store_name)
 
     def check_model(self, name: str) -> None:

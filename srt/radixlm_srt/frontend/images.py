@@ -20,7 +20,7 @@ import numpy as np
 from ..common.errors import RequestError
 from ..common.image_files import read_picture
 from ..common.images import Layout, PlacedImage, Sight
-from ..text.image_references import KnownImages, Reference, cut_at_images
+from ..text.image_references import REFERENCE_LENGTH, KnownImages, Reference, cut_at_images
 from ..text.tokenizer import Tokenizer
 from .core_client import CoreClient
 from .image_sources import Host, file_of
@@ -58,8 +58,7 @@ class ImageReader:
         # Requests about one image arrive together. One decodes it, and the others wait.
         self._decoders = [threading.Lock() for _ in range(DECODERS)]
 
-    @property
-    def sight(self) -> Sight:
+    def require_sight(self) -> Sight:
         if isinstance(self._sight, str):
             raise RequestError(f"This model takes no images: {self._sight}")
         return self._sight
@@ -75,7 +74,8 @@ class ImageReader:
     def check(self, file: bytes, sha256: str, salt: str) -> CheckedImage:
         """Refuse a bad file, and lay out a good one. ``sha256`` is the file's."""
         # With the salt, one tenant cannot time another's images.
-        digest = hashlib.sha256(repr((sha256, self.sight.processing, salt)).encode()).digest()
+        named = (sha256, self.require_sight().processing, salt)
+        digest = hashlib.sha256(ascii(named).encode()).digest()
         size = self._known_size(digest)
         if size is None:
             with self._decoders[digest[0] % DECODERS]:
@@ -123,7 +123,7 @@ class PromptImages:
         """Get and check an image, and return what stands for it in the prompt's text."""
         self._count += 1
         try:
-            _ = self._reader.sight  # A text model fetches nothing.
+            self._reader.require_sight()  # A text model fetches nothing.
             return self._add(file_of(source, self._reader.hosts))
         except RequestError as error:
             raise RequestError(f"Image {self._count}: {error}", self._param) from None
@@ -149,8 +149,18 @@ class PromptImages:
             if isinstance(piece, Reference):
                 image = self._by_reference[piece]
                 self.in_order.append(image)
-                pieces[at] = "".join(map(self._reader.spell, image.layout.text))
+                pieces[at] = self._text_of(image)
         return "".join(pieces)
+
+    def unexpanded_length(self, ending: str) -> int:
+        """How many characters an ending of the expanded text had before. It cuts no image."""
+        length = len(ending)
+        for image in reversed(self.in_order):
+            ending, found, _ = ending.rpartition(self._text_of(image))
+            if not found:
+                break
+            length += REFERENCE_LENGTH - len(found)
+        return length
 
     def follow(self, references: Sequence[str]) -> None:
         """Say which images are in the ids that come before the text, which is not expanded yet."""
@@ -160,7 +170,7 @@ class PromptImages:
         """The ids of the expanded text, as a prompt that has its images."""
         if not self.in_order:
             return ids
-        token = self._reader.sight.token
+        token = self._reader.require_sight().token
         positions = np.flatnonzero(np.asarray(ids) == token)
         counts = [image.layout.tokens for image in self.in_order]
         if len(positions) != sum(counts):
@@ -170,6 +180,9 @@ class PromptImages:
         of_each = np.split(positions, np.cumsum(counts)[:-1])
         prompt.images = tuple(map(_place, self.in_order, of_each))
         return prompt
+
+    def _text_of(self, image: CheckedImage) -> str:
+        return "".join(map(self._reader.spell, image.layout.text))
 
     def _add(self, file: bytes) -> Reference:
         sha256 = hashlib.sha256(file).hexdigest()

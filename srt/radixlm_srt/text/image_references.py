@@ -14,6 +14,8 @@ from .formats.base import Turn
 
 EDGE = "\ufffc"  # Unicode's "object replacement character"
 REFERENCE = re.compile(f"{EDGE}[0-9a-f]{{64}}{EDGE}")
+REFERENCE_LENGTH = 66
+LACKING = "The runtime lacks the images"  # how an error begins that asks a program for their files
 
 
 class Reference(str):

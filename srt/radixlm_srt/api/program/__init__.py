@@ -15,6 +15,7 @@ from ..sglang.bodies import RENAMED
 from .bodies import MAX_LEASE_LENGTH, ReleaseBody
 from .chain import read_chain, run_chain
 from .gen import gen_call
+from .images import keep_image
 from .select import select_call
 
 __all__ = ["ANSWERS", "CALLS", "gen_call", "is_quick", "read_chain", "run_chain", "select_call"]
@@ -35,7 +36,7 @@ def is_quick(fields: Json) -> bool:
     if isinstance(sampling, dict) and not sampling.keys().isdisjoint(COMPILED_NAMES):
         return False  # It may have to wait for a compiler.
 
-    if fields.get("tools"):
+    if fields.get("tools") or fields.get("images"):
         return False
 
     choices = fields.get("choices")
@@ -60,6 +61,7 @@ def template(service: Service, fields: Json) -> Json:
         "controls": frontend.template.controls,
         "reply_format": frontend.template.format.name,
         "thinks": frontend.template.format.thinks,
+        "placeholder": frontend.images.placeholder,
     }
 
 
@@ -80,4 +82,4 @@ def release(service: Service, fields: Json) -> Json:
 
 # By name: the calls that run the model, and those that are answered at once.
 CALLS = {"gen": gen_call, "select": select_call}
-ANSWERS = {"template": template, "model": model, "release": release}
+ANSWERS = {"template": template, "model": model, "release": release, "image": keep_image}

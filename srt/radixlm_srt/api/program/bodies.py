@@ -13,6 +13,7 @@ class ProgramBody(Body, kw_only=True):
 
     ids: bytes = b""  # the settled ids: native int32, in base64 over HTTP
     text: str = ""  # what follows them
+    images: list[str] = []  # the references of those in both, in order
     chat: bool = False  # A chat template wrote the text, BOS included.
     lease: str = ""
     cache_salt: str = ""
@@ -42,6 +43,13 @@ class SelectBody(ProgramBody, kw_only=True):
 
     choices: list[str]
     unconditional: bool = False  # Also score each with no text before it.
+
+
+class ImageBody(Body, kw_only=True):
+    file: bytes
+    cache_salt: str = ""
+
+    INERT = ("program",)
 
 
 class ReleaseBody(Body, kw_only=True):

@@ -18,6 +18,7 @@ from ..service import Json, Prepared, Service
 from ..sglang.params import native_params, read_sampling
 from ..sglang.result import Result
 from .bodies import GenBody
+from .images import expand_images
 from .settled import count_characters, pack_ids, read_settled
 
 DEFAULT_PARAMS = SamplingParams()
@@ -35,7 +36,8 @@ def gen_call(service: Service, fields: Json) -> Prepared:
         cache_salt=body.cache_salt,
         priority=body.priority,
     )
-    new_ids = frontend.continuations.encode(body.text, settled.text_start, body.cache_salt)
+    text, images = expand_images(service, body)
+    new_ids = frontend.continuations.encode(text, settled.text_start, body.cache_salt)
     prompt = settled.ids + new_ids
 
     tools = None
@@ -51,7 +53,7 @@ def gen_call(service: Service, fields: Json) -> Prepared:
         body.leading_space and not whole_reply and _ends_in_word(frontend.tokenizer, prompt)
     )
     program = ProgramPart(body.lease, healing, whole_reply, leading_space)
-    (choice,) = service.prepare([prompt], [params], tools, program)
+    (choice,) = service.prepare([images.placed(prompt)], [params], tools, program)
 
     speller = frontend.tokenizer if body.return_text_in_logprobs else None
     result = Result(body.lease, prompt, params, speller, new_list=list)

@@ -11,12 +11,14 @@ from ...common.checks import check_text
 from ...common.errors import RequestError
 from ...common.outputs import Output
 from ...common.params import MAX_CHOICES, SamplingParams
+from ...frontend.images import PromptImages
 from ...frontend.jobs import ProgramPart
 from ...text.marks import unmarked
 from ...text.tokenizer import Tokenizer
 from ..request_size import MAX_TOKENS_PER_REQUEST
 from ..service import Json, Prepared, Service
 from .bodies import SelectBody
+from .images import expand_images
 from .settled import count_characters, pack_ids, read_settled
 
 
@@ -45,24 +47,26 @@ def select_call(service: Service, fields: Json) -> Prepared:
     body = service.read(fields, SelectBody)
     if not 0 < len(body.choices) <= MAX_CHOICES:
         raise RequestError(f"select takes 1 to {MAX_CHOICES} choices", "choices")
-    selection = _tokenize(service, body)
+    text, images = expand_images(service, body)
+    selection = _tokenize(service, body, text, images)
+    prompts = [images.placed(scored.prompt) for scored in selection.conditional]
 
     starts = {scored.start for scored in selection.scored}
     params_by_start = {start: _scoring_params(body, start) for start in starts}
     choices = service.prepare(
-        [scored.prompt for scored in selection.scored],
+        prompts + [scored.prompt for scored in selection.unconditional],
         [params_by_start[scored.start] for scored in selection.scored],
         program=ProgramPart(body.lease, healing=None),
     )
     return Prepared(choices, SelectWriter(selection, service.frontend.tokenizer), stream=False)
 
 
-def _tokenize(service: Service, body: SelectBody) -> Selection:
+def _tokenize(service: Service, body: SelectBody, text: str, images: PromptImages) -> Selection:
     continuations = service.frontend.continuations
     before = read_settled(service, body)
     choices = [unmarked(check_text(choice, "choices")) for choice in body.choices]
     service.frontend.check_lengths(choices)
-    new_ids, rest, rest_start = continuations.split(body.text, before.text_start, body.cache_salt)
+    new_ids, rest, rest_start = continuations.split(text, before.text_start, body.cache_salt)
     settled = before.ids + new_ids
     if (len(settled) + len(rest)) * len(body.choices) > MAX_TOKENS_PER_REQUEST:
         message = f"The text's tokens times the number of choices is over {MAX_TOKENS_PER_REQUEST}"
@@ -80,7 +84,8 @@ def _tokenize(service: Service, body: SelectBody) -> Selection:
     unconditional = []
     if body.unconditional:
         unconditional = [Scored(ending[common:], start=0) for ending in endings]
-    return Selection(settled, new_ids, len(unmarked(rest)), conditional, unconditional)
+    unsettled = images.unexpanded_length(unmarked(rest))
+    return Selection(settled, new_ids, unsettled, conditional, unconditional)
 
 
 def _common_length(sequences: "list[array[int]]") -> int:
