@@ -67,6 +67,27 @@ def agent_server(tmp_path_factory):
         yield server
 
 
+@pytest.fixture(scope="session")
+def seeing_model(tmp_path_factory):
+    from seeing import make_seeing
+
+    return make_seeing(tmp_path_factory.mktemp("seeing"), "idefics3")
+
+
+@pytest.fixture(scope="session")
+def image_host():
+    from seeing import hosting_images
+
+    with hosting_images() as host:
+        yield host
+
+
+@pytest.fixture(scope="session")
+def seeing_server(seeing_model, image_host):
+    with serving(seeing_model, "--kv-tokens", 4096, "--image-hosts", image_host.name) as server:
+        yield server
+
+
 def program_backend(request, size):
     """A backend over the "tiny" or the "real" model, of the kind that ``request.param`` names."""
     if request.param == "server":

@@ -2,6 +2,10 @@
 
 import base64
 import io
+import threading
+import time
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import torch
@@ -136,6 +140,50 @@ def file_of(image, form="PNG", **options):
 
 def data_url(file):
     return f"data:image/png;base64,{base64.b64encode(file).decode()}"
+
+
+class ImageHost(BaseHTTPRequestHandler):
+    """Serves /SEED.png, and redirects /to/URL. The other paths misbehave."""
+
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        if self.path.startswith("/to/") or self.path == "/loop":
+            self._answer(302, Location=self.path.removeprefix("/to/"))
+        elif self.path == "/huge":
+            self._answer(200, **{"Content-Length": 2**30})
+        elif self.path == "/trickle":
+            self._answer(200)
+            with suppress(OSError):
+                for _ in range(100):
+                    self.wfile.write(b"x")
+                    time.sleep(0.05)
+        elif self.path.endswith(".png"):
+            self._answer(200)
+            self.wfile.write(file_of(picture(int(self.path[1:-4]))))
+        else:
+            self._answer(404)
+
+    def _answer(self, status, **headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def log_message(self, *arguments):
+        pass
+
+
+@contextmanager
+def hosting_images():
+    """A mock on loopback. It has its `name` with its port, and the paths that it was `asked`."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), ImageHost) as server:
+        server.name = f"127.0.0.1:{server.server_port}"
+        server.asked = []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
 
 
 def seeing_reference(folder):

@@ -68,9 +68,7 @@ def _image_of(part: object, where: str) -> Expression:
     match part:
         case {"type": "image_url", "image_url": {"url": str(url)}} if url.startswith("data:"):
             return image(url)
-    raise TypeError(
-        f"{where} may hold only text, or parts of type text or with a data: URL's image"
-    )
+    raise TypeError(f"{where} may hold only text, and images as data: URLs")
 
 
 def _is_text_part(part: object) -> bool:

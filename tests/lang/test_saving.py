@@ -171,7 +171,7 @@ def test_a_file_neither_imports_nor_calls_what_it_names(name, capsys):
     [
         ("{", "not JSON"),
         ("[]", "not a saved state"),
-        ('{"format": "radixlm.state", "version": 2}', "format version 2"),
+        ('{"format": "radixlm.state", "version": 3}', "format version 3"),
         ('{"format": "radixlm.state", "version": 1}', "damaged"),
     ],
 )

@@ -14,7 +14,7 @@ from ..errors import BackendError
 from ..ir import Json, Picture
 from .base import Post
 
-ROUTING_FIELDS = ("program", "cache_salt")
+TRIES = 3  # A replica may start, or forget a file, between an upload and the call.
 REMEMBERED = 1024  # uploads, so that calls which were refused together make only one
 
 
@@ -39,8 +39,7 @@ class Uploads:
             has_begun = True
             on_event(event)
 
-        # If another call's upload was trusted and went to another replica, this one makes its own.
-        for trusts_others in (True, False):
+        for _ in range(TRIES - 1):
             asked_at = time.monotonic()
             try:
                 return await self._post(name, fields, on_own_event)
@@ -49,16 +48,17 @@ class Uploads:
                 if has_begun or not lacking:
                     raise
             for picture in dict.fromkeys(lacking):
-                await self._send(picture, fields, asked_at if trusts_others else float("inf"))
+                await self._send(picture, fields.get("cache_salt", ""), asked_at)
         return await self._post(name, fields, on_event)
 
-    async def _send(self, picture: Picture, call: Json, unless_sent_after: float) -> None:
-        key = (call.get("cache_salt", ""), str(picture))
+    async def _send(self, picture: Picture, salt: str, unless_sent_after: float) -> None:
+        key = (salt, str(picture))
         async with self._lock:
             if self._sent_at.get(key, 0) > unless_sent_after:
                 return
-            routing = {name: call[name] for name in ROUTING_FIELDS if name in call}
-            await self._post("image", routing | {"file": picture.file}, lambda reply: None)
+            await self._post(
+                "image", {"file": picture.file, "cache_salt": salt}, lambda reply: None
+            )
             self._sent_at[key] = time.monotonic()
             self._sent_at.move_to_end(key)
             if len(self._sent_at) > REMEMBERED:

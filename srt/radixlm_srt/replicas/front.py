@@ -69,6 +69,7 @@ class Front:
         add("/metrics", self._metrics, ["GET"])
         add("/flush_cache", self._flush_cache, ["GET", "POST"])
         add("/_program/release", self._tell_all, ["POST"])
+        add("/_program/image", self._tell_all, ["POST"])
         add("/server_info", self._server_info, ["GET"])
         add("/get_server_info", self._server_info, ["GET"])
         add("/start_profile", self._tell_all, ["GET", "POST"])

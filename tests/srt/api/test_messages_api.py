@@ -235,7 +235,7 @@ def test_what_a_coding_agent_sends_unasked_is_served(client):
     ("fields", "words"),
     [
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "web_search_20250305"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "'image'"),
+        ({"messages": [{"role": "user", "content": [{"type": "audio"}]}]}, "'audio'"),
         ({"messages": [{"role": "tool", "content": "a"}]}, "messages[0].role"),
         ({"messages": []}, "messages"),
         ({"tool_choice": {"type": "tool"}}, "tool_choice.name"),

@@ -270,7 +270,7 @@ BROKEN_FORMAT = {"type": "json_schema", "json_schema": {"schema": {"$ref": "#/x"
         (CHAT, {"messages": []}, "messages"),
         (CHAT, user_says("word " * 20_000) | {"stream": True}, "messages"),
         (CHAT, {"messages": [{"role": "boss", "content": "a"}]}, "messages[0].role"),
-        (CHAT, user_says([{"type": "image_url"}]), "messages[0].content"),
+        (CHAT, user_says([{"type": "input_audio"}]), "messages[0].content"),
         (CHAT, {"max_completion_tokens": -2}, "max_completion_tokens"),
         (CHAT, {"temperature": "hot"}, "temperature"),
         (CHAT, {"n": 1025}, "n"),

@@ -264,9 +264,9 @@ def test_what_a_coding_agent_sends_unasked_is_served(agent_server):
         ({"tool_choice": {"type": "function", "name": "absent"}}, "tool_choice", "not in tools"),
         ({"input": [{"type": "compaction"}]}, "input[0].type", "compaction"),
         (
-            {"input": [{"role": "user", "content": [{"type": "input_image"}]}]},
+            {"input": [{"role": "user", "content": [{"type": "input_file"}]}]},
             "input[0].content[0].type",
-            "input_image",
+            "input_file",
         ),
         ({"input": [{"type": "function_call_output", "output": ""}]}, "input[0]", "call_id"),
         ({"input": None}, "input", "required"),

@@ -49,8 +49,6 @@ class ImageBody(Body, kw_only=True):
     file: bytes
     cache_salt: str = ""
 
-    INERT = ("program",)
-
 
 class ReleaseBody(Body, kw_only=True):
     leases: list[str]
