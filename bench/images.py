@@ -10,6 +10,7 @@ import argparse
 import io
 import time
 
+import psutil
 import torch
 import transformers
 from PIL import Image, ImageDraw, ImageFont
@@ -35,6 +36,25 @@ QUESTIONS = [
     "Is there a person in the image?",
 ]
 MAX_TOKENS = 24
+
+
+class Stopwatch:
+    """Also counts CPU time, the core's too, which a busy machine distorts less."""
+
+    def __enter__(self):
+        self._began = (time.perf_counter(), self._cpu_so_far())
+        return self
+
+    def __exit__(self, *exception):
+        self.seconds = time.perf_counter() - self._began[0]
+        self.cpu_seconds = self._cpu_so_far() - self._began[1]
+
+    def _cpu_so_far(self):
+        own = psutil.Process()
+        return sum(sum(each.cpu_times()[:2]) for each in [own, *own.children(recursive=True)])
+
+    def __str__(self):
+        return f"{self.seconds:.2f} s, and {self.cpu_seconds:.2f} s of CPU time"
 
 
 def draw_poster(title):
@@ -63,14 +83,13 @@ def ask_radixlm(args, file, questions):
         if args.device != "cpu":
             engine.chat(conversation(draw_poster("Warm up"), "What is this?"), params)
             engine.flush_cache()
-        began = time.perf_counter()
-        outputs = engine.chat([conversation(file, question) for question in questions], params)
-        seconds = time.perf_counter() - began
+        with Stopwatch() as watch:
+            outputs = engine.chat([conversation(file, question) for question in questions], params)
     cached = sum(output.cached_tokens for output in outputs)
     print(
         f"{cached} of {sum(output.prompt_tokens for output in outputs)} prompt tokens were cached"
     )
-    return [output.token_ids for output in outputs], [output.text for output in outputs], seconds
+    return [output.token_ids for output in outputs], [output.text for output in outputs], watch
 
 
 def ask_transformers(args, file, questions):
@@ -91,9 +110,9 @@ def ask_transformers(args, file, questions):
 
     if args.device != "cpu":
         ask(draw_poster("Warm up"), "What is this?")
-    began = time.perf_counter()
-    answers = [ask(file, question) for question in questions]
-    return answers, time.perf_counter() - began
+    with Stopwatch() as watch:
+        answers = [ask(file, question) for question in questions]
+    return answers, watch
 
 
 def main():
@@ -107,14 +126,14 @@ def main():
     file = draw_poster("Spring Fair")
     questions = QUESTIONS[: args.questions]
 
-    ours, texts, our_seconds = ask_radixlm(args, file, questions)
+    ours, texts, our_time = ask_radixlm(args, file, questions)
     for question, text in zip(questions, texts, strict=True):
         print(f"  {question} {text!r}")
-    print(f"radixlm: {our_seconds:.2f} s", flush=True)
+    print(f"radixlm: {our_time}", flush=True)
     if args.no_transformers:
         return
-    theirs, their_seconds = ask_transformers(args, file, questions)
-    print(f"transformers: {their_seconds:.2f} s, {their_seconds / our_seconds:.1f} times as long")
+    theirs, their_time = ask_transformers(args, file, questions)
+    print(f"transformers: {their_time}: {their_time.seconds / our_time.seconds:.1f} times as long")
     equal = sum(our == their for our, their in zip(ours, theirs, strict=True))
     print(f"{equal} of {len(questions)} answers have the same tokens")
 

@@ -75,6 +75,12 @@ def seeing_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def seeing_engine(seeing_model):
+    with Engine(seeing_model, device="cpu", kv_tokens=1024, quiet=True) as engine:
+        yield engine
+
+
+@pytest.fixture(scope="session")
 def image_host():
     from seeing import hosting_images
 

@@ -54,12 +54,12 @@ def interview(s, first, second):
     forks.join()
 
 
-def test_the_three_backends_agree(seeing_model, seeing_server, endpoint, tmp_path):
+def test_the_three_backends_agree(seeing_engine, seeing_server, endpoint, tmp_path):
     path = tmp_path / "cat.png"
     path.write_bytes(CAT)
     wanted = ask.run(CAT, backend=endpoint)
     assert wanted.get_meta_info("answer")["prompt_tokens"] > 40
-    with rl.Engine(seeing_model, device="cpu", kv_tokens=1024, quiet=True) as engine:
+    with rl.Engine(seeing_engine) as engine:
         for page in (path, str(path), picture(0), data_url(CAT)):
             assert ask.run(page, backend=engine)["answer"] == wanted["answer"]
         assert ask.run(picture(1), backend=engine)["answer"] != wanted["answer"]

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from radixlm_srt import Engine, RequestError, SamplingParams
+from radixlm_srt import RequestError, SamplingParams
 from radixlm_srt.commands import batch
 from radixlm_srt.common.config import EngineConfig
 from radixlm_srt.frontend import images
@@ -132,7 +132,7 @@ def test_a_text_model_refuses_an_image_by_name(tiny_server):
     assert "takes no images: it is a llama" in response.json()["error"]["message"]
 
 
-def test_an_engine_and_a_batch_decode_each_image_once(seeing_model, wanted, tmp_path, monkeypatch):
+def test_an_engine_and_a_batch_decode_each_image_once(seeing_engine, wanted, tmp_path, monkeypatch):
     decoded = []
     read = images.read_picture
     monkeypatch.setattr(images, "read_picture", lambda file: decoded.append(file) or read(file))
@@ -141,17 +141,18 @@ def test_an_engine_and_a_batch_decode_each_image_once(seeing_model, wanted, tmp_
     parts = [{"type": "image", "image": path}, text(" like "), {"type": "image", "image": DOG}]
     messages = user(text("Is "), *parts)
     source = tmp_path / "in.jsonl"
-    body = GREEDY | {"messages": QUESTION, "max_tokens": 8}
+    body = GREEDY | {"messages": QUESTION, "max_tokens": 8, "cache_salt": "once"}
     source.write_text(json.dumps({"custom_id": "a", "url": CHAT, "body": body}))
 
-    with Engine(seeing_model, device="cpu", kv_tokens=1024, quiet=True) as engine:
-        outputs = engine.chat([messages] * 3, SamplingParams(temperature=0, max_tokens=8))
-        assert {(output.text, output.prompt_tokens) for output in outputs} == {wanted}
-        with pytest.raises(RequestError, match="cannot hold an image"):
-            engine.chat_prompt(messages)
+    params = SamplingParams(temperature=0, max_tokens=8, cache_salt="once")
+    outputs = seeing_engine.chat([messages] * 3, params)
+    assert {(output.text, output.prompt_tokens) for output in outputs} == {wanted}
+    with pytest.raises(RequestError, match="cannot hold an image"):
+        seeing_engine.chat_prompt(messages)
 
-        monkeypatch.setattr(batch, "Frontend", lambda config: engine._frontend)
-        batch.run_batch(EngineConfig(model="m", quiet=True), source, tmp_path / "out.jsonl", "m")
+    monkeypatch.setattr(seeing_engine._frontend, "close", lambda: None)
+    monkeypatch.setattr(batch, "Frontend", lambda config: seeing_engine._frontend)
+    batch.run_batch(EngineConfig(model="m", quiet=True), source, tmp_path / "out.jsonl", "m")
     reply = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]
     assert reply["choices"][0]["message"]["content"] == wanted[0]
     assert decoded == [CAT, DOG]
