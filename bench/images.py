@@ -1,9 +1,9 @@
 """Ask 16 questions about one image, of radixlm and then of transformers, and compare the answers.
 
-    python bench/images.py [--device cuda] [--questions 16]
+    python bench/images.py [--device cuda] [--compared 16]
 
 Both decode greedily in one dtype, and start with nothing cached. Loading is not timed. Decoding and
-processing the image is. transformers takes minutes on a CPU; --no-transformers leaves it out.
+processing the image is. transformers takes minutes on a CPU: --compared gives it fewer questions.
 """
 
 import argparse
@@ -120,21 +120,22 @@ def main():
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--dtype", default="float32")
-    parser.add_argument("--questions", type=int, default=len(QUESTIONS))
-    parser.add_argument("--no-transformers", action="store_true")
+    parser.add_argument("--compared", type=int, default=len(QUESTIONS))
     args = parser.parse_args()
     file = draw_poster("Spring Fair")
-    questions = QUESTIONS[: args.questions]
 
-    ours, texts, our_time = ask_radixlm(args, file, questions)
-    for question, text in zip(questions, texts, strict=True):
+    ours, texts, our_time = ask_radixlm(args, file, QUESTIONS)
+    for question, text in zip(QUESTIONS, texts, strict=True):
         print(f"  {question} {text!r}")
-    print(f"radixlm: {our_time}", flush=True)
-    if args.no_transformers:
+    print(f"radixlm, {len(QUESTIONS)} questions: {our_time}", flush=True)
+    questions = QUESTIONS[: args.compared]
+    if not questions:
         return
     theirs, their_time = ask_transformers(args, file, questions)
-    print(f"transformers: {their_time}: {their_time.seconds / our_time.seconds:.1f} times as long")
-    equal = sum(our == their for our, their in zip(ours, theirs, strict=True))
+    print(f"transformers, {len(questions)} questions: {their_time}")
+    if questions == QUESTIONS:
+        print(f"radixlm is {their_time.seconds / our_time.seconds:.1f} times as fast")
+    equal = sum(our == their for our, their in zip(ours, theirs, strict=False))
     print(f"{equal} of {len(questions)} answers have the same tokens")
 
 

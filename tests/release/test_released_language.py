@@ -71,6 +71,7 @@ SIGNATURES = {
     "gen": gen,
     "gen_int": lambda name=None, max_tokens=None: ...,
     "gen_string": lambda name=None, max_tokens=None: ...,
+    "image": lambda source: ...,
     "select": select,
     "separate_reasoning": lambda expr, model_type=None: ...,
     "system": lambda expr=None: ...,

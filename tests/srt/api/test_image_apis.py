@@ -150,7 +150,6 @@ def test_an_engine_and_a_batch_decode_each_image_once(seeing_engine, wanted, tmp
     with pytest.raises(RequestError, match="cannot hold an image"):
         seeing_engine.chat_prompt(messages)
 
-    monkeypatch.setattr(seeing_engine._frontend, "close", lambda: None)
     monkeypatch.setattr(batch, "Frontend", lambda config: seeing_engine._frontend)
     batch.run_batch(EngineConfig(model="m", quiet=True), source, tmp_path / "out.jsonl", "m")
     reply = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]
