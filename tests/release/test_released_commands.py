@@ -29,6 +29,8 @@ ENGINE_FLAGS = {
     "--chat-template": "{{ messages }}",
     "--trust-remote-code": None,
     "--random-weights": None,
+    "--no-images": None,
+    "--image-hosts": "example.com",
     "--no-overlap": None,
     "--no-prefix-cache": None,
     "--no-tree-attention": None,

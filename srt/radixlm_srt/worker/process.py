@@ -122,7 +122,8 @@ class CoreService:
                 by_layer = [layer.usage() for layer in self._runner.model.experts]
                 return [sum(counts) for counts in zip(*by_layer, strict=True)]
             case "lay_out_image":
-                assert self._runner.images is not None
+                if self._runner.images is None:
+                    raise ValueError("the core has restarted without its vision tower")
                 width, height = map(int, query.argument.split())
                 return self._runner.images.tower.sight.lay_out(width, height)
             case "start_profile":
