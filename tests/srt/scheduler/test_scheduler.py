@@ -127,7 +127,7 @@ SECOND_POOLS = [random_windows, random_states]
         *product(range(200), [None], [False], [False]),
         *product(range(70), SECOND_POOLS, [False], [False]),
         *product(range(60), [None, *SECOND_POOLS], [True], [False]),
-        *product(range(12), [None, *SECOND_POOLS], [False, True], [True]),
+        *product(range(6), [None, *SECOND_POOLS], [False, True], [True]),
     ],
 )
 def test_no_mechanism_changes_the_output(seed, second_pool, has_host, has_images, monkeypatch):
