@@ -2,6 +2,7 @@
 
 import os
 import re
+import runpy
 import shlex
 import subprocess
 import sys
@@ -55,6 +56,16 @@ def test_sample(path, printed, tmp_path):
         env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
     )
     assert printed in result.stdout, result.stderr
+
+
+def test_the_training_examples_reward_rises(monkeypatch, capsys):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    runpy.run_path(str(ROOT / "examples/train.py"))
+    printed = capsys.readouterr().out
+    first, last = map(float, re.search(r"from (\S+) to (\S+)\.\n", printed).groups())
+    assert first < 0.2
+    assert last > 0.5
 
 
 def test_the_commands_parse_and_every_flag_is_described(capsys):

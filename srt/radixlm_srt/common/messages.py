@@ -11,6 +11,7 @@ from .outputs import FinishReason, Logprob
 
 TOO_LONG = "context_length_exceeded"  # OpenAI's error code
 ID_BYTES = 4  # Token ids are packed as native int32.
+NO_SEAT = -1  # of a job without an adapter
 MASK_WORD_BITS = 32  # A mask is a row of words, with a bit for each token.
 
 
@@ -37,6 +38,9 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     prompt_logprobs_start: int = 1
+    processed_logprobs: bool = False
+    lora: str | None = None
+    seat: int = NO_SEAT  # that adapter's, which the core fills in
     cache_salt: str = ""
     priority: int = 0
     grammar: str | None = None  # its key in `Submit.grammars`
@@ -170,6 +174,8 @@ Command = Literal[
     "measure_device",
     "count_experts",
     "lay_out_image",
+    "load_lora",
+    "unload_lora",
 ]
 
 
@@ -181,7 +187,16 @@ class Query(msgspec.Struct, tag=True):
     argument: str = ""
 
 
-ToCore = Submit | Abort | Release | Query
+class Change(msgspec.Struct, tag=True):
+    """Changes the model once the jobs before it have ended. Later ones wait for its `Reply`."""
+
+    id: int
+    action: Literal["update_weights", "sleep", "wake"]
+    files: list[str] = []  # of the new weights. Of two tensors of one name, the later counts.
+    folder: str = ""  # that they came from, if any
+
+
+ToCore = Submit | Abort | Release | Query | Change
 
 
 # From the core to the frontend.
@@ -210,7 +225,7 @@ class Progress(msgspec.Struct, tag=True):
 
 
 class Reply(msgspec.Struct, tag=True):
-    """The answer to a `Query`."""
+    """The answer to a `Query` or a `Change`."""
 
     id: int
     value: Any = None

@@ -74,7 +74,7 @@ class StepBuilder:
         """Have the device set up a request's new row, and give the request its first span."""
         kv = request.kv
         ids = request.tokens.ids(request.job)
-        row = NewRow(request.row.index, ids, kv.slots[:], kv.window_slots[:])
+        row = NewRow(request.row.index, ids, kv.slots[:], kv.window_slots[:], request.job.seat)
         self._new_rows.append(row)
         # Forced output that the cache holds costs no computing, but the frontend must be sent it.
         unsent = max(len(kv.slots) - request.report.sent, 0)

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastapi import FastAPI
 
-from ..api import info, program
+from ..api import adapters, info, program, training
 from ..api.anthropic.bodies import CountBody, MessagesBody
 from ..api.anthropic.messages import count_tokens, messages_call
 from ..api.body import MAX_BODY_BYTES, Body
@@ -102,7 +102,17 @@ class OperatorRoute(NamedTuple):
 
 
 # By path, the routes that exist only with --weights-dir, and so only behind the key.
-OPERATING: dict[str, OperatorRoute] = {}
+OPERATING: dict[str, OperatorRoute] = {
+    "/update_weights_from_disk": OperatorRoute(training.update_weights, training.UpdateWeightsBody),
+    "/release_memory_occupation": OperatorRoute(training.sleep, training.SleepBody),
+    "/resume_memory_occupation": OperatorRoute(training.wake, training.SleepBody),
+    "/sleep": OperatorRoute(training.sleep, training.SleepBody),
+    "/wake_up": OperatorRoute(training.wake, training.SleepBody),
+    "/v1/load_lora_adapter": OperatorRoute(adapters.load_lora, adapters.LoadBody),  # vLLM's
+    "/v1/unload_lora_adapter": OperatorRoute(adapters.unload_lora, adapters.UnloadBody),
+    "/load_lora_adapter": OperatorRoute(adapters.load_lora, adapters.LoadBody),  # SGLang's
+    "/unload_lora_adapter": OperatorRoute(adapters.unload_lora, adapters.UnloadBody),
+}
 
 
 def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") -> FastAPI:
@@ -115,15 +125,16 @@ def create_app(frontend: Frontend, config: ServerConfig, store_name: str = "0") 
         docs_url=None,
         redoc_url=None,
     )
-    service = Service(frontend, config.served_model_name, store_name)
-    service.other_names = config.other_model_names
+    service = Service(frontend, config.served_model_name, store_name, config.other_model_names)
     metrics = Metrics(frontend.core)
     _add_body_routes(app, service, Intake(service, config.max_queue))
-    _add_plain_routes(app, PlainEndpoints(service, metrics))
+    plain = PlainEndpoints(service, metrics)
+    _add_plain_routes(app, plain)
     if config.profile_dir:
         _add_profile_routes(app, ProfileEndpoints(frontend.core, config.profile_dir))
     if config.weights_dir:
         _add_operator_routes(app, service, WeightsFolder(config.weights_dir))
+        app.get("/is_sleeping")(plain.is_sleeping)
     add_guards(app, config, metrics.responses)
     return app
 

@@ -7,17 +7,28 @@ import pickle
 from collections.abc import Sequence
 from concurrent.futures import Future
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 from radixlm_kernels.arrays import upload
 from radixlm_kernels.attention.interface import Groups
 
 from ..common.images import PlacedImage
+from ..common.messages import Change
+from ..models.adapters.seats import AdapterWeights
 from ..models.base import Pixels
 from ..scheduler.step import Copy, Ended, Masks, Step, StepResult
+from .changes import Changes
 from .inputs import StepInputs, step_inputs
 from .ranks import Ranks
 from .results import Sampled
 from .runner import Forward, ModelRunner
+
+
+class NewAdapter(NamedTuple):
+    """Rank 0 alone reads an adapter's file, so the ranks cannot come to hold different ones."""
+
+    seat: int
+    weights: AdapterWeights
 
 
 class Leader:
@@ -62,22 +73,30 @@ class Leader:
             self._tell(ended)
         return ended
 
+    def announce(self, change: Change | NewAdapter) -> None:
+        """Have the other ranks begin a change that this one is about to make."""
+        self._tell(change)
+
     def _tell(self, message: object) -> None:
         data = pickle.dumps(message)
         for connection in self._followers:
             connection.send_bytes(data)
 
 
-def follow(runner: ModelRunner, ranks: Ranks, leader: Connection) -> None:
-    """Run each step and copy that rank 0 sends, until it hangs up, which raises EOFError."""
+def follow(runner: ModelRunner, ranks: Ranks, changes: Changes, leader: Connection) -> None:
+    """Run each step, copy and change that rank 0 sends. Its hanging up raises EOFError."""
     groups: Groups = ()
     while True:
         match pickle.loads(leader.recv_bytes()):
+            case Change() as change:
+                changes.make(change)
             case Copy() as copy:
                 runner.start_copy(copy)
             case Ended() as ended:
                 assert runner.host is not None
                 runner.host.retire(ended)
+            case NewAdapter(seat, weights):
+                changes.write_adapter(seat, weights)
             case (step, new_groups):
                 if new_groups is not None:
                     groups = new_groups

@@ -16,6 +16,7 @@ class ProgramBody(Body, kw_only=True):
     images: list[str] = []  # the references of those in both, in order
     chat: bool = False  # A chat template wrote the text, BOS included.
     lease: str = ""
+    lora: str | None = None
     cache_salt: str = ""
     priority: int = 0
 
@@ -36,6 +37,7 @@ class GenBody(ProgramBody, kw_only=True):
     logprob_start_len: int = NO_PROMPT_LOGPROBS
     top_logprobs_num: int = 0
     return_text_in_logprobs: bool = False
+    return_token_ids: bool = False  # the unsettled ones too, and which of the output's were drawn
 
 
 class SelectBody(ProgramBody, kw_only=True):
@@ -48,6 +50,10 @@ class SelectBody(ProgramBody, kw_only=True):
 class ImageBody(Body, kw_only=True):
     file: bytes
     cache_salt: str = ""
+
+
+class ModelBody(Body, kw_only=True):
+    lora: str | None = None
 
 
 class ReleaseBody(Body, kw_only=True):
