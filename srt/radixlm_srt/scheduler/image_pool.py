@@ -79,11 +79,10 @@ class ImagePool:
     def take_ready(self) -> list[tuple[Request, BaseException | None]]:
         """The parked requests that can go on, each with its error if it cannot. For between plans.
 
-        Only here is an image let go of, so none is dropped by the step that reads it.
+        An image is let go of only between plans, so none is dropped by the step that reads it.
         """
         self._running = {request for request in self._running if request.row.index != NO_ROW}
-        for request in [request for request in self.needs if self._is_done(request)]:
-            self._let_go(request)
+        self._let_go_of_done()
         self._give_room()
 
         ready = []
@@ -104,6 +103,8 @@ class ImagePool:
         wait(futures, timeout=seconds, return_when=FIRST_COMPLETED)
 
     def flush(self) -> None:
+        """Forget the images that no open request needs. New weights of the tower rely on this."""
+        self._let_go_of_done()
         for digest in [digest for digest, entry in self.entries.items() if not entry.holders]:
             self._drop(digest)
 
@@ -137,6 +138,10 @@ class ImagePool:
 
     def _held(self, request: Request) -> list[Entry]:
         return [self.entries[digest] for digest in self.needs[request]]
+
+    def _let_go_of_done(self) -> None:
+        for request in [request for request in self.needs if self._is_done(request)]:
+            self._let_go(request)
 
     def _is_done(self, request: Request) -> bool:
         return request.finished or len(request.kv.slots) >= request.job.images[-1].end

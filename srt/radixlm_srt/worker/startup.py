@@ -140,6 +140,8 @@ class Rank:
         if isinstance(model, Decoder):
             with self._open_loader(change.files, is_update=True) as loader:
                 model.load_again(loader, visit)
+            if self._vision.tower:
+                self._vision.tower.load_again(change.files, visit)
             return
         from ..models.bridge.model import TransformersModel
         from ..models.bridge.update import load_again

@@ -1,6 +1,7 @@
 """Each family that takes images, against transformers: cold, cached, in chunks and in graphs."""
 
 import random
+import shutil
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from msgspec.structs import replace
 from driver import job
 from families import edit_tensors
 from harness import fake_graphs, load, record_logits
+from radixlm_srt.common.messages import Change
 from radixlm_srt.frontend.images import ImageReader, PromptImages
 from radixlm_srt.text.tokenizer import Tokenizer
 from seeing import (
@@ -37,7 +39,7 @@ class Asker:
         self.tokenizer = Tokenizer(folder)
         self.tower = self.driver.runner.images.tower
         self._kind = kind
-        self._reference = seeing_reference(folder)
+        self.reference = seeing_reference(folder)
         self._logits = record_logits(self.driver)
         core = SimpleNamespace(ready=self.driver.ready, call=self._lay_out)
         self._reader = ImageReader(core, self.tokenizer, frozenset())
@@ -58,7 +60,7 @@ class Asker:
         asked = job(0, prompt, 3, images=prompt.images, logit_bias={IMAGE: -100})
         (result,) = self.driver.run(asked)
         pictures = [part for part in parts if not isinstance(part, str)]
-        wanted = seeing_logits(self._reference, self._kind, prompt + result.tokens[:-1], pictures)
+        wanted = seeing_logits(self.reference, self._kind, prompt + result.tokens[:-1], pictures)
         torch.testing.assert_close(torch.cat(self._logits), wanted[-3:], atol=tolerance, rtol=0)
         return result.cached
 
@@ -160,6 +162,18 @@ def test_a_failure_to_process_an_image_fails_its_request_alone(folder_of):
     broken = job(0, prompt, 2, images=(replace(prompt.images[0], file=b"no image"),))
     results = asker.driver.run(broken, job(1, [5, 6], 2))
     assert [result.finish for result in results] == ["error", "length"]
+    asker.check(OPENING, CAT, " what?")
+
+
+def test_new_weights_reach_the_tower_and_its_old_embeddings_go(folder_of, tmp_path):
+    asker = Asker(folder_of("idefics3"), "idefics3")
+    asker.check(OPENING, CAT, " what?")
+    trained = shutil.copytree(folder_of("idefics3"), tmp_path / "trained")
+    edit_tensors(trained, lambda name, tensor: {name: -tensor if "connector" in name else tensor})
+    files = [str(trained / "model.safetensors")]
+    assert asker.driver.changes.make(Change(0, "update_weights", files, str(trained))) is None
+    asker.driver.scheduler.flush()
+    asker.reference = seeing_reference(trained)
     asker.check(OPENING, CAT, " what?")
 
 

@@ -60,6 +60,16 @@ def test_a_forgotten_image_misses_and_never_takes_another_ones_key(monkeypatch):
         assert result.cached <= 2
 
 
+def test_a_flush_forgets_the_image_of_a_request_that_has_just_ended():
+    driver = fake(step_tokens=4, image_tokens=10)
+    driver.add(about(0, b"cat", [0]))
+    while not driver.runner.steps:
+        driver.step()
+    driver.scheduler.abort(0)
+    driver.scheduler.flush()
+    assert not driver.scheduler.images.entries
+
+
 def test_images_that_could_never_run_are_refused():
     for driver in (fake(image_tokens=9), fake(image_tokens=10, step_tokens=9)):
         assert driver.run(about(0, b"cat", [0], both_ways=True))[0].finish == "error"

@@ -1,7 +1,7 @@
 """A model's vision tower, as transformers builds it, without the rest of its model."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -14,6 +14,7 @@ from ...common.errors import StartupError
 from ...common.image_files import read_picture
 from ...common.images import PlacedImage, Sight
 from ..base import Pixels
+from ..weights.in_place import Visit
 from .sights import SIGHTS
 
 # The tensors that a patch has at once, at most: as wide as the hidden state, and as the MLP.
@@ -72,6 +73,11 @@ class Tower:
             pixels, _ = self.sight.pixels(Image.new("RGB", (TRIAL_SIDE, TRIAL_SIDE)))
             self.encode(pixels)
 
+    def load_again(self, files: Sequence[str], visit: Visit) -> None:
+        """Visit each tensor that has a new twin in the files. A frozen tower may have none."""
+        for name, own, stored in self._twins(files):
+            visit(name, own, stored.to(own.device, own.dtype))
+
     def pixels(self, image: PlacedImage) -> Pixels:
         """Decode and process an image, on the host. Any thread may call this."""
         pixels, tokens = self.sight.pixels(read_picture(image.file))
@@ -93,20 +99,27 @@ class Tower:
         return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
 
     def _read(self, files: Sequence[str]) -> None:
-        unread = {_plain_name(name): tensor for name, tensor in self._model.state_dict().items()}
+        unread = set(map(_plain_name, self._model.state_dict()))
+        for name, own, stored in self._twins(files):
+            own.copy_(stored)
+            unread.discard(name)
+        if unread:
+            raise StartupError(f"its checkpoint lacks the tensor {min(unread)}")
+
+    def _twins(self, files: Sequence[str]) -> Iterator[tuple[str, Tensor, Tensor]]:
+        """Each of the files' tensors that is the tower's: its name, our own, and the stored one."""
+        own = {_plain_name(name): tensor for name, tensor in self._model.state_dict().items()}
         for path in files:
             file: Any = safe_open(path, "pt")
             for stored_name in file.keys():  # noqa: SIM118
-                target = unread.pop(_plain_name(stored_name), None)
-                if target is None:
+                name = _plain_name(stored_name)
+                if name not in own:
                     self._check_unused(stored_name)
                     continue
                 stored = file.get_tensor(stored_name)
-                if stored.shape != target.shape or stored.itemsize == 1:
+                if stored.shape != own[name].shape or stored.itemsize == 1:
                     raise StartupError(f"its tensor {stored_name} is quantised or of another shape")
-                target.copy_(stored)
-        if unread:
-            raise StartupError(f"its checkpoint lacks the tensor {min(unread)}")
+                yield name, own[name], stored
 
     def _check_unused(self, stored_name: str) -> None:
         name = _plain_name(stored_name)
