@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from ..checkpoint.config import read_config
-from ..checkpoint.hub import PROCESSOR_FILES
+from ..checkpoint.hub import PROCESSOR_FILES, is_pickled
 from ..common.errors import StartupError
 from ..common.images import SEEING_TYPES
 from .start import Start
@@ -81,6 +81,8 @@ def _reason_against(start: Start) -> str:
         return "the engine was started with --no-images"
     if not start.model.decoder:
         return "it has a setting that only transformers' code can run"
+    if any(map(is_pickled, start.weights)):
+        return "its vision tower is read only from safetensors files"
     if not read_config(folder).get("vision_config"):
         return "its config.json has no vision_config"
     if not any((folder / name).is_file() for name in PROCESSOR_FILES):
