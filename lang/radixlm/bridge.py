@@ -18,7 +18,7 @@ import aiohttp
 
 from .errors import BackendError
 from .ir import Json, Message
-from .template import Template
+from .text.template import Template
 
 if TYPE_CHECKING:
     from radixlm_srt.api.service import Prepared

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .splicing import Rendering
-from .transcript import Transcript
+from .text.splicing import Rendering
+from .text.transcript import Transcript
 
 
 class Settled(NamedTuple):

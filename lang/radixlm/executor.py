@@ -24,7 +24,7 @@ from .ir import Call, Gen, Json, Result
 from .options import Options
 from .primitives import ROUTING
 from .requests import derive_seed, make_input, request
-from .template import Template
+from .text.template import Template
 from .tool_loop import ToolLoop
 from .tools import ToolCall
 from .waiting import Signal, Waits, Work, awaiting, blocking

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Sequence
 
 from .contents import Contents
-from .cursor import Cursor
 from .errors import BackendError
 from .executor import Run
 from .history import History
 from .ir import Call
+from .text.cursor import Cursor
 
 
 class NewTexts:

@@ -10,10 +10,10 @@ from inspect import BoundArguments
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, cast
 
-from .batch import BATCH_THREADS, Batch, Resume
 from .body import Body, Launch
+from .bulk.batch import BATCH_THREADS, Batch, Resume
+from .bulk.fingerprint import Job
 from .executor import Run, enclosing_run
-from .fingerprint import Job
 from .inline import Inline
 from .ir import Json
 from .options import OPTION_NAMES, Options, read_options
@@ -22,7 +22,7 @@ from .primitives import without_none
 from .state import State
 
 if TYPE_CHECKING:
-    from .compiler import CompiledProgram
+    from .compiling.compiler import CompiledProgram
 
 
 class Program:
@@ -51,7 +51,7 @@ class Program:
 
         Arguments given here are fixed, as by `bind`.
         """
-        from .compiler import CompiledProgram
+        from .compiling.compiler import CompiledProgram
 
         return CompiledProgram(self.bind(**arguments))
 

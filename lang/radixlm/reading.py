@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from .cursor import text_after
 from .dtypes import OWN_STOP, without_leading_space
 from .executor import Run
 from .ir import Call, Gen, Plain, Raised, Result, Scope, Stored, Thought, Variable
+from .text.cursor import text_after
 from .tools import ToolCall
 from .waiting import Waits
 

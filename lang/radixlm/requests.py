@@ -10,9 +10,9 @@ from .ir import Call, Gen, Json, Result, Select
 from .options import Options
 from .primitives import EXCLUSIVE
 from .scoring import decide
-from .splicing import render
 from .stop_regex import generate_until_match
-from .template import Template
+from .text.splicing import render
+from .text.template import Template
 
 DEFAULT_MAX_TOKENS = 128
 DEFAULT_REPLY_TOKENS = 4096  # of a gen with tools, which may think and write several calls

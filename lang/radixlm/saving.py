@@ -23,7 +23,7 @@ from .roles import message
 from .state import State
 from .stored_values import decode, encode
 from .streaming import Piece, Pieces
-from .transcript import Transcript
+from .text.transcript import Transcript
 from .view import text_page
 from .waiting import Signal, Work
 

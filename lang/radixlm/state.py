@@ -7,7 +7,6 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from .contents import Contents
-from .cursor import text_after
 from .errors import Cancelled
 from .executor import Run
 from .forks import Forks
@@ -19,10 +18,11 @@ from .partial_values import growing_values
 from .reading import Reader, meta_of, text_of, tool_calls_of, value_of
 from .roles import from_messages, is_message, message
 from .streaming import Pieces, pieces_of_text, pieces_of_variable
-from .template import Template
+from .text.cursor import text_after
+from .text.template import Template
+from .text.transcript import Transcript
 from .tokens import tokens_of_history, tokens_of_variable
 from .tool_loop import refuse_to_wait_for_own_loop
-from .transcript import Transcript
 from .view import embedded, page
 from .waiting import Pending, Signal, Waits
 

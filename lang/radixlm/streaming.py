@@ -7,11 +7,11 @@ from collections.abc import Generator, Iterator
 from typing import NamedTuple
 
 from .contents import Contents
-from .cursor import Cursor
 from .dtypes import without_leading_space
 from .executor import Run
 from .ir import Call, Gen, Item, Json, Variable, has_roles
 from .reading import text_of
+from .text.cursor import Cursor
 from .waiting import Signal
 
 

@@ -9,9 +9,9 @@ from html import escape
 from itertools import groupby
 from typing import NamedTuple
 
+from .compiling.graph import describe
 from .contents import Contents
 from .executor import Run, ToolRun
-from .graph import describe
 from .ir import Call, ForkPath, Result, Select
 from .new_texts import NewTexts
 from .tools import ToolCall

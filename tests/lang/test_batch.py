@@ -218,7 +218,7 @@ def test_two_batches_cannot_share_a_file(start):
 
 
 def test_an_endless_input_is_read_a_window_ahead(start, monkeypatch):
-    monkeypatch.setattr("radixlm.batch.BATCH_WINDOW", 4)
+    monkeypatch.setattr("radixlm.bulk.batch.BATCH_WINDOW", 4)
     for count in (30, 60):  # The second time, the first states come from the file.
         numbers = itertools.count()
         states = start(numbers, generator_style=True)

@@ -303,7 +303,7 @@ def test_a_batch_starts_in_the_order_of_its_prompts(backend, monkeypatch):
     assert started == ["b1", "a1", "c1", "b2", "a2", "c2"]
     assert texts(ask.compile()) == plain
     assert started == ["a1", "a2", "b1", "b2", "c1", "c2"]
-    monkeypatch.setattr("radixlm.batch.BATCH_WINDOW", 4)
+    monkeypatch.setattr("radixlm.bulk.batch.BATCH_WINDOW", 4)
     assert texts(ask.compile()) == plain
     assert started == ["a1", "b1", "b2", "c1", "a2", "c2"]
 

@@ -17,8 +17,8 @@ import pytest
 from short_programs import Pet
 
 import radixlm as rl
-from radixlm.digests import Digester, Opaque
-from radixlm.fingerprint import Job
+from radixlm.bulk.digests import Digester, Opaque
+from radixlm.bulk.fingerprint import Job
 from radixlm.options import read_options
 
 SCRIPT = """
@@ -152,7 +152,7 @@ def test_a_compiled_program_counts_by_its_body():
 
 def test_another_process_agrees():
     ending = """
-from radixlm.digests import Digester
+from radixlm.bulk.digests import Digester
 print(Digester("", by_source=False).of(program, strict=False))
 """
     printed = set()

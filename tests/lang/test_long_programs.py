@@ -13,10 +13,10 @@ import radixlm as rl
 from radixlm import bridge
 from radixlm.carry import Carry
 from radixlm.ir import Offer, terms_of
-from radixlm.rendering import marked_text
 from radixlm.roles import from_messages
-from radixlm.splicing import render
-from radixlm.transcript import Transcript
+from radixlm.text.rendering import marked_text
+from radixlm.text.splicing import render
+from radixlm.text.transcript import Transcript
 from radixlm_srt.text.formats import find_format
 from reply_formats import real_template, tool_entries
 

@@ -10,9 +10,9 @@ from ..bridge import OnEvent
 from ..carry import Checkpoint
 from ..errors import BackendError
 from ..ir import Json, Result
-from ..splicing import Rendering
-from ..template import Template
-from ..transcript import Transcript
+from ..text.splicing import Rendering
+from ..text.template import Template
+from ..text.transcript import Transcript
 from .loop import LoopThread
 
 T = TypeVar("T")

@@ -14,7 +14,7 @@ from ..errors import BackendError
 from ..images import cut_at_pictures
 from ..ir import Json, Picture, Result, TokenIds
 from ..primitives import ROUTING, SAMPLING_OPTIONS
-from ..template import Template
+from ..text.template import Template
 from .base import Backend, CallInput, OnText, Post
 from .http import HttpClient
 from .leases import Leases

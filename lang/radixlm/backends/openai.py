@@ -13,8 +13,8 @@ from ..errors import BackendError
 from ..images import with_image_parts
 from ..ir import Json, Message, Result
 from ..primitives import ROUTING, SAMPLING_OPTIONS
-from ..template import Template
-from ..transcript import Transcript
+from ..text.template import Template
+from ..text.transcript import Transcript
 from .base import Backend, CallInput, OnText
 from .http import HttpClient
 

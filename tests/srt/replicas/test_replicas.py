@@ -26,7 +26,7 @@ import torch
 from prometheus_client.parser import text_string_to_metric_families
 
 import radixlm as rl
-from radixlm.compiled_run import LONGEST_CHAIN
+from radixlm.compiling.compiled_run import LONGEST_CHAIN
 from radixlm_srt import StartupError
 from radixlm_srt.api.responses.store import store_name
 from radixlm_srt.replicas.loopback import ENVIRONMENT

@@ -9,11 +9,11 @@ import base64
 from collections import deque
 from collections.abc import Sequence
 
-from .backends.base import Post
-from .bridge import OnEvent
-from .errors import BackendError
+from ..backends.base import Post
+from ..bridge import OnEvent
+from ..errors import BackendError
+from ..ir import Json
 from .forecast import CallPlace
-from .ir import Json
 from .links import Link, without_text
 
 SHARED_FIELDS = ("ids", "text", "program", "cache_salt")  # By these a replica is chosen.

@@ -8,14 +8,14 @@ from functools import cached_property
 from inspect import BoundArguments
 from typing import Any, cast
 
-from .body import Body, Launch
+from ..body import Body, Launch
+from ..contents import Contents
+from ..ir import Argument, Json
+from ..options import Options
+from ..program import Program
 from .compiled_run import CompiledRun
-from .contents import Contents
 from .forecast import place_of
 from .graph import Graph
-from .ir import Argument, Json
-from .options import Options
-from .program import Program
 from .tracing import trace
 
 

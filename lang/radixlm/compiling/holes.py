@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable
 from typing import Any, NoReturn, cast
 
-from .ir import Argument, Call, Concatenation, Expression, terms_of
+from ..ir import Argument, Call, Concatenation, Expression, terms_of
 
 KEYS_IN_MARK = 1500  # So many that a slice of the text cuts the mark, and is noticed.
 NEEDS_VALUE = "it needs a value that only a run has"

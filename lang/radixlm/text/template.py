@@ -5,8 +5,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, Protocol
 
-from .errors import BackendError
-from .ir import Json, Message
+from ..errors import BackendError
+from ..ir import Json, Message
 
 
 class Render(Protocol):

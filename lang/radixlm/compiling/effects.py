@@ -14,9 +14,9 @@ from collections.abc import Iterable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
-from .forks import Forks
+from ..forks import Forks
+from ..state import State
 from .holes import NEEDS_VALUE, Marks
-from .state import State
 
 OWN_PACKAGES = ("radixlm", "radixlm_srt")
 LIBRARY_FOLDERS = ("site-packages", "dist-packages")

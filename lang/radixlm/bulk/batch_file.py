@@ -16,9 +16,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from ..ir import Json
+from ..state import State
 from .fingerprint import Fingerprint
-from .ir import Json
-from .state import State
 
 FORMAT = "radixlm-checkpoint"
 VERSION = 1

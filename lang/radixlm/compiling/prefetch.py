@@ -6,15 +6,15 @@ from contextlib import suppress
 from itertools import takewhile
 from typing import NamedTuple
 
-from .backends.loop import LoopThread
-from .carry import Carry
-from .contents import Contents
-from .errors import BackendError
+from ..backends.loop import LoopThread
+from ..carry import Carry
+from ..contents import Contents
+from ..errors import BackendError
+from ..history import EMPTY, History
+from ..ir import Call, ForkPath, Item
+from ..waiting import awaiting
 from .forecast import Forecast, has_result
-from .history import EMPTY, History
-from .ir import Call, ForkPath, Item
 from .pace import Pace
-from .waiting import awaiting
 
 IDLE_SECONDS = 0.005  # for which the body has appended nothing
 FEWEST_CHARACTERS = 400  # Less text is not worth a request.

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from .waiting import Signal
+from ..waiting import Signal
 
 QUIET_SECONDS = 0.002  # A body that appends nothing for so long is taken to be in a tool.
 PURE_SECONDS = 1  # the same for a body whose whole trace has shown no tool

@@ -4,8 +4,8 @@ import uuid
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .history import History
-from .ir import Item, has_roles
+from ..history import History
+from ..ir import Item, has_roles
 from .splicing import Rendering, render
 from .template import Template
 from .transcript import Transcript

@@ -11,8 +11,8 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .errors import BackendError
-from .ir import Message
+from ..errors import BackendError
+from ..ir import Message
 from .rendering import marked_text
 from .template import Template
 from .transcript import Transcript

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import NamedTuple
 
-from .body import Launch
+from ..body import Launch
 
 
 class Held(NamedTuple):

@@ -9,13 +9,13 @@ from inspect import BoundArguments
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from ..body import Body
+from ..compiling.ordering import PrefixOrder
+from ..errors import Cancelled
+from ..options import Options
+from ..state import State
 from .batch_file import BatchFile
-from .body import Body
-from .errors import Cancelled
 from .fingerprint import Job
-from .options import Options
-from .ordering import PrefixOrder
-from .state import State
 
 BATCH_THREADS = 256  # A body holds one only while it runs or waits for a value.
 BATCH_WINDOW = 2048  # programs that have been started, and whose states have not been given

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from os.path import commonprefix
 from typing import TYPE_CHECKING
 
-from .history import History
-from .ir import Argument, Call, Gen, Item, Offer, Role, calls_in
-from .quotes import source_of
+from ..history import History
+from ..ir import Argument, Call, Gen, Item, Offer, Role, calls_in
+from ..quotes import source_of
 
 if TYPE_CHECKING:
     from .tracing import Trace

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from copy import copy
 from dataclasses import dataclass, field
 
-from .ir import Call, Item, Json, Message, Offer, Picture, Result, Role
+from ..ir import Call, Item, Json, Message, Offer, Picture, Result, Role
 
 
 @dataclass(slots=True)

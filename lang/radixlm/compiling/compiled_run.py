@@ -8,25 +8,25 @@ import asyncio
 from contextlib import suppress
 from functools import partial
 
-from .backends.base import CallInput, Post
-from .backends.native import NativeBackend
-from .bridge import OnEvent
-from .carry import Carry
+from ..backends.base import CallInput, Post
+from ..backends.native import NativeBackend
+from ..bridge import OnEvent
+from ..carry import Carry
+from ..contents import Contents
+from ..errors import BackendError
+from ..executor import Run, enclosing_run
+from ..history import History
+from ..ir import Call, ForkPath, Gen, Json, Result
+from ..options import Options
+from ..primitives import ROUTING
+from ..requests import request
+from ..text.template import Template
+from ..waiting import Signal, awaiting
 from .chains import Chain
-from .contents import Contents
-from .errors import BackendError
-from .executor import Run, enclosing_run
 from .forecast import Forecast, place_of
-from .history import History
-from .ir import Call, ForkPath, Gen, Json, Result
 from .links import LinkFinder, can_lead
-from .options import Options
 from .pace import Pace
 from .prefetch import Prefetcher
-from .primitives import ROUTING
-from .requests import request
-from .template import Template
-from .waiting import Signal, awaiting
 
 LONGEST_CHAIN = 64
 

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from inspect import BoundArguments
 from typing import Any, NamedTuple
 
+from ..ir import Json
+from ..options import Options
+from ..parameters import Parameters
+from ..primitives import ROUTING
 from .digests import Digester, Opaque, digest
-from .ir import Json
-from .options import Options
-from .parameters import Parameters
-from .primitives import ROUTING
 
 
 class Fingerprint(NamedTuple):

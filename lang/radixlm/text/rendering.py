@@ -4,8 +4,8 @@ import uuid
 from collections.abc import Sequence
 from functools import partial
 
-from .errors import BackendError
-from .ir import Message
+from ..errors import BackendError
+from ..ir import Message
 from .template import Template
 from .transcript import Transcript
 

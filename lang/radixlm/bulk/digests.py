@@ -34,7 +34,7 @@ from types import (
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
-from .parameters import Parameters
+from ..parameters import Parameters
 
 DIGEST_BYTES = 16
 PICKLE_PROTOCOL = 4

@@ -1,0 +1,1 @@
+"""`Program.run_batch`, and its checkpoint file."""

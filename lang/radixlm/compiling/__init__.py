@@ -1,0 +1,1 @@
+"""`Program.compile`: traces a body, and uses the trace to make its runs wait less."""

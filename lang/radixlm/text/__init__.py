@@ -1,0 +1,1 @@
+"""From a state's items to its messages, and to the text that the model is given."""
