@@ -20,6 +20,7 @@ import radixlm_srt
 from radixlm_srt.commands import cli
 from radixlm_srt.commands.flags import make_parser
 from radixlm_srt.common.config import EngineConfig
+from seeing import picture
 from serving import KEY
 from tiny import make_scripted_model, reference_model
 
@@ -30,7 +31,7 @@ SAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.S)
 SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DOCS_URL = "http://127.0.0.1:8000"
 FRAMEWORKS = ["agents", "pydantic_ai", "langchain", "litellm"]  # too large to be dev dependencies
-PAGES_APART = ["clients.md", "training.md"]  # Each has a test of its own.
+PAGES_APART = ["clients.md", "images.md", "training.md"]  # Each has a test of its own.
 
 
 @pytest.fixture
@@ -119,6 +120,13 @@ def test_the_training_samples(on_scripted_server, tmp_path, capsys):
             train=lambda model, outputs: trained_on.append(outputs[0].weight_version),
         )
     assert trained_on == ["0", "1"]
+
+
+def test_the_images_sample(seeing_engine, sandbox, monkeypatch, capsys):
+    backend = radixlm.Engine(seeing_engine)
+    monkeypatch.setattr(radixlm, "Engine", lambda model: backend)
+    picture(seed=0).save("photo.jpg")
+    run_samples(SAMPLE.findall(PAGES[ROOT / "docs/images.md"]), capsys)
 
 
 def test_every_block_names_its_language():

@@ -7,21 +7,22 @@ from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from .contents import Contents
-from .cursor import text_after
 from .errors import Cancelled
 from .executor import Run
 from .forks import Forks
 from .history import History
+from .images import with_image_parts
 from .inline import BLOCKING_READ, Inline, Place
 from .ir import Call, Expression, Message, Plain, Role, Scope, Variable, terms_of
 from .partial_values import growing_values
 from .reading import Reader, meta_of, text_of, tool_calls_of, value_of
 from .roles import from_messages, is_message, message
 from .streaming import Pieces, pieces_of_text, pieces_of_variable
-from .template import Template
+from .text.cursor import text_after
+from .text.template import Template
+from .text.transcript import Transcript
 from .tokens import tokens_of_history, tokens_of_variable
 from .tool_loop import refuse_to_wait_for_own_loop
-from .transcript import Transcript
 from .view import embedded, page
 from .waiting import Pending, Signal, Waits
 
@@ -385,4 +386,5 @@ class State:
 
 def _ended_messages(history: History) -> list[Message]:
     """Copies, since the items share their calls with them."""
-    return copy.deepcopy(Transcript().extended(history).ended_messages)
+    transcript = Transcript().extended(history)
+    return copy.deepcopy(with_image_parts(transcript.ended_messages, transcript.pictures))

@@ -17,10 +17,12 @@ from ..frontend.chat import Chat, ChatCall, chat_prompt
 from ..frontend.chat_reader import ChatReader
 from ..frontend.choice import Choice
 from ..frontend.frontend import Frontend, Prompt
+from ..frontend.images import count_image_parts
 from ..frontend.jobs import ProgramPart
 from ..text.formats import Tools
 from .body import BodyReader
 from .errors import ApiError
+from .image_store import ImageStore
 from .json_pieces import JsonList
 from .request_size import MAX_TOKENS_PER_REQUEST, check_prompt_tokens, fit_request
 from .responses.store import ResponseStore
@@ -73,6 +75,7 @@ class Service:
             if name in frontend.adapters:
                 raise StartupError(f"{name!r} names both the model and an adapter.")
         self.read = BodyReader().read
+        self.image_files = ImageStore()
         self.responses = ResponseStore(store_name)
 
     def check_model(self, name: str) -> str | None:
@@ -148,6 +151,11 @@ def prompt_batch(value: str | list[Any], name: str) -> PromptBatch:
     if kinds <= {int}:
         return PromptBatch([value], single=True)
     return PromptBatch(value, single=False)
+
+
+def has_images(fields: Json) -> bool:
+    """Whether a request may have to wait for images. Its fields have not been checked yet."""
+    return bool(fields.get("image_data") or count_image_parts(fields.get("messages")))
 
 
 def check_batch_size(choices: int, name: str) -> None:

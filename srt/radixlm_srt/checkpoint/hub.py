@@ -11,6 +11,7 @@ PICKLED_WEIGHTS = "pytorch_model.bin"
 INDEX_SUFFIX = ".index.json"
 WEIGHTS_INDEX = SINGLE_WEIGHTS + INDEX_SUFFIX
 TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 SMALL_FILES = [
     "config.json",
     "generation_config.json",
@@ -20,6 +21,8 @@ SMALL_FILES = [
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "chat_template.json",
+    *PROCESSOR_FILES,
     TOOL_TEMPLATE,
     WEIGHTS_INDEX,
 ]

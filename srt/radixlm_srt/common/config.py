@@ -116,6 +116,8 @@ class EngineConfig:
     step_tokens: Annotated[int | None, SIZE] = None
     lease_seconds: Annotated[float, SECONDS] = 300
     speculate: Annotated[int, DRAFT_LENGTH] = 0
+    images: Annotated[bool, BOOLEAN] = True
+    image_hosts: Annotated[str | None, STRING] = None
     lora: Annotated[dict[str, str] | None, _check_adapters] = None
     max_loras: Annotated[int | None, SIZE] = None
     max_lora_rank: Annotated[int | None, LORA_RANK] = None

@@ -5,14 +5,17 @@ Rank 0 sends the others each step, and alone draws the tokens, so the ranks cann
 
 import pickle
 from collections.abc import Sequence
+from concurrent.futures import Future
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 from radixlm_kernels.arrays import upload
 from radixlm_kernels.attention.interface import Groups
 
+from ..common.images import PlacedImage
 from ..common.messages import Change
 from ..models.adapters.seats import AdapterWeights
+from ..models.base import Pixels
 from ..scheduler.step import Copy, Ended, Masks, Step, StepResult
 from .changes import Changes
 from .inputs import StepInputs, step_inputs
@@ -56,6 +59,9 @@ class Leader:
 
     def wait(self, sampled: Sampled) -> StepResult:
         return self._runner.wait(sampled)
+
+    def decode_image(self, image: PlacedImage) -> Future[Pixels]:
+        return self._runner.decode_image(image)  # The step takes the pixels to the others.
 
     def start_copy(self, copy: Copy) -> None:
         self._tell(copy)

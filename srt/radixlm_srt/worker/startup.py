@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
+from msgspec.structs import replace
 
 from radixlm_kernels.choose import Kernels, choose_kernels
 
@@ -38,11 +39,13 @@ from .device import (
     free_memory,
 )
 from .gpu_setup import GpuSetup, KernelReport
+from .image_steps import ImageSteps
 from .memory import MemoryPlanner
 from .parallel import Leader
 from .ranks import Ranks
 from .runner import ModelRunner, widest_step
 from .start import Start
+from .vision import Vision
 from .warm_up import warm_up
 
 
@@ -96,6 +99,7 @@ class Rank:
             largest_heads, self._dtype, self._device, config.fused_linear, may_round
         )
         self._kv_dtype = choose_kv_dtype(config.kv_dtype, self._dtype, self._device)
+        self._vision = Vision(start, self._dtype)
         self._limits = self._plan_memory()
 
     def load(self) -> tuple[ModelRunner, Ready]:
@@ -127,6 +131,7 @@ class Rank:
             kv_itemsize=self._kv_dtype.itemsize,
             kernels=names,
             warning=report.warning,
+            sight=runner.images.tower.describe() if runner.images else self._vision.refusal,
         )
         return runner, ready
 
@@ -135,6 +140,8 @@ class Rank:
         if isinstance(model, Decoder):
             with self._open_loader(change.files, is_update=True) as loader:
                 model.load_again(loader, visit)
+            if self._vision.tower:
+                self._vision.tower.load_again(change.files, visit)
             return
         from ..models.bridge.model import TransformersModel
         from ..models.bridge.update import load_again
@@ -148,7 +155,15 @@ class Rank:
         room = self._start.adapter_room
         planner = MemoryPlanner(config, self._spec, self._dtype, self._device, gpu_attention, room)
         stored_bytes = sum(map(os.path.getsize, self._start.weights)) // config.tp
-        return planner.plan(self._free_memory(), stored_bytes)
+        free = self._free_memory()
+        vision = self._vision
+        if vision.tower:
+            try:
+                limits = planner.plan(free - vision.planned_bytes(), stored_bytes)
+                return replace(limits, image_tokens=vision.pooled_tokens(limits.context_length))
+            except StartupError:
+                vision.give_up("its vision tower does not fit beside the KV pool")
+        return planner.plan(free, stored_bytes)
 
     def _free_memory(self) -> int:
         """What the rank with the least has free, since the ranks' pools must be of one size."""
@@ -169,9 +184,13 @@ class Rank:
     def _load_runner(self) -> ModelRunner:
         adapters = self._make_seats()
         model = self._load_model(adapters)
+        self._vision.load(self._device)
         free_memory(self._device)  # The driver gets the loader's temporaries back for the pool.
         share = self._start.config.tree_attention
-        return ModelRunner(model, self._limits, self._kv_dtype, share, adapters)
+        runner = ModelRunner(model, self._limits, self._kv_dtype, share, adapters)
+        if self._vision.tower:
+            runner.images = ImageSteps(self._vision.tower, runner.tables)
+        return runner
 
     def _make_seats(self) -> AdapterSeats | None:
         room = self._start.adapter_room
