@@ -1,10 +1,13 @@
-"""States that were saved in format version 1 open whole. Never write the files again."""
+"""States that were saved in each format version open whole. Never write the files again."""
 
+import base64
 import datetime
+import io
 import pickle
 from pathlib import Path
 
 import pytest
+from PIL import Image
 
 import radixlm as rl
 
@@ -35,3 +38,12 @@ def test_a_saved_state_opens_and_goes_on(tiny_engine, name, load):
     assert longer.messages()[:-2] == state.messages()
     assert longer.text().startswith("Preface")
     assert longer.value("days") == state.value("days")
+
+
+def test_a_saved_state_has_its_image():
+    state = rl.State.from_json((FOLDER / "version2.json").read_bytes())
+    assert state["answer"] == "Red"
+    text, image = state.messages()[0]["content"]
+    assert text["text"] == "Colour?"
+    _, _, encoded = image["image_url"]["url"].partition(",")
+    assert Image.open(io.BytesIO(base64.b64decode(encoded))).getpixel((1, 0)) == (255, 0, 0)
