@@ -54,7 +54,7 @@ _FLAGS_BY_ADVICE = {
         "--scheduling-policy --schedule-policy --enable-priority-scheduling"
     ),
     # Techniques
-    "use --no-cuda-graphs": "--enforce-eager --disable-cuda-graph",
+    "use --no-cuda-graphs": "--enforce-eager --disable-cuda-graph --cuda-graph-backend-decode",
     "use --no-prefix-cache": "--no-enable-prefix-caching --disable-radix-cache",
     "use --no-overlap": "--disable-overlap-schedule --no-async-scheduling",
     "use --speculate K, which needs no second model": (
