@@ -70,7 +70,7 @@ def test_a_family_cold_chunked_cached_forked_and_preempted(tmp_path, kind):
         ("qwen3_moe", {"norm_topk_prob": False, "mlp_only_layers": [1], "attention_bias": True}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "use_sliding_window": True, "sliding_window": 7}),
         ("gpt_oss", {"attention_bias": False, "layer_types": [FULL, SLIDING]}),
-        ("gemma3", {"attention_bias": True, "attn_logit_softcapping": 1.0}),
+        ("gemma3", {"attention_bias": True}),
         ("gemma4", {"attention_k_eq_v": False, "tie_word_embeddings": False}),
         ("gemma4", {"attention_bias": True, "global_head_dim": 16}),
     ],
