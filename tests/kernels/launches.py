@@ -3,6 +3,8 @@
 No kernel runs, so the tensors hold nothing.
 """
 
+from unittest.mock import patch
+
 import torch
 
 from radixlm_kernels import activation, norm, nucleus, rope, sampling
@@ -16,7 +18,7 @@ from radixlm_kernels.attention.tree import TreeAttention
 from radixlm_kernels.draws import FIELDS
 from radixlm_kernels.experts.fused import FusedExperts
 from radixlm_kernels.launch import generation
-from radixlm_kernels.linear.fused import FusedLinear
+from radixlm_kernels.linear.fused import CublasLinear, FusedLinear
 from radixlm_kernels.linear.plain import Norm
 from radixlm_kernels.recurrent.fused import FusedRecurrence
 from random_experts import RandomLayer, Shape
@@ -32,6 +34,7 @@ from random_recurrent import (
 CPU = torch.device("cpu")
 DTYPE = torch.bfloat16
 HIDDEN = 4096
+MLP = 14336
 VOCAB = 128_256
 
 
@@ -88,9 +91,11 @@ def recurrence():
 
 
 def gated_linear(*token_counts):
-    layer = FusedLinear(floats(2 * 14336, HIDDEN), None)
-    for tokens in token_counts:
-        layer.gated(floats(tokens, HIDDEN), Norm(floats(HIDDEN), 1e-5))
+    layer = FusedLinear(floats(2 * MLP, HIDDEN), None)
+    # Where no kernel of ours suits, torch would really multiply, which takes a CPU up to a minute.
+    with patch.object(CublasLinear, "__call__", lambda layer, x, out=None: floats(len(x), 2 * MLP)):
+        for tokens in token_counts:
+            layer.gated(floats(tokens, HIDDEN), Norm(floats(HIDDEN), 1e-5))
 
 
 def adapters(rank, tokens):
