@@ -64,3 +64,6 @@ class Scripted(rl.OpenAI):
         if source.reply:
             result.set_reply(text, "", [] if isinstance(reply, str) else reply)
         return result
+
+    async def _score(self, source, choices, unconditional, options):
+        raise NotImplementedError("A script has no scores")  # The base class would send a request.
