@@ -57,13 +57,18 @@ def rope_store(
 
     ``rotations[position]`` holds the cosines, then the sines. ``head_norms``, if given, holds the
     weights of an RMS norm over each query head, then those of one over each key head, if any.
+    ``positions`` has one for each token, or else one for each token and pair of a head's numbers.
 
     Keys are stored divided by ``kv_scales[0, head]``, and values by ``kv_scales[1, head]``. Queries
     are multiplied by their keys' scale, so scores stay the same. The caller scales the result.
     """
     _, kv_heads, size = keys.shape
     heads = qkv.unflatten(1, (-1, size))
-    cos, sin = rotations[positions].unsqueeze(1).chunk(2, -1)
+    if positions.ndim == 2:
+        own_rotations = rotations.gather(0, positions.long().repeat(1, 2))
+    else:
+        own_rotations = rotations[positions]
+    cos, sin = own_rotations.unsqueeze(1).chunk(2, -1)
 
     def rotated(vectors: Tensor, norm_index: int) -> Tensor:
         wide = vectors.float()

@@ -50,6 +50,7 @@ def rope_store(
         PADDED_HALF=padded_half,
         OWN_VALUES=projected.values,
         NORMS_VALUES=projected.norms_values,
+        BY_PAIR=positions.ndim == 2,
         **early_launch(qkv.device),
     )
     return q
@@ -76,6 +77,7 @@ def _rope_store(
     PADDED_HALF: tl.constexpr,
     OWN_VALUES: tl.constexpr,
     NORMS_VALUES: tl.constexpr,
+    BY_PAIR: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Handle some of one token's heads, which run queries, keys, values. Each is in two halves."""
@@ -91,7 +93,11 @@ def _rope_store(
     is_value = head >= QUERY_HEADS + KV_HEADS
 
     slot = tl.load(slots + token).to(tl.int64)
-    rotation = rotations + tl.load(positions + token).to(tl.int64) * SIZE + column
+    if BY_PAIR:
+        position = tl.load(positions + token * half + column, in_half, 0)
+    else:
+        position = tl.load(positions + token)
+    rotation = rotations + position.to(tl.int64) * SIZE + column
     cos = tl.load(rotation, in_half)
     sin = tl.load(rotation + half, in_half)
     if head_norms is not None:

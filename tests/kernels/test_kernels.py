@@ -133,6 +133,17 @@ def test_rope_store_moves_the_keys_scales_to_the_queries(projected, dtype):
         assert_close(pool, wanted / scales[:, None, :, None])
 
 
+@pytest.mark.parametrize("function", [rope_store, reference.rope_store])
+def test_rope_store_turns_each_pair_by_its_own_position(function):
+    qkv, _, slots, rotations, *norms = rope_arguments(randn(3, 4 * 24), 24, head_norms=None)
+    positions = torch.randint(20, (3, 12), dtype=torch.int32, device=DEVICE)
+    own_lines = rotations[positions.repeat(1, 2), torch.arange(24, device=DEVICE)]
+    pool, wanted = torch.zeros(2, 2, 10, 1, 24, device=DEVICE)
+    queries = reference.rope_store(qkv, ints([0, 1, 2]), slots, own_lines, *norms, *wanted)
+    assert_close(function(qkv, positions, slots, rotations, *norms, *pool), queries)
+    assert_close(pool, wanted)
+
+
 @pytest.mark.gpu
 def test_rope_store_saturates_in_fp8():
     qkv = randn(3, 4 * 64, dtype=torch.bfloat16) * 300

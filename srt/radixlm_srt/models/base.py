@@ -23,14 +23,12 @@ class ImageTokens(NamedTuple):
     indices: Tensor
     embeddings: Tensor  # which take the place of theirs
     stand_in: int  # the token to look up for them, in any other table
-    # Where positions have three axes: for all the step's tokens, that of each pair that RoPE turns.
-    pair_positions: Tensor | None
 
 
 class Places(NamedTuple):
     """Where a step's tokens stand in one layer, and the attention that is planned for them."""
 
-    positions: Tensor  # each token's, in its own text
+    positions: Tensor  # each token's in its own text; with three axes, each of its RoPE pairs'
     slots: Tensor  # where each token's keys and values go
     attention: Attention
     recurrence: Recurrence | None = None  # what a recurrent layer calls in its place

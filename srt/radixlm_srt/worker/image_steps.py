@@ -41,7 +41,8 @@ class ImageSteps:
 
     def fill(self, places: list[Places], images: StepImages) -> list[Places]:
         """Each layer's places, in a step that has some of an image's positions."""
-        tokens = self._tokens(images, positions=places[0].positions)
+        positions = self._positions(images, first_axis=places[0].positions)
+        tokens = self._tokens(images, positions.device)
         sight = self.tower.sight
         runs = [Run(piece.token, piece.row, piece.start, piece.end) for piece in images.pieces]
         filled = []
@@ -49,23 +50,27 @@ class ImageSteps:
             attention = layer.attention
             if sight.looks_both_ways(index):
                 attention = BothWays(attention, runs, self._tables.slots_for)
-            filled.append(layer._replace(attention=attention, images=tokens))
+            filled.append(layer._replace(positions=positions, attention=attention, images=tokens))
         return filled
 
-    def _tokens(self, images: StepImages, positions: Tensor) -> ImageTokens:
-        device = positions.device
-        sight = self.tower.sight
+    def _positions(self, images: StepImages, first_axis: Tensor) -> Tensor:
+        """With three axes, those of each token's pairs.
+
+        They are made before the embedding, since RoPE's kernel reads them before it waits.
+        """
+        if images.shifts is None:
+            return first_axis
+        device = first_axis.device
+        by_axis = first_axis + upload(images.shifts - images.shifts[0], device)
+        return by_axis[upload(self.tower.sight.pair_axes(), device)].T.contiguous()
+
+    def _tokens(self, images: StepImages, device: torch.device) -> ImageTokens:
         firsts = np.array([piece.token for piece in images.pieces], np.int32)
         counts = np.array([piece.end - piece.start for piece in images.pieces], np.int32)
-        pair_positions = None
-        if images.shifts is not None:  # `positions` has the first axis's already.
-            by_axis = positions + upload(images.shifts - images.shifts[0], device)
-            pair_positions = by_axis[upload(sight.pair_axes(), device)].T.long()
         return ImageTokens(
             indices=upload(ranges(firsts, counts), device).long(),
             embeddings=torch.cat([self._embeddings_of(piece) for piece in images.pieces]),
-            stand_in=sight.stand_in,
-            pair_positions=pair_positions,
+            stand_in=self.tower.sight.stand_in,
         )
 
     def _embeddings_of(self, piece: Piece) -> Tensor:

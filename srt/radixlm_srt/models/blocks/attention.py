@@ -64,18 +64,12 @@ class AttentionBlock(Block[AttentionSpec]):
     def add_to(self, residual: Tensor, places: Places, cache: Tensor) -> None:
         keys, values = cache
         qkv = self.qkv.normed(residual, self.norm)
-        positions = places.positions
-        rotations = self._rotations
-        if places.images and places.images.pair_positions is not None:
-            # Each pair has a position of its own, so each token gets its own line of a table.
-            rotations = rotations.gather(0, places.images.pair_positions.repeat(1, 2))
-            positions = torch.arange(len(qkv), dtype=positions.dtype, device=positions.device)
         # One kernel rotates the queries and keys, and writes the keys and values to the pool.
         queries = self._rope_store(
             qkv,
-            positions,
+            places.positions,
             places.slots,
-            rotations,
+            self._rotations,
             self.head_norms,
             self.norm.eps,
             keys,
