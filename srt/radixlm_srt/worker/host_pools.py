@@ -4,6 +4,7 @@ On the host, all that a slot holds in every layer is one row of bytes. A copy go
 buffer of such rows on the device, so that each run of neighbouring host slots is one transfer.
 """
 
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -40,6 +41,7 @@ class HostPool:
         self.rows = torch.empty(size + 1, width, dtype=word)
         if device.type == "cuda" and width:
             _pin(self.rows)
+            weakref.finalize(self, _unpin, self.rows).atexit = False
         shape = (min(staged_rows(width * word.itemsize), max(size, 1)), width)
         self._outgoing = torch.empty(shape, dtype=word, device=device)
         self._incoming = torch.empty(shape, dtype=word, device=device)
@@ -90,6 +92,11 @@ def _pin(tensor: Tensor) -> None:
             f"{tensor.nbytes / 2**30:.1f} GiB of the host's memory could not be pinned ({error}). "
             "Lower host_kv_tokens."
         )
+
+
+def _unpin(tensor: Tensor) -> None:
+    """Memory that is freed while locked would stay so, under whatever next gets its addresses."""
+    torch.cuda.cudart().cudaHostUnregister(tensor.data_ptr())
 
 
 class Direction:

@@ -1,14 +1,17 @@
 """The tier in host memory, under real models."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
+import torch
 
 from driver import job
 from families import make_kind
 from harness import load
 from radixlm_srt import Engine, SamplingParams, StartupError
 from radixlm_srt.worker import host_sizes
+from radixlm_srt.worker.host_pools import HostPool
 from tiny import make_model, random_ids
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -45,6 +48,21 @@ def test_text_from_the_host_gives_what_it_gave_from_the_device(
     driver.run(job(1, random_ids(rng, 128), 0))
     assert ask() == from_device
     assert driver.scheduler.stats().host_cached_tokens == 99
+
+
+def test_host_memory_is_unlocked_before_it_is_freed(monkeypatch):
+    locked = set()
+    runtime = SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: locked.add(address) or 0,
+        cudaHostUnregister=locked.remove,
+    )
+    empty = torch.empty
+    monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
+    monkeypatch.setattr(torch, "empty", lambda *shape, dtype, **_: empty(*shape, dtype=dtype))
+    pool = HostPool([torch.zeros(4, 8)], size=16, device=torch.device("cuda"))
+    assert locked == {pool.rows.data_ptr()}
+    del pool
+    assert not locked
 
 
 def test_each_rank_has_its_share_on_the_host(tiny_model):
