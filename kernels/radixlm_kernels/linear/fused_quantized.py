@@ -132,6 +132,7 @@ class FusedQuantizedLinear(Linear):
         else:
             self._product(x, out=residual, add=True)
 
+    @torch.inference_mode()  # as the step was that first ordered them
     def refresh(self) -> None:
         """Order the norm's weights again, in place, after they or the order have been written."""
         if self._gains is not None and self._ordered_gains is not None:

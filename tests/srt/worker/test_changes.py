@@ -109,7 +109,8 @@ def test_gains_in_act_order_follow_an_update():
 
     old = linear, norm = block()
     new = new_linear, new_norm = block()
-    ordered = linear._ordered_norm(norm).weight
+    with torch.inference_mode():
+        ordered = linear._ordered_norm(norm).weight
     check_fits("block", old, new)
     copy_part(old, new, memory_of=lambda tensor: tensor)
     refresh_derived(old)
