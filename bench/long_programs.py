@@ -1,15 +1,21 @@
 """Measures the host's time for a program of a usual length, and for one ten times as long.
 
-    python bench/long_programs.py MODEL
+    python bench/long_programs.py
 
 The time is this process's CPU time: the language, the chat template, the tokenizer and the link
-to the core. The model runs in the core's process, so a tiny one with a long context will do.
+to the core. The core runs a made-up model with a short window, since attention over a long text
+would empty the processor's caches at every step. Its template rewrites each reply.
 """
 
 import argparse
+import sys
+import tempfile
 import time
+from pathlib import Path
 
 import radixlm as rl
+
+sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 GROWTH = 10
 CONTEXT = 2**17
@@ -67,9 +73,9 @@ def print_row(name, short, long):
     print(f"{name:20}{short:10.3f}{long:10.3f}{long / short:8.1f}", flush=True)
 
 
-def main(model, calls):
+def measure(model, calls):
     print(f"{'':20}{calls:10}{GROWTH * calls:10}{'times':>8}")
-    with rl.Engine(model, context_length=CONTEXT, kv_tokens=2 * CONTEXT, quiet=True) as backend:
+    with rl.Engine(model, device="cpu", kv_tokens=2 * CONTEXT, quiet=True) as backend:
         for name, work in WORKS.items():
             work(2, backend)  # to warm up
             short, short_state = cpu_seconds(work, calls, backend, repeats=GROWTH // 2)
@@ -82,8 +88,17 @@ def main(model, calls):
                 print_row("their html()", short, long)
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model")
     parser.add_argument("--calls", type=int, default=200, help="in the shorter program")
-    main(**vars(parser.parse_args()))
+    calls = parser.parse_args().calls
+    from tiny import END_OF_TURN, make_model
+
+    with tempfile.TemporaryDirectory() as folder:
+        settings = {"max_position_embeddings": CONTEXT, "eos_token_id": END_OF_TURN}
+        make_model(Path(folder), "mistral", sliding_window=16, **settings)
+        measure(folder, calls)
+
+
+if __name__ == "__main__":
+    main()

@@ -22,10 +22,13 @@ class Checkpoint(NamedTuple):
     ids: bytes = b""  # as the backend gave them
     settled: Settled | None = None
 
-    def extended(self, text: str, new_ids: bytes) -> "Checkpoint":
-        """The checkpoint for a longer ``text``, whose ids go on with ``new_ids``."""
+    def extended(self, text: str, new_ids: bytes, stop: Settled | None) -> "Checkpoint":
+        """The checkpoint for a longer ``text``, whose ids go on with ``new_ids``.
+
+        ``stop`` is a place on the way there, to which `within` may fall back.
+        """
         ids = self.ids + new_ids
-        return Checkpoint(text, ids, Settled(len(text), len(ids), self.settled))
+        return Checkpoint(text, ids, Settled(len(text), len(ids), stop or self.settled))
 
     def within(self, text: str) -> "Checkpoint":
         """This checkpoint, or else the latest before it that is a beginning of ``text``.

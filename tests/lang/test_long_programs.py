@@ -7,18 +7,30 @@ import sys
 import threading
 
 import pytest
-from short_programs import Scripted, calling
+from short_programs import ECHO, Scripted, calling, echoed_ids
 
 import radixlm as rl
 from radixlm import bridge
+from radixlm.backends import native
 from radixlm.carry import Carry
 from radixlm.ir import Offer, terms_of
 from radixlm.roles import from_messages
 from radixlm.text.rendering import marked_text
 from radixlm.text.splicing import render
 from radixlm.text.transcript import Transcript
+from radixlm_srt import Engine, SamplingParams
 from radixlm_srt.text.formats import find_format
 from reply_formats import real_template, tool_entries
+from tiny import (
+    END_OF_TURN,
+    EOS,
+    TEMPLATE,
+    byte_level_tokenizer,
+    edit_json,
+    make_model,
+    sentencepiece_tokenizer,
+    write_tokenizer,
+)
 
 REAL = ("qwen3", "qwen3_5_think", "gptoss", "gemma4", "llama3_1", "mistral_nemo", "deepseekv3")
 LOOP = "{% for m in messages %}"
@@ -134,3 +146,38 @@ def test_only_the_latest_prompt_is_kept():
         state = turns(50, backend)
         state.sync()
     assert carries() - before <= 2
+
+
+@pytest.mark.parametrize(
+    ("make_tokenizer", "turns_read"),
+    [
+        (byte_level_tokenizer, [1] * 7),
+        # It puts a space after a control token, so its ids do not show where the turn ends.
+        (sentencepiece_tokenizer, [1, 2, 3, 4, 5, 6, 7]),
+    ],
+)
+def test_a_template_that_rewrites_replies_has_only_the_last_turns_tokenised(
+    tmp_path, monkeypatch, make_tokenizer, turns_read
+):
+    @rl.function
+    def chat(s):
+        for number in range(6):
+            s += rl.user(f"über <|end|> {number}") + rl.assistant(rl.gen(regex="[a-z]{3}"))
+        s += rl.user("the end") + rl.assistant(ECHO)
+
+    def noting(source):
+        new_texts.append(marked_new_text(source))
+        return new_texts[-1]
+
+    new_texts = []
+    marked_new_text = native._marked_new_text
+    monkeypatch.setattr(native, "_marked_new_text", noting)
+    template = TEMPLATE.replace("assistant:", "assistant:<think>")
+    folder = write_tokenizer(make_model(tmp_path), make_tokenizer(), template)
+    edit_json(folder / "generation_config.json", eos_token_id=[EOS, END_OF_TURN])
+    with Engine(folder, device="cpu", kv_tokens=512, quiet=True) as engine:
+        with rl.Engine(engine) as backend:
+            state = chat.run(backend=backend)
+        whole = engine.chat(state.messages()[:-1], SamplingParams(max_tokens=0, prompt_logprobs=0))
+    assert echoed_ids(state)[1:] == [entry.token_id for entry in whole.prompt_logprobs[1:]]
+    assert [text.count("user:") for text in new_texts] == turns_read

@@ -10,6 +10,7 @@ from typing import Any
 
 from .. import bridge
 from ..bridge import OnEvent
+from ..carry import Checkpoint, Settled
 from ..errors import BackendError
 from ..images import cut_at_pictures
 from ..ir import Json, Picture, Result, TokenIds
@@ -151,17 +152,30 @@ def _marked_choice(source: CallInput, choice: str) -> str:
 
 
 def _result(source: CallInput, text: str, reply: Json) -> Result:
-    """Read a call's last reply. With its new ids, only ``unsettled`` characters have none."""
-    whole = source.text + text
-    settled = whole[: len(whole) - reply["unsettled"]]
+    """Read a call's last reply."""
     return Result(
         text=text,
         meta=reply["meta_info"],
-        checkpoint=source.checkpoint.extended(settled, base64.b64decode(reply["ids"])),
+        checkpoint=_checkpoint(source, text, reply),
         computed=reply["computed"],
         forced=reply.get("forced", ()),
         token_ids=_token_ids(source, reply),
     )
+
+
+def _checkpoint(source: CallInput, text: str, reply: Json) -> Checkpoint:
+    """With the reply's new ids, only ``unsettled`` characters have none."""
+    checkpoint = source.checkpoint
+    stop = None
+    if turn_end := reply.get("turn_end"):
+        stop = Settled(
+            characters=len(source.text) - turn_end["characters_after"],
+            id_bytes=len(checkpoint.ids) + turn_end["bytes_before"],
+            earlier=checkpoint.settled,
+        )
+    whole = source.text + text
+    settled = whole[: len(whole) - reply["unsettled"]]
+    return checkpoint.extended(settled, base64.b64decode(reply["ids"]), stop)
 
 
 def _token_ids(source: CallInput, reply: Json) -> TokenIds | None:

@@ -41,8 +41,8 @@ def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":
         message = f"{name} must hold only token ids, from 0 to {vocab - 1}"
         raise RequestError(message, name) from None
     values = np.frombuffer(packed, np.int32)
-    outside = values[(values < 0) | (values >= vocab)]
-    if len(outside):
+    if len(values) and values.view(np.uint32).max() >= vocab:  # A negative id is a large one there.
+        outside = values[(values < 0) | (values >= vocab)]
         message = f"{name} holds the token id {outside[0]}, but ids go from 0 to {vocab - 1}"
         raise RequestError(message, name)
     return packed
@@ -52,7 +52,9 @@ def _pack(ids: Any) -> "array[int]":
     """Pack integers as int32. Raises TypeError or OverflowError for anything else."""
     if isinstance(ids, bytes | bytearray):  # array() would read them as machine words.
         raise TypeError
-    if not isinstance(ids, array | list):
+    if isinstance(ids, array):
+        return array("i", ids)
+    if not isinstance(ids, list):
         ids = list(ids)
     packed = array("i", ids)
     # array() takes booleans for integers too. Only a 0 or a 1 can have been one.

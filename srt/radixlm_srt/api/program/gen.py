@@ -19,7 +19,7 @@ from ..sglang.params import native_params, read_sampling
 from ..sglang.result import Result
 from .bodies import GenBody
 from .images import expand_images
-from .settled import count_characters, pack_ids, read_settled
+from .settled import TurnEnd, count_characters, find_turn_end, pack_ids, read_settled
 
 DEFAULT_PARAMS = SamplingParams()
 
@@ -59,7 +59,13 @@ def gen_call(service: Service, fields: Json) -> Prepared:
     speller = frontend.tokenizer if body.return_text_in_logprobs else None
     result = Result(body.lease, prompt, params, speller, new_list=list)
     writer = GenWriter(
-        choice, prompt, len(settled.ids), result, frontend.tokenizer, body.return_token_ids
+        choice,
+        prompt,
+        known_ids=len(settled.ids),
+        turn_end=find_turn_end(service, body.text, new_ids) if body.chat else None,
+        result=result,
+        tokenizer=frontend.tokenizer,
+        returns_ids=body.return_token_ids,
     )
     return Prepared([choice], writer, body.stream)
 
@@ -101,12 +107,14 @@ class GenWriter:
         choice: Choice,
         prompt: "array[int]",
         known_ids: int,
+        turn_end: TurnEnd | None,
         result: Result,
         tokenizer: Tokenizer,
         returns_ids: bool,
     ) -> None:
         """``known_ids`` is how many of the prompt's ids the program has already."""
         self._known_ids = known_ids
+        self._turn_end = turn_end
         self._returns_ids = returns_ids
         self._choice = choice
         self._prompt = prompt
@@ -144,6 +152,8 @@ class GenWriter:
             ends_in_stop_token=isinstance(output.matched_stop, int),
         )
         event = {"text": output.text, "meta_info": meta, "computed": computed, **settled}
+        if self._turn_end:
+            event["turn_end"] = self._turn_end._asdict()
         if self._returns_ids:
             new_prompt = self._prompt[self._known_ids : self._prompt_tokens]
             event["all_new_ids"] = pack_ids(new_prompt + array("i", so_far["output_ids"]))

@@ -15,10 +15,35 @@ from ...text.tokenizer import Tokenizer
 from ..service import Service
 from .bodies import MAX_LEASE_LENGTH, ProgramBody
 
+MAX_OPENING_TOKENS = 64  # that a template writes after a turn, to open the reply
+
 
 class Settled(NamedTuple):
     ids: "array[int]"
     text_start: TextStart  # how the text after them is to be tokenised
+
+
+class TurnEnd(NamedTuple):
+    """The place before the token that ends a prompt's last turn."""
+
+    bytes_before: int  # of the new ids
+    characters_after: int
+
+
+def find_turn_end(service: Service, text: str, ids: "array[int]") -> TurnEnd | None:
+    """Find that place in a conversation's new text and its ids.
+
+    Many templates rewrite a reply once another turn follows it. The ids before this place still
+    hold then, so the next call need not tokenise the whole conversation again.
+    """
+    frontend = service.frontend
+    for at in reversed(range(max(len(ids) - MAX_OPENING_TOKENS, 1), len(ids))):
+        if ids[at] in frontend.defaults.eos_ids:
+            ending = frontend.tokenizer.decode(ids[at:])
+            # A tokenizer that drops or normalises characters leaves the place unknown.
+            is_known = unmarked(text).endswith(ending)
+            return TurnEnd(at * ID_BYTES, len(ending)) if is_known else None
+    return None
 
 
 def read_settled(service: Service, body: ProgramBody) -> Settled:
