@@ -24,13 +24,14 @@ from radixlm_srt.frontend.frontend import Frontend
 from radixlm_srt.frontend.mailbox import Mailbox
 from radixlm_srt.grammar.compiler import Compiler
 from radixlm_srt.scheduler.loop import StepLoop
-from radixlm_srt.scheduler.step import StepResult
+from radixlm_srt.scheduler.step import Ended, StepResult
 from radixlm_srt.worker.inputs import step_inputs
 
 SENTENCE = "the quick brown fox jumps over lazy dog, and then other sleeps"
 WORDS = SENTENCE.split()
 ROOMY_POOL = 2**22  # slots, so that nothing is evicted
 NODE_TOKENS = 40
+DOCUMENT_SLOTS = 160  # more than a document of 60 words takes
 REPEATS = 3  # The fastest counts.
 
 
@@ -40,6 +41,9 @@ class Load(NamedTuple):
     output: int = 50  # tokens
     rows: int = 32
     nodes: int = 0  # in the tree at the start. They fill the pool, so every request evicts.
+    # Texts that are each asked about twice. The pools hold a quarter of them, and a host tier all.
+    documents: int = 0
+    cache: str = ""  # what is kept beside the KV pool
 
 
 class Sweep(NamedTuple):
@@ -54,6 +58,10 @@ SWEEPS = (
     Sweep("output tokens", Load(output=500, requests=8), grown="output"),
     Sweep("queued requests", Load(requests=1000, output=4, prompt=10, rows=3), grown="requests"),
     Sweep("tree nodes", Load(nodes=10_000, requests=256), grown="nodes"),
+    *(
+        Sweep(cache, Load(documents=200, prompt=60, output=4, cache=cache), grown="documents")
+        for cache in ("windows", "states", "host tier")
+    ),
 )
 
 
@@ -63,6 +71,7 @@ class NoModel:
     def __init__(self, tokens):
         self._tokens = tokens
         self._rng = random.Random(0)
+        self._copies = []
 
     def forward(self, step):
         step_inputs(step)
@@ -77,16 +86,38 @@ class NoModel:
     def wait(self, sampled):
         return sampled
 
+    def start_copy(self, copy):
+        self._copies.append(copy)
+
+    def take_ended_copies(self):
+        stores = sum(copy.to_host for copy in self._copies)
+        ended = Ended(stores, len(self._copies) - stores)
+        self._copies = []
+        return ended
+
+
+def pool_sizes(load):
+    """The fields of `Limits` that size a load's pools."""
+    if not load.documents:
+        return {"kv_tokens": NODE_TOKENS * load.nodes or ROOMY_POOL}
+    slots = DOCUMENT_SLOTS * load.documents // 4
+    beside = {
+        "windows": {"window": 8, "window_tokens": slots // 2},
+        "states": {"state_slots": load.documents // 2},
+        "host tier": {"host_tokens": 4 * slots},
+    }
+    return {"kv_tokens": slots} | beside[load.cache]
+
 
 def make_loop(frontend, load):
     """A loop without a model. The frontend is given the same limits."""
     (tokens,) = frontend.tokenizer.encode([SENTENCE], False)
     frontend.limits = Limits(
-        kv_tokens=NODE_TOKENS * load.nodes if load.nodes else ROOMY_POOL,
         context_length=2**17,
         max_running=load.rows,
         step_tokens=8192,
         vocab=frontend.model.vocab,
+        **pool_sizes(load),
     )
     return StepLoop(NoModel(tokens), frontend.limits, frontend.config, Compiler("unused"))
 
@@ -121,9 +152,16 @@ def prepare(service, load):
     for _ in range(load.nodes):
         cache_random_text(loop.scheduler.cache, rng)
     salt = str(random.random())
-    texts = [f"{i} " + " ".join(rng.choices(WORDS, k=load.prompt)) for i in range(load.requests)]
+    count = load.documents or load.requests
+    texts = [f"{i} " + " ".join(rng.choices(WORDS, k=load.prompt)) for i in range(count)]
 
     def serve():
+        serve_all()
+        if load.documents:
+            serve_all()
+        return loop.scheduler.stats()
+
+    def serve_all():
         open_calls = {}  # by job id
         for i, text in enumerate(texts):
             call = make_call(service, text, load.output, salt, chat=i % 2 == 1)
@@ -137,7 +175,6 @@ def prepare(service, load):
                     del open_calls[update.id]
                 mailbox.put(call.choices[0], update)
                 orjson.dumps([call.writer.events(part) for part in mailbox.get(whole=False)])
-        return loop.scheduler.stats()
 
     return serve
 

@@ -95,10 +95,10 @@ async def settled_info(requests):
 
 async def soak(requests, process, count, concurrency):
     """Run the load in four quarters, and return the promises that were broken."""
+    await requests.find_models()
     load = Load(requests)
     sizes = []
     start = time.monotonic()
-    await requests.find_models()
     first_answer = await requests.fill_the_pool()
     for quarter in range(4):
         await load.run(range(quarter, count, 4), concurrency)

@@ -1,12 +1,15 @@
 """The kinds of request that soak.py sends, each with a check of its reply."""
 
 import asyncio
+import base64
+import io
 import json
 import math
 import random
 from typing import Literal
 
 import jsonschema
+from PIL import Image
 
 import radixlm as rl
 
@@ -15,6 +18,7 @@ COMPLETIONS = "/v1/completions"
 WORDS = ["the", "fox", "harbour", "lamp", "seven", "winter"]
 WORDS += ["über", "灯台", "ships,", "keeper.", "and", "then\n"]
 FORK_TOKENS = 24
+PICTURES = 500
 SAMPLINGS = [{"temperature": 0}, {"top_p": 0.9}, {"top_k": 20, "frequency_penalty": 0.5}, {"n": 3}]
 BAD = [
     (CHAT, {"messages": []}),
@@ -48,6 +52,32 @@ def random_schema(rng):
         "required": list(fields),
         "additionalProperties": False,
     }
+
+
+def picture(rng):
+    """A small PNG of noise. Some come again, and most do not."""
+    pixels = random.Random(int(PICTURES * rng.random() ** 3))
+    size = (pixels.randrange(8, 40), pixels.randrange(8, 40))
+    file = io.BytesIO()
+    Image.frombytes("L", size, pixels.randbytes(math.prod(size))).save(file, "PNG")
+    return file.getvalue()
+
+
+def about(files, question):
+    """A conversation that asks about some image files."""
+    urls = [f"data:image/png;base64,{base64.b64encode(file).decode()}" for file in files]
+    parts = [{"type": "image_url", "image_url": {"url": url}} for url in urls]
+    return [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
+
+
+@rl.function
+def inspect(s, file, width):
+    s += rl.user_begin() + rl.image(file)
+    forks = s.fork(width)
+    for i, fork in enumerate(forks):
+        fork += f"{i}?" + rl.user_end()
+        fork += rl.assistant(rl.gen("rest", max_tokens=FORK_TOKENS, ignore_eos=True))
+    forks.join()
 
 
 @rl.function
@@ -101,18 +131,24 @@ class Requests:
         self.documents = [words(random.Random(i), 20 + 2 * i) for i in range(40)]
         self.reply_ids = set()
         self.models = ["default"]
+        self.takes_images = False
 
     async def find_models(self):
-        """Learn the names of the model and its adapters, among which chats then choose."""
+        """Learn the names of the model and its adapters, and whether it takes images."""
         async with self.session.get("/v1/models") as response:
             self.models = [card["id"] for card in (await response.json())["data"]]
+        body = {"messages": about([picture(random.Random(0))], "What?")}
+        async with self.session.post("/tokenize", json=body) as response:
+            self.takes_images = response.ok
 
     @property
     def kinds(self):
         """Each kind, as often as it is to be sent."""
         usual = [self.json, self.tools, self.forks, self.scoring]
         rare = [self.responses, self.anthropic, self.chain, self.agent, self.aborted, self.health]
-        return [self.chat] * 3 + usual * 2 + rare + [self.bad]
+        if self.takes_images:
+            usual += [self.images, self.image_forks]
+        return [self.chat] * 3 + usual * 2 + rare + [self.bad, self.bad_image]
 
     async def post(self, path, body, status=200):
         data = body if isinstance(body, str) else json.dumps(body)
@@ -194,6 +230,24 @@ class Requests:
         lengths = [info["completion_tokens"] for info in state.get_meta_info("rest")]
         assert lengths == [FORK_TOKENS] * width
 
+    async def images(self, rng):
+        files = [picture(rng) for _ in range(rng.randrange(1, 3))]
+        body = {
+            "model": rng.choice(self.models),
+            "messages": about(files, words(rng, 5)),
+            "max_tokens": 20,
+            "ignore_eos": True,
+            "logprobs": True,
+        }
+        ((choice,),) = await self.choices(CHAT, body)
+        assert len(choice["logprobs"]["content"]) == 20
+
+    async def image_forks(self, rng):
+        width = rng.randrange(2, 6)
+        state = await inspect.run_async(picture(rng), width, backend=self.backend)
+        lengths = [info["completion_tokens"] for info in state.get_meta_info("rest")]
+        assert lengths == [FORK_TOKENS] * width
+
     async def scoring(self, rng):
         prompt = rng.choice(self.documents) + words(rng, 5)
         body = {"prompt": prompt, "echo": True, "logprobs": 2, "max_tokens": 0}
@@ -248,6 +302,12 @@ class Requests:
         path, body = rng.choice(BAD)
         reply = json.loads(await self.post(path, body, status=400))
         assert reply["error"]["message"]
+
+    async def bad_image(self, rng):
+        file = picture(rng)
+        body = {"messages": about([file[: len(file) // 2]], "What?")}
+        reply = json.loads(await self.post(CHAT, body, status=400))
+        assert "Image 1" in reply["error"]["message"]
 
     async def info(self):
         async with self.session.get("/server_info") as response:
