@@ -105,3 +105,13 @@ def test_no_source_root_is_a_package():
 
 def test_importing_the_language_loads_no_runtime():
     assert_loads_none_of(["radixlm"], [*HEAVY, "radixlm_srt"])
+
+
+def test_a_backend_loads_the_runtime_before_threads_can_deadlock_over_it():
+    names = [name for name in imports(ROOT / "lang/radixlm/bridge.py") if "radixlm_srt" in name]
+    code = (
+        "import pkgutil, sys, radixlm; radixlm.OpenAI('none', api_key='none');"
+        f"loaded = set(sys.modules); list(map(pkgutil.resolve_name, {names}));"
+        "print(*set(sys.modules) - loaded)"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []

@@ -28,6 +28,16 @@ OnEvent = Callable[[Json], None]  # takes a whole reply, or each event of a stre
 CACHED_PATTERNS = 64
 
 
+def load_runtime() -> None:
+    """Import all that the functions below do, before a program's threads can.
+
+    Python raises a deadlock error where two threads begin with different modules of one package.
+    """
+    import radixlm_srt
+    import radixlm_srt.api.program
+    import radixlm_srt.common.event_stream  # noqa: F401
+
+
 def read_events(content: aiohttp.StreamReader) -> AsyncGenerator[Any, None]:
     """The parsed data of each server-sent event in a response."""
     from radixlm_srt.common import event_stream

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, Self, TypeVar
 
-from ..bridge import OnEvent
+from ..bridge import OnEvent, load_runtime
 from ..carry import Checkpoint
 from ..errors import BackendError
 from ..ir import Json, Result
@@ -53,6 +53,7 @@ class Backend(ABC):
     """
 
     def __init__(self) -> None:
+        load_runtime()
         self._loop = LoopThread()
         self._stop = weakref.finalize(self, self._loop.close)
 
