@@ -20,7 +20,7 @@ from radixlm_srt.grammar.compiler import Compiler
 from radixlm_srt.grammar.constraints import Constraints
 from radixlm_srt.grammar.ending import completes
 from radixlm_srt.grammar.vocabulary import Vocabulary
-from radixlm_srt.text.chat_template import load_template
+from radixlm_srt.text.template_files import load_template
 from radixlm_srt.text.tokenizer import Tokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -16,9 +16,9 @@ from radixlm_srt.grammar.reply import Reply, reply_grammar
 from radixlm_srt.grammar.state import GrammarState
 from radixlm_srt.grammar.subgrammars import schema_subgrammar
 from radixlm_srt.grammar.vocabulary import Vocabulary
-from radixlm_srt.text.chat_template import load_template
 from radixlm_srt.text.formats import CallArguments, CallStart, Text, Thought, find_format
 from radixlm_srt.text.pipeline import TextPipeline
+from radixlm_srt.text.template_files import load_template
 from radixlm_srt.text.tokenizer import Tokenizer
 from tiny import EOS, byte_level_tokenizer, write_tokenizer
 

@@ -11,8 +11,9 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ..common.params import SamplingParams, constraint_field
-from ..text.chat_template import ChatTemplate, Message, content_text
+from ..text.chat_template import ChatTemplate, Message
 from ..text.formats import ReplyParser, Tools
+from ..text.turns import content_text
 from .chat_reader import ChatReader
 from .choice import Choice
 from .frontend import Frontend

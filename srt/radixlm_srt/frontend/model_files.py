@@ -19,7 +19,8 @@ from ..common.config import EngineConfig
 from ..common.errors import StartupError
 from ..models.read import check_options, convert_tokenizer, read_spec
 from ..models.specs.model import ModelSpec
-from ..text.chat_template import ChatTemplate, load_template
+from ..text.chat_template import ChatTemplate
+from ..text.template_files import load_template
 from ..text.tokenizer import Tokenizer
 from .adapters import FirstAdapters, read_first_adapters
 

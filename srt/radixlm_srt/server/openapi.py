@@ -11,7 +11,7 @@ from ..api.sglang.bodies import RENAMED, SamplingBody
 from ..common.checks import MAX_STOP_LENGTH, MAX_STOPS, Range
 from ..common.fields import declarations
 from ..common.params import SamplingParams
-from ..text.chat_template import ROLES
+from ..text.turns import ROLES
 
 TEXT_PART = {
     "type": "object",

@@ -5,8 +5,9 @@ import json
 import pytest
 
 from radixlm_srt import RequestError, StartupError
-from radixlm_srt.text.chat_template import ChatTemplate, load_template
+from radixlm_srt.text.chat_template import ChatTemplate
 from radixlm_srt.text.formats import find_format
+from radixlm_srt.text.template_files import load_template
 from radixlm_srt.text.tokenizer import Tokenizer
 from reply_formats import tool_entries
 from tiny import byte_level_tokenizer, write_tokenizer

@@ -7,10 +7,10 @@ import pytest
 import tokenizers
 
 from radixlm_srt import RequestError, SamplingParams, StartupError
-from radixlm_srt.text.chat_template import load_template
 from radixlm_srt.text.pipeline import TextPipeline
 from radixlm_srt.text.reasoning import ReasoningSplitter
 from radixlm_srt.text.scanners import StopScanner
+from radixlm_srt.text.template_files import load_template
 from radixlm_srt.text.tokenizer import Tokenizer
 from tiny import BOS, byte_level_tokenizer, edit_json, sentencepiece_tokenizer, write_tokenizer
 

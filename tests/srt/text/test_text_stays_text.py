@@ -10,9 +10,9 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 from radixlm_srt import RequestError
 from radixlm_srt.checkpoint.hub import find_folder
 from radixlm_srt.text import marks, shield
-from radixlm_srt.text.chat_template import load_template
 from radixlm_srt.text.length_bound import LengthBound
 from radixlm_srt.text.marks import MARK, as_marked, marked_after, unmarked
+from radixlm_srt.text.template_files import load_template
 from radixlm_srt.text.tokenizer import Tokenizer
 from tiny import (
     END_OF_TURN,
