@@ -190,7 +190,9 @@ class Batch:
         mailbox = self._service.frontend.core.submit(call.choices)
         outputs = await mailbox.get_async(whole=True)
         body = b"".join(encode(call.writer.whole(outputs)))
-        return orjson.Fragment(body), cut_short(call.choices, outputs, body)
+        call_start = self._service.frontend.template.format.start
+        cut = cut_short(request["body"], call.choices, outputs, body, call_start)
+        return orjson.Fragment(body), cut
 
 
 def _describe_error(cause: ApiError | RequestError | GenerationError, line: Line) -> Json:

@@ -164,3 +164,35 @@ def test_json_that_is_cut_short_is_an_error_and_runs_again(files, capfd):
 
     assert files.run(whole + constrained(limit=500)) == 0
     assert "9 results (3 from an earlier run), 0 errors" in capfd.readouterr().err
+
+
+def test_a_call_cut_before_its_name_and_json_cut_by_a_stop_token_are_errors(files, tiny_engine):
+    function = {"name": "f", "parameters": SCHEMA}
+    tools = [{"type": "function", "function": function}]
+    chat = {"messages": MESSAGES, "tools": tools, "max_tokens": 3, "ignore_eos": True}
+    named = {"type": "function", "function": {"name": "f"}}
+    responses = {"input": "a", "tools": [{"type": "function", **function}]}
+    responses["tool_choice"] = "required"
+    messages = chat | {"tools": [{"name": "f", "input_schema": SCHEMA}]}
+    one = tiny_engine.tokenize("1")[-1:]
+
+    def allowed(mode):
+        return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named]}}
+
+    cut = [
+        request("required", CHAT, **chat, tool_choice="required"),
+        request("named", CHAT, **chat, tool_choice=named),
+        request("allowed", CHAT, **chat, tool_choice=allowed("required")),
+        request("responses", "/v1/responses", **responses, max_output_tokens=16),
+        request("in arguments", "/v1/responses", **responses, stop="lazy"),
+        request("messages", "/v1/messages", **messages, tool_choice={"type": "any"}),
+        request("token", CHAT, messages=MESSAGES, response_format=AS_JSON, stop_token_ids=one),
+    ]
+    text = [
+        request("auto", CHAT, **chat),
+        request("allowed auto", CHAT, **chat, tool_choice=allowed("auto")),
+        request("messages auto", "/v1/messages", **messages, tool_choice={"type": "auto"}),
+    ]
+    assert files.run(cut + text) == 1
+    codes = {name: row["error"]["code"] for name, row in files.rows().items() if row["error"]}
+    assert codes == {each["custom_id"]: "cut_short" for each in cut}
