@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from .flags import make_parser
+from .flags import REPEATABLE, make_parser
 from .peers_flags import ADVICE
 
 Commands = dict[str, ArgumentParser]  # by name
@@ -52,7 +52,7 @@ def _refuse_unknown_flags(command: ArgumentParser, words: Sequence[str]) -> None
 
 
 def _advice(command: ArgumentParser, flag: str) -> str:
-    spelled = flag.replace("_", "-")
+    spelled, _, _ = flag.replace("_", "-").partition(".")  # vLLM takes --a-config.field
     if spelled in ADVICE:
         return f"{flag}: {ADVICE[spelled]}"
     similar = get_close_matches(spelled, command._option_string_actions, n=1, cutoff=0.8)
@@ -70,13 +70,26 @@ def _read_config(command: ArgumentParser, words: list[str]) -> dict[str, Any]:
     import yaml
 
     try:
+        data = path.read_bytes()
         # Every value stays text, as on a command line: YAML would make 1.1 of the name 1.10.
-        settings = yaml.load(path.read_bytes(), Loader=yaml.BaseLoader) or {}
+        settings = yaml.load(data, Loader=yaml.BaseLoader) or {}
     except (OSError, yaml.YAMLError) as error:
         command.error(f"--config {path} cannot be read as YAML: {error}")
     if not isinstance(settings, dict):
         command.error(f"--config {path} must hold lines such as `port: 8000`")
-    return {str(name).lstrip("-").replace("_", "-"): value for name, value in settings.items()}
+    if not settings:
+        return {}
+
+    # Of a key that is repeated, as a flag would be, loading has kept only the last.
+    names = [_name(key.value) for key, _ in yaml.compose(data, Loader=yaml.BaseLoader).value]
+    for name in names:
+        if names.count(name) > 1:
+            command.error(f"{name} is in --config twice. Give it once, with a list if need be")
+    return {_name(key): value for key, value in settings.items()}
+
+
+def _name(key: str) -> str:
+    return key.lstrip("-").replace("_", "-")
 
 
 def _as_flags(command: ArgumentParser, settings: dict[str, Any], given: list[str]) -> list[str]:
@@ -96,11 +109,17 @@ def _as_flags(command: ArgumentParser, settings: dict[str, Any], given: list[str
             if _is_true(command, name, value) == (flag == f"--{name}"):
                 flags.append(flag)
             continue
-        for each in value if isinstance(value, list) else [value]:
-            if not isinstance(each, str) or not each:
-                command.error(f"{name} in --config needs a value, or a list of values")
-            flags.append(f"{flag}={each}")
+        flags += [f"{flag}={each}" for each in _values(command, name, value)]
     return flags
+
+
+def _values(command: ArgumentParser, name: str, value: object) -> list[str]:
+    values = value if isinstance(value, list) else [value]
+    if not all(isinstance(each, str) and each for each in values):
+        command.error(f"{name} in --config needs a value, written as on the command line")
+    if len(values) > 1 and name not in REPEATABLE:
+        command.error(f"{name} in --config takes one value, written as on the command line")
+    return values
 
 
 def _flag_for(command: ArgumentParser, name: str) -> str:

@@ -26,6 +26,8 @@ TECHNIQUES = {
     "jump_forward": "spend a step on each dictated token",
     "background_compile": "wait for every kernel before serving",
 }
+# The flags that gather their values. Of any other, only the last counts.
+REPEATABLE = ("lora", "served-model-name", "allow-origin")
 
 
 class AddAdapter(Action):
@@ -52,9 +54,14 @@ def make_parser(by_name: dict[str, ArgumentParser] | None = None) -> ArgumentPar
     parser.add_argument("--version", action="version", version=f"radixlm {package_version()}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    def add_command(name: str, purpose: str) -> ArgumentParser:
-        # An abbreviation would stop working when a later flag shares its start.
-        command = commands.add_parser(name, help=purpose, description=purpose, allow_abbrev=False)
+    def add_command(name: str, purpose: str, operands: str = "MODEL") -> ArgumentParser:
+        command = commands.add_parser(
+            name,
+            help=purpose,
+            description=purpose,
+            usage=f"%(prog)s {operands} [options]",  # All of them would bury an error.
+            allow_abbrev=False,  # One would stop working when a later flag shares its start.
+        )
         command.set_defaults(command=name, parser=command)
         command.add_argument(
             "model",
@@ -65,11 +72,15 @@ def make_parser(by_name: dict[str, ArgumentParser] | None = None) -> ArgumentPar
         _add_engine_flags(command)
         return command
 
-    serve = add_command("serve", "Serve OpenAI's and SGLang's HTTP APIs.")
+    serve = add_command("serve", "Serve OpenAI's, Anthropic's and SGLang's HTTP APIs.")
     _add_serve_flags(serve)
     chat = add_command("chat", "Talk to a model in the terminal.")
     _add_chat_flags(chat)
-    batch = add_command("batch", "Run a file in OpenAI's batch format. Run it again to resume.")
+    batch = add_command(
+        "batch",
+        "Run a file in OpenAI's batch format. Run it again to resume.",
+        operands="MODEL INPUT -o FILE",
+    )
     _add_batch_flags(batch)
     bench = add_command("bench", "Time the reference workloads, or load a server.")
     _add_bench_flags(bench)
@@ -189,8 +200,8 @@ def _add_serve_flags(parser: ArgumentParser) -> None:
         metavar="KEY",
         help="default: $RADIXLM_API_KEY",
     )
-    add("--ssl-certfile", type=Path, metavar="FILE", help="serve HTTPS with this certificate")
-    add("--ssl-keyfile", type=Path, metavar="FILE", help="its key, unless that file has it")
+    add("--ssl-certfile", type=_path, metavar="FILE", help="serve HTTPS with this certificate")
+    add("--ssl-keyfile", type=_path, metavar="FILE", help="its key, unless that file has it")
     add(
         "--served-model-name",
         action="append",
@@ -214,11 +225,14 @@ def _add_serve_flags(parser: ArgumentParser) -> None:
     )
     _add_count(add, "--drain-seconds", "how long SIGTERM waits for requests (default: 60)")
     add(
-        "--profile-dir", type=Path, metavar="FOLDER", help="enable /start_profile and /stop_profile"
+        "--profile-dir",
+        type=_path,
+        metavar="FOLDER",
+        help="enable /start_profile and /stop_profile",
     )
     add(
         "--weights-dir",
-        type=_folder,
+        type=_path,
         metavar="FOLDER",
         help="enable the routes that change the model, which read only from here; needs a key",
     )
@@ -238,9 +252,10 @@ def _add_chat_flags(parser: ArgumentParser) -> None:
 
 
 def _add_batch_flags(parser: ArgumentParser) -> None:
-    parser.add_argument("input", type=Path, metavar="INPUT")
-    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FILE")
-    parser.add_argument(
+    add = parser.add_argument
+    add("input", type=Path, metavar="INPUT", help="a JSON request on each line")
+    add("-o", "--output", type=Path, required=True, metavar="FILE", help="a row for each of them")
+    add(
         "--served-model-name",
         metavar="NAME",
         help="the model's name in requests and replies (default: MODEL)",
@@ -296,10 +311,10 @@ def _natural(text: str) -> int:
     return int(text)
 
 
-def _folder(text: str) -> Path:
+def _path(text: str) -> Path:
     if not text:  # An unset shell variable would otherwise name the working directory.
-        raise ArgumentTypeError("the folder's name is empty")
-    return Path(text)
+        raise ArgumentTypeError("the name is empty")
+    return Path(os.path.expanduser(text))  # No shell has seen what a --config file holds.
 
 
 def _rate(text: str) -> float:

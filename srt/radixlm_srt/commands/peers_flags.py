@@ -5,6 +5,8 @@ _FLAGS_BY_ADVICE = {
     # The model
     "give the model with no flag before it": "--model --model-path",
     "use --tokenizer": "--tokenizer-path",
+    "leave it out: the tokenizer is found from the model's files": "--tokenizer-mode",
+    "use --revision, which holds for every file": "--tokenizer-revision --code-revision",
     "use --quantize. A quantised checkpoint needs no flag": "--quantization -q",
     "use --kv-dtype": "--kv-cache-dtype",
     "use --random-weights for dummy weights. Other formats are found from the files": (
@@ -23,6 +25,12 @@ _FLAGS_BY_ADVICE = {
     ),
     "leave it out: --lora or --max-loras turns adapters on": (
         "--enable-lora --lora-target-modules --lora-backend --fully-sharded-loras"
+    ),
+    # Images
+    "use --no-images": "--language-model-only",
+    "use --image-hosts, with commas between them": "--allowed-media-domains",
+    "leave it out: a model that takes images is served with them, unless --no-images is given": (
+        "--enable-multimodal --limit-mm-per-prompt"
     ),
     # Devices
     "use --tp": "--tensor-parallel-size --tp-size -tp",
@@ -48,6 +56,7 @@ _FLAGS_BY_ADVICE = {
         "--hicache-size --hicache-ratio"
     ),
     "weights cannot stay on the host. Use a quantised checkpoint, or --tp": "--cpu-offload-gb",
+    "use --window-tokens, which counts tokens": "--swa-full-tokens-ratio",
     "use --state-slots": "--max-mamba-cache-size",
     "leave it out: the cache works by the token": "--block-size --page-size",
     "leave it out: requests go by priority, and then by their cached prefix": (
@@ -76,13 +85,20 @@ _FLAGS_BY_ADVICE = {
         "--tool-call-parser --reasoning-parser"
     ),
     "give each request its own seed": "--seed --random-seed",
+    "give each request chat_template_kwargs": "--default-chat-template-kwargs",
+    "leave it out: a request may ask for up to 20 alternatives": "--max-logprobs",
     "use --allow-origin, once for each origin": "--allowed-origins",
     # Training
     "use --weights-dir, which turns on the routes for sleep and for new weights": (
         "--enable-sleep-mode --enable-memory-saver"
     ),
     "give each request processed_logprobs": "--logprobs-mode",
-    # Logs
+    # Batches
+    "give the input after the model, with no flag before it": "--input-file -i",
+    "use -o": "--output-file",
+    # Operating
+    "use --drain-seconds": "--shutdown-timeout",
+    "use --profile-dir": "--profiler-config",
     "use --log-level": "--uvicorn-log-level --log-level-http",
     "use --access-log. No prompt is ever logged": "--enable-log-requests --log-requests",
     "leave it out: requests are logged only with --access-log": (

@@ -84,6 +84,11 @@ def test_a_file_gives_flags_and_the_command_line_wins(tmp_path, encoding):
         ("max-model-len: 5", "--max-model-len: use --context-length"),
         ("model: m\nport: many", "--port: invalid int value"),
         ("model: m\napi-key:", "api-key in --config needs a value"),
+        ("model: m\nimage-hosts: [a, b]", "image-hosts in --config takes one value"),
+        ("model: m\napi-key: [a, b]", "api-key in --config takes one value"),
+        ("model: m\nlora: a=x\nlora: b=y", "lora is in --config twice"),
+        ("model: m\nkv-tokens: 1\nkv_tokens: 2", "kv-tokens is in --config twice"),
+        ("speculative-config.method: ngram", "use --speculate"),
         ("model: m\nquiet: maybe", "must be true or false"),
         ("- port", "must hold lines such as"),
         ("a: [", "cannot be read as YAML"),
@@ -94,3 +99,12 @@ def test_a_bad_file_is_named(tmp_path, capsys, text, cause):
     path = tmp_path / "flags.yaml"
     path.write_text(text)
     assert cause in refusal(capsys, "serve", "--config", path)
+
+
+def test_a_file_may_give_lists_and_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    path = tmp_path / "flags.yaml"
+    path.write_text("model: m\nlora: [a=x, b=y]\nallow-origin: [c, d]\nprofile-dir: ~/traces")
+    args = parse(["serve", "--config", str(path)])
+    assert (args.lora, args.allow_origin) == ({"a": "x", "b": "y"}, ["c", "d"])
+    assert args.profile_dir == tmp_path / "traces"
