@@ -21,17 +21,26 @@ NEUTRAL: dict[str, Any] = {
 NOT_APPLIED: dict[str, Any] = {
     "bad_words_ids": [],
     "begin_suppress_tokens": [],
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
     "exponential_decay_length_penalty": [],
+    "forced_bos_token_id": None,
+    "forced_eos_token_id": None,
     "frequency_penalty": 0,
     "guidance_scale": 1,
+    "min_length": 0,
+    "min_new_tokens": 0,
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "presence_penalty": 0,
     "sequence_bias": [],
+    "stop_strings": [],
     "suppress_tokens": [],
+    "top_h": None,
     "typical_p": 1,
+    "watermarking_config": None,
 }
 
 logger = logging.getLogger("radixlm")
@@ -52,9 +61,9 @@ def read_defaults(folder: Path, vocab: int, tokenizer_eos: int | None) -> ModelD
     config = read_json(folder / "config.json")
 
     # Chat models often name one end token in one file and a second in another.
-    eos_ids: set[int] = set()
-    for named in (generation.get("eos_token_id"), config.get("eos_token_id"), tokenizer_eos):
-        eos_ids.update(_valid_ids(named, vocab))
+    eos_ids = set(_valid_ids(tokenizer_eos, vocab))
+    for settings in (generation, config, config.get("text_config") or {}):
+        eos_ids.update(_valid_ids(settings.get("eos_token_id"), vocab))
 
     for name, neutral in NOT_APPLIED.items():
         if generation.get(name) not in (None, neutral):

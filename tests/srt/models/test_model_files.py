@@ -299,11 +299,19 @@ def test_a_family_reads_every_setting_that_transformers_gives_it(family):
     assert settings.keys() - inert - read_elsewhere <= set(FAMILIES[family].__struct_fields__)
 
 
-def test_a_default_that_is_not_applied_is_named(folder, caplog):
-    edit_json(folder / "generation_config.json", suppress_tokens=[7], num_beams=1)
+@pytest.mark.parametrize(
+    ("name", "value"), [("suppress_tokens", [7]), ("stop_strings", ["a"]), ("min_new_tokens", 5)]
+)
+def test_a_default_that_is_not_applied_is_named(folder, caplog, name, value):
+    edit_json(folder / "generation_config.json", num_beams=1, **{name: value})
     read_defaults(folder, 320, None)
     (message,) = caplog.messages
-    assert "sets suppress_tokens" in message
+    assert f"sets {name}" in message
+
+
+def test_an_end_token_is_found_in_the_text_half_of_a_config(tmp_path):
+    (tmp_path / "config.json").write_text('{"text_config": {"eos_token_id": 7}}')
+    assert read_defaults(tmp_path, 320, tokenizer_eos=8).eos_ids == {7, 8}
 
 
 # Revisions
