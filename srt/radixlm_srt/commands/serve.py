@@ -7,11 +7,11 @@ import sys
 from contextlib import suppress
 
 from ..common.config import EngineConfig
-from ..common.errors import EngineError, StartupError
+from ..common.errors import EngineError
 from ..frontend.frontend import Frontend
 from ..server.app import create_app
 from ..server.config import ServerConfig
-from .serve_draining import DrainingServer
+from .serve_draining import DrainingServer, cannot_listen
 from .serve_restarting import RestartingServer
 
 UNREAD_SECONDS = 600  # A client that takes nothing for this long is cut off, which frees its reply.
@@ -69,7 +69,5 @@ def _bind(host: str, port: int) -> socket.socket:
         listener.bind((host, port))
     except OSError as error:
         listener.close()
-        raise StartupError(
-            f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
-        ) from error
+        raise cannot_listen(host, port, error) from error
     return listener

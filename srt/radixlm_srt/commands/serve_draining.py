@@ -12,12 +12,19 @@ from typing import Protocol
 import uvicorn
 from starlette.types import ASGIApp
 
+from ..common.errors import StartupError
 from ..server.config import ServerConfig
 
 SHUTTING_DOWN = "The server is shutting down"
 # Longer than clients and load balancers keep a connection, so that they close it first.
 KEEP_ALIVE_SECONDS = 75
 LAST_WORDS_SECONDS = 5  # after the drain, for the errors to be sent before connections are cut
+
+
+def cannot_listen(host: str, port: int, error: OSError) -> StartupError:
+    return StartupError(
+        f"Cannot listen on {host}:{port} ({error}). Choose another --host or --port."
+    )
 
 
 class Work(Protocol):
@@ -36,7 +43,8 @@ class DrainingServer(uvicorn.Server):
     def __init__(self, app: ASGIApp, work: Work, config: ServerConfig) -> None:
         settings = uvicorn.Config(
             app,
-            log_level=logging.WARNING,
+            log_config=None,  # Its lines then have the form of ours.
+            log_level=max(logging.WARNING, logging.getLogger("radixlm").level),
             access_log=False,
             server_header=False,
             ws="none",
@@ -53,9 +61,12 @@ class DrainingServer(uvicorn.Server):
     def listen(self, listener: socket.socket) -> None:
         """Serve on a bound socket, and return after the shutdown."""
         gc.freeze()  # Later collections then skip all that was loaded at the start.
-        listener.listen(self.config.backlog)
         host = f"[{self._host}]" if ":" in self._host else self._host
         _, port, *_ = listener.getsockname()
+        try:
+            listener.listen(self.config.backlog)
+        except OSError as error:  # Two servers that start together can both bind one port.
+            raise cannot_listen(host, port, error) from error
         scheme = "https" if self.config.is_ssl else "http"
         print(f"Serving on {scheme}://{host}:{port}", file=sys.stderr, flush=True)
         self.run([listener])

@@ -97,9 +97,18 @@ class CountResponses:
         self._counter = counter
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_counted = scope["type"] != "http"
+
         async def count_and_send(message: Message) -> None:
+            nonlocal is_counted
             if message["type"] == "http.response.start":
+                is_counted = True
                 self._counter.labels(message["status"]).inc()
             await send(message)
 
-        await self._app(scope, receive, count_and_send)
+        try:
+            await self._app(scope, receive, count_and_send)
+        except Exception:
+            if not is_counted:  # Starlette answers it, outside every middleware.
+                self._counter.labels(500).inc()
+            raise

@@ -66,7 +66,7 @@ def _limits(service: Service) -> dict[str, Json]:
     """By a field's name in any body, the keywords that narrow its type to what is accepted."""
     frontend = service.frontend
     token_ids = {"items": {"minimum": 0, "maximum": frontend.model.vocab - 1}}
-    models = [service.model_name, "default", *frontend.adapters.named]
+    models = [*service.base_names, "default", *frontend.adapters.named]
     return {
         **_number_ranges(frontend.limits.context_length),
         "model": {"enum": models, "default": "default"},

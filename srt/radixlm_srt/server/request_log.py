@@ -13,7 +13,10 @@ ID_HEADER = b"x-request-id"
 ID_KEY = "radixlm.request_id"  # in a request's scope
 USABLE_ID = re.compile(rb"[!-~]{1,128}")  # It goes into a header and a log line as it is.
 # An error quotes what the client sent: in quotes, after a template's refusal, or on later lines.
-QUOTED = re.compile(r"""(?<!\w)(['"`]).*\1|(?<!\w)['"`].*|(?<=refused the messages:).*""")
+QUOTATION = re.compile(r"""(?<!\w)(['"`])(\\.|(?!\1)[^\\])*(?<! )\1(?!\w)""")
+QUOTE_MARK = re.compile(r"""(?<!\w)['"`]|['"`](?!\w)""")  # and not an apostrophe
+REFUSAL = re.compile(r"(?<=refused the messages:).*")
+TYPE_NAME = re.compile(r"(Expected|got) `([a-z |]+)`")  # These quotes are msgspec's own.
 LONGEST_CAUSE = 300  # characters
 LONGEST_PATH = 200
 
@@ -27,9 +30,18 @@ def request_id(scope: Scope) -> str:
 
 def log_failure(scope: Scope, status: int, message: str) -> None:
     level = logging.ERROR if status >= 500 else logging.WARNING
-    first_line, _, _ = message[:LONGEST_CAUSE].partition("\n")
-    cause = _printable(QUOTED.sub("…", first_line))
+    cause = _printable(_without_quotations(message))
     logger.log(level, "%d %s id=%s: %s", status, _method_and_path(scope), request_id(scope), cause)
+
+
+def _without_quotations(message: str) -> str:
+    """The first line, less what it quotes. If its marks do not pair up, it ends at the first."""
+    line, _, _ = message[:LONGEST_CAUSE].partition("\n")
+    line = TYPE_NAME.sub(r"\1 \2", REFUSAL.sub("…", line))
+    cause = QUOTATION.sub("…", line)
+    if QUOTE_MARK.search(cause):
+        return QUOTE_MARK.split(line)[0] + "…"
+    return cause
 
 
 def _method_and_path(scope: Scope) -> str:

@@ -4,6 +4,7 @@ import datetime
 import ipaddress
 import json
 import re
+import socket
 import ssl
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,11 +14,18 @@ import pytest
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
+from fastapi import FastAPI
+from fastapi.testclient import TestClient
+from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
 import radixlm as rl
 from radixlm_srt import StartupError
+from radixlm_srt.commands import serve
+from radixlm_srt.commands.serve_draining import DrainingServer
 from radixlm_srt.server.config import ServerConfig
+from radixlm_srt.server.guards import add_guards
+from radixlm_srt.server.metrics import response_counter
 from serving import KEY, eventually, serving
 
 SECRET = "swordfish"
@@ -85,6 +93,10 @@ def test_an_id_is_taken_or_made_and_the_access_log_has_it(server):
     [
         ("/v1/completions", {"prompt": SECRET, "top_p": 7}, "400 .*top_p"),
         ("/v1/completions", {"prompt": "a", "model": f"it's {SECRET}"}, "404 .*does not exist"),
+        ("/v1/completions", {"prompt": "a", "model": SECRET}, "404 .*does not exist"),
+        ("/v1/completions", {"prompt": "a", "model": f"{SECRET} " * 30}, "404 .*The model"),
+        ("/v1/completions", {"prompt": "a", "top_p": SECRET}, "Expected float . null, got str"),
+        ("/v1/completions", {"prompt": "a", "grammar": f"root ::= \"'{SECRET}' \" ("}, "GBNF"),
         ("/v1/completions", {"prompt": "a", "regex": f"({SECRET}"}, "400 .*regex"),
         ("/v1/completions", {"prompt": "a", "stop_regex": f"({SECRET}"}, "400 .*stop_regex"),
         ("/v1/completions", {"prompt": SECRET * 9000}, "400 .*8192"),
@@ -104,6 +116,27 @@ def test_a_wrong_key_is_logged_without_the_key(server):
     reply = server.http.get("/v1/models", headers={"Authorization": f"Bearer {SECRET}"})
     eventually(lambda: f"401 GET /v1/models id={reply.headers['x-request-id']}" in server.log())
     assert SECRET not in server.log()
+
+
+def test_an_error_that_nothing_expected_is_logged_and_counted(caplog):
+    app = FastAPI()
+    app.get("/broken")(lambda: 1 / 0)
+    registry = CollectorRegistry()
+    add_guards(app, ServerConfig(), response_counter(registry))
+    reply = TestClient(app, raise_server_exceptions=False).get("/broken")
+    assert f"500 GET /broken id={reply.headers['x-request-id']}: ZeroDivision" in caplog.text
+    assert registry.get_sample_value("radixlm_responses_total", {"status": "500"}) == 1
+
+
+def test_a_port_that_is_taken_while_the_model_loads_is_named(monkeypatch):
+    monkeypatch.setattr("gc.freeze", lambda: None)
+    server = DrainingServer(FastAPI(), work=None, config=ServerConfig())
+    with (
+        serve._bind("127.0.0.1", 0) as ours,
+        socket.create_server(ours.getsockname()),
+        pytest.raises(StartupError, match="Cannot listen on"),
+    ):
+        server.listen(ours)
 
 
 def abort_once_running(server, **body):
