@@ -77,11 +77,10 @@ def _read_config(command: ArgumentParser, words: list[str]) -> dict[str, Any]:
         command.error(f"--config {path} cannot be read as YAML: {error}")
     if not isinstance(settings, dict):
         command.error(f"--config {path} must hold lines such as `port: 8000`")
-    if not settings:
-        return {}
 
     # Of a key that is repeated, as a flag would be, loading has kept only the last.
-    names = [_name(key.value) for key, _ in yaml.compose(data, Loader=yaml.BaseLoader).value]
+    root = yaml.compose(data, Loader=yaml.BaseLoader)
+    names = [_name(key.value) for key, _ in root.value] if root and settings else []
     for name in names:
         if names.count(name) > 1:
             command.error(f"{name} is in --config twice. Give it once, with a list if need be")
@@ -113,7 +112,7 @@ def _as_flags(command: ArgumentParser, settings: dict[str, Any], given: list[str
     return flags
 
 
-def _values(command: ArgumentParser, name: str, value: object) -> list[str]:
+def _values(command: ArgumentParser, name: str, value: Any) -> list[str]:
     values = value if isinstance(value, list) else [value]
     if not all(isinstance(each, str) and each for each in values):
         command.error(f"{name} in --config needs a value, written as on the command line")
