@@ -11,6 +11,7 @@ from .leases import Leases
 from .radix_tree import common_length
 from .request import Request
 from .roster import Roster
+from .states import LEAST_GAIN
 from .step_builder import StepBuilder
 
 HEADROOM = 8  # decode steps that the running requests keep room for when another is admitted
@@ -54,10 +55,15 @@ class Admission:
         roster = self._roster
         if roster.blocked or not (step.budget and roster.free_rows and roster.waiting):
             return
+        put_off: set[Request] = set()  # to the next step, since this one writes their checkpoints
         for request in roster.waiting.candidates():
             self._cache.attach(request)
             if self._cache.states and self._cache.states.is_unwritten(request.kv):
-                self._cache.release(request)  # It can start in the next step.
+                self._cache.release(request)
+                put_off.add(request)
+                continue
+            if put_off and not self._may_pass(request, len(put_off), step.budget):
+                self._cache.release(request)
                 return
             if not (self._second_pool_has_room(request) and self._find_room(request)):
                 self._cache.release(request)
@@ -85,11 +91,21 @@ class Admission:
             if not step.budget or not roster.free_rows:
                 return
 
+    def _may_pass(self, request: Request, put_off: int, budget: int) -> bool:
+        """Whether so many requests could still start in the next step, if this one starts now."""
+        assert self._cache.states is not None
+        places = min(len(self._roster.free_rows), self._cache.states.available)
+        return places > put_off and request.gap() <= budget
+
     def _second_pool_has_room(self, request: Request) -> bool:
-        if self._cache.states:
-            return self._cache.states.available > 0
-        windows = self._cache.windows
+        states = self._cache.states
         running = self._roster.running
+        if states:
+            if states.available == 1 and running:
+                # It could save nothing, so all who share its text would compute that again.
+                return not self._has_branch_ahead(request)
+            return states.available > 0
+        windows = self._cache.windows
         if not windows:
             return True
         if not running:
@@ -97,21 +113,20 @@ class Admission:
         chunk = max(int(windows.size * CHUNK_SHARE), windows.window)
         return min(request.gap(), chunk) + HEADROOM * len(running) <= windows.available
 
+    def _has_branch_ahead(self, request: Request) -> bool:
+        furthest = max(request.kv.resume_points.union(self._branches(request)))
+        return furthest >= len(request.kv.slots) + LEAST_GAIN
+
     def _plan_resume_points(self, request: Request) -> None:
         """Say where others may go on from a request's text, in a model with windows or states."""
         kv = request.kv
-        prompt_length = request.tokens.prompt_length
         if self._cache.windows:
-            kv.resume_points.add(prompt_length)
+            kv.resume_points.add(request.tokens.prompt_length)
             if request.gap() > self._cache.windows.window:
                 kv.resume_points.update(self._branches(request))
         elif self._cache.states:
             kv.resume_points.update(self._branches(request))
-            # The same prompt, or the next turn, computes a token at least.
-            exact_points = [prompt_length - max(request.job.fleeting, 1)]
-            if request.lease:  # A program's next call may take back a token, to heal it.
-                exact_points.append(prompt_length - 2)
-            self._cache.states.start(kv, exact_points)
+            self._cache.states.start(kv, _exact_points(request), request.tokens.prompt_length)
 
     def _branches(self, request: Request) -> list[int]:
         """Where most waiting requests part from this one, so that none of them has to miss."""
@@ -120,7 +135,7 @@ class Admission:
         next_token = tokens[start : start + 1]
         branches: Counter[int] = Counter()
         for other in self._roster.waiting.first():
-            if other.tokens.known[start : start + 1] == next_token:
+            if other is not request and other.tokens.known[start : start + 1] == next_token:
                 branches[common_length(tokens, other.reusable()[: len(tokens)])] += 1
         return [position for position, _ in branches.most_common(MOST_BRANCHES)]
 
@@ -153,3 +168,16 @@ class Admission:
         self.cached_tokens += cached_tokens
         if loaded := request.kv.loaded:
             self.host_cached_tokens += len(range(loaded.start, min(loaded.stop, cached_tokens)))
+
+
+def _exact_points(request: Request) -> list[int]:
+    """Where a request saves its state before its end, whoever else is waiting."""
+    score_from = request.report.score_from
+    if score_from is not None and not request.job.max_tokens:
+        return [score_from]  # A select's choices all go on from there.
+    prompt_length = request.tokens.prompt_length
+    # The same prompt, or the next turn, computes a token at least.
+    points = [prompt_length - max(request.job.fleeting, 1)]
+    if request.lease:  # A program's next call may take back a token, to heal it.
+        points.append(prompt_length - 2)
+    return points

@@ -10,6 +10,7 @@ A state cannot be rolled back. One that has read a token which was then taken ba
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from itertools import chain
 
 import numpy as np
 
@@ -20,6 +21,10 @@ from .step import StateRun
 EMPTY = 0  # the slot of zeros, from which a text begins. It is never written or handed out.
 SAVE_EVERY = 4096  # tokens of a prompt, so that a miss far into one costs little
 LEAST_GAIN = 16  # tokens that a branch must lie past the checkpoint before it
+# A fork or a question that has yet to arrive will part from a prompt somewhere near its end. So a
+# long prompt leaves spare checkpoints so many tokens before that.
+SPARES_BACK = (64, 256, 1024)
+UNNEEDED_SHARE = 1 / 16  # of the pool, in which the newest such checkpoints await a first use
 
 
 class StatePool:
@@ -35,8 +40,9 @@ class StatePool:
         self.times_freed = np.zeros(size + 1, np.int32)  # by which a store sees that it is spoiled
         self.in_step: list[int] = []  # checkpoints that are held for the step being planned
         self._written: set[int] = set()  # those that it writes
+        self._spare_points: dict[HeldKV, list[int]] = {}  # of the running requests
         # The evictable ones, the least recently used first. Those that nobody has been seen to
-        # need go before the others.
+        # need go before the others, but for a few.
         self._unneeded: OrderedDict[int, None] = OrderedDict()
         self._needed: OrderedDict[int, None] = OrderedDict()
         self._is_needed = [False] * (size + 1)
@@ -63,21 +69,27 @@ class StatePool:
         kv.state = int(self.state_of[kv.slots[-1]]) if kv.slots else EMPTY
         if kv.state != EMPTY:
             self._hold(kv.state)
-            self._is_needed[kv.state] = True
 
     def is_unwritten(self, kv: HeldKV) -> bool:
         """Whether a request's checkpoint is written by this very step, too late to be read."""
         return kv.state in self._written
 
-    def start(self, kv: HeldKV, exact_points: Iterable[int]) -> None:
+    def start(self, kv: HeldKV, exact_points: Iterable[int], end: int) -> None:
         """Give a request its own state, which must be available, and settle where it saves.
 
         It saves at ``exact_points``, and at each resume point that is not just past another.
+        Its prompt ends at ``end``.
         """
         kv.own_state = self._take()
+        start = len(kv.slots)
+        self._spare_points[kv] = [end - back for back in SPARES_BACK if 2 * back <= end - start]
+
+        # A checkpoint that lay there by chance does not stand in for one at the branch itself.
+        is_by_chance = kv.state != EMPTY and not self._is_needed[kv.state]
+        last = 0 if is_by_chance else start
+        self._is_needed[kv.state] = True
         points = set(exact_points)
-        last = len(kv.slots)
-        for point in sorted(points | kv.resume_points):
+        for point in sorted((points | kv.resume_points) - {start}):
             if point in points or point >= last + LEAST_GAIN:
                 points.add(point)
                 last = max(last, point)
@@ -87,11 +99,13 @@ class StatePool:
         """Cut a span at the checkpoints that it saves. Only tokens in the tree can have one."""
         runs = []
         if start < kv.shared:
-            for position in _save_points(kv, start, min(end, kv.shared)):
+            for position in self._save_points(kv, start, min(end, kv.shared)):
                 main = _slot_before(kv.node, position)
-                if self.available and not self.state_of[main]:
+                is_needed = position in kv.resume_points
+                reserved = 0 if is_needed else len(kv.resume_points)
+                if self.available > reserved and not self.state_of[main]:
                     checkpoint = self._take()
-                    self._tie(checkpoint, main, is_needed=position in kv.resume_points)
+                    self._tie(checkpoint, main, is_needed)
                     self._written.add(checkpoint)
                     runs.append(self._run_to(kv, position, checkpoint))
         if not runs or runs[-1].end < end:
@@ -120,6 +134,7 @@ class StatePool:
             self._let_go(slot)
         kv.state = EMPTY
         kv.own_state = EMPTY
+        self._spare_points.pop(kv, None)
 
     def forget(self, main_slots: "array[int]") -> None:
         """Drop the checkpoints of tokens that have left the main pool."""
@@ -128,8 +143,13 @@ class StatePool:
             self._untie(slot)
 
     def worth_storing(self, kv: HeldKV, tree_slots: Slots) -> Slots:
-        """For each token of a request's path: its checkpoint, or 0."""
-        return self.state_of[tree_slots]
+        """For each token of a request's path: its checkpoint, or 0 for none or an unused spare."""
+        checkpoints = self.state_of[tree_slots]
+        for index in np.flatnonzero(checkpoints).tolist():
+            is_regular = (index + 1) % SAVE_EVERY == 0
+            if not is_regular and not self._is_needed[checkpoints[index]]:
+                checkpoints[index] = EMPTY
+        return checkpoints
 
     def take_for_load(self, count: int) -> Slots:
         """Hold so many slots, which must be available, until `finish_load`."""
@@ -147,6 +167,13 @@ class StatePool:
         self.free.append(slot)
         self.times_freed[slot] += 1
 
+    def _save_points(self, kv: HeldKV, start: int, end: int) -> list[int]:
+        """The positions after ``start``, up to ``end``, at which a request saves its state."""
+        first_regular = (start // SAVE_EVERY + 1) * SAVE_EVERY
+        regular = range(first_regular, end + 1, SAVE_EVERY)
+        points = kv.resume_points.union(regular, self._spare_points[kv])
+        return sorted(point for point in points if start < point <= end)
+
     def _run_to(self, kv: HeldKV, end: int, target: int) -> StateRun:
         source = kv.state
         if source not in (kv.own_state, EMPTY):
@@ -162,11 +189,11 @@ class StatePool:
         return slot
 
     def _least_useful(self) -> int:
-        if self._unneeded:
+        if len(self._unneeded) > self.size * UNNEEDED_SHARE:
             return next(iter(self._unneeded))
         leased = {self._deepest_checkpoint(node) for node in self.leased_nodes()}
         unleased = (slot for slot in self._needed if slot not in leased)
-        return next(unleased, next(iter(self._needed)))
+        return next(chain(unleased, self._unneeded, self._needed))
 
     def _deepest_checkpoint(self, end: Node) -> int:
         for node in end.path():
@@ -201,13 +228,6 @@ class StatePool:
             self._unneeded.pop(slot, None)
             self._needed.pop(slot, None)
             self.give_back(slot)
-
-
-def _save_points(kv: HeldKV, start: int, end: int) -> list[int]:
-    """The positions after ``start``, up to ``end``, at which a request saves its state."""
-    first_regular = (start // SAVE_EVERY + 1) * SAVE_EVERY
-    points = {point for point in kv.resume_points if start < point <= end}
-    return sorted(points.union(range(first_regular, end + 1, SAVE_EVERY)))
 
 
 def _slot_before(end: Node, position: int) -> int:

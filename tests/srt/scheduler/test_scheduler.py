@@ -108,6 +108,7 @@ def random_windows(rng, monkeypatch):
 
 def random_states(rng, monkeypatch):
     monkeypatch.setattr(states, "SAVE_EVERY", rng.choice([7, 4096]))
+    monkeypatch.setattr(states, "SPARES_BACK", (2, 8))
     monkeypatch.setattr(states, "LEAST_GAIN", rng.choice([1, 4]))
     return {"states": rng.choice([2, 3, 8, 60]), "speculate": 0}
 
