@@ -49,6 +49,15 @@ def awq(weight):
     return stored | {"scales": scales}, rounded
 
 
+def packed(weight):
+    """compressed-tensors' symmetric 4 bits."""
+    groups = weight.unflatten(1, (-1, 32))
+    scales = groups.abs().amax(2, keepdim=True) / 7
+    signed = (groups / scales).round()
+    stored = {"weight_packed": _words(signed.flatten(1) + 8), "weight_scale": scales[..., 0]}
+    return stored, (signed * scales).flatten(1)
+
+
 def block_fp8(weight):
     outputs, inputs = weight.shape
     scales = (1 + torch.rand(-(-outputs // GROUP), -(-inputs // GROUP))) * weight.abs().max() / 448
@@ -73,7 +82,14 @@ def mxfp4(weight):
 
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": GROUP}
+PACKED_WEIGHTS = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}
+PACKED = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"weights": PACKED_WEIGHTS}},
+}
 FORMATS = {
+    "packed": (packed, PACKED),
     "gptq": (gptq, GPTQ),
     "gptq-act-order": (lambda weight: gptq(weight, act_order=True), GPTQ | {"group_size": 32}),
     "awq": (awq, {"quant_method": "awq", "bits": 4, "group_size": GROUP}),

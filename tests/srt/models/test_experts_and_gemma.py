@@ -39,6 +39,7 @@ QUANTIZED = [
     ("gpt_oss", "mxfp4"),
     ("gpt_oss", "quantize"),
     ("gemma4_experts", "fp8-block"),
+    ("gemma4_experts", "packed"),
     ("gemma4_experts", "quantize"),
 ]
 

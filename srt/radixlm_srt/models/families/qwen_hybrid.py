@@ -30,6 +30,7 @@ class QwenHybrid(Family, kw_only=True):
     linear_key_head_dim: int = 128
     linear_value_head_dim: int = 128
     linear_conv_kernel_dim: int = 4
+    output_gate_type: str | None = None  # a recurrent layer's, as vLLM reads it
 
     interleaved: ClassVar[bool] = False  # as in `DeltaNetSpec`
 
@@ -77,6 +78,8 @@ class QwenHybrid(Family, kw_only=True):
             refuse(f"has {value_heads} recurrent value heads to {key_heads} key heads")
         if self.linear_conv_kernel_dim < 2:
             refuse(f"has a linear_conv_kernel_dim of {self.linear_conv_kernel_dim}")
+        if self.output_gate_type not in (None, "silu", "swish"):
+            refuse(f"sets output_gate_type to {self.output_gate_type!r}")
         return DeltaNetSpec(
             hidden=self.hidden_size,
             key_heads=key_heads,
