@@ -11,7 +11,7 @@ from ..api.sglang.bodies import RENAMED, SamplingBody
 from ..common.checks import MAX_STOP_LENGTH, MAX_STOPS, Range
 from ..common.fields import declarations
 from ..common.params import SamplingParams
-from ..text.chat_template import ROLES
+from ..text.turns import ROLES
 
 TEXT_PART = {
     "type": "object",
@@ -66,7 +66,7 @@ def _limits(service: Service) -> dict[str, Json]:
     """By a field's name in any body, the keywords that narrow its type to what is accepted."""
     frontend = service.frontend
     token_ids = {"items": {"minimum": 0, "maximum": frontend.model.vocab - 1}}
-    models = [service.model_name, "default", *frontend.adapters.named]
+    models = [*service.base_names, "default", *frontend.adapters.named]
     return {
         **_number_ranges(frontend.limits.context_length),
         "model": {"enum": models, "default": "default"},
