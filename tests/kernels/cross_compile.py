@@ -11,6 +11,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -39,8 +40,8 @@ def compile_for(capability, calls):
     return json.loads(subprocess.check_output(command, env=environment))
 
 
-def compile_here(capability, name, arguments):
-    """The kernels that one call launches."""
+def compile_here(capability, call):
+    """The kernels that ``call`` launches."""
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
         get_current_device=lambda: capability,  # Triton keeps each device's kernels apart.
@@ -50,15 +51,26 @@ def compile_here(capability, name, arguments):
     kernels = []
     run = triton.JITFunction.run
 
-    def compile_only(*arguments, **keywords):
-        kernels.append(run(*arguments, **keywords | {"warmup": True}))
+    def compile_only(function, *arguments, **keywords):
+        kernel = run(function, *arguments, **keywords | {"warmup": True})
+        check_numbers(kernel, dict(zip(function.arg_names, arguments, strict=False)) | keywords)
+        kernels.append(kernel)
 
+    launch.early_launch.cache_clear()
     with (
         patch.object(triton.JITFunction, "run", compile_only),
         patch.object(launch, "read_card", lambda device: CARDS[capability]),
     ):
-        getattr(launches, name)(*arguments)
+        call()
     return kernels
+
+
+def check_numbers(kernel, arguments):
+    """Unlike the interpreter, the compiler believes an annotation, whatever is passed."""
+    for name, kind in kernel.src.signature.items():
+        if kind in ("i32", "fp32"):
+            wanted = int if kind == "i32" else int | float
+            assert isinstance(arguments[name], wanted), f"{kernel.name} needs a number as {name}"
 
 
 def facts(kernel):
@@ -90,5 +102,6 @@ def inspect(kernel, tool, flag):
 
 if __name__ == "__main__":
     capability, calls = json.loads(sys.argv[1])
-    by_call = [compile_here(capability, name, arguments) for name, *arguments in calls]
+    bound_calls = [partial(getattr(launches, name), *arguments) for name, *arguments in calls]
+    by_call = [compile_here(capability, call) for call in bound_calls]
     print(json.dumps([[facts(kernel) for kernel in kernels] for kernels in by_call]))

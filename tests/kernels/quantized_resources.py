@@ -9,23 +9,18 @@ because the tests' process has Triton's interpreter switched on.
 import json
 import re
 import sys
-from types import SimpleNamespace
 from unittest.mock import patch
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
+from cross_compile import compile_here
 
-from radixlm_kernels import hazard, launch
+from radixlm_kernels import hazard
 from radixlm_kernels.arrays import ceil_div
-from radixlm_kernels.launch import Card
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
 from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
 from radixlm_kernels.linear.plain import Linear, Norm
 from radixlm_kernels.linear.quantized import Quantized, Rounding
 
-KIB = 1024
-SHARED_MEMORY = {80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}  # in KiB, for a block
 LINES = 256
 INPUTS = 4096
 
@@ -56,29 +51,9 @@ def multiply(kind, group, tokens):
 
 def compile_case(capability, kind, group, tokens, ptxas=None):
     """The facts of each kernel that one product launches. ``ptxas`` is a version to assume."""
-    driver = SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", capability, 32),
-        get_current_device=lambda: capability,  # Triton keeps each device's kernels apart.
-        get_current_stream=lambda device: 0,
-    )
-    triton.runtime.driver.set_active(driver)
-    card = Card(
-        capability // 10, multiprocessors=132, shared_memory=SHARED_MEMORY[capability] * KIB
-    )
     version = tuple(ptxas or hazard.hopper_ptxas())
-    kernels = []
-    run = triton.JITFunction.run
-
-    def compile_only(*arguments, **keywords):
-        kernels.append(run(*arguments, **keywords | {"warmup": True}))
-
-    launch.early_launch.cache_clear()
-    with (
-        patch.object(triton.JITFunction, "run", compile_only),
-        patch.object(launch, "read_card", lambda device: card),
-        patch.object(hazard, "hopper_ptxas", lambda: version),
-    ):
-        multiply(kind, group, tokens)
+    with patch.object(hazard, "hopper_ptxas", lambda: version):
+        kernels = compile_here(capability, lambda: multiply(kind, group, tokens))
     return {kernel.name: facts(kernel) for kernel in kernels}
 
 

@@ -12,7 +12,7 @@ from itertools import product
 
 import pytest
 import quantized_resources
-from quantized_resources import KIB, SHARED_MEMORY
+from cross_compile import CARDS
 
 from radixlm_kernels.linear.fused_quantized import _stages
 from radixlm_kernels.linear.quantized import WHOLE_ROW
@@ -31,13 +31,13 @@ MATRICES = [
 STEP_SIZES = [1, 16, 32, 64, 128, 129]  # tokens
 OLD_PTXAS = (12, 8)
 
-LARGEST = [(capability, "int4", 128, 128) for capability in SHARED_MEMORY]
+LARGEST = [(capability, "int4", 128, 128) for capability in CARDS]
 OTHER_KERNELS = [(86, "fp4", 16, 1), (86, "fp4", 16, 129), (ADA, "rounded", 128, 129)]
 HAZARDOUS = (H100, "int4", 32, 16, OLD_PTXAS)
 
 
 def every_case():
-    for capability, tokens in product(SHARED_MEMORY, STEP_SIZES):
+    for capability, tokens in product(CARDS, STEP_SIZES):
         rounded = [("rounded", 128), ("rounded", WHOLE_ROW)] if capability >= ADA else []
         for kind, group in MATRICES + rounded:
             yield capability, kind, group, tokens
@@ -58,7 +58,7 @@ def test_every_launch_fits_its_card(compiled):
     for case, kernels in compiled.items():
         assert kernels, case
         for name, kernel in kernels.items():
-            assert kernel["shared"] <= SHARED_MEMORY[case[0]] * KIB, (case, name)
+            assert kernel["shared"] <= CARDS[case[0]].shared_memory, (case, name)
 
 
 def test_an_h100_keeps_the_settings_that_were_tuned_on_it(compiled):
@@ -66,7 +66,7 @@ def test_an_h100_keeps_the_settings_that_were_tuned_on_it(compiled):
     assert (kernel["stages"], kernel["warps"]) == (3, 8)
     assert kernel["most_left_running"] > 0
     for tokens, bits in product([16, 32, 64, 128], [4, 8]):
-        assert _stages(tokens, bits, itemsize=2, room=SHARED_MEMORY[H100] * KIB) == 3
+        assert _stages(tokens, bits, itemsize=2, room=CARDS[H100].shared_memory) == 3
 
 
 def test_small_groups_wait_for_their_products_under_an_old_ptxas(compiled):

@@ -22,6 +22,7 @@ def round_inputs(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP: tl.constexpr,
+    FIXED: tl.constexpr,
     GATED: tl.constexpr,
     GELU: tl.constexpr,
     EARLY: tl.constexpr,
@@ -46,7 +47,7 @@ def round_inputs(
     if norm is not None:
         vector = vector * tl.rsqrt(tl.sum(vector * vector) / WIDTH + eps) * gains.to(tl.float32)
 
-    if fixed_scale is not None:
+    if FIXED:
         vector /= fixed_scale
         tl.store(scales + token, fixed_scale, tl.program_id(1) == 0)
     else:
