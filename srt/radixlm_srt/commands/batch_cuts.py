@@ -70,9 +70,6 @@ def _calls(reply: Json, index: int) -> tuple[bool, bool]:
         choice = reply["choices"][index]
         return "tool_calls" in choice.get("message", ()), choice["finish_reason"] == "tool_calls"
     if "output" in reply:  # Responses
-        calls = [item for item in reply["output"] if "call_id" in item]
-        # A stop leaves a response completed, even in the middle of a call.
-        are_whole = all(_parses(orjson.loads, call.get("arguments", "{}")) for call in calls)
-        return bool(calls), are_whole and reply["status"] == "completed"
+        return any("call_id" in item for item in reply["output"]), reply["status"] == "completed"
     kinds = [block["type"] for block in reply["content"]]  # Messages
     return "tool_use" in kinds, reply["stop_reason"] == "tool_use"

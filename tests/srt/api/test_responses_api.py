@@ -160,6 +160,14 @@ def test_a_response_that_is_cut_short_is_incomplete(agent_server, most, kind):
     )
 
 
+def test_a_call_that_a_stop_string_cuts_is_incomplete(agent_server):
+    fields = {"input": "hi", "tools": [RESPONSES_TOOL], "tool_choice": "required", "stop": "slo"}
+    response = checked_events(agent_server, RESPONSES, **fields)[-1]["response"]
+    call = response["output"][-1]
+    assert (call["type"], call["status"]) == ("function_call", "incomplete")
+    assert (response["status"], response["incomplete_details"]) == ("incomplete", {"reason": None})
+
+
 def test_items_give_the_prompt_of_the_same_chat(agent_server):
     packed = checked_reply(
         agent_server, RESPONSES, input="hi", include=["reasoning.encrypted_content"]

@@ -13,6 +13,7 @@ from .tools import Functions
 
 # By a choice's finish reason. With any other, the response is completed.
 STATUSES = {"length": "incomplete", "abort": "cancelled"}
+CALL_ITEMS = (FunctionCallItem, CustomCallItem)
 
 
 def error_event(error: ApiError) -> Json:
@@ -42,6 +43,7 @@ class ResponseWriter:
         self._open: OutputItem | None = None
         self._output: list[Json] = []  # the items before that one
         self._status = "in_progress"
+        self._incomplete_reason: str | None = None
 
     def whole(self, outputs: list[Output]) -> Json:
         (output,) = outputs
@@ -55,6 +57,10 @@ class ResponseWriter:
             events += self._add(event)
         if part.finish_reason:
             self._status = STATUSES.get(part.finish_reason, "completed")
+            if part.finish_reason == "length":
+                self._incomplete_reason = "max_output_tokens"
+            elif part.finish_reason == "stop" and isinstance(self._open, CALL_ITEMS):
+                self._status = "incomplete"  # A stop has cut the call. The API has no word for it.
             if self._open is None:  # The next turn needs a reply before it, even an empty one.
                 events += self._add(Text(""))
             events += self._close("completed" if self._status == "completed" else "incomplete")
@@ -126,7 +132,7 @@ class ResponseWriter:
         if self._status == "completed":
             response["completed_at"] = int(time.time())
         elif self._status == "incomplete":
-            response["incomplete_details"] = {"reason": "max_output_tokens"}
+            response["incomplete_details"] = {"reason": self._incomplete_reason}
         if self._keep and self._status != "cancelled":
             self._keep(response)
         return response
