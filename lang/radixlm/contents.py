@@ -24,6 +24,7 @@ class Contents:
     own_variables: dict[str, Variable] = field(default_factory=dict)  # set since it was forked
     growing_lists: frozenset[str] = frozenset()  # the variables that `list_append` has added to
     path: ForkPath = ()
+    forked_at: int | None = None  # the history's length at that time, until its first call
     call_count: int = 0
     fork_count: int = 0
     last_call: Call | None = None  # that it or an ancestor made
@@ -31,14 +32,15 @@ class Contents:
 
     def forks(self, size: int) -> list["Contents"]:
         self.fork_count += 1
-        return [self._copy((*self.path, (self.fork_count, index))) for index in range(size)]
+        paths = [(*self.path, (self.fork_count, index)) for index in range(size)]
+        return [self._copy(path, forked_at=len(self.history)) for path in paths]
 
     def continued(self) -> "Contents":
         """A copy for another run to go on from.
 
         Its calls are numbered on from these, so that one seed does not repeat its draws.
         """
-        contents = self._copy(path=())
+        contents = self._copy(path=(), forked_at=None)
         contents.call_count = self.call_count
         contents.fork_count = self.fork_count
         contents.growing_lists = frozenset()
@@ -52,10 +54,15 @@ class Contents:
     def drop_carry(self) -> None:
         self.carry = Carry()
 
-    def _copy(self, path: ForkPath) -> "Contents":
-        variables = dict(self.variables)
+    def _copy(self, path: ForkPath, forked_at: int | None) -> "Contents":
         return replace(
-            self, variables=variables, own_variables={}, path=path, call_count=0, fork_count=0
+            self,
+            variables=dict(self.variables),
+            own_variables={},
+            path=path,
+            forked_at=forked_at,
+            call_count=0,
+            fork_count=0,
         )
 
     def set(self, name: str, variable: Variable) -> None:
@@ -113,6 +120,7 @@ class Contents:
             Call(op, self.history, self.path, self.call_count, choice, previous=self.last_call)
             for choice in range(count)
         ]
+        calls[0].forked_at = self.forked_at
         variables = self._variables_of(op, calls)  # It may refuse, so no call has started yet.
         carries = [run.add(call, self.carry) for call in calls]
 
@@ -122,6 +130,7 @@ class Contents:
             self.set(name, variable)
         self.history = self.history.plus(calls[0])
         self.last_call = calls[0]
+        self.forked_at = None
         self.carry = carries[0]
 
     def _variables_of(self, op: Gen | Select, calls: list[Call]) -> dict[str, Variable]:

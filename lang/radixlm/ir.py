@@ -150,6 +150,7 @@ class Call(Work[Result]):
     number: int  # among that state's calls
     choice: int = 0  # which of a gen's n
     previous: "Call | None" = field(default=None, repr=False)  # of that state, or an ancestor
+    forked_at: int | None = None  # for a fork's first call: how many items the fork inherited
     step: int | None = None  # which reply of a tool loop it is
     steps: list["Item"] = field(default_factory=list, repr=False)  # that a tool loop has appended
     # While it streams: the text so far, and the latest counts.

@@ -41,7 +41,28 @@ def make_input(
     if isinstance(call.op, Gen) and call.op.tools is not None:
         reply = Reply(call.op.must_call, any(name in call.op.options for name in EXCLUSIVE))
     checkpoint = carry.checkpoint.within(text)
-    return CallInput(transcript, rendering, text, marked, checkpoint, program, lease, reply)
+    fork_bytes = _fork_bytes(call, text)
+    return CallInput(
+        transcript, rendering, text, marked, checkpoint, program, lease, reply, fork_bytes
+    )
+
+
+def _fork_bytes(call: Call, text: str) -> int:
+    """The size of the text from a fork's first own words on, or 0 if that is not known.
+
+    It is only a hint for the cache, so the words are searched for, which spares a rendering.
+    """
+    if call.forked_at is None:
+        return 0
+    own = [item for item in call.before.since(call.forked_at) if isinstance(item, str) and item]
+    if not own:
+        return 0
+    end = len(text) - sum(len(words.strip()) for words in own[1:])
+    for words in (own[0], own[0].strip()):  # A template may trim them.
+        start = text.rfind(words, 0, end)
+        if start >= 0:
+            return len(text[start:].encode(errors="replace"))
+    return 0
 
 
 async def request(

@@ -56,6 +56,8 @@ class ToolLoop:
         reply = Call(
             op, self._history, outer.path, outer.number, outer.choice, self._previous, step
         )
+        if step == 0:
+            reply.forked_at = outer.forked_at
         self.carry = self._run.add(reply, self.carry)
         self._previous = reply
         self._append(reply)

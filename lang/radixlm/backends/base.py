@@ -39,6 +39,7 @@ class CallInput(NamedTuple):
     program: str  # the same for all the calls of a run
     lease: str  # under which the runtime keeps the text cached; empty for none
     reply: Reply | None = None
+    fork_bytes: int = 0  # in a fork's first call: the size of the text that is the fork's own
     post: Post | None = None  # If given, a native backend sends the call through this.
 
     @property

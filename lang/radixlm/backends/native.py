@@ -122,6 +122,8 @@ class NativeBackend(Backend):
         if source.transcript.pictures:
             pieces = cut_at_pictures(source.text, source.transcript.pictures)
             fields["images"] = [piece for piece in pieces if isinstance(piece, Picture)]
+        if source.fork_bytes:
+            fields["fork_bytes"] = source.fork_bytes
         fields["chat"] = source.transcript.has_messages
         fields["program"] = source.program
         fields["lease"] = source.lease

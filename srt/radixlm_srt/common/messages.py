@@ -46,6 +46,7 @@ class Job(msgspec.Struct, frozen=True, array_like=True, gc=False):
     grammar: str | None = None  # its key in `Submit.grammars`
     close_within_budget: bool = False
     lease: str = ""
+    fork_point: int = 0  # the prompt's first tokens, from which other forks will go on
     fleeting: int = 0  # the prompt's last tokens, which a template leaves out of the next turn
     healed: int | None = None  # the token taken off the prompt's end
     first_mask: bytes = b""  # a bit for each token that may come first in its place

@@ -31,6 +31,7 @@ class ProgramPart(NamedTuple):
     healing: Healing | None
     whole_reply: bool = False  # It writes a message, not just the text of a variable.
     leading_space: bool = False  # whether one may come before the constrained text
+    fork_point: int = 0
 
 
 def check_ids(ids: Any, vocab: int, name: str) -> "array[int]":
@@ -108,6 +109,7 @@ def make_jobs(
     )
     if program:
         job["lease"] = program.lease
+        job["fork_point"] = program.fork_point
         if program.healing:
             _heal(job, program.healing)
 

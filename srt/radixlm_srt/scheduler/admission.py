@@ -120,6 +120,8 @@ class Admission:
     def _plan_resume_points(self, request: Request) -> None:
         """Say where others may go on from a request's text, in a model with windows or states."""
         kv = request.kv
+        if len(kv.slots) < request.job.fork_point < request.tokens.prompt_length:
+            kv.resume_points.add(request.job.fork_point)
         if self._cache.windows:
             kv.resume_points.add(request.tokens.prompt_length)
             if request.gap() > self._cache.windows.window:

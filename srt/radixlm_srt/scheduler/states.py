@@ -21,7 +21,7 @@ from .step import StateRun
 EMPTY = 0  # the slot of zeros, from which a text begins. It is never written or handed out.
 SAVE_EVERY = 4096  # tokens of a prompt, so that a miss far into one costs little
 LEAST_GAIN = 16  # tokens that a branch must lie past the checkpoint before it
-# A fork or a question that has yet to arrive will part from a prompt somewhere near its end. So a
+# A question that has yet to arrive will part from a prompt somewhere near its end. So a
 # long prompt leaves spare checkpoints so many tokens before that.
 SPARES_BACK = (64, 256, 1024)
 UNNEEDED_SHARE = 1 / 16  # of the pool, in which the newest such checkpoints await a first use

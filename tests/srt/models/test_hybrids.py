@@ -254,3 +254,25 @@ def test_select_takes_the_likeliest_choice(hybrid):
     scores = [reference_logprobs(model, engine.tokenize(text + each)) for each in choices]
     means = torch.stack([each[known - 1 :].mean() for each in scores])
     assert chosen == choices[means.argmax()]
+
+
+@pytest.mark.parametrize("first", [rl.gen("x", max_tokens=2), rl.select("x", [" the", " fox"])])
+@pytest.mark.parametrize("in_roles", [False, True])
+def test_a_fork_that_comes_after_its_sibling_hits_where_they_part(hybrid, first, in_roles):
+    engine, _ = hybrid
+    engine.flush_cache()
+    document = "über den fox, and then the lazy dog sleeps there."
+
+    @rl.function
+    def ask_in_turn(s):
+        s += rl.system(document) if in_roles else document
+        forks = s.fork(2)
+        for fork, question in zip(forks, ["Why, für wen, and when?", "Or not?"], strict=True):
+            fork += rl.user(question) + rl.assistant(first) if in_roles else question + first
+            fork.sync()
+        return forks[1].get_meta_info("x")
+
+    with rl.Engine(engine) as backend:
+        info = ask_in_turn.run(backend=backend).ret_value
+    shared = f"system: {document}<|end|>\nuser: " if in_roles else document
+    assert info["cached_tokens"] >= len(engine.tokenize(shared))

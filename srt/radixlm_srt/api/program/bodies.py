@@ -15,6 +15,7 @@ class ProgramBody(Body, kw_only=True):
     text: str = ""  # what follows them
     images: list[str] = []  # the references of those in both, in order
     chat: bool = False  # A chat template wrote the text, BOS included.
+    fork_bytes: int = 0  # at the text's end, which the program's other forks will not have
     lease: str = ""
     lora: str | None = None
     cache_salt: str = ""

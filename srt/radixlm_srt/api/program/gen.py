@@ -19,7 +19,7 @@ from ..sglang.params import native_params, read_sampling
 from ..sglang.result import Result
 from .bodies import GenBody
 from .images import expand_images
-from .settled import TurnEnd, count_characters, find_turn_end, pack_ids, read_settled
+from .settled import TurnEnd, count_characters, find_fork, find_turn_end, pack_ids, read_settled
 
 DEFAULT_PARAMS = SamplingParams()
 
@@ -53,7 +53,8 @@ def gen_call(service: Service, fields: Json) -> Prepared:
     leading_space = (
         body.leading_space and not whole_reply and _ends_in_word(frontend.tokenizer, prompt)
     )
-    program = ProgramPart(body.lease, healing, whole_reply, leading_space)
+    fork_point = find_fork(service, prompt, body.fork_bytes)
+    program = ProgramPart(body.lease, healing, whole_reply, leading_space, fork_point)
     (choice,) = service.prepare([images.placed(prompt)], [params], tools, program)
 
     speller = frontend.tokenizer if body.return_text_in_logprobs else None

@@ -19,7 +19,7 @@ from ..request_size import MAX_TOKENS_PER_REQUEST
 from ..service import Json, Prepared, Service
 from .bodies import SelectBody
 from .images import expand_images
-from .settled import count_characters, pack_ids, read_settled
+from .settled import count_characters, find_fork, pack_ids, read_settled
 
 
 class Scored(NamedTuple):
@@ -53,10 +53,12 @@ def select_call(service: Service, fields: Json) -> Prepared:
 
     starts = {scored.start for scored in selection.scored}
     params_by_start = {start: _scoring_params(body, start) for start in starts}
+    first = selection.conditional[0]
+    fork_point = find_fork(service, first.prompt[: first.start], body.fork_bytes)
     choices = service.prepare(
         prompts + [scored.prompt for scored in selection.unconditional],
         [params_by_start[scored.start] for scored in selection.scored],
-        program=ProgramPart(body.lease, healing=None),
+        program=ProgramPart(body.lease, healing=None, fork_point=fork_point),
     )
     return Prepared(choices, SelectWriter(selection, service.frontend.tokenizer), stream=False)
 

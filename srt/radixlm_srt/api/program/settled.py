@@ -46,6 +46,18 @@ def find_turn_end(service: Service, text: str, ids: "array[int]") -> TurnEnd | N
     return None
 
 
+def find_fork(service: Service, prompt: "array[int]", fork_bytes: int) -> int:
+    """How many of a prompt's tokens come before a fork's own text. 0 if no pool needs to know."""
+    frontend = service.frontend
+    if not fork_bytes or not (frontend.limits.state_slots or frontend.limits.window):
+        return 0
+    shared = len(prompt)
+    while shared and fork_bytes > 0:
+        shared -= 1
+        fork_bytes -= len(frontend.tokenizer.token_bytes(prompt[shared]))
+    return shared
+
+
 def read_settled(service: Service, body: ProgramBody) -> Settled:
     """Check the fields that every call has, and unpack its ids."""
     if len(body.ids) % ID_BYTES or len(body.lease) > MAX_LEASE_LENGTH:
