@@ -22,7 +22,7 @@ from ..api.json_pieces import encode
 from ..api.openai.chat import chat_call
 from ..api.openai.completions import completion_call
 from ..api.responses.create import response_call
-from ..api.service import Json, Service, has_images
+from ..api.service import Json, Service
 from ..common.config import EngineConfig
 from ..common.errors import GenerationError, RequestError
 from ..frontend.frontend import Frontend
@@ -38,6 +38,7 @@ ROUTES = {
 }
 # The lines in the engine at once, for each row that it can run: enough for it to sort by prefix.
 LINES_PER_ROW = 4
+IMAGE_WORD = b"image"  # In every API, the type of an image's part has it, however deep that lies.
 TERMINATED = 128 + signal.SIGTERM  # the exit code that a shell gives for it
 
 
@@ -154,7 +155,7 @@ class Batch:
             request = parse_json(line.data)
             record["custom_id"] = request.get("custom_id")
             self._check(request, line)
-            body, cut = await self._generate(request)
+            body, cut = await self._generate(request, line)
         except (ApiError, RequestError, GenerationError) as cause:
             return record | {"error": _describe_error(cause, line)}
         record["response"] = {"status_code": 200, "request_id": line.id, "body": body}
@@ -178,10 +179,10 @@ class Batch:
         if not isinstance(request.get("body"), dict):
             raise RequestError("body must be an object", "body")
 
-    async def _generate(self, request: Json) -> tuple[object, RequestError | None]:
+    async def _generate(self, request: Json, line: Line) -> tuple[object, RequestError | None]:
         """Return the body that the request's route would answer with, and any cut in its JSON."""
         prepare = ROUTES[request["url"]]
-        if has_images(request["body"]):  # The other lines go on meanwhile.
+        if IMAGE_WORD in line.data:  # The other lines go on meanwhile.
             call = await asyncio.to_thread(prepare, self._service, request["body"])
         else:
             call = prepare(self._service, request["body"])

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import threading
 
 import pytest
 
@@ -155,3 +156,29 @@ def test_an_engine_and_a_batch_decode_each_image_once(seeing_engine, wanted, tmp
     reply = json.loads((tmp_path / "out.jsonl").read_text())["response"]["body"]
     assert reply["choices"][0]["message"]["content"] == wanted[0]
     assert decoded == [CAT, DOG]
+
+
+def test_a_batch_decodes_no_image_on_its_loop(seeing_engine, tmp_path, monkeypatch):
+    threads = []
+    read = images.read_picture
+
+    def read_and_note(file):
+        threads.append(threading.current_thread())
+        return read(file)
+
+    source = {"type": "url", "url": data_url(file_of(picture(7)))}
+    result = {"type": "tool_result", "tool_use_id": "a"}
+    result["content"] = [{"type": "image", "source": source}]
+    part = {"type": "input_image", "image_url": data_url(file_of(picture(8)))}
+    bodies = {
+        "/v1/messages": {"messages": user(result), "max_tokens": 1},
+        "/v1/responses": {"input": user(part), "max_output_tokens": 1},
+    }
+    lines = [{"custom_id": url, "url": url, "body": GREEDY | body} for url, body in bodies.items()]
+    path = tmp_path / "in.jsonl"
+    path.write_text("\n".join(map(json.dumps, lines)))
+    monkeypatch.setattr(images, "read_picture", read_and_note)
+    monkeypatch.setattr(batch, "Frontend", lambda config: seeing_engine._frontend)
+    assert batch.run_batch(EngineConfig(model="m", quiet=True), path, tmp_path / "out", "m") == 0
+    assert len(threads) == 2
+    assert threading.main_thread() not in threads
