@@ -1,5 +1,7 @@
 """Real files of every kind, bad ones, and where a file may come from."""
 
+import io
+import struct
 import time
 
 import numpy as np
@@ -8,7 +10,7 @@ from PIL import ExifTags, Image
 
 from radixlm_srt import RequestError, StartupError
 from radixlm_srt.common import image_files
-from radixlm_srt.common.image_files import read_picture
+from radixlm_srt.common.image_files import as_file, read_picture
 from radixlm_srt.frontend import image_sources
 from radixlm_srt.frontend.image_sources import read_hosts
 from radixlm_srt.text.chat_template import ChatTemplate
@@ -46,6 +48,28 @@ def test_a_photo_is_read_upright():
     exif[ExifTags.Base.Orientation] = 6
     file = file_of(upright.rotate(90, expand=True), exif=exif)
     assert read_picture(file).tobytes() == upright.tobytes()
+
+
+def test_odd_exif_does_not_spoil_a_photo():
+    upright = picture(0)
+    turned = struct.pack("<HHII", ExifTags.Base.Orientation, 3, 1, 6)
+    resolution_as_text = struct.pack("<HHI4s", ExifTags.Base.XResolution, 2, 3, b"72")
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + turned + resolution_as_text + bytes(4)
+    odd = file_of(upright.rotate(90, expand=True), exif=exif)
+    opened = Image.open(io.BytesIO(odd))
+    for file in (odd, as_file(opened), file_of(upright, exif=b"Exif\0\0nonsense")):
+        assert read_picture(file).tobytes() == upright.tobytes()
+    assert opened.size != upright.size  # The caller's own is left alone.
+
+
+def test_a_picture_that_cannot_be_read_is_refused_with_its_cause():
+    for dtype in (np.int32, np.float32):
+        with pytest.raises(RequestError, match="no set white"):
+            as_file(Image.fromarray(np.ones((4, 8), dtype)))
+    with Image.open(io.BytesIO(file_of(PLAIN))) as closed:
+        pass
+    with pytest.raises(RequestError, match="cannot be read"):
+        as_file(closed)
 
 
 @pytest.mark.parametrize(
