@@ -79,6 +79,11 @@ def _in_thread(watch: Callable[..., None], *arguments: object) -> threading.Thre
     return thread
 
 
+def _keeps_order(message: ToCore) -> bool:
+    """Most queries may pass a held job. One that changes an adapter would change that job's."""
+    return not isinstance(message, Query) or message.command in ("load_lora", "unload_lora")
+
+
 class CoreService:
     """The core's main loop: take the frontend's messages, run a step, send the news."""
 
@@ -117,11 +122,11 @@ class CoreService:
 
     def _take(self, message: ToCore) -> None:
         """Handle a message, unless it must wait for a change."""
-        must_wait = bool(self._held) or isinstance(message, Change)
-        if must_wait and not isinstance(message, Query):
+        must_wait = isinstance(message, Change) or (bool(self._held) and _keeps_order(message))
+        if must_wait:
             self._held.append(message)
         # An abort or a release may be for a job on either side of the change, so it is done twice.
-        if not must_wait or isinstance(message, Query | Abort | Release):
+        if not must_wait or isinstance(message, Abort | Release):
             self._handle(message)
 
     def _make_change(self) -> None:
