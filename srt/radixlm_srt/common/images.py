@@ -1,9 +1,19 @@
 """What the frontend and the core tell each other about images."""
 
+import re
+
 import msgspec
 
 # The types of model that take images. models/bridge/sights.py has a class for each.
 SEEING_TYPES = ("idefics3", "smolvlm", "gemma3", "gemma4", "qwen3_5", "qwen3_5_moe")
+# Checkpoints and transformers' releases differ in these levels of a tensor's name.
+OPTIONAL_LEVELS = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
+
+
+def name_in_tower(stored_name: str, parts: tuple[str, ...]) -> str | None:
+    """A tensor's name without those levels, or None if it is not in one of a tower's ``parts``."""
+    name = OPTIONAL_LEVELS.sub("", stored_name)
+    return name if name.partition(".")[0] in parts else None
 
 
 class Sight(msgspec.Struct, frozen=True):
@@ -12,6 +22,7 @@ class Sight(msgspec.Struct, frozen=True):
     placeholder: int  # the token that a chat template writes for an image
     token: int  # the token at each position that an image fills
     processing: str  # the processor's settings, which are part of each image's digest
+    parts: tuple[str, ...]  # the model's modules that make its tower
 
 
 class Layout(msgspec.Struct, frozen=True):

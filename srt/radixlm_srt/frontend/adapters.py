@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -102,16 +103,21 @@ class Adapters:
         with self._lock:
             if name in self and not replace:
                 raise RequestError(f"The adapter {name!r} is loaded already")
-            self._core.call("load_lora", msgspec.json.encode((name, adapter)).decode())
-            self._set(self._by_name | {name: adapter})
+            argument = msgspec.json.encode((name, adapter)).decode()
+            self._core.call("load_lora", argument, partial(self._record, name, adapter))
 
     def unload(self, name: str) -> None:
         with self._lock:
             self._check_loaded(name)
-            self._core.call("unload_lora", name)
-            self._set({other: each for other, each in self._by_name.items() if other != name})
+            self._core.call("unload_lora", name, partial(self._record, name, None))
 
-    def _set(self, by_name: dict[str, AdapterSpec]) -> None:
+    def _record(self, name: str, adapter: AdapterSpec | None, succeeded: bool) -> None:
+        """Follow the core as it answers, even if Ctrl-C has ended the wait for that."""
+        if not succeeded:
+            return
+        by_name = {other: each for other, each in self._by_name.items() if other != name}
+        if adapter:
+            by_name[name] = adapter
         self._by_name = by_name
         self._core.restart_with(adapters=by_name)
 

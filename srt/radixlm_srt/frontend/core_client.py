@@ -3,7 +3,7 @@
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import replace
 from itertools import count
@@ -29,7 +29,7 @@ from ..worker.start import Start
 from .choice import Choice
 from .core_process import CoreProcess, encode
 from .mailbox import Mailbox, wake
-from .weight_files import WeightFile
+from .weight_files import WeightFile, tower_tensors
 
 # A restart may take so many seconds, plus so many times as long as the first start did.
 RESTART_SECONDS = 120
@@ -48,6 +48,13 @@ class Weights(NamedTuple):
     files: list[WeightFile]
     version: str = FIRST_VERSION
     updates: int = 0  # that led to them
+    # The file of each of a vision tower's tensors. An update may leave those out of `files`.
+    tower: Mapping[str, WeightFile] = {}
+
+    @property
+    def tower_files(self) -> list[WeightFile]:
+        """The oldest first."""
+        return list(dict.fromkeys(self.tower.values()))
 
 
 class Observer(Protocol):
@@ -70,7 +77,7 @@ class CoreClient:
     def __init__(self, start: Start) -> None:
         self._start = start
         self._owner_pid = os.getpid()
-        self.weights = Weights([WeightFile.at(path) for path in start.weights])
+        files = [WeightFile.at(path) for path in start.weights]
         self._is_trained = False  # whether any update has been sent
         self.asleep = False  # from when a sleep is sent, so that no job follows it
 
@@ -78,6 +85,7 @@ class CoreClient:
         began = time.monotonic()
         self.ready = self.process.start(start)
         self._restart_seconds = RESTART_SECONDS + RESTART_SLOWDOWN * (time.monotonic() - began)
+        self.weights = Weights(files, tower=tower_tensors({}, files, self.ready.sight))
 
         self.stats = Stats()
         self.failure: str | None = None  # why there is no core to send to
@@ -121,10 +129,10 @@ class CoreClient:
         if not self.failure:
             self.process.send(encode(Release(leases)))
 
-    def call(self, command: Command, argument: str = "") -> Any:
+    def call(self, command: Command, argument: str = "", settle: Settle | None = None) -> Any:
         """Run a command in the core, and wait for its result."""
         self.check_owner()
-        return self._ask(Query(next(self._call_ids), command, argument)).result()
+        return self._ask(Query(next(self._call_ids), command, argument), settle).result()
 
     def update_weights(self, weights: Weights, folder: str) -> Future[Any]:
         """Start a change. Like `sleep` and `wake`, it must not overlap another."""
@@ -184,9 +192,13 @@ class CoreClient:
             max_running=limits.max_running,
             step_tokens=limits.step_tokens,
         )
-        paths = [file.path for file in self.weights.files]
-        is_updated = self.weights.updates > 0
-        start = structs.replace(self._start, config=config, weights=paths, is_updated=is_updated)
+        start = structs.replace(
+            self._start,
+            config=config,
+            weights=[file.path for file in self.weights.files],
+            tower_weights=[file.path for file in self.weights.tower_files],
+            is_updated=self.weights.updates > 0,
+        )
 
         self._check_files()
         self.process = CoreProcess()
@@ -208,7 +220,7 @@ class CoreClient:
 
     def _check_files(self) -> None:
         """A new core must have the very weights that their version stands for."""
-        for file in self.weights.files if self._is_trained else ():
+        for file in self.weights.files + self.weights.tower_files if self._is_trained else ():
             if file.has_changed:
                 version = self.weights.version
                 raise StartupError(f"{file.path} no longer holds the weights of version {version}")
@@ -221,7 +233,7 @@ class CoreClient:
         if not self.failure:
             self.failure = cause
         self.process.kill()
-        self.weights = self.weights._replace(files=[])  # That deletes any that were temporary.
+        self.weights = self.weights._replace(files=[], tower={})  # That deletes temporary ones.
         # The garbage collector may call this in one of the threads that would be waited for.
         if threading.current_thread() not in (self._receiver, self.process.sender):
             self._receiver.join(CLOSE_SECONDS)

@@ -17,7 +17,14 @@ from ..models.families import FAMILIES
 from ..models.families.base import read_family
 from ..models.specs.model import ModelSpec
 from .core_client import CoreClient, Weights
-from .weight_files import NamedTensors, WeightFile, files_in, laid_over, write_tensors
+from .weight_files import (
+    NamedTensors,
+    WeightFile,
+    files_in,
+    laid_over,
+    tower_tensors,
+    write_tensors,
+)
 
 MAX_VERSION_LENGTH = 256
 
@@ -82,7 +89,9 @@ class Training:
         if partial:
             files = laid_over(old.files, files)
         updates = old.updates + 1
-        return self._core.update_weights(Weights(files, version or str(updates), updates), folder)
+        tower = tower_tensors(old.tower, files, self._core.ready.sight)
+        new = Weights(files, version or str(updates), updates, tower)
+        return self._core.update_weights(new, folder)
 
     def _check_folder(self, given: Path) -> Path:
         """Refuse a config.json of another model. The core checks one that transformers runs."""

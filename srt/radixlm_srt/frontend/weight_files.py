@@ -14,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 
 from ..checkpoint.hub import SINGLE_WEIGHTS, WEIGHTS_INDEX, read_json
 from ..common.errors import RequestError, StartupError
+from ..common.images import Sight, name_in_tower
 
 SHARD_BYTES = 2**30  # So much is copied to the host at a time.
 
@@ -95,6 +96,21 @@ def laid_over(old: Sequence[WeightFile], new: Sequence[WeightFile]) -> list[Weig
             kept.insert(0, file)
             covered.update(names)
     return kept
+
+
+def tower_tensors(
+    old: Mapping[str, WeightFile], files: Sequence[WeightFile], sight: Sight | str
+) -> dict[str, WeightFile]:
+    """The file of each of a vision tower's tensors, the oldest first, once ``files`` are loaded."""
+    if isinstance(sight, str):
+        return {}
+    tensors = dict(old)
+    for file in files:
+        for stored_name in _tensor_names(file):
+            if name := name_in_tower(stored_name, sight.parts):
+                tensors.pop(name, None)
+                tensors[name] = file
+    return tensors
 
 
 def _tensor_names(file: WeightFile) -> list[str]:

@@ -28,7 +28,7 @@ class Sleep:
         self._pools = _storages(runner.kv, runner.device)
         self._moved: dict[int, UntypedStorage] = {}
         if runner.device.type in MOVED_FROM:
-            held = [runner.model, runner.tables, runner.attention, runner.recurrence]
+            held = [runner.model, runner.tables, runner.attention, runner.recurrence, runner.images]
             found = _storages(held, runner.device)
             self._moved = {key: each for key, each in found.items() if key not in self._pools}
         storages = [*self._pools.values(), *self._moved.values()]

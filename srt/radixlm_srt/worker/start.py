@@ -18,5 +18,6 @@ class Start(msgspec.Struct):
     adapters: dict[str, AdapterSpec] = {}  # by name
     adapter_room: AdapterRoom | None = None
     is_updated: bool = False  # The files are those of an update, and not the folder's.
+    tower_weights: list[str] = []  # the vision tower's files, if they may not be among `weights`
     rank: int = 0
     rendezvous: str = ""  # a folder in which the ranks find one another, until they are ready

@@ -185,6 +185,8 @@ class Rank:
         adapters = self._make_seats()
         model = self._load_model(adapters)
         self._vision.load(self._device)
+        if not self._vision.tower:  # The frontend of a restarted core may still send images.
+            self._limits = replace(self._limits, image_tokens=0)
         free_memory(self._device)  # The driver gets the loader's temporaries back for the pool.
         share = self._start.config.tree_attention
         runner = ModelRunner(model, self._limits, self._kv_dtype, share, adapters)

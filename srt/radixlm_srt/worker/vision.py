@@ -67,7 +67,7 @@ class Vision:
     def load(self, device: torch.device) -> None:
         if self.tower:
             try:
-                self.tower.load(self._start.weights, device)
+                self.tower.load(self._start.tower_weights or self._start.weights, device)
             except StartupError as error:
                 self.give_up(str(error))
 

@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
 from unittest import mock
 
+import psutil
 import pytest
 from fastapi.testclient import TestClient
 
@@ -18,7 +20,7 @@ from radixlm_srt.common.config import EngineConfig
 from radixlm_srt.frontend.model_files import read_model_files
 from radixlm_srt.server.app import create_app
 from radixlm_srt.server.config import ServerConfig
-from serving import KEY
+from serving import KEY, eventually
 from tiny import reference_logprobs
 
 PROMPT = list(range(10, 30))
@@ -194,6 +196,39 @@ def test_the_engine_loads_and_unloads(engine, wanted, root, tmp_path):
     assert "policy" not in engine._frontend.core._start.adapters
     with pytest.raises(RequestError, match="no adapter 'policy'"):
         engine.unload_lora("policy")
+
+
+def test_a_request_that_waits_for_new_weights_keeps_its_adapter(engine, wanted, root, tiny_model):
+    core = engine._frontend.core
+    engine.load_lora("policy", root / "two")
+    leader = psutil.Process(core.process.child.pid)
+    with ThreadPoolExecutor(2) as threads:
+        leader.suspend()  # So none of these has ended when the next is sent.
+        try:
+            earlier = engine.stream(PROMPT, SamplingParams(max_tokens=20, ignore_eos=True))
+            update = threads.submit(engine.update_weights, tiny_model)
+            eventually(lambda: core._calls)
+            params = SamplingParams(max_tokens=0, prompt_logprobs=0, lora="policy")
+            held = engine.stream(PROMPT, params)
+            unload = threads.submit(engine.unload_lora, "policy")
+            eventually(lambda: len(core._calls) == 2)
+        finally:
+            leader.resume()
+    (output,) = held
+    assert [score.logprob for score in output.prompt_logprobs[1:]] == wanted["two"]
+    assert list(earlier)[-1].weight_version != output.weight_version == update.result()
+    unload.result()
+
+
+def test_an_interrupted_load_is_still_recorded(engine, wanted, root):
+    with (
+        mock.patch.object(Future, "result", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt),
+    ):
+        engine.load_lora("policy", root / "two")
+    engine.flush_cache()  # The core answers in order.
+    assert engine_scores(engine, "policy") == wanted["two"]
+    engine.unload_lora("policy")
 
 
 def test_replicas_are_given_whole_paths(root, monkeypatch):

@@ -13,6 +13,7 @@ import torch
 from safetensors.torch import load_file
 
 from radixlm_srt import Engine, EngineError, RequestError, SamplingParams
+from seeing import picture
 from serving import eventually, serving, workers
 from tiny import edit_json, reference_logprobs, reference_model
 
@@ -154,6 +155,29 @@ def test_sleep_lets_open_requests_end_and_refuses_new_ones(engine, old, new):
     engine.update_weights(new.state_dict(), version="new")
     engine.wake()
     assert_written_by(engine.generate(PROMPT, SCORED), new, "new")
+
+
+def test_a_restarted_core_has_the_tower_that_updates_left_out(seeing_engine, seeing_model):
+    def scores():
+        question = [{"role": "user", "content": [{"type": "image", "image": picture(0)}]}]
+        output = seeing_engine.chat(question, SCORED)
+        return pytest.approx([score.logprob for score in output.logprobs], abs=1e-4)
+
+    tensors = load_file(seeing_model / "model.safetensors")
+    connector = {name: -tensor for name, tensor in tensors.items() if "connector" in name}
+    text = {name: each for name, each in tensors.items() if "text_" in name or "lm_head" in name}
+    core = seeing_engine._frontend.core
+    first = scores()
+    try:
+        seeing_engine.update_weights(text | connector)
+        seeing_engine.update_weights(text)
+        wanted = scores()
+        core.process.kill()
+        core.restart()
+        assert first != scores().expected == wanted
+    finally:
+        seeing_engine.update_weights(seeing_model)
+    assert core.weights.tower_files == core.weights.files
 
 
 def test_arrays_are_written_without_torch():

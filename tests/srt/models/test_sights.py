@@ -14,6 +14,7 @@ from families import edit_tensors
 from harness import fake_graphs, load, record_logits
 from radixlm_srt.common.messages import Change
 from radixlm_srt.frontend.images import ImageReader, PromptImages
+from radixlm_srt.models.weights.in_place import tensors_in
 from radixlm_srt.text.tokenizer import Tokenizer
 from seeing import (
     IMAGE,
@@ -165,15 +166,36 @@ def test_a_failure_to_process_an_image_fails_its_request_alone(folder_of):
     asker.check(OPENING, CAT, " what?")
 
 
-def test_new_weights_reach_the_tower_and_its_old_embeddings_go(folder_of, tmp_path):
+def update(asker, folder):
+    files = [str(folder / "model.safetensors")]
+    return asker.driver.changes.make(Change(0, "update_weights", files, str(folder)))
+
+
+@pytest.mark.parametrize("is_asleep", [False, True])
+def test_new_weights_reach_the_tower_and_its_old_embeddings_go(
+    is_asleep, folder_of, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("radixlm_srt.worker.sleep.MOVED_FROM", ("cpu",))  # as from a GPU
     asker = Asker(folder_of("idefics3"), "idefics3")
     asker.check(OPENING, CAT, " what?")
     trained = shutil.copytree(folder_of("idefics3"), tmp_path / "trained")
     edit_tensors(trained, lambda name, tensor: {name: -tensor if "connector" in name else tensor})
-    files = [str(trained / "model.safetensors")]
-    assert asker.driver.changes.make(Change(0, "update_weights", files, str(trained))) is None
+    if is_asleep:
+        assert asker.driver.changes.make(Change(0, "sleep")) is None
+        held = tensors_in([asker.tower, asker.driver.runner.images.embeddings])
+        assert {tensor.untyped_storage().nbytes() for tensor in held} == {0}
+    assert update(asker, trained) is None
+    assert asker.driver.changes.make(Change(0, "wake")) is None
     asker.driver.scheduler.flush()
     asker.reference = seeing_reference(trained)
+    asker.check(OPENING, CAT, " what?")
+
+
+def test_a_tower_that_has_diverged_is_refused(folder_of, tmp_path):
+    asker = Asker(folder_of("idefics3"), "idefics3")
+    trained = shutil.copytree(folder_of("idefics3"), tmp_path / "trained")
+    edit_tensors(trained, lambda name, tensor: {name: tensor / (0 if "connector" in name else 2)})
+    assert "proj.weight is not finite" in update(asker, trained)
     asker.check(OPENING, CAT, " what?")
 
 
@@ -186,6 +208,7 @@ def test_a_tower_that_is_unwanted_or_damaged_leaves_a_text_model(tmp_path):
     edit_tensors(folder, lambda name, tensor: {} if "connector" in name else {name: tensor})
     driver = load(folder)
     assert "lacks the tensor connector." in driver.ready.sight
+    assert driver.scheduler.images is None
     assert driver.run(job(0, [5, 6], 2))[0].finish == "length"
 
 

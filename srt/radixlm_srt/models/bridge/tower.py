@@ -1,6 +1,5 @@
 """A model's vision tower, as transformers builds it, without the rest of its model."""
 
-import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -12,8 +11,9 @@ from torch import Tensor
 
 from ...common.errors import StartupError
 from ...common.image_files import read_picture
-from ...common.images import PlacedImage, Sight
+from ...common.images import PlacedImage, Sight, name_in_tower
 from ..base import Pixels
+from ..weights.checkpoint import check_finite
 from ..weights.in_place import Visit
 from .sights import SIGHTS
 
@@ -21,8 +21,7 @@ from .sights import SIGHTS
 LIVE_STATES = 12
 LIVE_UNITS = 3
 TRIAL_SIDE = 2048  # pixels, which is enough for every family's largest pass
-# Checkpoints and transformers' releases differ in these levels of a tensor's name.
-OPTIONAL_LEVELS = re.compile(r"^model\.|(?<=vision_tower\.)vision_model\.")
+COMPUTED = ("position_ids", "inv_freq")  # buffers, which old checkpoints store
 
 
 class Tower:
@@ -56,7 +55,7 @@ class Tower:
 
     def describe(self) -> Sight:
         sight = self.sight
-        return Sight(sight.placeholder, sight.token, sight.processor.to_json_string())
+        return Sight(sight.placeholder, sight.token, sight.processor.to_json_string(), sight.parts)
 
     @torch.no_grad()
     def load(self, files: Sequence[str], device: torch.device) -> None:
@@ -76,7 +75,10 @@ class Tower:
     def load_again(self, files: Sequence[str], visit: Visit) -> None:
         """Visit each tensor that has a new twin in the files. A frozen tower may have none."""
         for name, own, stored in self._twins(files):
-            visit(name, own, stored.to(own.device, own.dtype))
+            new = stored.to(own.device, own.dtype)
+            if isinstance(own, torch.nn.Parameter):  # A buffer may be a bound, and infinite.
+                check_finite(name, new)
+            visit(name, own, new)
 
     def pixels(self, image: PlacedImage) -> Pixels:
         """Decode and process an image, on the host. Any thread may call this."""
@@ -99,7 +101,7 @@ class Tower:
         return tensor.to(self._dtype) if tensor.is_floating_point() else tensor
 
     def _read(self, files: Sequence[str]) -> None:
-        unread = set(map(_plain_name, self._model.state_dict()))
+        unread = set(self._tensors())
         for name, own, stored in self._twins(files):
             own.copy_(stored)
             unread.discard(name)
@@ -108,25 +110,20 @@ class Tower:
 
     def _twins(self, files: Sequence[str]) -> Iterator[tuple[str, Tensor, Tensor]]:
         """Each of the files' tensors that is the tower's: its name, our own, and the stored one."""
-        own = {_plain_name(name): tensor for name, tensor in self._model.state_dict().items()}
+        own = self._tensors()
         for path in files:
             file: Any = safe_open(path, "pt")
             for stored_name in file.keys():  # noqa: SIM118
-                name = _plain_name(stored_name)
-                if name not in own:
-                    self._check_unused(stored_name)
+                name = name_in_tower(stored_name, self.sight.parts)
+                if name is None or (name not in own and name.endswith(COMPUTED)):
                     continue
+                if name not in own:
+                    raise StartupError(f"its vision tower does not use the tensor {stored_name}")
                 stored = file.get_tensor(stored_name)
                 if stored.shape != own[name].shape or stored.itemsize == 1:
                     raise StartupError(f"its tensor {stored_name} is quantised or of another shape")
                 yield name, own[name], stored
 
-    def _check_unused(self, stored_name: str) -> None:
-        name = _plain_name(stored_name)
-        is_the_towers = name.partition(".")[0] in self.sight.parts
-        if is_the_towers and not name.endswith(("position_ids", "inv_freq")):
-            raise StartupError(f"its vision tower does not use the tensor {stored_name}")
-
-
-def _plain_name(name: str) -> str:
-    return OPTIONAL_LEVELS.sub("", name)
+    def _tensors(self) -> dict[str, Tensor]:
+        tensors = self._model.state_dict(keep_vars=True).items()
+        return {name_in_tower(name, self.sight.parts) or name: tensor for name, tensor in tensors}
