@@ -13,6 +13,7 @@ import transformers
 from PIL import Image
 
 from families import HYBRID, KINDS, SHARED_AND_ROUTED, WIDTHS, edit_tensors
+from radixlm_srt.models.bridge.sights import SIGHTS
 from tiny import BOS, EOS, VOCAB, _randomise, byte_level_tokenizer, write_tokenizer
 
 TAGS = ["<image>", "<begin>", "<finish>", "<fake_token_around_image>", "<global-img>"]
@@ -51,20 +52,17 @@ GEMMA4 = {
     "boi_token_id": BEGIN,
     "eoi_token_id": FINISH,
 }
-GEMMA4_PROCESSOR = ("Gemma4ImageProcessorPil", {"patch_size": 2, "max_soft_tokens": 70})
+GEMMA4_PROCESSOR = {"patch_size": 2, "max_soft_tokens": 70}
 AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 24, "num_heads": 2}
 QWEN = {"vision_config": {**QWEN_TOWER, "patch_size": 2, "out_hidden_size": 64}}
-QWEN_PROCESSOR = (
-    "Qwen2VLImageProcessorPil",
-    {"patch_size": 2, "size": {"shortest_edge": 64, "longest_edge": 400}},
-)
+QWEN_PROCESSOR = {"patch_size": 2, "size": {"shortest_edge": 64, "longest_edge": 400}}
 BOTH_WAYS = {"use_bidirectional_attention": "vision"}
 
-# By a name for tests: the `model_type`, its settings, and its image processor with its own.
+# By a name for tests: the `model_type`, its settings, and those of its image processor.
 SEEING = {
-    "idefics3": ("idefics3", SMOL, ("Idefics3ImageProcessorPil", TILES)),
-    "smolvlm": ("smolvlm", SMOL, ("SmolVLMImageProcessorPil", TILES)),
+    "idefics3": ("idefics3", SMOL, TILES),
+    "smolvlm": ("smolvlm", SMOL, TILES),
     "gemma3": (
         "gemma3",
         {
@@ -74,7 +72,7 @@ SEEING = {
             "boi_token_index": BEGIN,
             "eoi_token_index": FINISH,
         },
-        ("Gemma3ImageProcessorPil", {"size": {"height": 16, "width": 16}}),
+        {"size": {"height": 16, "width": 16}},
     ),
     "gemma4": (
         "gemma4",
@@ -123,8 +121,8 @@ def make_seeing(folder, kind):
 
 
 def image_processor(kind):
-    name, settings = SEEING[kind][2]
-    return getattr(transformers, name)(**settings)
+    family, _, settings = SEEING[kind]
+    return SIGHTS[family].processor_type()(**settings)
 
 
 def picture(seed, width=24, height=16):

@@ -157,6 +157,12 @@ def test_the_text_around_an_image_is_that_of_transformers(kind, folder_of):
     assert asker.prompt("a ", CAT, " b ", picture(3, 20, 20)) == list(wanted)
 
 
+def test_a_processor_that_transformers_does_not_export_is_found(folder_of, monkeypatch):
+    folder = folder_of("idefics3")
+    monkeypatch.setattr(transformers, "Idefics3ImageProcessorPil", None)  # as good as in 5.17
+    assert load(folder).runner.images
+
+
 def test_a_failure_to_process_an_image_fails_its_request_alone(folder_of):
     asker = Asker(folder_of("idefics3"), "idefics3")
     prompt = asker.prompt(OPENING, CAT)

@@ -6,10 +6,10 @@ need torchvision for their videos. So the text around an image is written here.
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from importlib import import_module
 from typing import Any, ClassVar
 
 import numpy as np
-import transformers
 from PIL.Image import Image
 from torch import Tensor
 
@@ -22,19 +22,26 @@ from ..base import Pixels
 class FamilySight(ABC):
     """``config`` is transformers' own, and ``model`` its model without the head."""
 
-    processor_name: ClassVar[str]
+    processor_name: ClassVar[tuple[str, str]]  # its family in transformers, and its class
     parts: ClassVar[tuple[str, ...]]  # the model's modules that an image passes through
     masks_patches: ClassVar[bool] = False  # whether the tower's attention is given a mask
 
     def __init__(self, config: Any, folder: str) -> None:
         self.config = config
-        self.processor = getattr(transformers, self.processor_name).from_pretrained(folder)
+        self.processor = self.processor_type().from_pretrained(folder)
         self.token: int = config.image_token_id
         self.placeholder = self.token
         self.stand_in = 0  # the token that the decoder looks up at an image's positions
         self.most_tokens = 0  # that one pass of the tower gives
         self.most_patches = 0  # that it takes
         self.read_settings()
+
+    @classmethod
+    def processor_type(cls) -> Any:
+        """From its own module: transformers 5.17 exports some only if torchvision is installed."""
+        family, name = cls.processor_name
+        module = import_module(f"transformers.models.{family}.image_processing_pil_{family}")
+        return getattr(module, name)
 
     @abstractmethod
     def read_settings(self) -> None:
@@ -70,7 +77,7 @@ class FamilySight(ABC):
 class Idefics3Sight(FamilySight):
     """Cuts an image into tiles, and adds a small copy of the whole."""
 
-    processor_name = "Idefics3ImageProcessorPil"
+    processor_name = ("idefics3", "Idefics3ImageProcessorPil")
     parts = ("vision_model", "connector")
     masks_patches = True
 
@@ -101,13 +108,13 @@ class Idefics3Sight(FamilySight):
 
 
 class SmolVlmSight(Idefics3Sight):
-    processor_name = "SmolVLMImageProcessorPil"
+    processor_name = ("smolvlm", "SmolVLMImageProcessorPil")
 
 
 class Gemma3Sight(FamilySight):
     """Squeezes every image into one square."""
 
-    processor_name = "Gemma3ImageProcessorPil"
+    processor_name = ("gemma3", "Gemma3ImageProcessorPil")
     parts = ("vision_tower", "multi_modal_projector")
 
     def read_settings(self) -> None:
@@ -132,7 +139,7 @@ class Gemma3Sight(FamilySight):
 class Gemma4Sight(FamilySight):
     """Scales an image to a budget of patches. Only the larger models' windows look both ways."""
 
-    processor_name = "Gemma4ImageProcessorPil"
+    processor_name = ("gemma4", "Gemma4ImageProcessorPil")
     parts = ("vision_tower", "embed_vision")
     masks_patches = True
 
@@ -166,7 +173,7 @@ class Gemma4Sight(FamilySight):
 class Qwen35Sight(FamilySight):
     """Keeps an image's size and shape, and gives its positions a row and a column."""
 
-    processor_name = "Qwen2VLImageProcessorPil"
+    processor_name = ("qwen2_vl", "Qwen2VLImageProcessorPil")
     parts = ("visual",)
     MOST_TOKENS = 4096  # Checkpoints allow four times that, for which gigabytes would lie idle.
     DEFAULT_SECTIONS = (11, 11, 10)
