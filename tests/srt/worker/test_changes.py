@@ -175,6 +175,16 @@ def test_a_fault_in_the_last_tensor_leaves_all_the_old_weights(tmp_path):
     assert scores(driver) == wanted
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_writing_over_the_files_is_no_update(tmp_path, family):
+    old = make_model(tmp_path / "old", family, num_key_value_heads=4, head_dim=12)
+    new = trained(old, tmp_path / "new")
+    driver = load(old)
+    wanted = scores(driver)
+    shutil.copyfile(new / "model.safetensors", old / "model.safetensors")
+    assert scores(driver) == wanted
+
+
 def test_a_number_that_graphs_hold_is_refused_by_name(tmp_path):
     old = make_kind(tmp_path / "old", "gemma4")
     name = "model.layers.1.layer_scalar"

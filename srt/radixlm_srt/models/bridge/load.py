@@ -49,12 +49,21 @@ def load_with_transformers(
         cause = f"{type(error).__name__}: {error}"
         raise StartupError(f"transformers could not load the model ({cause})") from error
     try:
-        return TransformersModel(spec, kernels, model.to(device).eval().requires_grad_(False))
+        _copy_to(model, device)
+        return TransformersModel(spec, kernels, model.eval().requires_grad_(False))
     except (StartupError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         cause = f"{type(error).__name__}: {error}"
         refuse(f"fails outside transformers' own cache ({spec.family}: {cause})")
+
+
+def _copy_to(model: Any, device: torch.device) -> None:
+    """transformers leaves a CPU's weights mapped, so writing over their file would change them."""
+    model.to(device)
+    if device.type == "cpu":
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
 
 
 def _load(
