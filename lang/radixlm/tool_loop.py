@@ -54,7 +54,7 @@ class ToolLoop:
     async def _ask(self, op: Gen, step: int) -> Call:
         outer = self._call
         reply = Call(
-            op, self._history, outer.path, outer.number, outer.choice, self._previous, step
+            op, self._history, outer.path, outer.number, outer.choice, self._previous, step=step
         )
         if step == 0:
             reply.forked_at = outer.forked_at
