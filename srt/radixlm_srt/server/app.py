@@ -8,11 +8,11 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from fastapi import FastAPI
 
-from ..api import adapters, info, program, training
+from ..api import adapters, program, training
 from ..api.anthropic.bodies import CountBody, MessagesBody
 from ..api.anthropic.messages import count_tokens, messages_call
 from ..api.body import MAX_BODY_BYTES, Body
-from ..api.openai.bodies import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from ..api.openai.bodies import ChatBody, CompletionBody
 from ..api.openai.chat import chat_call
 from ..api.openai.completions import completion_call
 from ..api.openai.constraint_fields import COMPILED_FIELDS
@@ -21,6 +21,7 @@ from ..api.responses.create import response_call
 from ..api.service import Json, Prepared, Service, has_images
 from ..api.sglang.bodies import GenerateBody
 from ..api.sglang.generate import generate_call
+from ..api.tokenizing import DetokenizeBody, TokenizeBody, detokenize, tokenize
 from ..api.weights_folder import WeightsFolder
 from ..common.version import package_version
 from ..frontend.core_client import CoreClient
@@ -88,8 +89,8 @@ GENERATING: dict[str, Route[Prepared]] = {
 # Those whose handler returns the reply itself.
 ANSWERING: dict[str, Route[Json]] = {
     "/v1/messages/count_tokens": Route(count_tokens, CountBody, NEVER_INLINE),
-    "/tokenize": Route(info.tokenize, TokenizeBody),
-    "/detokenize": Route(info.detokenize, DetokenizeBody),
+    "/tokenize": Route(tokenize, TokenizeBody),
+    "/detokenize": Route(detokenize, DetokenizeBody),
     **{f"/_program/{name}": Route(handler, body=None) for name, handler in program.ANSWERS.items()},
 }
 

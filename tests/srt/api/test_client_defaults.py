@@ -6,7 +6,7 @@ import pytest
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from radixlm_srt import Engine, RequestError
-from radixlm_srt.api.info import tokenize
+from radixlm_srt.api.tokenizing import tokenize
 from radixlm_srt.api.json_pieces import encode
 from radixlm_srt.api.openai.bodies import ChatBody
 from radixlm_srt.api.openai.chat import chat_call

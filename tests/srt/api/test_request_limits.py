@@ -4,7 +4,7 @@ import orjson
 import pytest
 
 from radixlm_srt import RequestError, SamplingParams
-from radixlm_srt.api import info, request_size
+from radixlm_srt.api import request_size, tokenizing
 from radixlm_srt.api.json_pieces import CHUNK_BYTES, encode, in_chunks, json_list
 from radixlm_srt.api.openai.chat import chat_call
 from radixlm_srt.api.openai.completions import completion_call
@@ -86,10 +86,10 @@ def test_prompts_that_cannot_fit_are_never_tokenised(service, monkeypatch):
 
 
 def test_detokenize_has_a_limit_on_its_text(service, monkeypatch):
-    monkeypatch.setattr(info, "MAX_TEXT_BYTES", 70)
-    assert info.detokenize(service, {"tokens": [2] * 10})["text"] == "<|end|>" * 10
+    monkeypatch.setattr(tokenizing, "MAX_TEXT_BYTES", 70)
+    assert tokenizing.detokenize(service, {"tokens": [2] * 10})["text"] == "<|end|>" * 10
     with pytest.raises(RequestError, match="MiB of text"):
-        info.detokenize(service, {"tokens": [[2] * 10, [2]]})
+        tokenizing.detokenize(service, {"tokens": [[2] * 10, [2]]})
 
 
 @pytest.mark.parametrize("as_list", [False, True])

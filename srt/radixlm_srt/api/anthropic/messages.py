@@ -16,7 +16,7 @@ from ..conversation import (
     sampling_params,
 )
 from ..errors import UNSUPPORTED
-from ..info import MAX_CHARACTERS
+from ..tokenizing import MAX_CHARACTERS
 from ..service import Json, Prepared, Service, check_message_count, wire_names
 from .bodies import (
     AssistantMessage,

@@ -4,7 +4,7 @@ from typing import Any, ClassVar, Literal
 
 import msgspec
 
-from ..body import ALWAYS, Body, unless
+from ..body import ALWAYS, unless
 from ..sampling import SharedSampling
 
 NO_LIMIT = -1  # as a chat's limit on tokens, from clients that were written for other servers
@@ -170,30 +170,3 @@ class ChatBody(GenerationBody, kw_only=True):
         "moderation": ALWAYS,
         "web_search_options": ALWAYS,
     }
-
-
-class TokenizeBody(Body, kw_only=True):
-    """A request for the token ids of a prompt, or of a conversation."""
-
-    model: str = ""
-    prompt: str | list[str] | None = None
-    messages: list[dict[str, Any]] | None = None
-    add_special_tokens: bool | None = None
-    chat_template_kwargs: dict[str, Any] = {}
-    continue_final_message: bool = False
-    add_generation_prompt: bool = True
-    tools: list[dict[str, Any]] = []
-    reasoning_effort: str | None = None
-
-    REFUSED = {
-        "chat_template": ALWAYS,
-        "return_token_strs": unless(False),
-    }
-
-
-class DetokenizeBody(Body, kw_only=True):
-    """A request for the text of one list of token ids, or of several."""
-
-    model: str = ""
-    tokens: list[int | list[int]]
-    skip_special_tokens: bool = False
