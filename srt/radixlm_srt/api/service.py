@@ -17,7 +17,6 @@ from ..frontend.chat import Chat, ChatCall, chat_prompt
 from ..frontend.chat_reader import ChatReader
 from ..frontend.choice import Choice
 from ..frontend.frontend import Frontend, Prompt
-from ..frontend.images import count_image_parts
 from ..frontend.jobs import ProgramPart
 from ..text.formats import Tools
 from .body import BodyReader
@@ -29,6 +28,8 @@ from .responses.store import ResponseStore
 
 MAX_CHOICES_PER_REQUEST = 2048  # prompts times n
 MAX_MESSAGES = 2**14  # Some templates read all the messages again for each.
+# A request of more choices is prepared and written in a thread, to keep other streams moving.
+INLINE_CHOICES = 16
 
 Json = dict[str, Any]
 
@@ -151,11 +152,6 @@ def prompt_batch(value: str | list[Any], name: str) -> PromptBatch:
     if kinds <= {int}:
         return PromptBatch([value], single=True)
     return PromptBatch(value, single=False)
-
-
-def has_images(fields: Json) -> bool:
-    """Whether a request may have to wait for images. Its fields have not been checked yet."""
-    return bool(fields.get("image_data") or count_image_parts(fields.get("messages")))
 
 
 def check_batch_size(choices: int, name: str) -> None:

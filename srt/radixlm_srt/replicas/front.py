@@ -25,6 +25,7 @@ from ..server.chains import CHAIN_PATH
 from ..server.config import ServerConfig
 from ..server.guards import add_guards
 from ..server.http import json_response, read_body, route_path
+from ..server.inline import PARSED_BYTES
 from ..server.metrics import response_counter
 from ..server.request_log import request_id
 from .broadcast import ask_all
@@ -33,7 +34,6 @@ from .relay import Relay, Traffic
 from .routing_key import RoutingKey, read_routing_key
 
 STORED = "/v1/responses/"  # and then a response's id
-INLINE_BYTES = 2**17  # A larger body is read in a thread, to keep streams moving.
 # For this long after a replica was last heard to serve, /health asks none. So under load it never
 # queues.
 HEALTHY_SECONDS = 1
@@ -176,7 +176,7 @@ async def _routing_key(request: Forwarded) -> RoutingKey:
         return RoutingKey(store=store_name(request.path.removeprefix(STORED)))
     if request.path not in GENERATING and request.path != CHAIN_PATH:
         return RoutingKey()
-    if len(request.body) <= INLINE_BYTES:
+    if len(request.body) <= PARSED_BYTES:
         return _parse_routing_key(request.body)
     return await asyncio.to_thread(_parse_routing_key, request.body)
 

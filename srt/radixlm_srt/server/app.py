@@ -11,14 +11,13 @@ from fastapi import FastAPI
 from ..api import adapters, program, training
 from ..api.anthropic.bodies import CountBody, MessagesBody
 from ..api.anthropic.messages import count_tokens, messages_call
-from ..api.body import MAX_BODY_BYTES, Body
+from ..api.body import Body
 from ..api.openai.bodies import ChatBody, CompletionBody
 from ..api.openai.chat import chat_call
 from ..api.openai.completions import completion_call
-from ..api.openai.constraint_fields import COMPILED_FIELDS
 from ..api.responses.bodies import ResponseBody
 from ..api.responses.create import response_call
-from ..api.service import Json, Prepared, Service, has_images
+from ..api.service import Json, Prepared, Service
 from ..api.sglang.bodies import GenerateBody
 from ..api.sglang.generate import generate_call
 from ..api.tokenizing import DetokenizeBody, TokenizeBody, detokenize, tokenize
@@ -37,33 +36,12 @@ from .endpoints import (
     ProfileEndpoints,
 )
 from .guards import add_guards
-from .intake import Inline, Intake
+from .inline import ALWAYS_INLINE, API_INLINE, NEVER_INLINE, PROGRAM_INLINE, Inline
+from .intake import Intake
 from .metrics import Metrics, log_status
 from .openapi import request_body
 
 T = TypeVar("T")
-
-QUICK_CHOICES = 16
-
-
-def _is_quick(fields: Json) -> bool:
-    """Whether a small request compiles nothing and has few choices. Nothing is checked yet."""
-    if has_images(fields):
-        return False
-    n = fields.get("n")
-    choices = n if isinstance(n, int | float) else 1
-    for name in ("prompt", "text", "input_ids"):
-        prompts = fields.get(name)
-        if isinstance(prompts, list) and prompts and not isinstance(prompts[0], int):
-            choices *= len(prompts)
-    return choices <= QUICK_CHOICES and COMPILED_FIELDS.isdisjoint(fields)
-
-
-API_INLINE = Inline(most_bytes=4096, is_quick=_is_quick)
-PROGRAM_INLINE = Inline(most_bytes=2**17, is_quick=program.is_quick)
-# A few bytes may name a long stored conversation, or hold a schema deep inside.
-NEVER_INLINE = Inline(most_bytes=0, is_quick=lambda fields: False)
-ALWAYS_INLINE = Inline(most_bytes=MAX_BODY_BYTES, is_quick=lambda fields: True)
 
 
 class Route(NamedTuple, Generic[T]):

@@ -16,11 +16,11 @@ from ..common.errors import EngineError, GenerationError, RequestError
 from .aborting import OpenRequests, aborted_error
 from .events import HEADERS, OPENAI
 from .http import wait_for_hang_up
-from .intake import Inline, Intake
+from .inline import CHAIN_INLINE
+from .intake import Intake
 from .request_log import log_failure, request_id
 
 CHAIN_PATH = "/_program/chain"
-CHAIN_INLINE = Inline(most_bytes=2**17, is_quick=lambda fields: True)  # Only its shape is read.
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,7 @@ class ChainEndpoint:
             call = prepare(self.service, fields)
         else:
             call = await self.intake.in_thread(lambda: prepare(self.service, fields))
-        self.intake.check_room(len(call.choices))
-        for choice in call.choices:
-            choice.arrival = choice.waiting_since = arrival
+        self.intake.admit(call, arrival)
         return call
 
 

@@ -26,7 +26,8 @@ from .aborting import OpenRequests
 from .generation import GenerationResponse
 from .health import check_generates
 from .http import JSON_TYPE, json_response, read_body, route_path
-from .intake import Inline, Intake
+from .inline import Inline
+from .intake import Intake
 from .metrics import Metrics
 
 
@@ -43,9 +44,7 @@ class GeneratingEndpoint:
         arrival = time.perf_counter()
         self.intake.check_room(choices=1)  # before any work is spent on it
         call = await self.intake.handle(request, self.prepare, self.inline)
-        self.intake.check_room(len(call.choices))
-        for choice in call.choices:
-            choice.arrival = choice.waiting_since = arrival
+        self.intake.admit(call, arrival)
         mailbox = self.intake.core.submit(call.choices)
         return GenerationResponse(call, mailbox, route_path(request.scope), self.open_requests)
 

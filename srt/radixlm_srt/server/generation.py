@@ -10,7 +10,7 @@ from starlette.types import Receive, Scope, Send
 from ..api.errors import ApiError
 from ..api.json_pieces import CHUNK_BYTES, encode, in_chunks
 from ..api.responses.writer import ResponseWriter
-from ..api.service import Json, Prepared
+from ..api.service import INLINE_CHOICES, Json, Prepared
 from ..common.errors import EngineError, GenerationError
 from ..common.outputs import Output
 from ..frontend.choice import Choice
@@ -23,7 +23,6 @@ from .request_log import log_failure, request_id
 # The most that is written on the event loop at once, a few milliseconds' worth. The rest goes to a
 # thread, to keep other streams moving.
 INLINE_LOGPROBS = 2048  # alternatives included
-INLINE_CHOICES = 16
 # These APIs have no way to say that a reply was aborted, so there it is an error.
 ABORT_IS_ERROR = ("/v1/messages", "/_program/")
 FAILURES = (ApiError, EngineError, GenerationError)

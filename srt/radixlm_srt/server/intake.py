@@ -3,29 +3,20 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 from starlette.requests import Request
 
 from ..api.body import parse_json
 from ..api.errors import queue_full
-from ..api.service import Json, Service
+from ..api.service import Json, Prepared, Service
 from .http import read_body
+from .inline import Inline
 
 # Far more than there are processors, since a thread may only be waiting for a grammar's verdict.
 THREADS = 64
 
 T = TypeVar("T")
-
-
-class Inline(NamedTuple):
-    """Which requests are handled on the event loop.
-
-    The rest go to a thread, to keep other streams moving.
-    """
-
-    most_bytes: int
-    is_quick: Callable[[Json], bool]
 
 
 class Intake:
@@ -46,6 +37,12 @@ class Intake:
             return
         if taken + choices > self.core.ready.limits.max_running + self._max_queue:
             raise queue_full()
+
+    def admit(self, call: Prepared, arrival: float) -> None:
+        """Refuse a prepared request that the queue cannot hold, or else start its clock."""
+        self.check_room(len(call.choices))
+        for choice in call.choices:
+            choice.arrival = choice.waiting_since = arrival
 
     async def handle(
         self, request: Request, handler: Callable[[Service, Json], T], inline: Inline

@@ -32,17 +32,6 @@ STRUCTURED_OUTPUTS = {
     "whitespace_pattern": "whitespace_pattern",
 }
 IGNORED_OPTIONS = ("disable_any_whitespace", "disable_fallback")  # of `structured_outputs`
-# A request with one of these may have to wait for a compiler.
-COMPILED_FIELDS = frozenset(
-    {
-        *FLAT_FIELDS,
-        "response_format",
-        "structured_outputs",
-        "stop_regex",
-        "tools",
-        "sampling_params",
-    }
-)
 
 
 class ConstraintFields(NamedTuple):

@@ -10,7 +10,7 @@ import hashlib
 import json
 
 from ...common.params import CONSTRAINTS
-from ..service import Json, Service
+from ..service import INLINE_CHOICES, Json, Service
 from ..sglang.bodies import RENAMED
 from .bodies import MAX_LEASE_LENGTH, ModelBody, ReleaseBody
 from .chain import read_chain, run_chain
@@ -18,9 +18,8 @@ from .gen import gen_call
 from .images import keep_image
 from .select import select_call
 
-__all__ = ["ANSWERS", "CALLS", "gen_call", "is_quick", "read_chain", "run_chain", "select_call"]
+__all__ = ["ANSWERS", "CALLS", "is_quick", "read_chain", "run_chain"]
 
-QUICK_CHOICES = 16
 QUICK_CHARACTERS = 2**16  # up to 30 ms of tokenising on two CPUs, if none of it has been seen
 COMPILED_NAMES = [RENAMED.get(name, name) for name in (*CONSTRAINTS, "stop_regex")]
 
@@ -42,7 +41,7 @@ def is_quick(fields: Json) -> bool:
     choices = fields.get("choices")
     if not isinstance(choices, list | tuple):
         choices = ()
-    if len(choices) > QUICK_CHOICES:
+    if len(choices) > INLINE_CHOICES:
         return False
 
     # The text is tokenised alone, and again before each choice.

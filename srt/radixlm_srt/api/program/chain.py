@@ -18,11 +18,10 @@ from ...common.errors import RequestError
 from ...common.outputs import Output
 from ...text.marks import as_marked, marked_after, unmarked
 from ..body import MAX_BODY_BYTES, Body
-from ..service import Json, Prepared, Service
+from ..service import INLINE_CHOICES, Json, Prepared, Service
 
 MAX_LINKS = 64
 MAX_PIECES = 256  # of one link's text
-INLINE_CHOICES = 16  # The scores of more are written in a thread, to keep other streams moving.
 RANKS: dict[str, Callable[[list[float]], float]] = {"sum": sum, "mean": fmean}
 
 # Validates one call, given its name and fields. The caller knows on which thread, and when not to.
