@@ -8,11 +8,12 @@ import msgspec
 
 from ..common.errors import RequestError
 from ..common.params import SamplingParams
+from ..frontend.tools import TOOL_NAME
 from .body import parse_json
 from .sampling import SharedSampling, shared_values
 from .service import Json
 
-ToolName = Annotated[str, msgspec.Meta(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+ToolName = Annotated[str, msgspec.Meta(pattern=f"^{TOOL_NAME}$")]
 
 
 Piece = str | Json  # of a message: text, or what `image_part` makes

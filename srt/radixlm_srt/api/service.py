@@ -127,14 +127,18 @@ class Service:
         """
         check_message_count(chat.messages)
         prompt = chat_prompt(self.frontend, chat)
-        params = chat.params
-        room = self.frontend.limits.fit(len(prompt.ids), 0 if params.max_tokens == 0 else None)
-        if params.max_tokens is not None and params.max_tokens > room:
-            params = with_fields(params, max_tokens=room)
+        params = self.within_context(chat.params, len(prompt.ids))
         choices = self.prepare([prompt.ids], [params], prompt.tools)
         closing_tag = self.frontend.template.format.thought.close
         reader = ChatReader(prompt.new_parser, self.frontend.tokenizer, closing_tag, params.n)
         return ChatCall(choices, reader)
+
+    def within_context(self, params: SamplingParams, prompt_length: int) -> SamplingParams:
+        """Cut `max_tokens` to what the context leaves after a prompt."""
+        room = self.frontend.limits.fit(prompt_length, 0 if params.max_tokens == 0 else None)
+        if params.max_tokens is not None and params.max_tokens > room:
+            return with_fields(params, max_tokens=room)
+        return params
 
 
 class PromptBatch(NamedTuple):

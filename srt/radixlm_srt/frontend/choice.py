@@ -52,7 +52,7 @@ class Choice:
         tokenizer: Tokenizer,
         scores: PromptScores | None,
         constraint: Constraint | None,
-        stops: PatternScanner | None = None,
+        stops: PatternScanner | None,
     ) -> None:
         self.index = index
         self.job = job

@@ -220,7 +220,9 @@ class CoreClient:
 
     def _check_files(self) -> None:
         """A new core must have the very weights that their version stands for."""
-        for file in self.weights.files + self.weights.tower_files if self._is_trained else ():
+        if not self._is_trained:
+            return
+        for file in self.weights.files + self.weights.tower_files:
             if file.has_changed:
                 version = self.weights.version
                 raise StartupError(f"{file.path} no longer holds the weights of version {version}")

@@ -11,7 +11,7 @@ from ..common.params import SamplingParams
 from ..text.formats import ReplyParser, Tools
 from .chat_outputs import ReplyFields
 from .choice import Choice
-from .frontend import CallCache, Frontend, Prompt
+from .frontend import CallCache, Frontend, Prompt, numbered
 from .mailbox import failure_of
 
 
@@ -48,8 +48,7 @@ class EngineCall:
             try:
                 self._add(frontend, make_item(number), own_params, cache)
             except RequestError as error:
-                message = f"Prompt {number}: {error}" if len(params) > 1 else str(error)
-                self._refuse(RequestError(message, error.param, error.code), places=own_params.n)
+                self._refuse(numbered(error, number, count=len(params)), places=own_params.n)
 
     def _add(
         self, frontend: Frontend, item: Item, params: SamplingParams, cache: CallCache

@@ -11,11 +11,12 @@ from itertools import count
 
 from msgspec.structs import replace
 
+from ..common.checks import check_text
 from ..common.config import EngineConfig
 from ..common.errors import RequestError
 from ..common.fields import with_fields
 from ..common.messages import TOO_LONG
-from ..common.params import SamplingParams, check_text, constraint_field
+from ..common.params import SamplingParams, constraint_field
 from ..grammar.compiler import Compiler
 from ..grammar.constraints import Constraint, Constraints
 from ..grammar.vocabulary import load_vocabulary
@@ -151,8 +152,7 @@ class Frontend:
                     prompt, own_params, tools, program, cache, first_index=len(choices)
                 )
             except RequestError as error:
-                message = f"Prompt {number}: {error}" if len(prompts) > 1 else str(error)
-                raise RequestError(message, error.param, error.code) from None
+                raise numbered(error, number, count=len(prompts)) from None
         return choices
 
     def submit(self, prompts: Sequence[Prompt], params: Sequence[SamplingParams]) -> Mailbox:
@@ -227,6 +227,12 @@ class Frontend:
             leading_space = program is not None and program.leading_space
             built[key] = self.constraints.build(params, tools, thought, healed_text, leading_space)
         return built[key]
+
+
+def numbered(error: RequestError, number: int, count: int) -> RequestError:
+    """The error of one of a call's ``count`` prompts. If there are several, it says which."""
+    message = f"Prompt {number}: {error}" if count > 1 else str(error)
+    return RequestError(message, error.param, error.code)
 
 
 def _start_constraints(files: ModelFiles) -> Constraints:

@@ -86,7 +86,7 @@ def make_jobs(
     program: ProgramPart | None,
     model: ModelDefaults,
     ids: Iterator[int],
-    fleeting: int = 0,
+    fleeting: int,
 ) -> list[Job]:
     """Make one job for each choice. ``tokens`` and ``max_tokens`` come from `check_prompt`."""
     if constraint:

@@ -12,6 +12,7 @@ Tool = Mapping[str, Any]
 Json = dict[str, Any]
 
 MAX_TOOLS = 1024
+TOOL_NAME = "[A-Za-z0-9_.:-]{1,128}"
 # With one of these, an object may have keys though its `properties` are empty.
 OTHER_KEYS = (
     *("required", "minProperties", "additionalProperties", "unevaluatedProperties"),
@@ -38,7 +39,7 @@ class ToolEntry(msgspec.Struct):
 class Function(msgspec.Struct):
     """What we read of an entry's function. The chat template is given all of it."""
 
-    name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,128}\Z")]
+    name: Annotated[str, msgspec.Meta(pattern=rf"\A{TOOL_NAME}\Z")]
     parameters: Any = None
     strict: Any = None
 

@@ -60,9 +60,10 @@ class RefusePages:
         origins = _possible_origins(headers, own, port)
         if not origins or not self._allowed.isdisjoint(origins):
             return None
-        if origins[0] in own and _is_loopback(_split(origins[0])[0]):
-            return None  # It is one of the server's own pages.
-        return origins[0]
+        origin = origins[0]
+        name, _ = _split(origin)
+        is_own_page = origin in own and _is_loopback(name)
+        return None if is_own_page else origin
 
 
 def _possible_origins(headers: Headers, own: list[str], port: int | None) -> list[str]:

@@ -1,5 +1,6 @@
 """A failure as Anthropic's error object."""
 
+from ...common.messages import TOO_LONG
 from ..errors import ApiError
 from ..service import Json
 
@@ -12,7 +13,6 @@ ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-TOO_LONG = "prompt is too long"  # Anthropic's words, on which agents shorten their conversation
 # The SDK's tool runner asks for a thread by default. On this, it sends whole conversations instead.
 NO_THREADS = {"error_code": "thread_unsupported_request"}
 
@@ -20,8 +20,8 @@ NO_THREADS = {"error_code": "thread_unsupported_request"}
 def error_body(error: ApiError) -> Json:
     """The body of a refusal, which is also the event that ends a failed stream."""
     message = str(error)
-    if error.code == "context_length_exceeded":
-        message = f"{TOO_LONG}: {message}"
+    if error.code == TOO_LONG:  # On these words of Anthropic's, agents shorten their conversation.
+        message = f"prompt is too long: {message}"
     kind = ERROR_TYPES.get(error.status, "invalid_request_error")
     fields: Json = {"type": kind, "message": message}
     if error.param == "thread":

@@ -3,7 +3,6 @@
 from array import array
 from collections.abc import Sequence
 
-from ...common.fields import with_fields
 from ...common.outputs import Output
 from ...common.params import SamplingParams
 from ...frontend.choice import Choice
@@ -45,7 +44,7 @@ def gen_call(service: Service, fields: Json) -> Prepared:
     healing = None
     if body.tools is not None:
         tools = callable_tools(body.tools, body.must_call)
-        params = _within_context(service, params, len(prompt))
+        params = service.within_context(params, len(prompt))  # as a chat's reply is
     elif body.heal and new_ids and len(prompt) > 1:
         # Only a token of the new text can be taken back, and the prompt must keep at least one.
         healing = _healing(service, unmarked(body.text), params, last_token=prompt[-1])
@@ -73,14 +72,6 @@ def gen_call(service: Service, fields: Json) -> Prepared:
 
 def callable_tools(entries: Sequence[Json], must_call: bool) -> Tools | None:
     return read_tools(entries, ToolChoice("required" if must_call else "auto"))
-
-
-def _within_context(service: Service, params: SamplingParams, prompt_length: int) -> SamplingParams:
-    """A whole reply runs to the context's end at most, as a chat's does."""
-    if not params.max_tokens:
-        return params
-    room = service.frontend.limits.fit(prompt_length, None)
-    return with_fields(params, max_tokens=min(params.max_tokens, room))
 
 
 def _ends_in_word(tokenizer: Tokenizer, prompt: "array[int]") -> bool:
