@@ -231,14 +231,15 @@ class ModelTemplate:
         self._marks = marks
         self._known_images = partial(KnownImages, placeholder)
         self._refusal = RequestError
-        self._latest: tuple[Json | None, Template] = (None, self._bind(variables=None))
+        self._variables: Json | None = None  # the latest that were asked for
+        self._template = self._bind(self._variables)
 
     def with_variables(self, variables: Json | None) -> Template:
         """The same variables get the same object, so that a continued run keeps its rendering."""
-        if variables != self._latest[0]:
-            variables = copy.deepcopy(variables)
-            self._latest = (variables, self._bind(variables))
-        return self._latest[1]
+        if variables != self._variables:
+            self._variables = copy.deepcopy(variables)
+            self._template = self._bind(self._variables)
+        return self._template
 
     def content(self, text: str, role: str) -> str:
         try:

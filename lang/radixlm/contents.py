@@ -98,19 +98,16 @@ class Contents:
             self._append_reply(op, run)
             self.append(Role("assistant", begins=False), run)
             return
-        if self._last_item() != Role("assistant", begins=True):
+        if self.history.last_item() != Role("assistant", begins=True):
             raise ValueError("A gen with tools must begin an assistant's message")
         self.history = self.history.plus(Offer(tuple(tool.entry for tool in op.tools or ())))
         self._append_call(op, run)
 
     def _check_not_after_reply(self) -> None:
         """A template writes a message's calls last, so nothing can follow them within it."""
-        last = self._last_item()
+        last = self.history.last_item()
         if isinstance(last, Call) and isinstance(last.op, Gen) and last.op.tools is not None:
             raise ValueError("A gen with tools must end its message")
-
-    def _last_item(self) -> Item | None:
-        return next((item for item in reversed(self.history) if item != ""), None)
 
     def _append_call(self, op: Gen | Select, run: Run) -> None:
         """Start a call, or the n calls of a gen. The text goes on with the first."""

@@ -62,10 +62,10 @@ class Run:
         # Its work
         self.body: Work[Any] = Work()
         self.calls: list[Call] = []
-        self.tool_runs: list[ToolRun] = []
         self.template: Work[Template] | None = None
         self._unfinished = 1  # how many of those three kinds have not ended; at first, the body
         self.ended = Signal()  # set when none is left
+        self.tool_runs: list[ToolRun] = []  # for view.py
         self.news = Signal()  # when streaming: set the next time that a state grows
 
         # Stopping it

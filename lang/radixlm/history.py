@@ -49,6 +49,10 @@ class History:
         items.reverse()
         return items
 
+    def last_item(self) -> Item | None:
+        """The last item that is not an empty text."""
+        return next((item for item in reversed(self) if item != ""), None)
+
     def latest_calls(self) -> list[Call]:
         """The calls to wait for, in order: the last that was made here, and any quoted after it.
 

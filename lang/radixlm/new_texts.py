@@ -1,4 +1,4 @@
-"""For the trace: the text that a state gained between one call and the next."""
+"""For view.py: the text that a state gained between one call and the next."""
 
 from collections import Counter
 from collections.abc import Sequence

@@ -95,10 +95,8 @@ def derive_seed(*place: object) -> int:
 
 def _follows_select(call: Call) -> bool:
     """Whether a select comes just before the call, with no text between them."""
-    for item in reversed(call.before):
-        if item != "":
-            return isinstance(item, Call) and isinstance(item.op, Select)
-    return False
+    last = call.before.last_item()
+    return isinstance(last, Call) and isinstance(last.op, Select)
 
 
 async def _select(op: Select, source: CallInput, options: Options, seed: int | None) -> Result:

@@ -178,7 +178,7 @@ class EndedRun(Run):
 
 
 class SavedState(State):
-    """A state that was opened. It has its text as the template wrote it, but no trace."""
+    """A state that was opened. It has its text as the template wrote it, but no calls."""
 
     _run: EndedRun
 

@@ -1,12 +1,12 @@
 """The token ids that the model read and wrote in a state, for a trainer."""
 
 from array import array
-from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from .executor import Run
 from .history import History
-from .ir import Call, Item, Result, Variable
+from .ir import Call, Result, Variable, calls_in
+from .text.transcript import with_steps
 from .waiting import Waits
 
 HOW_TO_ASK = "Give return_token_ids=True to each gen whose tokens you want. A saved state has none."
@@ -22,7 +22,7 @@ class Tokens(NamedTuple):
 
 def tokens_of_history(history: History) -> Tokens:
     """Those of the last gen that kept its ids, with what each earlier one sampled among them."""
-    results = [call.result for call in _requests(history) if call.result.token_ids]
+    results = [call.result for call in calls_in(with_steps(history)) if call.result.token_ids]
     if not results:
         raise ValueError(f"This state has kept no token ids. {HOW_TO_ASK}")
     return _merged(results)
@@ -41,13 +41,6 @@ def tokens_of_variable(run: Run, variable: Variable) -> Waits[Any]:
     return _merged([result])
 
 
-def _requests(items: Iterable[Item]) -> Iterator[Call]:
-    """The calls among the items, with a tool loop's replies in its place."""
-    for item in items:
-        if isinstance(item, Call):
-            yield from _requests(item.steps) if item.is_loop else [item]
-
-
 def _merged(results: list[Result]) -> Tokens:
     ids = _unpacked(results[-1])
     tokens = Tokens(ids.tolist(), sampled=[False] * len(ids), logprobs=[None] * len(ids))
@@ -59,13 +52,14 @@ def _merged(results: list[Result]) -> Tokens:
         # A template may have rewritten this gen's prompt, and a stop string may have cut its end.
         if own_ids[:start] != ids[:start]:
             continue
-        scores = result.meta.get("output_token_logprobs")
+        entries = result.meta.get("output_token_logprobs") or ()
+        logprobs = [logprob for logprob, _id, _text in entries]
         for position in range(start, min(len(own_ids), len(ids))):
             if own_ids[position] != ids[position]:
                 break
             if flags[position - start]:
                 tokens.sampled[position] = True
-                tokens.logprobs[position] = scores[position - start][0] if scores else None
+                tokens.logprobs[position] = logprobs[position - start] if logprobs else None
     return tokens
 
 

@@ -172,7 +172,7 @@ class ToolCall:
         self._json: str = fields["function"]["arguments"]
         self._tool = next((tool for tool in tools if tool.name == self.name), None)
         self._on_start = on_start
-        # For the trace
+        # For view.py
         self._began = 0.0
         self._ended: float | None = None
         self._failed = False

@@ -69,8 +69,11 @@ class NativeBackend(Backend):
         if source.reply and source.template:
             tools = source.transcript.tools
             fields["tools"] = tools
-            fields["must_call"] = source.reply.must_call
-            reader = bridge.ReplyReader(source.template, source.marked_text, tools, *source.reply)
+            must_call, is_constrained = source.reply
+            fields["must_call"] = must_call
+            reader = bridge.ReplyReader(
+                source.template, source.marked_text, tools, must_call, is_constrained
+            )
         texts: list[str] = []
         latest: Json = {}
 

@@ -34,14 +34,13 @@ from types import (
 from typing import Annotated, Any
 from weakref import WeakKeyDictionary
 
+from ..libraries import is_library
 from ..parameters import Parameters
 
 DIGEST_BYTES = 16
 PICKLE_PROTOCOL = 4
 SCALARS = (type(None), bool, int, float, complex, str)
 RECORDS = (partial, tuple, SimpleNamespace)  # Their parts are the user's.
-OWN_PACKAGES = ("radixlm", "radixlm_srt")  # libraries, even in an editable install
-LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 # By name, since what these are changes with Python's version.
 TYPE_FORMS: dict[Any, str] = {typing.Union: "union", UnionType: "union", Annotated: "annotated"}
 # A class's other special attributes are mostly written by Python, and differ between its versions.
@@ -129,10 +128,8 @@ class Digester:
         package = name.partition(".")[0]
         if package in (self._user_package, "__main__"):
             return True
-        if package in sys.stdlib_module_names or package in OWN_PACKAGES:
-            return False
         file = getattr(sys.modules.get(name), "__file__", None) or ""
-        return not any(folder in file for folder in LIBRARY_FOLDERS)
+        return not is_library(package, file)
 
     def _value(self, value: Any, strict: bool) -> str:
         if type(value) in SCALARS:
@@ -142,7 +139,8 @@ class Digester:
         if isinstance(value, FunctionType | type) and not typing.get_origin(value):
             return self._definition(value)
         if id(value) in self._seen:
-            return self._seen[id(value)][1]
+            _, result = self._seen[id(value)]
+            return result
 
         self._seen[id(value)] = (value, "itself")
         try:

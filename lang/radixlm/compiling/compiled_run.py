@@ -28,7 +28,7 @@ from .links import LinkFinder, can_lead
 from .pace import Pace
 from .prefetch import Prefetcher
 
-LONGEST_CHAIN = 64
+LONGEST_CHAIN = 64  # the runtime's MAX_LINKS
 
 
 class CompiledRun(Run):

@@ -15,11 +15,10 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from ..forks import Forks
+from ..libraries import OWN_PACKAGES, is_library
 from ..state import State
 from .holes import NEEDS_VALUE, Marks
 
-OWN_PACKAGES = ("radixlm", "radixlm_srt")
-LIBRARY_FOLDERS = ("site-packages", "dist-packages")
 # How the full names of pure functions begin.
 PURE_NAMES = (
     "contextlib._GeneratorContextManager.",
@@ -102,12 +101,10 @@ class Guard:
         package = _package(frame)
         if package == self._users_package:
             return True
-        if package in OWN_PACKAGES or package in sys.stdlib_module_names:
-            return False
         path = frame.f_globals.get("__file__")  # Generated code, such as a named tuple's, has none.
         if not path:
             return package == "__main__"
-        return not any(folder in path for folder in LIBRARY_FOLDERS)
+        return not is_library(package, path)
 
     # Calls
 

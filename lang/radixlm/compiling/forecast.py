@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from ..dtypes import without_leading_space
 from ..ir import Argument, Call, ForkPath, Item, Json
-from ..quotes import Quote
+from .quotes import Quote
 
 # Where a call stands in a program, which is the same in a trace and in a run.
 CallPlace = tuple[ForkPath, int, int]  # its state, its number there, and which of a gen's n

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from ..history import History
 from ..ir import Argument, Call, Gen, Item, Offer, Role, calls_in
-from ..quotes import source_of
+from .quotes import source_of
 
 if TYPE_CHECKING:
     from .tracing import Trace

@@ -15,7 +15,7 @@ from ..ir import Argument, Call, Concatenation, Expression, terms_of
 KEYS_IN_MARK = 1500  # So many that a slice of the text cuts the mark, and is noticed.
 NEEDS_VALUE = "it needs a value that only a run has"
 
-TextItem = str | Call | Argument  # any item but a role
+TextItem = str | Call | Argument  # any item but a role or an offer of tools
 
 
 class Marks:

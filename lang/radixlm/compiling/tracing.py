@@ -16,7 +16,7 @@ from ..executor import Run, enclosing_run
 from ..history import History
 from ..inline import Place
 from ..ir import Argument, Call, Gen, Json, Picture, Plain, Scope, Select, Variable
-from ..quotes import quote
+from .quotes import quote
 from ..state import State
 from ..waiting import Pending, Waits
 from .effects import MAY_ACT, Guard, TraceEnd, Unwind

@@ -28,7 +28,9 @@ class Cursor(NamedTuple):
         assert template is not None
         mark = "" if self.at_start else uuid.uuid4().hex
         rendering = render(self.transcript.extended([mark, *items]), template, self.rendering)
-        marked = rendering.marked.partition(mark)[2] if mark else rendering.marked
+        marked = rendering.marked
+        if mark:
+            _, _, marked = marked.partition(mark)
         return template.marks.remove(marked), after._replace(rendering=rendering)
 
     def skip(self, items: Sequence[Item]) -> "Cursor":

@@ -1,8 +1,8 @@
 """In a trace, stands for a typed variable where the body put it into a later text."""
 
-from .dtypes import may_lead_with_space
-from .history import EMPTY
-from .ir import Call
+from ..dtypes import may_lead_with_space
+from ..history import EMPTY
+from ..ir import Call
 
 
 class Quote(Call):
