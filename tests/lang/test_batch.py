@@ -9,6 +9,7 @@ import subprocess
 import sys
 import threading
 import weakref
+from dataclasses import replace
 
 import pytest
 from short_programs import Pet
@@ -128,6 +129,18 @@ def test_with_a_seed_a_resumed_batch_equals_an_unbroken_one(local, path):
 
     texts("ab", checkpoint=path)
     assert texts("aab", checkpoint=path) == texts("aab")
+
+
+def test_another_revision_is_another_model(start, tiny_engine, monkeypatch):
+    def start_at(revision):
+        frontend = tiny_engine._frontend
+        monkeypatch.setattr(frontend, "config", replace(frontend.config, revision=revision))
+        return results(start([1]))
+
+    assert start_at("step-1000") == start_at("step-1000") == [2]
+    for revision in ("step-2000", None):
+        with pytest.raises(ValueError, match="a change to the model"):
+            start_at(revision)
 
 
 def test_a_change_to_the_job_is_refused_by_name(start, path, probe, caplog):

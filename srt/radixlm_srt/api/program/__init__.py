@@ -68,6 +68,8 @@ def model(service: Service, fields: Json) -> Json:
     """Give a digest of the settings that say which model this is. Checkpoint files depend on it."""
     config = service.frontend.config
     settings = [config.model, config.tokenizer, config.chat_template, config.quantize]
+    if config.revision:
+        settings.append(f"revision {config.revision}")
     weights = service.frontend.core.weights
     if weights.updates:
         settings.append(weights.version)
