@@ -23,6 +23,11 @@ COMPILED_FIELDS = frozenset(
         "stop_regex",
         "tools",
         "sampling_params",
+        # A thought's budget is a grammar too.
+        "thinking_budget",
+        "thinking_token_budget",
+        "reasoning",
+        "thinking",
     }
 )
 

@@ -1,16 +1,21 @@
 """What chat clients send unasked is served. These tests run the route without HTTP."""
 
 import json
+import threading
 
 import pytest
+from fastapi.testclient import TestClient
 from openai.types.chat.completion_create_params import CompletionCreateParamsStreaming
 
 from radixlm_srt import Engine, RequestError
-from radixlm_srt.api.tokenizing import tokenize
 from radixlm_srt.api.json_pieces import encode
 from radixlm_srt.api.openai.bodies import ChatBody
 from radixlm_srt.api.openai.chat import chat_call
 from radixlm_srt.api.service import Service
+from radixlm_srt.api.tokenizing import tokenize
+from radixlm_srt.grammar.checker import Checker
+from radixlm_srt.server.app import create_app
+from radixlm_srt.server.config import ServerConfig
 from tiny import make_scripted_model
 
 CONTEXT = 1024
@@ -121,19 +126,40 @@ def test_a_thought_has_both_names_and_its_tokens_are_counted(service):
     assert last["usage"]["completion_tokens_details"]["reasoning_tokens"] == 4
 
 
-@pytest.mark.parametrize(
+every_budget = pytest.mark.parametrize(
     "field",
     ["thinking_budget", "thinking_token_budget", "reasoning.max_tokens", "thinking.budget_tokens"],
 )
-def test_a_thought_ends_at_its_budget(service, field):
-    def budget(tokens):
-        outer, _, inner = field.partition(".")
-        return {outer: {inner: tokens} if inner else tokens}
 
-    assert message(service, **budget(1), max_tokens=20)["reasoning"] == "A"
+
+def budget(field, tokens):
+    outer, _, inner = field.partition(".")
+    return {outer: {inner: tokens} if inner else tokens}
+
+
+@every_budget
+def test_a_thought_ends_at_its_budget(service, field):
+    assert message(service, **budget(field, 1), max_tokens=20)["reasoning"] == "A"
     with pytest.raises(RequestError) as refusal:
-        prepared(service, **budget(-2))
+        prepared(service, **budget(field, -2))
     assert refusal.value.param == field
+
+
+@every_budget
+def test_a_server_waits_for_no_budgets_grammar_on_its_loop(service, field, monkeypatch):
+    threads = []
+    check = Checker.check
+
+    def check_and_note(checker, source):
+        threads.append(threading.current_thread().name)
+        return check(checker, source)
+
+    monkeypatch.setattr(Checker, "check", check_and_note)
+    client = TestClient(create_app(service.frontend, ServerConfig()), "http://127.0.0.1")
+    fields = {"messages": HELLO, "max_tokens": 1} | budget(field, 1)
+    assert client.post("/v1/chat/completions", json=fields).status_code == 200
+    (thread,) = threads
+    assert thread.startswith("radixlm-intake")
 
 
 @pytest.mark.parametrize("fields", [{"include_reasoning": False}, {"reasoning": {"exclude": True}}])
