@@ -69,10 +69,10 @@ class NativeBackend(Backend):
         if source.reply and source.template:
             tools = source.transcript.tools
             fields["tools"] = tools
-            must_call, is_constrained = source.reply
-            fields["must_call"] = must_call
+            reply = source.reply
+            fields["must_call"] = reply.must_call
             reader = bridge.ReplyReader(
-                source.template, source.marked_text, tools, must_call, is_constrained
+                source.template, source.marked_text, tools, reply.must_call, reply.is_constrained
             )
         texts: list[str] = []
         latest: Json = {}

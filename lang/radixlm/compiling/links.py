@@ -14,9 +14,9 @@ from ..backends.base import CallInput, Post
 from ..bridge import OnEvent
 from ..carry import Carry
 from ..ir import Call, Item, Json, Result, Select
-from .quotes import Quote
 from ..scoring import token_length_normalized, total_probability
 from .forecast import CallPlace, Forecast, has_result, place_of
+from .quotes import Quote
 
 RANKS = {total_probability: "sum", token_length_normalized: "mean"}  # that the runtime can apply
 MOST_PIECES = 256  # of one link's text: the runtime's MAX_PIECES

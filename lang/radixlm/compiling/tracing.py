@@ -16,11 +16,11 @@ from ..executor import Run, enclosing_run
 from ..history import History
 from ..inline import Place
 from ..ir import Argument, Call, Gen, Json, Picture, Plain, Scope, Select, Variable
-from .quotes import quote
 from ..state import State
 from ..waiting import Pending, Waits
 from .effects import MAY_ACT, Guard, TraceEnd, Unwind
 from .holes import NEEDS_VALUE, Hole, TextItem
+from .quotes import quote
 
 MOST_APPENDS = 1000  # A body may well loop until something that only a run has stops it.
 

@@ -16,8 +16,8 @@ from ..conversation import (
     sampling_params,
 )
 from ..errors import UNSUPPORTED
-from ..tokenizing import MAX_CHARACTERS
 from ..service import Json, Prepared, Service, check_message_count, wire_names
+from ..tokenizing import MAX_CHARACTERS
 from .bodies import (
     AssistantMessage,
     CountBody,
