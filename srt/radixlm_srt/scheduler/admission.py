@@ -1,23 +1,30 @@
 """Lets waiting requests into a step, while there are rows, slots and budget for them."""
 
 import time
-from collections import Counter
+from enum import Enum, auto
 
 from .host_tier import HostTier
 from .image_pool import ImagePool
 from .image_spans import uncut_length
 from .kv_cache import KVCache
 from .leases import Leases
-from .radix_tree import common_length
 from .request import Request
+from .resume_points import has_branch_ahead, plan_resume_points
 from .roster import Roster
-from .states import LEAST_GAIN
 from .step_builder import StepBuilder
 
 HEADROOM = 8  # decode steps that the running requests keep room for when another is admitted
 # Beside running requests, a prompt starts only if its chunks can take this share of the windows.
 CHUNK_SHARE = 1 / 8
-MOST_BRANCHES = 8  # that are foreseen in one prompt
+
+
+class Awaited(Enum):
+    """What keeps a waiting request from starting. Others may pass it for the first two."""
+
+    CHECKPOINT = auto()  # which this very step writes
+    LOAD = auto()  # of its text from the host, or of its images
+    ROOM = auto()  # in the pools
+    LATER_STEP = auto()
 
 
 class Admission:
@@ -55,41 +62,58 @@ class Admission:
         roster = self._roster
         if roster.blocked or not (step.budget and roster.free_rows and roster.waiting):
             return
-        put_off: set[Request] = set()  # to the next step, since this one writes their checkpoints
+        put_off: set[Request] = set()
         for request in roster.waiting.candidates():
             self._cache.attach(request)
-            if self._cache.states and self._cache.states.is_unwritten(request.kv):
-                self._cache.release(request)
-                put_off.add(request)
-                continue
-            if put_off and not self._may_pass(request, len(put_off), step.budget):
-                self._cache.release(request)
-                return
-            if not (self._second_pool_has_room(request) and self._find_room(request)):
-                self._cache.release(request)
-                roster.blocked = True
-                return
-            if self._host and self._host.loads.fetch(request):
-                self._cache.release(request)
-                roster.park_for_load(request)
-                continue
-            if self._images and request.job.images:
-                if self._images.fetch(request):
-                    self._cache.release(request)
-                    roster.park_for_load(request)
-                    continue
-                if not uncut_length(request, min(step.budget, self._cache.room)):
-                    self._cache.release(request)  # A later step has room for its next image.
+            awaited = self._awaited(request, len(put_off), step.budget)
+            if awaited is None:
+                self._admit(request, step)
+                if not step.budget or not roster.free_rows:
                     return
-                self._images.start(request)
-            roster.start(request)
-            if request.report.cached_tokens is None:  # A preempted request is not counted again.
-                self._count_prompt(request)
-            request.kv.loaded = None
-            self._plan_resume_points(request)
-            step.add_admitted(request)
-            if not step.budget or not roster.free_rows:
-                return
+                continue
+            self._cache.release(request)
+            match awaited:
+                case Awaited.CHECKPOINT:
+                    put_off.add(request)
+                case Awaited.LOAD:
+                    roster.park_for_load(request)
+                case Awaited.ROOM:
+                    roster.blocked = True
+                    return
+                case Awaited.LATER_STEP:
+                    return
+
+    def _awaited(self, request: Request, put_off: int, budget: int) -> Awaited | None:
+        """What an attached request must wait for, if anything.
+
+        The order matters, since asking may break leases or begin a load.
+        """
+        cache = self._cache
+        if cache.states and cache.states.is_unwritten(request.kv):
+            return Awaited.CHECKPOINT
+        if put_off and not self._may_pass(request, put_off, budget):
+            return Awaited.LATER_STEP
+        if not (self._second_pool_has_room(request) and self._find_room(request)):
+            return Awaited.ROOM
+        if self._host and self._host.loads.fetch(request):
+            return Awaited.LOAD
+        if self._images and request.job.images:
+            if self._images.fetch(request):
+                return Awaited.LOAD
+            if not uncut_length(request, min(budget, cache.room)):  # Its next image is too long.
+                return Awaited.LATER_STEP
+        return None
+
+    def _admit(self, request: Request, step: StepBuilder) -> None:
+        """Give an attached request a row, and its first span."""
+        if self._images and request.job.images:
+            self._images.start(request)
+        self._roster.start(request)
+        if request.report.cached_tokens is None:  # A preempted request is not counted again.
+            self._count_prompt(request)
+        request.kv.loaded = None
+        plan_resume_points(request, self._cache, self._roster.waiting)
+        step.add_admitted(request)
 
     def _may_pass(self, request: Request, put_off: int, budget: int) -> bool:
         """Whether so many requests could still start in the next step, if this one starts now."""
@@ -103,7 +127,7 @@ class Admission:
         if states:
             if states.available == 1 and running:
                 # It could save nothing, so all who share its text would compute that again.
-                return not self._has_branch_ahead(request)
+                return not has_branch_ahead(request, self._roster.waiting)
             return states.available > 0
         windows = self._cache.windows
         if not windows:
@@ -112,34 +136,6 @@ class Admission:
             return windows.available > 0
         chunk = max(int(windows.size * CHUNK_SHARE), windows.window)
         return min(request.gap(), chunk) + HEADROOM * len(running) <= windows.available
-
-    def _has_branch_ahead(self, request: Request) -> bool:
-        furthest = max(request.kv.resume_points.union(self._branches(request)))
-        return furthest >= len(request.kv.slots) + LEAST_GAIN
-
-    def _plan_resume_points(self, request: Request) -> None:
-        """Say where others may go on from a request's text, in a model with windows or states."""
-        kv = request.kv
-        if len(kv.slots) < request.job.fork_point < request.tokens.prompt_length:
-            kv.resume_points.add(request.job.fork_point)
-        if self._cache.windows:
-            kv.resume_points.add(request.tokens.prompt_length)
-            if request.gap() > self._cache.windows.window:
-                kv.resume_points.update(self._branches(request))
-        elif self._cache.states:
-            kv.resume_points.update(self._branches(request))
-            self._cache.states.start(kv, _exact_points(request), request.tokens.prompt_length)
-
-    def _branches(self, request: Request) -> list[int]:
-        """Where most waiting requests part from this one, so that none of them has to miss."""
-        tokens = request.tokens.known
-        start = len(request.kv.slots)
-        next_token = tokens[start : start + 1]
-        branches: Counter[int] = Counter()
-        for other in self._roster.waiting.first():
-            if other is not request and other.tokens.known[start : start + 1] == next_token:
-                branches[common_length(tokens, other.reusable()[: len(tokens)])] += 1
-        return [position for position, _ in branches.most_common(MOST_BRANCHES)]
 
     def _find_room(self, request: Request) -> bool:
         """Whether the rest of an attached request's prompt fits, breaking leases if it must.
@@ -170,16 +166,3 @@ class Admission:
         self.cached_tokens += cached_tokens
         if loaded := request.kv.loaded:
             self.host_cached_tokens += len(range(loaded.start, min(loaded.stop, cached_tokens)))
-
-
-def _exact_points(request: Request) -> list[int]:
-    """Where a request saves its state before its end, whoever else is waiting."""
-    score_from = request.report.score_from
-    if score_from is not None and not request.job.max_tokens:
-        return [score_from]  # A select's choices all go on from there.
-    prompt_length = request.tokens.prompt_length
-    # The same prompt, or the next turn, computes a token at least.
-    points = [prompt_length - max(request.job.fleeting, 1)]
-    if request.lease:  # A program's next call may take back a token, to heal it.
-        points.append(prompt_length - 2)
-    return points

@@ -62,6 +62,10 @@ class Roster:
         request.awaits_load = True
         self.parked.add(request)
 
+    def end_load(self, request: Request) -> None:
+        request.awaits_load = False
+        self.unpark(request)
+
     def ration(self, request: Request) -> None:
         """Count a request among those with slow grammars. If they are too many, it must wait."""
         if request in self._slow or request in self._deferred:

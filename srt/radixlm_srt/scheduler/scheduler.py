@@ -139,18 +139,16 @@ class Scheduler:
             self.host.stores.finish_oldest()
         for _ in range(ended.loads):
             for request in self.host.loads.finish_oldest():
-                request.awaits_load = False
-                self.roster.unpark(request)
+                self.roster.end_load(request)
             self.roster.blocked = False
 
     def _take_images(self, images: ImagePool) -> None:
         """Queue the requests whose images have been decoded."""
         for request, error in images.take_ready():
-            request.awaits_load = False
             if error:
                 self._committer.fail(request, f"An image could not be processed: {error}")
             else:
-                self.roster.unpark(request)
+                self.roster.end_load(request)
 
     def _expire_leases(self) -> None:
         if self.leases.deadlines and self.leases.expire():

@@ -7,9 +7,10 @@ that it would have been.
 
 from array import array
 
+from ..common.messages import ID_BYTES
+
 MOST_DRAFTED = 128  # tokens in a step
 SEARCHED = 2**15  # the last so many tokens, which bounds the host's time
-TOKEN_BYTES = 4
 
 # How many of its last tokens a request must have had before, for a draft to be made.
 FIRST_MATCH = 6
@@ -43,7 +44,7 @@ class Drafter:
         better_start = _after_last_copy(text, BETTER_MATCH * self.match)
         if better_start is not None:
             start = better_start
-        following = array("i", text[start : start + TOKEN_BYTES * most])
+        following = array("i", text[start : start + ID_BYTES * most])
         return (following * most)[:most]  # Text that runs into the present is a loop.
 
     def learn(self, accepted: int, drafted: int, position: int) -> None:
@@ -57,10 +58,10 @@ class Drafter:
 
 def _after_last_copy(text: bytes, length: int) -> int | None:
     """The byte just after the latest earlier copy of the text's last ``length`` tokens, if any."""
-    ending = text[-TOKEN_BYTES * length :]
-    search_end = len(text) - TOKEN_BYTES
+    ending = text[-ID_BYTES * length :]
+    search_end = len(text) - ID_BYTES
     while (at := text.rfind(ending, 0, search_end)) >= 0:
-        if at % TOKEN_BYTES == 0:
+        if at % ID_BYTES == 0:
             return at + len(ending)
         search_end = at + len(ending) - 1  # Those bytes lay across tokens, so look further back.
     return None

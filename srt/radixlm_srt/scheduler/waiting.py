@@ -65,7 +65,7 @@ class WaitingQueue:
         insort(self._ranked, request, key=BY_ORDER)
 
     def remove(self, request: Request, admitted: bool) -> None:
-        """Take out a request that is admitted, or else has ended."""
+        """Take out a request that is admitted, or else is parked or has ended."""
         if request is self._oldest():
             self._passed = 0
         elif admitted:
@@ -84,8 +84,8 @@ class WaitingQueue:
     def candidates(self) -> Iterator[Request]:
         """Yield the requests to admit, the best first.
 
-        The caller removes each before it takes the next. It stops at one that does not fit, and
-        never skips it.
+        The caller stops at one that does not fit. One that it leaves in the queue and passes may
+        come again, as the oldest.
         """
         for request in sorted(self.first(), key=self._rank):
             if self._passed >= PATIENCE:
