@@ -8,7 +8,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 from .ending import EndingSearch, Letters
 from .hints import find_hints
 from .pace import Pace
-from .schema import MAX_PROPERTIES
+from .schema import MAX_PARSER_ITEMS
 from .thought_budget import Budget, read_budget
 from .unique.letters import SteeredLetters
 from .unique.marks import mark_documents
@@ -17,7 +17,6 @@ from .vocabulary import Vocabulary
 
 # llguidance recurses, and an overflow would end the process. Only what is touched takes memory.
 STACK_BYTES = 2**28
-MAX_PARSER_ITEMS = 5 * MAX_PROPERTIES  # that llguidance's parser may hold at one position
 MAX_ERROR_LENGTH = 1000
 LONGEST_ENDING = 4096  # bytes. The ending is replayed for each token.
 SEARCH_EFFORT = 20_000  # masks, in the search for the shortest document
@@ -58,7 +57,7 @@ class Compiled(NamedTuple):
     pace: Pace  # shared by the grammar's copies
     spoilt: threading.Event  # set when its lexer has failed, or is held by a mask that is late
     steering: Steering | None  # None if no array must be unique
-    budget: Budget | None = None  # of the thought
+    budget: Budget | None  # of the thought
     # The rest is only for close_within_budget.
     letters: Letters | None = None  # the same grammar, over single bytes
     shortest: list[int] | None = None  # the tokens of the shortest document, if one was found
@@ -80,8 +79,9 @@ def compile_grammar(
     """Compile a grammar, or raise GrammarError. The thread needs a stack of STACK_BYTES."""
     matcher, opening = _make_matcher(vocabulary.tokens, source.text, limits)
     steering = _make_steering(source.text, vocabulary, limits)
-    compiled = Compiled(source, matcher, opening, lane, pace or Pace(), threading.Event(), steering)
-    compiled = compiled._replace(budget=read_budget(source.text))
+    spoilt = threading.Event()
+    budget = read_budget(source.text)
+    compiled = Compiled(source, matcher, opening, lane, pace or Pace(), spoilt, steering, budget)
     if not source.closable:
         return compiled
 

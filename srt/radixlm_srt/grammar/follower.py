@@ -75,8 +75,9 @@ class Follower:
         allow_cpu(TOKEN_SECONDS)
         tokens = [] if state.ended else state.follow(question.drawn, question.room)
         mask = b""
-        # One token more than the room, since a token that heals the prompt does not count.
-        if not state.ended and len(tokens) < question.room + (not question.output):
+        # One token more at the start, since a token that heals the prompt does not count.
+        room = question.room if question.output else question.room + 1
+        if not state.ended and len(tokens) < room:
             mask = state.next_mask()
         if state.ended == "error" or state.matcher.is_error():
             raise GrammarError((state.matcher.get_error() or state.problem)[:MAX_ERROR_LENGTH])

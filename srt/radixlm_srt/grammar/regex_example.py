@@ -1,8 +1,8 @@
 """Writes a short text that matches a regex.
 
-This is the only file that uses private names of `re`, because Python has no public way to parse
-a regex. It was tried on CPython 3.11, 3.12, 3.13 and 3.14. test_regex_example.py checks each
-name and each kind of node that it relies on.
+It uses private names of `re`, as text/stop_regex/automaton.py does, because Python has no public
+way to parse a regex. It was tried on CPython 3.11, 3.12, 3.13 and 3.14. test_regex_example.py
+checks each name and each kind of node that it relies on.
 """
 
 import re

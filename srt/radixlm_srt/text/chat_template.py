@@ -52,7 +52,7 @@ class ChatTemplate:
         form = form or find_format(tool_source or source)
         form = replace(form, thinks=form.thinks or form.thought.close in source + tool_source)
         self._markers = Markers(controls, syntax, form.thought)
-        self._needs_parts = False
+        self._needs_parts = False  # while it renders the sample that finds out
         self._needs_parts = self._reads_only_parts()
         self.habits = read_habits(self._render_sample, form)
         self._for_tools = ChatTemplate(tool_source, tokens, controls, form) if tool_source else None

@@ -5,12 +5,12 @@ from decimal import Context, Decimal
 from fractions import Fraction
 
 from ..schema import Schema
+from ..schema.bounds import DOUBLE_DIGITS
 from .core import BOUNDS, Core, RefusedTypeError, string_matching
 from .ranges import number_bound
 
 WHOLE = r"(0|[1-9]\d*)"
 UNSIGNED = rf"{WHOLE}(\.\d+)?"
-DOUBLE_DIGITS = 15  # that survive being read as a double
 LARGEST = 10**DOUBLE_DIGITS
 INFINITY = Decimal("inf")
 TINY = 1e-30  # stands for the first float after 0, whose 324 digits would all be in the grammar

@@ -7,13 +7,12 @@ from collections.abc import Collection
 from functools import cache
 
 from ..schema import Schema
-from ..schema.formats import HEX, HEXTET, IPV4
+from ..schema.formats import HEX, HEXTET, IPV4, LABEL
 from .core import Core, RefusedTypeError, limits_of, string_matching
 
 ASCII = r"[\x00-\x7f]*"
 TRIMMED = r"([^\s\x85]([\s\S]*[^\s\x85])?)?"
 
-LABEL = "[a-zA-Z0-9]+(-[a-zA-Z0-9]+)*"
 # A host whose last label is a number would be read as an IPv4 address.
 DOMAIN = rf"({LABEL}\.)*[a-zA-Z][a-zA-Z0-9]*(-[a-zA-Z0-9]+)*"
 SHORT_RUN = f"({HEXTET}(:{HEXTET}){{0,2}})?"

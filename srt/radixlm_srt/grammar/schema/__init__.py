@@ -17,7 +17,7 @@ strict, `relax` then drops that keyword, and the passes run again. `recent` keep
 """
 
 from .drafts import UNIQUE_MARK
-from .limits import MAX_PROPERTIES, Schema, UnenforceableError
+from .limits import MAX_PARSER_ITEMS, Schema, UnenforceableError
 from .rewrite import enforceable
 
-__all__ = ["MAX_PROPERTIES", "UNIQUE_MARK", "Schema", "UnenforceableError", "enforceable"]
+__all__ = ["MAX_PARSER_ITEMS", "UNIQUE_MARK", "Schema", "UnenforceableError", "enforceable"]

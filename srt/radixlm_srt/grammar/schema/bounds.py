@@ -8,7 +8,7 @@ from .keywords import BOUNDS, LARGEST_BOUND
 from .limits import Schema
 
 EXACT_INTEGERS = 2**53  # A double holds every integer below this.
-EXACT_DIGITS = 15  # of a decimal, that survive in a double
+DOUBLE_DIGITS = 15  # of a decimal, that survive in a double
 
 
 def mend_bounds(nodes: list[Schema]) -> None:
@@ -31,7 +31,8 @@ def _is_exclusive(node: Schema, key: str) -> bool:
 
 def _move_inward(node: Schema, key: str, split_units: set[int]) -> None:
     """``split_units`` are the whole parts of the schema's bounds that have a fraction."""
-    bound, inward = node[key], BOUNDS[key]
+    bound = node[key]
+    inward = BOUNDS[key]
     if inward * bound > LARGEST_BOUND:
         return  # It is where nothing leads, or llguidance refuses it.
     if inward * bound < -LARGEST_BOUND:
@@ -45,7 +46,7 @@ def _move_inward(node: Schema, key: str, split_units: set[int]) -> None:
     elif _is_exclusive(node, key) and bound in split_units:
         # Between 0 and 0.5, or any bounds with one whole part, it would let the integer through.
         whole_digits = len(str(abs(int(bound))))
-        node[key] = bound + inward * 10.0 ** min(whole_digits - EXACT_DIGITS, 0)
+        node[key] = bound + inward * 10.0 ** min(whole_digits - DOUBLE_DIGITS, 0)
 
 
 def _allow_shortened_bounds(node: Schema) -> None:

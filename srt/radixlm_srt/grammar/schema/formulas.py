@@ -171,11 +171,6 @@ ANY_OF_KIND: dict[str, Shape] = {
 }
 
 
-def kind_of(value: Any) -> str:
-    names = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
-    return names.get(type(value), "number")
-
-
 def exact(number: float) -> Fraction:
     """A number as it was written: 0.1 is a tenth."""
     return Fraction(number if isinstance(number, int) else repr(number))

@@ -131,10 +131,11 @@ class Graph:
                 return math.prod(float(self.count([item], depth - 1)) for item in items)
         is_record = kind == "object" and "patternProperties" not in schema
         if is_record and not self.is_live(schema["additionalProperties"]):
-            return math.prod(
-                float(self.count([value], depth - 1) + (name not in schema["required"]))
-                for name, value in schema["properties"].items()
-            )
+            records = 1.0
+            for name, value in schema["properties"].items():
+                values = self.count([value], depth - 1)
+                records *= values if name in schema["required"] else values + 1  # or left out
+            return records
         return math.inf
 
 

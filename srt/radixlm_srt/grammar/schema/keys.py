@@ -44,7 +44,8 @@ def _free_keys(shape: Object, known: list[str], solver: Solver) -> FreeKeys:
     classes = []
     is_exact = True
     for keys, value in _classes(shape, known, solver):
-        is_exact &= not any(match.is_format for key in keys for match in key.matches)
+        if any(match.is_format for key in keys for match in key.matches):
+            is_exact = False
         names += [name for key in keys for name in certain_values(key, solver.patterns)]
         endless = [key for key in keys if key.values is None]
         if endless:
@@ -108,7 +109,8 @@ def _pattern(key_class: KeyClass, names: list[str], solver: Solver) -> str:
 
 def _own_pattern(keys: list[Scalar]) -> str | None:
     """A pattern that needs no automaton, if the class is only a length or a native pattern."""
-    least, most = keys[0].least, keys[0].most
+    least = keys[0].least
+    most = keys[0].most
     if keys == [Scalar(least=least, most=most)]:
         return write(Sequence((START, Repeat(ANY, least, most), END)))
     for match in keys[0].matches[:1]:

@@ -7,6 +7,7 @@ Schema = dict[str, Any]
 
 MAX_SUBSCHEMAS = 5000  # Compiling takes stack for each link of a $ref chain,
 MAX_PROPERTIES = 1000  # and time for each pair of an object's properties.
+MAX_PARSER_ITEMS = 5 * MAX_PROPERTIES  # that llguidance's parser may hold at one position
 MAX_ALTERNATIVES = 256  # that the keywords on one value may split it into
 REWRITE_SECONDS = 1.0  # of the calling thread's CPU time
 STEPS_BETWEEN_CHECKS = 200

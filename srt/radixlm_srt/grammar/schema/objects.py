@@ -119,12 +119,13 @@ def _sized_drafts(
 
 def _choices(shape: Object, optional: list[str], has_free_keys: bool) -> Iterator[_Choice]:
     """Decide on optional keys in turn, until the count is right whatever the others do."""
+    free_count = 1 if has_free_keys else 0  # A second could repeat the first.
     pending = [_Choice((), 0)]
     while pending:
         present, decided = pending.pop()
         count = len(shape.required) + len(present)
         left = len(optional) - decided
-        if count + left + has_free_keys < shape.least:
+        if count + left + free_count < shape.least:
             continue
         fits = shape.most is None or (not has_free_keys and count + left <= shape.most)
         if not left or (fits and count >= shape.least):

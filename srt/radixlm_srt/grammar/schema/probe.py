@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from .keywords import WITH_SUBSCHEMAS
-from .limits import MAX_PROPERTIES, Schema
+from .limits import MAX_PARSER_ITEMS, Schema
 
 CACHED_ANSWERS = 1024
 LONGEST_CACHED = 2000  # characters
@@ -27,7 +27,7 @@ def grammar_for(schema: Schema) -> str:
 
 
 def byte_matcher(grammar: str) -> LLMatcher:
-    limits = LLParserLimits(max_items_in_row=5 * MAX_PROPERTIES, verbose_errors=False)
+    limits = LLParserLimits(max_items_in_row=MAX_PARSER_ITEMS, verbose_errors=False)
     return LLMatcher(_bytes_tokenizer(), grammar, log_level=0, limits=limits)
 
 

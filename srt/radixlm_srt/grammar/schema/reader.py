@@ -4,6 +4,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
+from ...text.formats.kinds import kind_of
 from .document import Document
 from .formats import INTEGER_FORMATS, STRING_FORMATS
 from .formulas import (
@@ -25,7 +26,6 @@ from .formulas import (
     OneOf,
     Scalar,
     exact,
-    kind_of,
     one_of_values,
 )
 from .keywords import BOUNDS, DEPENDENCIES, FORMS
@@ -196,9 +196,11 @@ def _size(place: Place) -> Formula:
     kind, shape = SIZED_KINDS[place.keyword[3:]]
     size = place.node[place.keyword]
     if place.keyword.startswith("min"):
-        holds, fails = shape(least=size), shape(most=size - 1)
+        holds = shape(least=size)
+        fails = shape(most=size - 1)
     else:
-        holds, fails = shape(most=size), shape(least=size + 1)
+        holds = shape(most=size)
+        fails = shape(least=size + 1)
     if kind == "object":
         blame = (Blamed(place.keyword, place),)
         holds = holds._replace(sized_by=blame, is_open=place.keyword == "minProperties")

@@ -1,7 +1,7 @@
 """Drops what cannot be enforced from a schema that is not strict. It only ever loosens one."""
 
 from .document import Document
-from .keywords import FORMS
+from .keywords import DEPENDENCIES, FORMS, NEGATING
 from .limits import Place, Schema
 
 # These would cover more once the keyword beside them is gone.
@@ -12,7 +12,8 @@ DEPENDENTS = {
     "minContains": ("contains",),
 }
 COSTLY = (
-    *("not", "if", "oneOf", "dependencies", "dependentRequired", "dependentSchemas"),
+    *NEGATING,
+    *DEPENDENCIES,
     *("contains", "propertyNames", "patternProperties", "minProperties", "maxProperties"),
 )
 

@@ -2,9 +2,9 @@
 
 import math
 
+from ...text.formats.kinds import kind_of
 from .document import Document
 from .formats import INTEGER_FORMATS, NATIVE_FORMATS
-from .formulas import kind_of
 from .keywords import FOREIGN, FORMS
 from .limits import Schema
 
@@ -70,7 +70,8 @@ def _has_value_of_its_type(node: Schema) -> bool:
 
 def _has_room(node: Schema) -> bool:
     for least, most in RANGES:
-        low, high = node.get(least, -math.inf), node.get(most, math.inf)
+        low = node.get(least, -math.inf)
+        high = node.get(most, math.inf)
         if low + 1 > high:
             return False
     return True

@@ -66,8 +66,9 @@ class Writer:
             live: Drafts = [self._with_unique_items(draft) for draft in self._graph.live(drafts)]
             kept = [draft.schema for draft in live if isinstance(draft, Draft)]
             options += kept
-            kinds += bool(kept)
-            if not kept:
+            if kept:
+                kinds += 1
+            else:
                 loss = loss or self._graph.loss(live or drafts)
         if loss and kinds < len(KINDS) // 2:
             raise loss

@@ -52,6 +52,9 @@ class Style(NamedTuple):
     python_booleans: bool = False  # True and False, where arguments are not JSON
 
 
+UNSPACED = Style(thought_end="", thought_to_text="", thought_to_call="")
+
+
 class Grammar(Protocol):
     """Writes the parts of a reply's grammar, as expressions in Lark. See grammar/reply.py."""
 

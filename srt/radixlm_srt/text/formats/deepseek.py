@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from ..reasoning import THINK
 from .arguments import TaggedArguments
-from .base import ReplyFormat, Style
+from .base import UNSPACED, ReplyFormat
 
 CALLS = "<｜tool▁calls▁begin｜>"
 CALL = "<｜tool▁call▁begin｜>"
@@ -12,7 +12,6 @@ SEPARATOR = "<｜tool▁sep｜>"
 CALL_END = "<｜tool▁call▁end｜>"
 CALLS_END = "<｜tool▁calls▁end｜>"
 DSML = "｜DSML｜"
-UNSPACED = Style(thought_end="", thought_to_text="", thought_to_call="")
 
 DEEPSEEK_V3 = ReplyFormat(
     name="deepseek-v3",

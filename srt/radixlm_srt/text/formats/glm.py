@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from .arguments import TaggedArguments
-from .base import ReplyFormat, Style
+from .base import UNSPACED, ReplyFormat, Style
 
 GLM = ReplyFormat(
     name="glm",
@@ -16,7 +16,7 @@ GLM = ReplyFormat(
     arguments=TaggedArguments(
         before_key="<arg_key>", after_key="</arg_key><arg_value>", after_value="</arg_value>"
     ),
-    style=Style(thought_end="", thought_to_text="", thought_to_call=""),
+    style=UNSPACED,
 )
 GLM_4_5 = replace(
     GLM,

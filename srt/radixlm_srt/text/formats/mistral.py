@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from ..reasoning import ThoughtTags
-from .base import THOUGHT_KEYS, ReplyFormat, Style, Tool, Turn
+from .base import THOUGHT_KEYS, UNSPACED, ReplyFormat, Tool, Turn
 
 CALL_ID = re.compile(r"[A-Za-z0-9]{9}")  # The templates refuse any other.
 
@@ -47,7 +47,7 @@ MISTRAL = Mistral(
     after_name="[ARGS]",
     between="[TOOL_CALLS]",
     thought=ThoughtTags("[THINK]", "[/THINK]", blanks=""),
-    style=Style(thought_end="", thought_to_text="", thought_to_call=""),
+    style=UNSPACED,
 )
 MISTRAL_LIST = replace(
     MISTRAL,

@@ -146,7 +146,8 @@ class _Parser:
                 ranges += member.ranges
         members = chars(ranges)
         if properties:
-            return UnicodeClass(f"[{'^' * negated}{properties}{write_chars(members)}]")
+            opening = "[^" if negated else "["
+            return UnicodeClass(f"{opening}{properties}{write_chars(members)}]")
         return other_chars(members) if negated else members
 
     def _member(self) -> Chars | UnicodeClass:
@@ -196,7 +197,8 @@ class _Parser:
 
     def _take(self, text: str) -> bool:
         found = self._pattern.startswith(text, self.position)
-        self.position += len(text) * found
+        if found:
+            self.position += len(text)
         return found
 
     def _match(self, token: re.Pattern[str]) -> re.Match[str] | None:

@@ -25,13 +25,18 @@ SET_OPERATOR = re.compile(r"&&|--|~~|\[\^[-\]]|.\[")
 def with_exact_quotes(pattern: str) -> str:
     """A pattern that llguidance reads rightly. It may match fewer texts that hold SPARE."""
     pieces = []
-    copied = start = depth = 0
+    copied = 0  # how much of the pattern the pieces stand for
+    start = 0  # of the class or the escape under way
+    depth = 0
     for token in TOKEN.finditer(pattern):
         if not depth and (token["other"] or token["close"]):
             continue
         if not depth:
             start = token.start()
-        depth += bool(token["open"]) - bool(token["close"])
+        if token["open"]:
+            depth += 1
+        elif token["close"]:
+            depth -= 1
         if not depth:
             pieces += [pattern[copied:start], _mended(pattern[start : token.end()])]
             copied = token.end()
