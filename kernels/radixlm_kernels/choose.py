@@ -22,6 +22,7 @@ from .recurrent.interface import DeltaHeads, Recurrence
 from .recurrent.plain import PlainRecurrence
 
 AMPERE = (8, 0)  # the first with bfloat16, and with the matrix instructions that Triton uses
+ADA = (8, 9)  # the first with FP8
 
 RopeStore = Callable[..., Tensor]  # as `reference.rope_store`
 

@@ -10,6 +10,14 @@ from .hub import read_json
 
 Config = dict[str, Any]
 
+# The entries of `layer_types`.
+FULL = "full_attention"
+SLIDING = "sliding_attention"
+RECURRENT = "linear_attention"
+
+# Early versions of these tools wrote `quantization_config` only to a file of their own.
+OWN_FILES = {"gptq": "quantize_config.json", "modelopt": "hf_quant_config.json"}
+
 
 def read_config(folder: Path) -> Config:
     """The file's object, with `quantization_config` found wherever older tools put it."""
@@ -19,16 +27,11 @@ def read_config(folder: Path) -> Config:
     config = read_json(path)
     # compressed-tensors first wrote it under another name.
     config.setdefault("quantization_config", config.get("compression_config"))
-    if not config["quantization_config"]:
-        # Early AutoGPTQ wrote it only to a file of its own.
-        gptq = read_json(folder / "quantize_config.json")
-        if gptq:
-            config["quantization_config"] = {"quant_method": "gptq"} | gptq
-    if not config["quantization_config"]:
-        # So did early ModelOpt.
-        modelopt = read_json(folder / "hf_quant_config.json")
-        if modelopt:
-            config["quantization_config"] = {"quant_method": "modelopt"} | modelopt
+    for method, file in OWN_FILES.items():
+        if config["quantization_config"]:
+            break
+        if settings := read_json(folder / file):
+            config["quantization_config"] = {"quant_method": method} | settings
     return config
 
 

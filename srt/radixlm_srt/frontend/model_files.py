@@ -17,7 +17,8 @@ from ..checkpoint.hub import (
 from ..checkpoint.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS, base_model_of
 from ..common.config import EngineConfig
 from ..common.errors import StartupError
-from ..models.read import check_options, convert_tokenizer, read_spec
+from ..models.bridge.programs import convert_tokenizer
+from ..models.read import check_options, read_spec
 from ..models.specs.model import ModelSpec
 from ..text.chat_template import ChatTemplate
 from ..text.template_files import load_template

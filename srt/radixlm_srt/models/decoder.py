@@ -14,7 +14,7 @@ from .blocks import block_type
 from .blocks.base import Conditions, Needs
 from .blocks.layer_input import INPUT_BYTES, LayerInputBlock, LayerInputs
 from .loader import EMBEDDING, HEAD, Loader
-from .specs.model import LayerSpec, ModelSpec
+from .specs.model import LayerSpec, ModelSpec, count_own_inputs
 from .weights.in_place import Visit
 
 
@@ -113,7 +113,7 @@ class Decoder:
 def shared_needs(spec: ModelSpec, conditions: Conditions) -> Needs:
     """The memory for what outlasts a layer: RoPE's tables, and the layers' own inputs."""
     tables = {(mixer.rope, mixer.head_size) for mixer in spec.attentions}
-    input_widths = sum(layer.own_input.width for layer in spec.layers if layer.own_input)
+    input_widths = count_own_inputs(spec.layers)
     return Needs(
         activations=conditions.step_tokens * input_widths * INPUT_BYTES,
         largest_matrix=input_widths * spec.hidden * conditions.itemsize,

@@ -1,7 +1,5 @@
 """Reads a model's spec from its folder, and refuses what the runtime would compute wrongly."""
 
-import subprocess
-import sys
 from pathlib import Path
 
 import msgspec
@@ -10,7 +8,7 @@ from ..checkpoint import unread
 from ..checkpoint.config import Config, blaming_config, read_config, refuse
 from ..common.config import W8A8, EngineConfig
 from ..common.errors import StartupError
-from ..common.processes import child_environment
+from .bridge.programs import ask_transformers
 from .families import FAMILIES
 from .families.base import read_family
 from .specs.model import ModelSpec
@@ -29,13 +27,14 @@ def read_spec(folder: Path, trust_remote_code: bool = False) -> ModelSpec:
 
 
 def _read_spec(folder: Path, config: Config, trust_remote_code: bool) -> ModelSpec:
+    has_own_code = trust_remote_code and config.get("auto_map")
+
     def bridged() -> ModelSpec:
         if not has_own_code:
             with blaming_config(folder):
                 unread.check_for_transformers(config)
         return ask_transformers(folder, trust_remote_code)
 
-    has_own_code = trust_remote_code and config.get("auto_map")
     with blaming_config(folder):
         model_type = config["model_type"]
         family = FAMILIES.get(model_type)
@@ -94,39 +93,3 @@ def _bridged(spec: ModelSpec) -> str:
     if spec.family in FAMILIES:
         return "has a setting that only transformers' code can run"
     return f"is a {spec.family}"
-
-
-def ask_transformers(folder: Path, trust_remote_code: bool) -> ModelSpec:
-    """Have transformers describe the model, in another process, so that this one loads no torch."""
-    done = _run_bridge("describe", folder, trust_remote_code)
-    if done.returncode:
-        cause = done.stderr.strip()[-500:]
-        raise StartupError(f"transformers could not describe the model: {cause}")
-    last_line = done.stdout.splitlines()[-1]
-    answer: ModelSpec | str = msgspec.json.decode(last_line, type=ModelSpec | str)
-    if isinstance(answer, str):
-        raise StartupError(answer)
-    return answer
-
-
-def convert_tokenizer(folder: Path, trust_remote_code: bool) -> str:
-    """Have transformers make the text of a tokenizer.json from a tokenizer's older files."""
-    done = _run_bridge("convert_tokenizer", folder, trust_remote_code)
-    if done.returncode:
-        _, _, cause = done.stderr.strip().rpartition("\n")
-        raise StartupError(
-            f"{folder} has no tokenizer.json, and transformers could not make one of its other "
-            f"files ({cause}). Name a model that has one with the `tokenizer` option."
-        )
-    return done.stdout.rpartition("\n")[2]
-
-
-def _run_bridge(name: str, folder: Path, trust: bool) -> "subprocess.CompletedProcess[str]":
-    return subprocess.run(
-        [sys.executable, "-P", "-m", f"radixlm_srt.models.bridge.{name}", str(folder), str(trust)],
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        encoding="utf-8",
-        errors="replace",
-        env=child_environment(),
-    )

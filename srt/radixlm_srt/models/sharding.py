@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from radixlm_kernels.arrays import ceil_div
 from radixlm_kernels.choose import Kernels
 from radixlm_kernels.experts.interface import Experts, Router, Usage
 from radixlm_kernels.linear.plain import Linear, Norm
@@ -20,7 +21,7 @@ from .loader import Loader
 from .specs.base import Matrix
 from .specs.experts import ExpertsSpec
 from .specs.model import ModelSpec
-from .weights.base import Cut, Weights, divide_up
+from .weights.base import Cut, Weights
 
 
 class Collectives(Protocol):
@@ -92,7 +93,7 @@ class ShardedDecoder(Decoder):
         self.spec = loader.spec.shard(ranks.size)
         self._ranks = ranks
         self._token_ids = loader.token_ids
-        self._widest_share = divide_up(self.spec.vocab, ranks.size)
+        self._widest_share = ceil_div(self.spec.vocab, ranks.size)
         description = f"{ranks.size} over {ranks.backend}"
         if loader.joining_matrices:
             description += f", {loader.joining_matrices} matrices split by outputs"
@@ -188,5 +189,5 @@ class SummingExperts(Experts):
 
 def _share(width: int, index: int, shares: int) -> slice:
     """One of so many equal shares of a width. The last may be smaller."""
-    each = divide_up(width, shares)
+    each = ceil_div(width, shares)
     return slice(index * each, min((index + 1) * each, width))

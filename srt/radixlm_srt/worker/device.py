@@ -9,13 +9,10 @@ from pathlib import Path
 import psutil
 import torch
 
-from radixlm_kernels.choose import AMPERE
+from radixlm_kernels.choose import ADA, AMPERE
 from radixlm_kernels.linear.plain import Linear
 
 from ..common.errors import StartupError
-
-# Compute capabilities.
-ADA = (8, 9)  # the first with FP8
 
 TIMED_ROUNDS = 4
 CALLS_IN_A_ROUND = 4

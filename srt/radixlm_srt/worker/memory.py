@@ -54,7 +54,7 @@ class MemoryPlanner:
     def plan(self, free: int, stored_bytes: int = 0) -> Limits:
         """Size the pool for ``free`` bytes. ``stored_bytes`` is the size of the checkpoint."""
         config = self._config
-        context = self._wanted_context()
+        context = wanted_context(config, self._model)
         weights = self._weight_bytes(stored_bytes) + self._adapter_bytes()
         size = self._step_size(free, weights)
         working = self._working_bytes(size)
@@ -108,10 +108,6 @@ class MemoryPlanner:
             return left_on_device
         return free_memory(torch.device("cpu")) // self._config.tp
 
-    def _wanted_context(self) -> int:
-        context = self._model.context_length(self._config.context_length)
-        return min(context, self._config.kv_tokens or context)
-
     def _step_size(self, free: int, weights: int) -> StepSize:
         """The largest that leaves the pools their share, or else the smallest."""
         share = 1.0 if free >= LARGE_CARD_BYTES else WORKING_SHARE
@@ -154,7 +150,7 @@ class MemoryPlanner:
             step_tokens=max(size.tokens, size.rows),
             itemsize=self._itemsize,
             gpu_attention=self._gpu_attention,
-            context_length=self._wanted_context(),
+            context_length=wanted_context(self._config, self._model),
             fp8_keys=self._config.kv_dtype == "fp8",
         )
         of_layers = []
@@ -247,6 +243,12 @@ class MemoryPlanner:
         if self._fraction() < 1:
             remedy += " Or raise memory_fraction."
         return remedy
+
+
+def wanted_context(config: EngineConfig, model: ModelSpec) -> int:
+    """The context that the settings ask for. A pool that turns out smaller shortens it."""
+    context = model.context_length(config.context_length)
+    return min(context, config.kv_tokens or context)
 
 
 def _gib(size: int) -> str:

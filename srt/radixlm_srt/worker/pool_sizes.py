@@ -40,8 +40,10 @@ class PoolSizes(NamedTuple):
 
     def window_tokens(self, kv_tokens: int) -> int:
         """The size of the pool of windows that goes with a main pool."""
-        if not self.window or kv_tokens <= self.window:  # No request could outgrow its window.
-            return kv_tokens if self.window else 0
+        if not self.window:
+            return 0
+        if kv_tokens <= self.window:  # No request could outgrow its window.
+            return kv_tokens
         held = most_held(self.window)
         if self.wanted_window_tokens:
             if self.wanted_window_tokens <= min(held, kv_tokens - 1):

@@ -25,11 +25,11 @@ def by_slot(model: Model, limits: Limits, caches: list[Cache]) -> Pools:
     pools = Pools([], [])
     kinds = iter(model.spec.attention_kinds(limits.context_length))
     for layer, cache in zip(model.spec.layers, caches, strict=True):
-        if isinstance(cache, States):
+        if isinstance(layer.mixer, DeltaNetSpec):
             pools.second.extend(cache)
             continue
         tensors = pools.second if next(kinds).cache.window else pools.main
-        if isinstance(layer.mixer, DeltaNetSpec) or layer.mixer.shares_with is None:
+        if layer.mixer.shares_with is None:
             tensors.append(cache.transpose(0, 1))
     return pools
 

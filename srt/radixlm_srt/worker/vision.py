@@ -12,6 +12,7 @@ from ..checkpoint.config import read_config
 from ..checkpoint.hub import PROCESSOR_FILES, is_pickled
 from ..common.errors import StartupError
 from ..common.images import SEEING_TYPES
+from .memory import wanted_context
 from .start import Start
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ class Vision:
         self.refusal = reason
 
     def pooled_tokens(self, context_length: int) -> int:
-        return min(context_length, MOST_POOLED_TOKENS) if self.tower else 0
+        return min(context_length, MOST_POOLED_TOKENS)
 
     def planned_bytes(self) -> int:
         """The tower's weights and working space, the pool of embeddings, and attention's extra."""
@@ -50,8 +51,7 @@ class Vision:
             return 0
         config = self._start.config
         model = self._start.model
-        context = model.context_length(config.context_length)
-        context = min(context, config.kv_tokens or context)
+        context = wanted_context(config, model)
         itemsize = self._dtype.itemsize
         embeddings = 2 * self.pooled_tokens(context) * model.hidden * itemsize  # and a step's copy
 

@@ -95,10 +95,7 @@ def _factors(data: bytes) -> dict[str, tuple[Stored, Stored]]:
 
 def _blocks_name(module: str, model: ModelSpec) -> str:
     assert model.decoder is not None
-    name = f"{module}.weight"
-    for pattern, replacement in model.decoder.renames:
-        name = re.sub(pattern, replacement, name)
-    return name.removesuffix(".weight")
+    return model.decoder.renamed(f"{module}.weight").removesuffix(".weight")
 
 
 def _check_factor(name: str, factor: Stored, shape: list[int]) -> None:

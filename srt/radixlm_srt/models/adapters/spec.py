@@ -6,7 +6,7 @@ import msgspec
 
 from ...common.config import EngineConfig
 from ...common.errors import StartupError
-from ..specs.model import ModelSpec
+from ..specs.model import ModelSpec, count_own_inputs
 
 DEFAULT_RANK = 16
 RANK_STEP = 8  # Kernels read 16 bytes at a time.
@@ -96,5 +96,5 @@ def adaptable_shapes(model: ModelSpec) -> dict[str, tuple[int, int]]:
 
 
 def _outside_layers(model: ModelSpec) -> dict[str, tuple[int, int]]:
-    widths = sum(layer.own_input.width for layer in model.layers if layer.own_input)
+    widths = count_own_inputs(model.layers)
     return {"model.per_layer_model_projection": (widths, model.hidden)} if widths else {}

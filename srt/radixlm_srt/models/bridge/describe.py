@@ -11,15 +11,13 @@ import msgspec
 import torch
 import transformers
 
-from ...checkpoint.config import refuse
+from ...checkpoint.config import FULL, SLIDING, refuse
 from ...common.errors import StartupError
 from ..specs.attention import AttentionSpec
 from ..specs.mlp import MlpSpec
 from ..specs.model import LayerSpec, ModelSpec
 from .hooks import find_decoder
 
-FULL = "full_attention"
-SLIDING = "sliding_attention"
 # Kinds of attention that we lack, by the setting that turns each on.
 UNUSUAL_ATTENTION = {
     "attention_chunk_size": "chunked",

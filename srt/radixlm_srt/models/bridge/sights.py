@@ -15,6 +15,7 @@ from torch import Tensor
 
 from radixlm_kernels.arrays import Ints
 
+from ...checkpoint.config import SLIDING
 from ...common.images import Layout
 from ..base import Pixels
 
@@ -167,7 +168,7 @@ class Gemma4Sight(FamilySight):
         return processed, int(tokens)
 
     def looks_both_ways(self, layer: int) -> bool:
-        return self._both_ways and self.config.text_config.layer_types[layer] == "sliding_attention"
+        return self._both_ways and self.config.text_config.layer_types[layer] == SLIDING
 
 
 class Qwen35Sight(FamilySight):

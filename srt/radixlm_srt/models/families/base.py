@@ -4,13 +4,20 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from ...checkpoint.config import Config, refuse
+from ...checkpoint.config import FULL, SLIDING, Config, refuse
 from ...checkpoint.quantization import Quantization, read_quantization
 from ...checkpoint.rope import DEFAULT_THETA, Rope, read_rope
 from ..specs.attention import AttentionSpec
 from ..specs.experts import ExpertsSpec
 from ..specs.mlp import MlpSpec
-from ..specs.model import DecoderSpec, LayerSpec, ModelSpec, count_met, count_stored
+from ..specs.model import (
+    DecoderSpec,
+    LayerSpec,
+    ModelSpec,
+    count_met,
+    count_own_inputs,
+    count_stored,
+)
 
 Flag = bool | int | None  # Some files write 0, 1 or null.
 
@@ -104,15 +111,15 @@ class Family(msgspec.Struct, kw_only=True):
         """Whether a layer has a window: as `layer_types` says, or else ``default``."""
         if not self.layer_types:
             return default
-        kind = self.given_layer_type(index)
-        if kind not in ("full_attention", "sliding_attention"):
-            refuse(f"has layers of the type {kind} ({self.model_type})")
-        return kind == "sliding_attention"
+        return self.given_layer_type(index, known=(FULL, SLIDING)) == SLIDING
 
-    def given_layer_type(self, index: int) -> str:
+    def given_layer_type(self, index: int, known: tuple[str, ...]) -> str:
         if not self.layer_types or len(self.layer_types) != self.num_hidden_layers:
             raise ValueError("layer_types must have an entry for each layer")
-        return self.layer_types[index]
+        kind = self.layer_types[index]
+        if kind not in known:
+            refuse(f"has layers of the type {kind} ({self.model_type})")
+        return kind
 
 
 def read_family(family: type[Family], whole: Config) -> ModelSpec:
@@ -129,8 +136,7 @@ def read_family(family: type[Family], whole: Config) -> ModelSpec:
 
     embedding = settings.vocab_size * settings.hidden_size
     head = 0 if decoder.tied else embedding
-    input_widths = sum(layer.own_input.width for layer in layers if layer.own_input)
-    for_inputs = (settings.vocab_size + settings.hidden_size) * input_widths
+    for_inputs = (settings.vocab_size + settings.hidden_size) * count_own_inputs(layers)
     return ModelSpec(
         family=settings.model_type,
         vocab=settings.vocab_size,

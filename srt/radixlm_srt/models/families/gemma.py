@@ -2,13 +2,11 @@
 
 from msgspec.structs import replace
 
-from ...checkpoint.config import refuse
+from ...checkpoint.config import FULL, SLIDING, refuse
 from ..specs.mlp import MlpSpec
 from ..specs.model import DecoderSpec
 from .base import Family, Flag
 
-FULL = "full_attention"
-SLIDING = "sliding_attention"
 OTHER_SENSES = r"^(model\.)?((vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\."
 
 

@@ -2,10 +2,10 @@
 
 from msgspec.structs import replace
 
-from ...checkpoint.config import Config
+from ...checkpoint.config import SLIDING, Config
 from ...checkpoint.rope import Rope, read_rope
 from ..specs.model import DecoderSpec, LayerSpec
-from .gemma import SLIDING, Gemma
+from .gemma import Gemma
 
 
 class Gemma3(Gemma, kw_only=True):

@@ -7,14 +7,14 @@ The smaller ones give each layer an input of its own, and their last layers keep
 import msgspec
 from msgspec.structs import replace
 
-from ...checkpoint.config import Config, refuse
+from ...checkpoint.config import FULL, SLIDING, Config, refuse
 from ...checkpoint.rope import Rope, read_rope
 from ..specs.attention import AttentionSpec
 from ..specs.experts import MlpAndExpertsSpec
 from ..specs.layer_input import LayerInputSpec
 from ..specs.model import DecoderSpec, LayerSpec
 from .base import Flag
-from .gemma import FULL, SLIDING, Gemma
+from .gemma import Gemma
 
 DEFAULT_ROPES = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},

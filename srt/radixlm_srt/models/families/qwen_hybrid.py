@@ -4,7 +4,7 @@ from typing import ClassVar
 
 from msgspec.structs import replace
 
-from ...checkpoint.config import Config, refuse
+from ...checkpoint.config import FULL, RECURRENT, Config, refuse
 from ...checkpoint.rope import Rope, read_rope
 from ..specs.attention import AttentionSpec
 from ..specs.delta_net import DeltaNetSpec
@@ -13,8 +13,6 @@ from ..specs.mlp import MlpSpec
 from ..specs.model import DecoderSpec
 from .base import Family, Flag
 
-FULL = "full_attention"
-RECURRENT = "linear_attention"
 DRAFT_HEAD = r"^(model\.)?mtp\."
 VISION = r"^(model\.)?visual\."
 
@@ -66,10 +64,7 @@ class QwenHybrid(Family, kw_only=True):
     def _is_recurrent(self, index: int) -> bool:
         if not self.layer_types:
             return (index + 1) % self.full_attention_interval > 0
-        kind = self.given_layer_type(index)
-        if kind not in (FULL, RECURRENT):
-            refuse(f"has layers of the type {kind} ({self.model_type})")
-        return kind == RECURRENT
+        return self.given_layer_type(index, known=(FULL, RECURRENT)) == RECURRENT
 
     def _delta_net(self) -> DeltaNetSpec:
         key_heads = self.linear_num_key_heads

@@ -44,7 +44,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, kw_only=True, tag=True):
         run = RUN if self.units % RUN == 0 and self.units >= RUN * ranks else 1
         each, left_over = divmod(self.units // run, ranks)
         first = rank * each + min(rank, left_over)
-        runs = each + (rank < left_over)
+        runs = each + 1 if rank < left_over else each
         return slice(first * run, (first + runs) * run)
 
     def indivisible(self, ranks: int) -> str | None:

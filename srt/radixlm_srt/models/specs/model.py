@@ -1,5 +1,6 @@
 """The spec of a whole model. Whatever depends on a layer's insides, it asks of the blocks."""
 
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Self
@@ -47,6 +48,12 @@ class DecoderSpec(msgspec.Struct, frozen=True):
     # Patterns and their replacements, which turn a checkpoint's names into the blocks'.
     renames: tuple[tuple[str, str], ...] = ()
     ignored: tuple[str, ...] = ()  # patterns for the tensors, once renamed, that text does not need
+
+    def renamed(self, name: str) -> str:
+        """The blocks' name for one of a checkpoint's tensors."""
+        for pattern, replacement in self.renames:
+            name = re.sub(pattern, replacement, name)
+        return name
 
 
 class ModelSpec(msgspec.Struct, frozen=True, kw_only=True, dict=True):
@@ -195,6 +202,11 @@ def count_met(layers: Sequence[LayerSpec]) -> int:
 def count_stored(layers: Sequence[LayerSpec]) -> int:
     """The weights in the layers' matrices, with every expert's."""
     return _count_dense(layers) + sum(each.count * each.expert_weights for each in _experts(layers))
+
+
+def count_own_inputs(layers: Sequence[LayerSpec]) -> int:
+    """The numbers in the layers' own inputs for one token."""
+    return sum(layer.own_input.width for layer in layers if layer.own_input)
 
 
 def _experts(layers: Sequence[LayerSpec]) -> list[ExpertsSpec]:

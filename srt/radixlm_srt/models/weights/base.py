@@ -60,10 +60,6 @@ class Weights(Protocol):
         """Whether each run of ``width`` columns is a matrix by itself."""
 
 
-def divide_up(dividend: int, divisor: int) -> int:
-    return -(-dividend // divisor)
-
-
 def pick_rows(matrix: Tensor | Quantized, rows: Tensor) -> Tensor | Quantized:
     if isinstance(matrix, Tensor):
         return matrix[rows]

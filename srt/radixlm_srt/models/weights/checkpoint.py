@@ -186,8 +186,6 @@ def check_finite(name: str, tensor: Tensor) -> Tensor:
 def _needed_names(stored_names: list[str], decoder: DecoderSpec) -> Iterator[tuple[str, str]]:
     """Each tensor that text may need: the blocks' name for it, and the file's."""
     for stored_name in stored_names:
-        name = stored_name
-        for pattern, replacement in decoder.renames:
-            name = re.sub(pattern, replacement, name)
+        name = decoder.renamed(stored_name)
         if not any(re.search(pattern, name) for pattern in decoder.ignored):
             yield name, stored_name

@@ -6,11 +6,12 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from radixlm_kernels.arrays import ceil_div
 from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, pack, to_fp8, unit_columns
 
 from ...checkpoint.quantization import NVFP4_GROUP, Quantization
 from ...common.errors import StartupError
-from .base import ALL, Cut, divide_up
+from .base import ALL, Cut
 
 Dtypes = tuple[torch.dtype, ...]
 FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
@@ -65,7 +66,7 @@ class StoredMatrix:
             read = self._read_float4s
         order = self.column_order(inputs)
         stored_cut = cut if order is None else Cut(rows=cut.rows)
-        fields, scales, zeros, factor = read(outputs, inputs, divide_up(inputs, group), stored_cut)
+        fields, scales, zeros, factor = read(outputs, inputs, ceil_div(inputs, group), stored_cut)
         if order is not None:
             order = order[cut.columns]
             fields = fields[:, order]
@@ -172,7 +173,7 @@ class StoredMatrix:
         if stored is not None and stored in ONE_SCALE:
             return self._read(suffix, FLOATS, stored).reshape(1, 1).expand(outputs, groups)
         block = self._scheme.block_rows
-        scales = self._read(suffix, FLOATS, (divide_up(outputs, block), groups))
+        scales = self._read(suffix, FLOATS, (ceil_div(outputs, block), groups))
         return scales.repeat_interleave(block, 0)[:outputs]
 
     def _unpack(
@@ -188,9 +189,9 @@ class StoredMatrix:
         per_word = 32 // bits
         start, stop, _ = cut[packed_dim].indices(shape[packed_dim])
         stored_shape = list(shape)
-        stored_shape[packed_dim] = divide_up(shape[packed_dim], per_word)
+        stored_shape[packed_dim] = ceil_div(shape[packed_dim], per_word)
         stored_cut = list(cut)
-        stored_cut[packed_dim] = slice(start // per_word, divide_up(stop, per_word))
+        stored_cut[packed_dim] = slice(start // per_word, ceil_div(stop, per_word))
         words = self._read(suffix, WORDS, tuple(stored_shape), tuple(stored_cut)) + add
 
         data = words.movedim(packed_dim, -1).contiguous().view(torch.uint8)

@@ -6,6 +6,8 @@ from contextlib import contextmanager
 import torch
 from tqdm import tqdm
 
+from radixlm_kernels.choose import ADA
+
 from ...common.config import W8A8
 from ...common.errors import StartupError
 from ..specs.model import ModelSpec
@@ -13,8 +15,6 @@ from .base import Asked, Weights
 from .checkpoint import Checkpoint, FiniteCheckpoint
 from .formats import FP8_ROWS
 from .random_weights import RandomWeights
-
-ADA = (8, 9)  # the first with FP8 products
 
 
 @contextmanager

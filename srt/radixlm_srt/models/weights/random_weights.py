@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from radixlm_kernels.arrays import ceil_div
 from radixlm_kernels.experts.interface import MXFP4_GROUP, Expert, Matrix, Mxfp4
 from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, Rounding
 
 from ...checkpoint.quantization import NVFP4_GROUP, Quantization
 from ..specs.experts import ExpertsSpec
-from .base import Cut, divide_up
+from .base import Cut
 from .formats import check_width, cuts_evenly, round_to_fp8
 
 LARGEST = 1e-3
@@ -95,7 +96,7 @@ class RandomWeights:
         check_width(name, inputs, scheme.bits)
         group = scheme.group or WHOLE_ROW
         middle = 2 ** (scheme.bits - 1)
-        scales = self.tensor(name, (outputs, divide_up(inputs, group))) / middle
+        scales = self.tensor(name, (outputs, ceil_div(inputs, group))) / middle
         zeros = torch.full_like(scales, middle, dtype=torch.uint8)
         row_bytes = inputs * scheme.bits // 8
         data = torch.empty(outputs, row_bytes, dtype=torch.uint8, device=self.device)
