@@ -16,9 +16,9 @@ from .checks import (
     check_salt,
     check_stop_patterns,
     check_stops,
+    check_text,
     check_token_ids,
 )
-from .checks import check_text as check_text
 from .errors import RequestError
 from .fields import check_fields
 

@@ -18,11 +18,20 @@ TEXT_PART = {
     "properties": {"type": {"const": "text"}, "text": {"type": "string"}},
     "required": ["type", "text"],
 }
+IMAGE_PART = {
+    "type": "object",
+    "properties": {
+        "type": {"const": "image_url"},
+        "image_url": {"type": "object", "properties": {"url": {"type": "string"}}},
+    },
+    "required": ["type", "image_url"],
+}
+PART = {"anyOf": [TEXT_PART, IMAGE_PART]}
 MESSAGE = {
     "type": "object",
     "properties": {
         "role": {"enum": ROLES},
-        "content": {"type": ["string", "array", "null"], "items": TEXT_PART},
+        "content": {"type": ["string", "array", "null"], "items": PART},
     },
     "required": ["role", "content"],
 }

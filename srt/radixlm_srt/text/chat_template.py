@@ -7,8 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from ..common.checks import check_text
 from ..common.errors import RequestError
-from ..common.params import check_text
 from .conversation import fit_conversation
 from .formats import Expected, ReplyFormat, ReplyParser, Tools, find_format
 from .formats.base import Tool, Turn

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
+from ..common.checks import check_text
 from ..common.errors import RequestError
-from ..common.params import check_text
 from .formats.base import THOUGHT_KEYS, Turn
 from .image_references import Reference
 
