@@ -17,7 +17,7 @@ from ..common.config import EngineConfig
 from ..models.specs.base import LayerKind
 from .attentions import Attentions, heads_of
 from .inputs import NO_RUNS
-from .runner import COMPILED_SIZES, ModelRunner
+from .runner import COMPILED_SIZES, ModelRunner, widest_step
 from .tables import TokenInputs
 
 if TYPE_CHECKING:
@@ -122,7 +122,7 @@ class GpuSetup:
     def _make_attention(self, runner: ModelRunner, kind: LayerKind) -> "GpuAttention":
         from radixlm_kernels.attention.gpu import GpuAttention
 
-        widest = max(runner.limits.step_tokens, runner.limits.max_running, *COMPILED_SIZES)
+        widest = widest_step(runner.limits)
         window = kind.cache.window
         table = runner.tables.slots_for(window)
         return GpuAttention(heads_of(kind), runner.model.dtype, table, widest, self._fp8, window)

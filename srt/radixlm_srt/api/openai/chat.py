@@ -31,7 +31,7 @@ def chat_call(service: Service, fields: Json) -> Prepared:
         params = with_fields(_params(body, constraint, lora), thinking_budget=thinking.budget)
         call = service.chat(_chat(body, params, thinking))
     prompt = call.choices[0].job.prompt
-    writer = ChatWriter(service, body, call.reader, params.skip_special_tokens, prompt)
+    writer = ChatWriter(service, body, lora, call.reader, params.skip_special_tokens, prompt)
     return Prepared(call.choices, writer, body.stream, writer.ids(fields, call.choices))
 
 
@@ -111,12 +111,13 @@ class ChatWriter(OpenAIWriter):
         self,
         service: Service,
         body: ChatBody,
+        lora: str | None,
         reader: ChatReader,
         skip_special_tokens: bool,
         prompt: bytes,
     ) -> None:
         """``prompt`` is its packed ids."""
-        super().__init__(service, body, reader.usage)
+        super().__init__(service, body, lora, reader.usage)
         self._tokenizer = service.frontend.tokenizer
         self._reader = reader
         excluded = body.reasoning is not None and body.reasoning.exclude

@@ -45,7 +45,7 @@ def completion_call(service: Service, fields: Json) -> Prepared:
             echoed += body.n * TOKEN_BYTES * sum(map(len, prompt_ids))
         choices = service.prepare(prompt_ids, [params] * len(prompt_ids), repeated_bytes=echoed)
 
-    writer = CompletionWriter(service, body, prompts, prompt_ids, params.skip_special_tokens)
+    writer = CompletionWriter(service, body, lora, prompts, prompt_ids, params.skip_special_tokens)
     return Prepared(choices, writer, body.stream, writer.ids(fields, choices))
 
 
@@ -90,11 +90,12 @@ class CompletionWriter(OpenAIWriter):
         self,
         service: Service,
         body: CompletionBody,
+        lora: str | None,
         prompts: Sequence[Prompt],
         prompt_ids: Sequence[Sequence[int]],
         skip_special_tokens: bool,
     ) -> None:
-        super().__init__(service, body, Usage(body.n))
+        super().__init__(service, body, lora, Usage(body.n))
         self._tokenizer = service.frontend.tokenizer
         self._skipped = self._tokenizer.skipped_ids(skip_special_tokens)
         self._echo = body.echo

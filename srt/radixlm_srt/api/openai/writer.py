@@ -42,12 +42,14 @@ class OpenAIWriter(ABC):
     OBJECT: ClassVar[str]
     CHUNK_OBJECT: ClassVar[str]
 
-    def __init__(self, service: Service, body: GenerationBody, usage: Usage) -> None:
+    def __init__(
+        self, service: Service, body: GenerationBody, lora: str | None, usage: Usage
+    ) -> None:
         self._envelope = {
             "id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}",
             "object": self.CHUNK_OBJECT if body.stream else self.OBJECT,
             "created": int(time.time()),
-            "model": service.check_model(body.model) or service.model_name,
+            "model": lora or service.model_name,
         }
         self._options = body.stream_options or StreamOptions()
         self._usage = usage
