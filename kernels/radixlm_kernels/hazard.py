@@ -1,7 +1,7 @@
-"""A guard against Triton's issue 9433, for products whose weights are widened in registers.
+"""Guards against a fault of older assemblers, in products of weights widened in registers.
 
 Hopper reads those registers while the loop goes on. Before CUDA 13.3, ptxas may give them other
-work too soon, and results are wrong.
+work too soon, and results are wrong. See https://github.com/triton-lang/triton/issues/9433.
 """
 
 from functools import cache
