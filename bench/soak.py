@@ -65,11 +65,21 @@ class Load:
 
 def memory(process):
     """The mebibytes in use by a server, its core and any GPU."""
-    sizes = {"server": mebibytes(process), "core": sum(map(mebibytes, process.children()))}
+    cores = process.children()
+    sizes = {"server": mebibytes(process), "core": sum(map(mebibytes, cores))}
     if shutil.which("nvidia-smi"):
-        query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-        sizes["GPU"] = sum(map(int, subprocess.check_output(query).split()))
+        by_process = gpu_mebibytes()
+        # In a container, the driver may know processes by other ids. Then all are counted.
+        own = [by_process[core.pid] for core in cores if core.pid in by_process]
+        sizes["GPU"] = sum(own or by_process.values())
     return sizes
+
+
+def gpu_mebibytes():
+    """What each process has on the GPUs, by its id."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    lines = subprocess.check_output(query, text=True).splitlines()
+    return {int(pid): int(size) for pid, size in (line.split(",") for line in lines)}
 
 
 def memory_is_flat(sizes):
