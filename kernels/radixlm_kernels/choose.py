@@ -156,7 +156,7 @@ def _triton_kernels(
         kernels,
         linear=linear,
         quantized_linear=quantized_linear,
-        rounded_linear=partial(FusedRoundedLinear, dense=linear),
+        rounded_linear=FusedRoundedLinear,
         experts=FusedExperts,
         recurrence=FusedRecurrence,
         adapters=FusedAdapters,

@@ -30,3 +30,11 @@ def hopper_ptxas() -> tuple[int, ...]:
 def finished(total: tl.tensor) -> tl.tensor:
     """Make Triton wait for a product, by a use of it that compiles to nothing."""
     return tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [total], tl.float32, False, 1)
+
+
+@triton.jit
+def await_products(WAIT: tl.constexpr) -> None:
+    """End a loop's turn with no product running. Unlike `finished`, it lets them overlap within."""
+    if WAIT:
+        instruction: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, 0;"
+        tl.inline_asm_elementwise(instruction, "=r", [], tl.int32, False, 1)

@@ -20,6 +20,10 @@ HOPPER = 9
 BLACKWELL = 10  # the data-centre cards, which have as much shared memory as Hopper
 
 SMALLEST_DOT_SIDE = 16
+PREFETCH = tl.constexpr(
+    "{ .reg .pred wanted; setp.gt.s32 wanted, $2, 0; mov.b32 $0, 0;"
+    " @wanted cp.async.bulk.prefetch.L2.global [$1], $2; }"
+)
 
 
 class Card(NamedTuple):
@@ -78,6 +82,13 @@ def await_inputs(EARLY: tl.constexpr) -> None:
     """Wait until the kernel ahead has ended."""
     if EARLY:
         gdc_wait()
+
+
+@triton.jit
+def prefetch(starts: tl.tensor, sizes: tl.tensor, EARLY: tl.constexpr) -> None:
+    """Ask the L2 cache for so many bytes from each start, in multiples of 16, or for none."""
+    if EARLY:
+        tl.inline_asm_elementwise(PREFETCH, "=r,l,r", [starts, sizes], tl.int32, False, 1)
 
 
 def dot_side(size: int) -> int:

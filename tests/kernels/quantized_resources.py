@@ -12,7 +12,8 @@ import sys
 from unittest.mock import patch
 
 import torch
-from cross_compile import compile_here
+import triton
+from cross_compile import compile_here, inspect
 
 from radixlm_kernels import hazard
 from radixlm_kernels.arrays import ceil_div
@@ -44,7 +45,7 @@ def multiply(kind, group, tokens):
         layer(x)
         return
     matrix = blank_matrix("fp8", group)._replace(rounding=Rounding(group))
-    layer = FusedRoundedLinear(matrix, None, Linear)
+    layer = FusedRoundedLinear(matrix, None)
     x = x.half()  # In bfloat16, whole rows would go to torch.
     layer.normed(x, Norm(x[0], 1e-5))
 
@@ -57,13 +58,19 @@ def compile_case(capability, kind, group, tokens, ptxas=None):
     return {kernel.name: facts(kernel) for kernel in kernels}
 
 
+def registers(kernel):
+    usage = inspect(kernel, triton.knobs.nvidia.cuobjdump, "--dump-resource-usage")
+    return int(re.search(r"REG:(\d+)", usage)[1])
+
+
 def facts(kernel):
     waits = re.findall(r"wgmma.wait_group.sync.aligned (\d+)", kernel.asm["ptx"])
     return {
         "shared": kernel.metadata.shared,
         "stages": kernel.metadata.num_stages,
         "warps": kernel.metadata.num_warps,
-        "most_left_running": max(map(int, waits), default=None),
+        "last_waits": [int(count) for count in waits[-2:]],
+        "registers": registers(kernel),
     }
 
 

@@ -4,14 +4,15 @@ import pytest
 import torch
 import triton.language as tl
 
-from radixlm_kernels.experts import fused, widening
 from radixlm_kernels.experts.fused import FusedExperts
 from radixlm_kernels.experts.interface import Mxfp4
 from radixlm_kernels.experts.plain import PlainExperts, widen_mxfp4
 from radixlm_kernels.experts.tiles import Tile
+from radixlm_kernels.linear import widening
 from random_experts import GEMMA_4_26B, GPT_OSS_20B, QWEN3_30B, RandomLayer, Shape, relative_error
 from tensors import DEVICE, TOLERANCES, seeded  # noqa: F401
 
+PAIRED = {torch.bfloat16: "bf16", torch.float16: "f16"}
 ON_GPU = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32  # Triton's interpreter has no bfloat16.
 
@@ -56,7 +57,10 @@ def test_real_sizes(shape):
 @pytest.mark.skipif(ON_GPU, reason="there the other tests run the real instruction")
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    [("mxfp4", "bfloat16"), ("fp8", "bfloat16"), ("int4", "bfloat16"), ("int8", "float16")],
+    [
+        *((name, "bfloat16") for name in ("mxfp4", "fp8", "int4", "int8")),
+        *((name, "float16") for name in ("int4", "int8")),
+    ],
 )
 def test_weights_widened_in_pairs(name, dtype, monkeypatch):
     """The interpreter runs all of this path but its one instruction, which torch stands in for."""
@@ -70,7 +74,7 @@ def test_weights_widened_in_pairs(name, dtype, monkeypatch):
         return zeros
 
     monkeypatch.setattr(widening, "multiply_add_pairs", multiply_add_pairs)
-    monkeypatch.setattr(fused, "paired_type", lambda kind, _: getattr(tl, dtype))
+    monkeypatch.setattr(widening, "paired_type", lambda *_: PAIRED[narrow])
     shape = SHAPES[name]._replace(top=1, hidden=64, units=32, group=32)
     tolerance = None if name == "mxfp4" else TOLERANCES[narrow]  # MXFP4 widens exactly.
     assert_matches_reference(shape, torch.float32, [1], tolerance)

@@ -3,8 +3,8 @@
 import pytest
 from cross_compile import CARDS
 
-from radixlm_kernels.experts.stack import Layout
 from radixlm_kernels.experts.tiles import FLOAT_TILES, QUANTIZED_TILES, fit, tile_bytes
+from radixlm_kernels.linear.strips import Layout
 
 
 @pytest.mark.parametrize(("kind", "bits"), [("float", 16), ("mxfp4", 4), ("fp8", 8)])

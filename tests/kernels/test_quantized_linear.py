@@ -5,16 +5,16 @@ import torch
 
 from quantizers import FLOAT4
 from radixlm_kernels.arrays import ceil_div
-from radixlm_kernels.linear import fused_quantized
+from radixlm_kernels.linear import fused_quantized, strips
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
-from radixlm_kernels.linear.plain import Linear
+from radixlm_kernels.linear.plain import Linear, Norm
 from radixlm_kernels.linear.quantized import (
     WHOLE_ROW,
     Quantized,
     QuantizedLinear,
     pack,
+    stack,
     to_fp8,
-    unit_columns,
 )
 from tensors import DEVICE, DTYPES, assert_same_linear, randn, seeded  # noqa: F401
 
@@ -40,7 +40,9 @@ def random_fp4_matrix(inputs, group):
     """Make NVFP4 or MXFP4, and check that the reference reads exactly what was packed."""
     fields = torch.randint(16, (OUTPUTS, inputs), device=DEVICE)
     scales = randn(OUTPUTS, ceil_div(inputs, group)).exp()
-    scales = scales.to(torch.float8_e4m3fn if group == 16 else torch.bfloat16)
+    scales = (
+        scales.to(torch.float8_e4m3fn) if group == 16 else 2 ** scales.log2().round().bfloat16()
+    )
     factors = (1 + torch.rand(OUTPUTS, device=DEVICE)) * inputs**-0.5 / 16
     matrix = Quantized(pack(fields.byte(), 4), scales, None, 4, group, factors=factors)
 
@@ -50,12 +52,12 @@ def random_fp4_matrix(inputs, group):
     return matrix
 
 
-def random_integer_matrix(bits, inputs, group, shuffled):
+def random_integer_matrix(bits, inputs, group, shuffled, outputs=OUTPUTS):
     """Make a matrix, and check that the reference reads exactly the weights that were packed."""
     groups = ceil_div(inputs, group)
-    fields = torch.randint(2**bits, (OUTPUTS, inputs), device=DEVICE).byte()
-    zeros = torch.randint(2**bits, (OUTPUTS, groups), device=DEVICE).byte()
-    scales = (randn(OUTPUTS, groups) * inputs**-0.5 / 2**bits * 2).half()
+    fields = torch.randint(2**bits, (outputs, inputs), device=DEVICE).byte()
+    zeros = torch.randint(2**bits, (outputs, groups), device=DEVICE).byte()
+    scales = (randn(outputs, groups) * inputs**-0.5 / 2**bits * 2).half()
     order = torch.randperm(inputs, device=DEVICE) if shuffled else None
     matrix = Quantized(pack(fields, bits), scales, zeros, bits, group)
 
@@ -76,12 +78,14 @@ def test_every_float8_is_read_exactly():
     assert torch.equal(widened[is_number], wanted[is_number])
 
 
-@pytest.mark.parametrize("dtype", FLOAT32_AND_BFLOAT16)
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(
     ("kind", "inputs", "group", "extras"),
     [
         ("int4", 2080, 64, True),
         ("int4", 256, WHOLE_ROW, False),
+        ("int4", 384, 128, False),
+        ("int4", 288, 96, False),
         ("int8", 160, 32, False),
         ("fp8", 592, 128, True),
         ("fp4", 1056, 16, True),
@@ -94,23 +98,39 @@ def test_the_fused_kernels(kind, inputs, group, extras, dtype, monkeypatch):
     bias = randn(OUTPUTS, dtype=dtype) if extras else None
     ours = FusedQuantizedLinear(matrix, bias, Linear)
     plain = QuantizedLinear(matrix, bias)
-    assert_same_linear(ours, plain, inputs, OUTPUTS, (1, 2, 3, 20), dtype)
+    assert_same_linear(ours, plain, inputs, OUTPUTS, (2, 3, 20), dtype)
 
 
 @pytest.mark.parametrize("dtype", FLOAT32_AND_BFLOAT16)
-@pytest.mark.parametrize(
-    ("kind", "inputs", "tile"),
-    [
-        ("int4", 4096, (8, 128)),
-        ("int4", 14336, (8, 256)),
-        ("int4", 12288, (4, 128)),
-        ("fp8", 4096, (8, 128)),
-    ],
-)
-def test_the_tiles_for_long_rows(kind, inputs, tile, dtype):
-    matrix = random_matrix(kind, inputs, group=128, shuffled=False)
-    units = inputs // unit_columns(matrix.bits)
-    assert fused_quantized._vector_tile(units, matrix.bits) == tile
+@pytest.mark.parametrize("splits", [False, True])
+def test_gates_in_whole_strips_and_several_tiles(splits, dtype, monkeypatch):
+    """The lines fill more than one tile and one round of packing, and the tokens two tiles."""
+    monkeypatch.setattr(strips, "LINES_AT_ONCE", 48)
+    monkeypatch.setattr(fused_quantized, "multiprocessors", lambda device: 8 if splits else 1)
+    matrix = stack([random_matrix("fp8", 256, 128, shuffled=False)] * 16)
+    outputs = len(matrix.words)
+    bias = randn(outputs, dtype=dtype)
+    ours = FusedQuantizedLinear(matrix, bias, Linear)
+    assert_same_linear(ours, QuantizedLinear(matrix, bias), 256, outputs, (1, 170), dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [1, 16, 32, 64, 90, 128, 700])
+def test_a_real_models_sizes_repeat_exactly(tokens):
+    """With the device full, a product that overran its registers would differ between runs."""
+    inputs = 4096
+    matrix = random_integer_matrix(4, inputs, 128, shuffled=False, outputs=28672)
     ours = FusedQuantizedLinear(matrix, None, Linear)
-    plain = QuantizedLinear(matrix, None)
-    assert_same_linear(ours, plain, inputs, OUTPUTS, (1, 2), dtype)
+    x = randn(tokens, inputs, dtype=torch.bfloat16)
+    norm = Norm(torch.ones_like(x[0]), 1e-5)
+    first = ours.gated(x, norm)
+    wanted = QuantizedLinear(matrix, None).gated(x.float(), norm)
+    assert (first - wanted).norm() < 0.01 * wanted.norm()
+    assert all(torch.equal(ours.gated(x, norm), first) for _ in range(20))
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width"), [(3, 16), (33, 64), (90, 96), (97, 128), (129, 96), (193, 128)]
+)
+def test_tokens_take_the_narrowest_tile(tokens, width):
+    assert fused_quantized._choose_tile(tokens).width == width

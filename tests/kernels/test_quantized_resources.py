@@ -14,8 +14,7 @@ import pytest
 import quantized_resources
 from cross_compile import CARDS
 
-from radixlm_kernels.linear.fused_quantized import _stages
-from radixlm_kernels.linear.quantized import WHOLE_ROW
+from radixlm_kernels.linear.quantized import WHOLE_ROW, WIDEN_FROM
 
 ADA = 89
 H100 = 90
@@ -28,11 +27,12 @@ MATRICES = [
     ("fp4", 16),
     ("fp4", 32),
 ]
-STEP_SIZES = [1, 16, 32, 64, 128, 129]  # tokens
+STEP_SIZES = [1, 16, 32, 64, 96, 128, WIDEN_FROM]  # tokens
+REGISTERS = 2**16  # of a multiprocessor
 OLD_PTXAS = (12, 8)
 
-LARGEST = [(capability, "int4", 128, 128) for capability in CARDS]
-OTHER_KERNELS = [(86, "fp4", 16, 1), (86, "fp4", 16, 129), (ADA, "rounded", 128, 129)]
+LARGEST = [(capability, "int4", 128, 96) for capability in CARDS]
+OTHER_KERNELS = [(86, "fp4", 16, 1), (86, "fp4", 16, WIDEN_FROM), (ADA, "rounded", 128, 129)]
 HAZARDOUS = (H100, "int4", 32, 16, OLD_PTXAS)
 
 
@@ -61,13 +61,13 @@ def test_every_launch_fits_its_card(compiled):
             assert kernel["shared"] <= CARDS[case[0]].shared_memory, (case, name)
 
 
-def test_an_h100_keeps_the_settings_that_were_tuned_on_it(compiled):
-    kernel = compiled[H100, "int4", 128, 128]["partial_products"]
-    assert (kernel["stages"], kernel["warps"]) == (3, 8)
-    assert kernel["most_left_running"] > 0
-    for tokens, bits in product([16, 32, 64, 128], [4, 8]):
-        assert _stages(tokens, bits, itemsize=2, room=CARDS[H100].shared_memory) == 3
+def test_two_blocks_share_an_h100s_multiprocessor(compiled):
+    kernel = compiled[H100, "int4", 128, 96]["tile_product"]
+    assert kernel["stages"] == 3
+    assert 2 * kernel["shared"] < CARDS[H100].shared_memory
+    assert 2 * kernel["registers"] * 32 * kernel["warps"] <= REGISTERS
 
 
-def test_small_groups_wait_for_their_products_under_an_old_ptxas(compiled):
-    assert compiled[HAZARDOUS]["partial_products"]["most_left_running"] == 0
+def test_no_product_outlasts_its_turn_of_the_loop_under_an_old_ptxas(compiled):
+    """The last wait follows the loop, and the one before it ends each turn."""
+    assert compiled[HAZARDOUS]["tile_product"]["last_waits"] == [0, 0]

@@ -8,10 +8,10 @@ from triton.runtime import interpreter
 
 from radixlm_kernels.arrays import ceil_div
 from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
-from radixlm_kernels.linear.plain import Linear, Norm
+from radixlm_kernels.linear.plain import Norm
 from radixlm_kernels.linear.quantized import WHOLE_ROW, QuantizedLinear, Rounding, stack, to_fp8
 from radixlm_kernels.linear.rounded import RoundedLinear, can_round, round_inputs
-from tensors import DEVICE, DTYPES, assert_close, randn, seeded  # noqa: F401
+from tensors import DEVICE, DTYPES, assert_same_linear, randn, seeded  # noqa: F401
 
 pytestmark = pytest.mark.skipif(
     DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8"
@@ -57,7 +57,7 @@ def assert_near(actual, wanted):
 def test_the_fused_kernels(case, tokens, dtype):
     matrix = random_matrix(*CASES[case])
     bias = randn(32, dtype=dtype) / 8
-    ours = FusedRoundedLinear(matrix, bias, Linear)
+    ours = FusedRoundedLinear(matrix, bias)
     plain = RoundedLinear(matrix, bias)
     x = randn(tokens, matrix.inputs, dtype=dtype)
     norm = Norm(randn(matrix.inputs, dtype=dtype), 1e-5)
@@ -76,24 +76,26 @@ def test_the_fused_kernels(case, tokens, dtype):
 def test_more_tokens_and_lines_than_one_block_takes():
     matrix = random_matrix(Rounding(32), 32, inputs=64, outputs=130)
     x = randn(130, 64)
-    assert_near(FusedRoundedLinear(matrix, None, Linear)(x), RoundedLinear(matrix, None)(x))
+    assert_near(FusedRoundedLinear(matrix, None)(x), RoundedLinear(matrix, None)(x))
 
 
-def test_torchs_product_reads_the_words_as_they_are():
+def test_torchs_product_takes_the_same_inputs():
     matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=64)
     bias = randn(32, dtype=torch.bfloat16)
-    layer = FusedRoundedLinear(matrix, bias, Linear)
+    layer = FusedRoundedLinear(matrix, bias)
     x = randn(5, 64)
     product = layer._product(layer._round(x), torch.bfloat16)
     assert_near(product, RoundedLinear(matrix, bias)(x))
 
 
-def test_one_or_two_tokens_are_not_rounded_on_a_gpu():
-    matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=64)
-    layer = FusedRoundedLinear(matrix, None, Linear)
-    x = randn(2, 64)
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+@pytest.mark.parametrize(("group", "inputs"), [(WHOLE_ROW, 80), (32, 80), (128, 64)])
+def test_one_or_two_tokens_are_not_rounded_on_a_gpu(group, inputs, dtype):
+    matrix = random_matrix(Rounding(), group, inputs)
+    bias = randn(32, dtype=dtype)
+    layer = FusedRoundedLinear(matrix, bias)
     assert not layer.takes_gate(2)
-    assert_close(layer(x), QuantizedLinear(matrix, None)(x))
+    assert_same_linear(layer, QuantizedLinear(matrix, bias), inputs, 32, [2], dtype)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -108,7 +110,7 @@ def test_zeros_stay_zeros_and_a_nan_stays_in_its_token(rounding):
     assert product[1].isnan().all()
     assert product[2].isfinite().all()
 
-    fields = FusedRoundedLinear(matrix, None, Linear)._round(x).fields.float()
+    fields = FusedRoundedLinear(matrix, None)._round(x).fields.float()
     assert not fields[0].any()
     assert fields.isnan().any(1).tolist() == [False, True, False]
 

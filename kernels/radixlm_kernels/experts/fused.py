@@ -9,17 +9,18 @@ from typing import NamedTuple
 
 import torch
 import triton
-import triton.language as tl
 from torch import Tensor
 
 from ..arrays import ceil_div
 from ..launch import dot_side, early_launch, shared_memory
 from ..linear.plain import Norm
+from ..linear.strips import STRIP_LINES, Strips
+from ..linear.widening import Reading
 from ..norm import rms_norm
 from .interface import Expert, Experts, Gate, Router
 from .product_kernel import product
 from .routing_kernels import COUNT_STRIDE, choose, combine, norm_and_score, score
-from .stack import STRIP_LINES, Stack, put, stack_one
+from .stack import put, stack_one
 from .tiles import FEW_TOKENS, Tile, choose_tiles, fit
 
 COMBINE_COLUMNS = 1024
@@ -159,7 +160,7 @@ class FusedExperts(Experts):
         return normed
 
     def _product(
-        self, x: Tensor, stack: Stack, routing: _Routing, tile: Tile, gated: bool
+        self, x: Tensor, stack: Strips, routing: _Routing, tile: Tile, gated: bool
     ) -> Tensor:
         """Each pair's product with its expert's matrix."""
         layout = stack.layout
@@ -184,13 +185,8 @@ class FusedExperts(Experts):
             GATE=self.gate.kind if gated else None,
             OUTPUTS=layout.outputs,
             INPUTS=layout.inputs,
-            KIND=layout.kind,
-            CHUNK=layout.chunk,
-            GROUP=layout.group,
-            PAIRED=paired_type(layout.kind, x.dtype),
+            READING=Reading.of(layout, x.dtype, tile.lines, tile.inputs),
             TILE_PAIRS=tile.pairs,
-            TILE_LINES=tile.lines,
-            TILE_INPUTS=tile.inputs,
             STAGES=tile.stages,
             num_warps=tile.warps,
             **self._sizes,
@@ -205,12 +201,3 @@ class FusedExperts(Experts):
         return min(
             touched + (pairs - touched) // tile_pairs, touched * ceil_div(tokens, tile_pairs)
         )
-
-
-def paired_type(kind: str, dtype: torch.dtype) -> tl.dtype | None:
-    """The 16-bit type in which such weights are widened two at a time, if they can be."""
-    if dtype == torch.bfloat16 and kind in ("mxfp4", "fp8", "int4"):
-        return tl.bfloat16
-    if dtype == torch.float16 and kind in ("int4", "int8"):
-        return tl.float16
-    return None

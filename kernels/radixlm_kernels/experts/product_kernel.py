@@ -1,6 +1,7 @@
 """The Triton kernel that multiplies each pair by its expert's matrix.
 
-`routing_kernels` says what a pair is, and `stack` how the matrices lie.
+`routing_kernels` says what a pair is, and `stack` how the matrices lie. Strips are numbered through
+all the experts.
 """
 
 import triton
@@ -8,8 +9,8 @@ import triton.language as tl
 
 from ..hazard import finished
 from ..launch import await_inputs, release_next
+from ..linear.widening import float_tile, load_tile, widen_tile
 from .routing_kernels import COUNT_STRIDE, load_fresh, rank
-from .widening import float_tile, quantized_tile
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -34,13 +35,8 @@ def product(
     GATE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
-    KIND: tl.constexpr,
-    CHUNK: tl.constexpr,
-    GROUP: tl.constexpr,
-    PAIRED: tl.constexpr,
+    READING: tl.constexpr,
     TILE_PAIRS: tl.constexpr,
-    TILE_LINES: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,
     STAGES: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -54,10 +50,10 @@ def product(
     """
     gated: tl.constexpr = GATE is not None
     all_strips: tl.constexpr = ((2 * OUTPUTS if gated else OUTPUTS) + 15) // 16
-    tile_strips: tl.constexpr = TILE_LINES // 16
+    tile_strips: tl.constexpr = READING.strips
+    tile_lines: tl.constexpr = 16 * tile_strips
+    tile_inputs: tl.constexpr = READING.chunks * READING.chunk
     line_tiles: tl.constexpr = (all_strips + tile_strips - 1) // tile_strips
-    chunks: tl.constexpr = (INPUTS + CHUNK - 1) // CHUNK
-    tile_chunks: tl.constexpr = TILE_INPUTS // CHUNK
 
     # Each product lets the next kernel start only after its own wait. So the routing is final when
     # the second starts, and that can find its work while the first still runs.
@@ -87,46 +83,32 @@ def product(
     first_strip = expert * all_strips + line_tile * tile_strips
     last_strip = expert * all_strips + all_strips - 1
     rows = x + (pairs // TOP if gated else pairs).to(tl.int64)[:, None] * INPUTS
-    total = tl.zeros((TILE_LINES, TILE_PAIRS), tl.float32)
-    for chunk in tl.range(0, chunks, tile_chunks, num_stages=STAGES):
-        columns = chunk * CHUNK + tl.arange(0, TILE_INPUTS)[None, :]
+    total = tl.zeros((tile_lines, TILE_PAIRS), tl.float32)
+    for chunk in tl.range(0, READING.all_chunks, READING.chunks, num_stages=STAGES):
+        columns = chunk * READING.chunk + tl.arange(0, tile_inputs)[None, :]
         wanted = present[:, None]
-        if INPUTS % TILE_INPUTS:
+        if INPUTS % tile_inputs:
             wanted &= columns < INPUTS
         if order is not None:
             columns = tl.load(order + expert * INPUTS + columns, columns < INPUTS, 0)
         vectors = tl.load(rows + columns, wanted, 0)
-        if KIND == "float":
-            tile = float_tile(
-                weights, first_strip, last_strip, chunk, chunks, tile_strips, tile_chunks
-            )
+        if READING.kind == "float":
+            tile = float_tile(weights, first_strip, last_strip, chunk, READING)
         else:
-            tile = quantized_tile(
-                weights,
-                scales,
-                first_strip,
-                last_strip,
-                chunk,
-                INPUTS,
-                KIND,
-                CHUNK,
-                GROUP,
-                tile_strips,
-                tile_chunks,
-                PAIRED,
-            )
+            loaded = load_tile(weights, scales, first_strip, last_strip, chunk, READING)
+            tile = widen_tile(loaded, READING)
         total = tl.dot(tile.to(vectors.dtype), vectors.T, total, input_precision="ieee")
-        if KIND != "float" and EARLY:  # that is, from Hopper on
+        if READING.kind != "float" and EARLY:  # that is, from Hopper on
             total = finished(total)
 
-    lines = tl.minimum(16 * first_strip + tl.arange(0, TILE_LINES), 16 * last_strip + 15)
+    lines = tl.minimum(16 * first_strip + tl.arange(0, tile_lines), 16 * last_strip + 15)
     if line_scales is not None:
         total *= tl.load(line_scales + lines)[:, None]
     if bias is not None:
         total += tl.load(bias + lines).to(tl.float32)[:, None]
     if gated:
         halves = total.reshape(tile_strips, 2, 8, TILE_PAIRS).permute(0, 2, 3, 1)
-        gates, ups = halves.reshape(TILE_LINES // 2, TILE_PAIRS, 2).split()
+        gates, ups = halves.reshape(tile_lines // 2, TILE_PAIRS, 2).split()
         total = _activate(gates, ups, alpha, limit, GATE)
     outputs = line_tile * total.shape[0] + tl.arange(0, total.shape[0])[None, :]
     cells = out + pairs.to(tl.int64)[:, None] * OUTPUTS + outputs

@@ -3,7 +3,7 @@
 from math import inf
 from typing import NamedTuple
 
-from .stack import Layout
+from ..linear.strips import Layout
 
 FEW_TOKENS = 2  # So many are not sorted by expert.
 

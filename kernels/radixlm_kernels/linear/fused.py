@@ -3,19 +3,16 @@
 from typing import NamedTuple
 
 import torch
-import triton
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..activation import gate_mul
-from ..arrays import ceil_div
 from ..launch import HOPPER, early_launch, generation, multiprocessors
 from ..norm import rms_norm
-from .fused_kernels import gated_product, vector_product
+from .fused_kernels import gated_product
 from .plain import Linear, Norm
+from .vector import VectorLinear
 
-FEW_TOKENS = 2  # So many are multiplied without the tensor cores.
-REGISTER_WEIGHTS = 2**15  # So many fit a block's registers, and one output's must.
 COPY_ALIGNMENT = 8  # values. The copy engine takes lines of whole 16 bytes.
 
 
@@ -62,66 +59,33 @@ class FusedLinear(CublasLinear):
 
     name = "cuBLAS and fused Triton"
 
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        super().__init__(weight, bias)
+        self._few = VectorLinear(weight, bias)
+
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        if _suits_vector_product(x):
-            return self._vector_product(x, out=out)
+        if self._few.suits(len(x)):
+            return self._few(x, out)
         return super().__call__(x, out)
 
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
-        if _suits_vector_product(x):
-            return self._vector_product(x, norm, out)
+        if self._few.suits(len(x)):
+            return self._few.normed(x, norm, out)
         return super().normed(x, norm, out)
 
     def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
-        if _suits_vector_product(x):
-            return self._vector_product(x, norm, gated=True, gelu=gelu)
+        if self._few.suits(len(x)):
+            return self._few.gated(x, norm, gelu)
         tile = self._gated_tile(x)
         if tile is None:
             return super().gated(x, norm, gelu)
         return self._gated_product(x, norm, tile, gelu)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
-        if _suits_vector_product(x):
-            self._vector_product(x, out=residual, add=True)
+        if self._few.suits(len(x)):
+            self._few.add_to(residual, x)
         else:
             super().add_to(residual, x)
-
-    def _vector_product(
-        self,
-        x: Tensor,
-        norm: Norm | None = None,
-        out: Tensor | None = None,
-        gated: bool = False,
-        gelu: bool = False,
-        add: bool = False,
-    ) -> Tensor:
-        tokens, inputs = x.shape
-        halves = 2 if gated else 1
-        outputs = len(self.weight) // halves
-        if out is None:
-            out = x.new_empty(tokens, outputs)
-        padded_inputs = triton.next_power_of_2(inputs)
-        lines = min(4, REGISTER_WEIGHTS // padded_inputs)  # of the matrix, for one block
-        block_outputs = max(lines // halves, 1)
-        vector_product[(ceil_div(outputs, block_outputs),)](
-            x,
-            self.weight,
-            self.bias,
-            None if norm is None else norm.weight,
-            out,
-            0.0 if norm is None else norm.eps,
-            OUTPUTS=outputs,
-            INPUTS=inputs,
-            TOKENS=tokens,
-            BLOCK_OUTPUTS=block_outputs,
-            PADDED_INPUTS=padded_inputs,
-            GATED=gated,
-            GELU=gelu,
-            ADD=add,
-            num_warps=min(max(padded_inputs // 1024, 1), 16),
-            **early_launch(x.device),
-        )
-        return out
 
     def _gated_tile(self, x: Tensor) -> _GatedTile | None:
         """The tile for `gated_product`, or None where that cannot run or would be slower."""
@@ -162,11 +126,6 @@ class FusedLinear(CublasLinear):
             **early_launch(x.device),
         )
         return out
-
-
-def _suits_vector_product(x: Tensor) -> bool:
-    tokens, inputs = x.shape
-    return tokens <= FEW_TOKENS and inputs <= REGISTER_WEIGHTS
 
 
 def _hopper_blocks(device: torch.device) -> int:

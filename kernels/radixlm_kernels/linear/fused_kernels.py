@@ -1,4 +1,4 @@
-"""The Triton kernels behind `FusedLinear`. A matrix is indexed ``[output, input]``.
+"""The Triton kernels behind `FusedLinear` and `VectorLinear`. A matrix is ``[output, input]``.
 
 A gated matrix has the gate's outputs first, and then as many that they multiply.
 """
@@ -14,12 +14,14 @@ from ..launch import await_inputs, release_next
 def vector_product(
     x: tl.tensor,
     weight: tl.tensor,
+    scales: tl.tensor,
     bias: tl.tensor,
     norm: tl.tensor,
     out: tl.tensor,
     eps: float,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
     TOKENS: tl.constexpr,
     BLOCK_OUTPUTS: tl.constexpr,
     PADDED_INPUTS: tl.constexpr,
@@ -32,16 +34,17 @@ def vector_product(
 
     Such a product takes as long as its weights take to read. They are loaded into registers before
     the wait for the kernel ahead, so memory stays busy from one kernel to the next.
+
+    Weights in float8 have ``scales[output, group]``.
     """
     release_next(EARLY)
     outputs = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
     columns = tl.arange(0, PADDED_INPUTS)[None, :]
     inside = columns < INPUTS
     clamped = tl.minimum(outputs, OUTPUTS - 1)
-    cells = weight + clamped.to(tl.int64)[:, None] * INPUTS + columns
-    weights = tl.load(cells, inside, 0, eviction_policy="evict_first")
+    lines = _load_lines(weight, scales, clamped, INPUTS, PADDED_INPUTS, GROUP)
     if GATED:
-        up_weights = tl.load(cells + OUTPUTS * INPUTS, inside, 0, eviction_policy="evict_first")
+        up_lines = _load_lines(weight, scales, OUTPUTS + clamped, INPUTS, PADDED_INPUTS, GROUP)
     if norm is not None:
         gains = tl.load(norm + columns, inside, 0)
 
@@ -55,17 +58,53 @@ def vector_product(
             scale = tl.rsqrt(tl.sum(vector * vector) / INPUTS + eps)
             vector *= gains.to(tl.float32)
 
-        result = tl.sum(weights.to(tl.float32) * vector, 1) * scale
+        result = _dots(lines, vector) * scale
         if bias is not None:
             result += tl.load(bias + clamped).to(tl.float32)
         if GATED:
-            up = tl.sum(up_weights.to(tl.float32) * vector, 1) * scale
+            up = _dots(up_lines, vector) * scale
             if bias is not None:
                 up += tl.load(bias + OUTPUTS + clamped).to(tl.float32)
             result *= openness(result, GELU) * up
         if ADD:
             result += residual
         tl.store(out + token * OUTPUTS + outputs, result, outputs < OUTPUTS)
+
+
+@triton.jit
+def _load_lines(
+    weight: tl.tensor,
+    scales: tl.tensor,
+    lines: tl.tensor,
+    INPUTS: tl.constexpr,
+    PADDED_INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tuple:
+    """Those lines' weights, and their scales as ``[line, group]``, which may be ones."""
+    columns = tl.arange(0, PADDED_INPUTS)[None, :]
+    cells = weight + lines.to(tl.int64)[:, None] * INPUTS + columns
+    weights = tl.load(cells, columns < INPUTS, 0.0, eviction_policy="evict_first")
+    if scales is None:
+        own_scales = tl.full((1, 1), 1, tl.float32)
+    else:
+        line_groups: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+        groups = tl.arange(0, PADDED_INPUTS // GROUP)[None, :]
+        own_cells = scales + lines[:, None] * line_groups + groups
+        own_scales = tl.load(own_cells, groups < line_groups, 0)
+    return weights, own_scales
+
+
+@triton.jit
+def _dots(lines: tl.tuple, vector: tl.tensor) -> tl.tensor:
+    weights, scales = lines
+    products = weights.to(tl.float32) * vector
+    groups: tl.constexpr = scales.shape[1]
+    if groups == 1:
+        dots = tl.sum(products, 1) * tl.sum(scales, 1)
+    else:
+        by_group = products.reshape(products.shape[0], groups, products.shape[1] // groups)
+        dots = tl.sum(tl.sum(by_group, 2) * scales, 1)
+    return dots
 
 
 @triton.jit(do_not_specialize=["tokens"])

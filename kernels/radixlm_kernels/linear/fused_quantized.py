@@ -1,85 +1,82 @@
 """Products with a quantised matrix on a GPU. Inputs stay in 16 bits.
 
-One or two tokens are multiplied straight from the words; up to 128, on the tensor cores, with the
-words widened in registers. For more, the matrix is widened into a temporary and takes the dense
-path. `quantized_kernels` has the kernels, and says what a line and a chunk are.
+The weights are widened in registers, on their way to the tensor cores. One or two tokens take one
+launch with all the steps around the product. More take a tile each. For a long prompt, the matrix
+is widened into a temporary and takes the dense path. `bench/linear.py` times all three.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+import triton
 from torch import Tensor
 
+from ..activation import gate_mul
 from ..arrays import ceil_div
 from ..hazard import has_hazard
-from ..launch import dot_side, early_launch, multiprocessors, shared_memory
+from ..launch import HOPPER, early_launch, generation, multiprocessors, shared_memory
 from ..norm import rms_norm
 from .plain import Linear, Norm
-from .quantized import Quantized, unit_columns
-from .quantized_kernels import partial_products, sum_partials, vector_product, widen
+from .quantized import WIDEN_FROM, Quantized
+from .quantized_kernels import sum_partials, tile_product, vector_product, widen
+from .strips import STRIP_LINES, Layout, to_strips
+from .vector import FEW_TOKENS
+from .widening import Reading
 
-FEW_TOKENS = 2
-# Tokens. With a second tile of them, 4-bit products measured slower than widening.
-WIDEN_FROM = 129
-UNITS_PER_CHUNK = 4
-WARP_THREADS = 32
+# The values below were measured on an H100.
+VECTOR_AHEAD = 256  # chunks
 
-# What one block of each kernel takes.
-PARTIAL_PRODUCTS_LINES = 128
-PARTIAL_PRODUCTS_STAGES = 3
+TILE_LINES = 128
+TILE_WARPS = 8
+TILE_AHEAD = 4
+BLOCKS_AT_ONCE = 2  # on a multiprocessor, so that one widens while the other multiplies
+THREAD_REGISTERS = 128  # With more, only one block would fit.
+MOST_STAGES = 7
+ALWAYS_SPLIT_TOKENS = 32  # Up to so many, more blocks are worth a second launch.
+
 SUM_PARTIALS_OUTPUTS = 512
 WIDEN_LINES = 64
+WIDEN_COLUMNS = 128
 
 
 class _VectorTile(NamedTuple):
-    """What a block of `vector_product` reads at a time. It has a thread for each unit."""
+    """What a block of `vector_product` multiplies at a time."""
 
-    lines: int
-    units: int
-
-
-def _vector_tile(units: int, bits: int) -> _VectorTile:
-    """The tile for lines of so many units, as measured on an H100."""
-    # A long tile must leave few threads idle at the end of a line.
-    idle_threads = -units % 128
-    if idle_threads > units // 5:
-        return _VectorTile(lines=8, units=32)
-    if bits != 4 or units <= 256:
-        return _VectorTile(lines=8, units=128)
-    if 384 < units <= 512:
-        return _VectorTile(lines=8, units=256)
-    return _VectorTile(lines=4, units=128)
+    slices: int
+    chunks: int  # of each slice
+    warps: int
 
 
-def _kernel_tensors(matrix: Quantized) -> tuple[Tensor, Tensor, Tensor]:
-    """What `quantized_kernels` calls ``matrix``."""
-    if matrix.zeros is not None:
-        return matrix.words, matrix.scales, matrix.zeros
-    if matrix.bits == 8:
-        return matrix.words, matrix.scales, matrix.scales  # A kernel's tuple cannot hold None.
-    assert matrix.factors is not None
-    # Triton refuses a pointer to float8 on cards before Ada.
-    scales = matrix.scales.view(torch.int8) if matrix.scales.itemsize == 1 else matrix.scales
-    return matrix.words, scales, matrix.factors
+VECTOR_TILE = _VectorTile(slices=16, chunks=2, warps=8)
+GATED_VECTOR_TILE = _VectorTile(slices=8, chunks=2, warps=8)  # It has two strips.
 
 
-def _stages(padded_tokens: int, bits: int, itemsize: int, room: int) -> int:
-    """The stages of `partial_products` that fit in so many bytes of shared memory.
+class _Tile(NamedTuple):
+    """What a block of `tile_product` multiplies at a time."""
 
-    On cards that are short of it, it holds the chunks that are loaded ahead, and a widened one.
-    """
-    columns = UNITS_PER_CHUNK * unit_columns(bits)
-    chunk_bytes = columns * (padded_tokens * itemsize + PARTIAL_PRODUCTS_LINES * bits // 8)
-    widened_bytes = columns * PARTIAL_PRODUCTS_LINES * itemsize
-    chunks_ahead = (room - widened_bytes) // chunk_bytes
-    return min(chunks_ahead + 1, PARTIAL_PRODUCTS_STAGES)
+    tokens: int
+    more_tokens: int
+    chunks: int
+
+    @property
+    def width(self) -> int:
+        return self.tokens + self.more_tokens
+
+
+TILES = [_Tile(16, 0, 2), _Tile(32, 0, 2), _Tile(64, 0, 2), _Tile(64, 32, 2), _Tile(128, 0, 1)]
+
+
+class _Around(NamedTuple):
+    """The steps after a product."""
+
+    gated: bool = False
+    gelu: bool = False
+    add: bool = False
 
 
 class FusedQuantizedLinear(Linear):
     """Picks one of the three products by the number of tokens. ``dense`` serves the last."""
-
-    DERIVED = ("_gains", "_ordered_gains")  # from a norm's weights: see `refresh`
 
     def __init__(
         self,
@@ -87,150 +84,192 @@ class FusedQuantizedLinear(Linear):
         bias: Tensor | None,
         dense: Callable[[Tensor, Tensor | None], Linear],
     ) -> None:
-        self.matrix = matrix
-        self.bias = bias
+        self.strips = to_strips(matrix, bias)
         self.name = (
             f"{matrix.kind} weights in fused Triton, widened for cuBLAS from {WIDEN_FROM} tokens"
         )
         self._dense = dense
-        self._tensors = _kernel_tensors(matrix)
-        self._lines = len(matrix.words)
-        units = matrix.inputs // unit_columns(matrix.bits)
-        self._chunks = ceil_div(units, UNITS_PER_CHUNK)
-        self._layout = {"UNITS": units, "BITS": matrix.bits, "GROUP": matrix.group}
-        self._vector_tile = _vector_tile(units, matrix.bits)
-        # With one scale for a chunk, an old ptxas itself waits for every product.
-        parts_chunks = matrix.group % (UNITS_PER_CHUNK * unit_columns(matrix.bits)) != 0
-        self._risks_hazard = parts_chunks or matrix.kind == "fp4"
-        self._gains: Tensor | None = None
-        self._ordered_gains: Tensor | None = None
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        x = self._ordered(x)
         if len(x) >= WIDEN_FROM:
-            return self._widened(x)(x, out)
-        return self._product(x, out=out)
+            return self._widened(x)(self._ordered(x), out)
+        return self._product(x, None, out, _Around())
 
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
-        x = self._ordered(x)
-        norm = self._ordered_norm(norm)
         if len(x) >= WIDEN_FROM:
-            return self._widened(x).normed(x, norm, out)
-        return self._product(x, norm, out)
+            norm = norm._replace(weight=self._ordered(norm.weight))
+            return self._widened(x).normed(self._ordered(x), norm, out)
+        return self._product(x, norm, out, _Around())
 
     def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
-        x = self._ordered(x)
-        norm = self._ordered_norm(norm)
         if len(x) >= WIDEN_FROM:
-            return self._widened(x).gated(x, norm, gelu)
-        return self._product(x, norm, gated=True, gelu=gelu)
+            norm = norm._replace(weight=self._ordered(norm.weight))
+            return self._widened(x).gated(self._ordered(x), norm, gelu)
+        if self.strips.layout.outputs % (2 * STRIP_LINES):  # One strip has lines of both halves.
+            return gate_mul(self.normed(x, norm), gelu)
+        return self._product(x, norm, None, _Around(gated=True, gelu=gelu))
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
-        x = self._ordered(x)
         if len(x) >= WIDEN_FROM:
-            self._widened(x).add_to(residual, x)
+            self._widened(x).add_to(residual, self._ordered(x))
         else:
-            self._product(x, out=residual, add=True)
-
-    @torch.inference_mode()  # as the step was that first ordered them
-    def refresh(self) -> None:
-        """Order the norm's weights again, in place, after they or the order have been written."""
-        if self._gains is not None and self._ordered_gains is not None:
-            self._ordered_gains.copy_(self._ordered(self._gains))
+            self._product(x, None, residual, _Around(add=True))
 
     def _ordered(self, x: Tensor) -> Tensor:
         """The inputs, in the order of the matrix's columns."""
-        return x if self.matrix.order is None else x.index_select(-1, self.matrix.order)
-
-    def _ordered_norm(self, norm: Norm) -> Norm:
-        """The norm, in that order. It is made once, since a matrix always follows the same norm."""
-        if self._ordered_gains is None:
-            self._gains = norm.weight
-            self._ordered_gains = self._ordered(norm.weight)
-            if self.matrix.order is not None and norm.weight.is_cuda:
-                # Kernels read gains before they wait for what is ahead of them.
-                torch.cuda.synchronize()
-        return Norm(self._ordered_gains, norm.eps)
+        return x if self.strips.order is None else x.index_select(-1, self.strips.order)
 
     def _widened(self, x: Tensor) -> Linear:
-        """A temporary dense layer, in the dtype of ``x``."""
-        weight = x.new_empty(self._lines, x.shape[1])
-        widen[(self._chunks, ceil_div(self._lines, WIDEN_LINES))](
-            self._tensors, weight, LINES=self._lines, BLOCK_LINES=WIDEN_LINES, **self._layout
+        """A temporary dense layer, in the dtype of ``x``.
+
+        This launch does not start early, so later ones may read what came before it, as gains.
+        """
+        layout, weights, scales, line_scales, bias, _ = self.strips
+        weight = x.new_empty(layout.outputs, layout.inputs)
+        widen[(ceil_div(layout.inputs, WIDEN_COLUMNS), ceil_div(layout.outputs, WIDEN_LINES))](
+            weights,
+            scales,
+            line_scales,
+            weight,
+            READING=Reading.of(layout, x.dtype, WIDEN_LINES, WIDEN_COLUMNS),
+            LINES=layout.outputs,
+            INPUTS=layout.inputs,
         )
-        return self._dense(weight, self.bias)
+        return self._dense(weight, bias)
 
-    def _product(
-        self,
-        x: Tensor,
-        norm: Norm | None = None,
-        out: Tensor | None = None,
-        gated: bool = False,
-        gelu: bool = False,
-        add: bool = False,
-    ) -> Tensor:
+    def _product(self, x: Tensor, norm: Norm | None, out: Tensor | None, around: _Around) -> Tensor:
         """Multiply without widening the matrix in memory."""
-        tokens = len(x)
-        halves = 2 if gated else 1
-        outputs = self._lines // halves
         if out is None:
-            out = x.new_empty(tokens, outputs)
-        around = {"GATED": gated, "GELU": gelu, "ADD": add}
-        common = {"OUTPUTS": outputs, **around, **early_launch(x.device)}
-
-        if tokens <= FEW_TOKENS:
-            tile = self._vector_tile
-            vector_product[(tokens * ceil_div(outputs, tile.lines // halves),)](
-                x,
-                self._tensors,
-                self.bias,
-                None if norm is None else norm.weight,
-                out,
-                0.0 if norm is None else norm.eps,
-                TOKENS=tokens,
-                BLOCK_LINES=tile.lines,
-                BLOCK_UNITS=tile.units,
-                num_warps=tile.units // WARP_THREADS,
-                **self._layout,
-                **common,
-            )
+            lines = self.strips.layout.outputs
+            out = x.new_empty(len(x), lines // 2 if around.gated else lines)
+        if len(x) <= FEW_TOKENS:
+            self._vector_product(x, norm, out, around)
             return out
-
         if norm is not None:
             x = rms_norm(x, norm.weight, norm.eps)
-        partials = self._partial_products(x)
-        sum_partials[(tokens, ceil_div(outputs, SUM_PARTIALS_OUTPUTS))](
-            partials, self.bias, out, splits=len(partials), BLOCK=SUM_PARTIALS_OUTPUTS, **common
-        )
+        self._tiled_product(self._ordered(x), out, around)
         return out
 
-    def _partial_products(self, x: Tensor) -> Tensor:
-        """The product as ``[split, token, line]``, in as many splits as fill the device."""
-        tokens = len(x)
-        padded_tokens = dot_side(tokens)
-        line_blocks = ceil_div(self._lines, PARTIAL_PRODUCTS_LINES)
-        # With more tokens, partial products cost more than idle multiprocessors.
-        wanted_blocks = multiprocessors(x.device) * (128 // padded_tokens)
-        wanted_splits = max(wanted_blocks // line_blocks, 1)
-        block_chunks = max(ceil_div(self._chunks, wanted_splits), 2)
-        splits = ceil_div(self._chunks, block_chunks)
-
-        partials = x.new_empty(splits, tokens, self._lines, dtype=torch.float32)
-        partial_products[(line_blocks, splits)](
+    def _vector_product(self, x: Tensor, norm: Norm | None, out: Tensor, around: _Around) -> None:
+        layout, *tensors = self.strips
+        tokens, outputs = out.shape
+        tile = GATED_VECTOR_TILE if around.gated else VECTOR_TILE
+        reading = Reading.of(
+            layout,
+            x.dtype,
+            lines=2 * STRIP_LINES if around.gated else STRIP_LINES,
+            columns=tile.chunks * layout.chunk,
+            slices=tile.slices,
+            up_strips=_up_strips(layout, around),
+        )
+        vector_product[(tokens, ceil_div(outputs, STRIP_LINES))](
             x,
-            self._tensors,
+            *tensors,
+            None if norm is None else norm.weight,
+            out,
+            0.0 if norm is None else norm.eps,
+            READING=reading,
+            PADDED_INPUTS=triton.next_power_of_2(layout.inputs),
+            AHEAD=VECTOR_AHEAD,
+            num_warps=tile.warps,
+            num_stages=1,
+            **_shared_keywords(x, out, around),
+        )
+
+    def _tiled_product(self, x: Tensor, out: Tensor, around: _Around) -> None:
+        """Where whole lines would leave the device idle, they are split, and the splits summed."""
+        layout = self.strips.layout
+        tokens, outputs = out.shape
+        tile = _choose_tile(tokens)
+        blocks = ceil_div(tokens, tile.width) * ceil_div(layout.outputs, TILE_LINES)
+        fewest = 2 if tokens <= ALWAYS_SPLIT_TOKENS else 1
+        wanted_splits = max(BLOCKS_AT_ONCE * multiprocessors(x.device) // blocks, fewest)
+        steps = ceil_div(layout.inputs, tile.chunks * layout.chunk)
+        split_steps = max(ceil_div(steps, wanted_splits), 2)
+        splits = ceil_div(steps, split_steps)
+        if splits == 1:
+            self._launch_tiles(x, tile, split_steps, out[None], self.strips.bias, around)
+            return
+
+        partials = x.new_empty(splits, tokens, layout.outputs, dtype=torch.float32)
+        self._launch_tiles(x, tile, split_steps, partials, None, _Around())
+        sum_partials[(tokens, ceil_div(outputs, SUM_PARTIALS_OUTPUTS))](
             partials,
-            tokens,
-            block_chunks,
-            LINES=self._lines,
-            PADDED_TOKENS=padded_tokens,
-            BLOCK_LINES=PARTIAL_PRODUCTS_LINES,
-            WAIT=self._risks_hazard and has_hazard(x.device),
-            num_warps=8,
-            num_stages=_stages(
-                padded_tokens, self.matrix.bits, x.itemsize, shared_memory(x.device)
-            ),
-            **self._layout,
+            self.strips.bias,
+            out,
+            splits,
+            OUTPUTS=outputs,
+            BLOCK=SUM_PARTIALS_OUTPUTS,
+            GATED=around.gated,
+            GELU=around.gelu,
+            ADD=around.add,
             **early_launch(x.device),
         )
-        return partials
+
+    def _launch_tiles(
+        self,
+        x: Tensor,
+        tile: _Tile,
+        split_steps: int,
+        out: Tensor,
+        bias: Tensor | None,
+        around: _Around,
+    ) -> None:
+        """Fill ``out[split, token, output]``."""
+        layout, weights, scales, line_scales, _, _ = self.strips
+        splits, tokens, _ = out.shape
+        columns = tile.chunks * layout.chunk
+        up_strips = _up_strips(layout, around)
+        tile_product[(ceil_div(tokens, tile.width), ceil_div(layout.outputs, TILE_LINES), splits)](
+            x,
+            weights,
+            scales,
+            line_scales,
+            bias,
+            out,
+            tokens,
+            split_steps * tile.chunks,
+            READING=Reading.of(layout, x.dtype, TILE_LINES, columns, up_strips=up_strips),
+            TOKENS=tile.tokens,
+            MORE_TOKENS=tile.more_tokens,
+            AHEAD=TILE_AHEAD,
+            num_warps=TILE_WARPS,
+            num_stages=_stages(tile, layout, x),
+            maxnreg=THREAD_REGISTERS if generation(x.device) == HOPPER else None,
+            **_shared_keywords(x, out, around),
+        )
+
+
+def _choose_tile(tokens: int) -> _Tile:
+    """The narrowest that takes the tokens in as few tiles as the widest does."""
+    count = ceil_div(tokens, TILES[-1].width)
+    return next(tile for tile in TILES if count * tile.width >= tokens)
+
+
+def _stages(tile: _Tile, layout: Layout, x: Tensor) -> int:
+    """How many steps' inputs and weights a block keeps in shared memory."""
+    columns = tile.chunks * layout.chunk
+    weight_bytes = TILE_LINES * columns * layout.bits // 8
+    step_bytes = tile.width * columns * x.itemsize + weight_bytes * 5 // 4  # with the scales
+    room = shared_memory(x.device)
+    if generation(x.device) == HOPPER:
+        room //= BLOCKS_AT_ONCE
+    else:
+        room -= TILE_LINES * columns * x.itemsize  # There the widened weights pass through it.
+    return min(max(room // step_bytes, 2), MOST_STAGES)
+
+
+def _up_strips(layout: Layout, around: _Around) -> int:
+    return layout.outputs // (2 * STRIP_LINES) if around.gated else 0
+
+
+def _shared_keywords(x: Tensor, out: Tensor, around: _Around) -> dict[str, Any]:
+    """What both products take."""
+    return {
+        "OUTPUTS": out.shape[-1],
+        "INPUTS": x.shape[1],
+        "GELU": around.gelu,
+        "ADD": around.add,
+        "WAIT": has_hazard(x.device),
+        **early_launch(x.device),
+    }

@@ -1,10 +1,8 @@
 """Products of float8 inputs and float8 weights, on a GPU from Ada on.
 
-One kernel does the norm or the gate ahead of a product, and rounds its result. It writes a unit's
-columns in the order of the matrix's bytes, so the tensor cores read the words as they are.
+One kernel does the norm or the gate ahead of a product, and rounds its result.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,11 +12,11 @@ from torch import Tensor
 from ..activation import gate_mul
 from ..arrays import ceil_div
 from ..launch import dot_side, early_launch
-from .fused_quantized import FEW_TOKENS, FusedQuantizedLinear
 from .plain import Linear, Norm
-from .quantized import WHOLE_ROW, Quantized
+from .quantized import WHOLE_ROW, Quantized, unpack
 from .quantized_input_kernels import round_inputs, scaled_product
 from .rounded import columns_per_step, describe
+from .vector import FEW_TOKENS, VectorLinear
 
 TORCH_ALIGNMENT = 16  # `_scaled_mm` takes only so many lines, or a multiple.
 ROUNDING_COLUMNS = 2048  # what a block of `round_inputs` takes, unless it needs the whole token
@@ -31,53 +29,49 @@ PRODUCT_STAGES = 3
 
 
 class _Inputs(NamedTuple):
-    fields: Tensor  # float8 [token, column], in the order of the matrix's bytes
+    fields: Tensor  # float8 [token, column]
     scales: Tensor  # float32 [token, group]
 
 
 class FusedRoundedLinear(Linear):
     """One or two tokens are not rounded: reading the weights takes all of their time."""
 
-    def __init__(
-        self,
-        matrix: Quantized,
-        bias: Tensor | None,
-        dense: Callable[[Tensor, Tensor | None], Linear],
-    ) -> None:
+    def __init__(self, matrix: Quantized, bias: Tensor | None) -> None:
         assert matrix.rounding is not None
-        self.matrix = matrix
         self.bias = bias
         self._rounding = matrix.rounding
-        self._unrounded = FusedQuantizedLinear(matrix, bias, dense)
-        self._weights = matrix.words.view(torch.float8_e4m3fn)
+        self._weights = unpack(matrix.words, matrix.bits).view(torch.float8_e4m3fn)
         self._scales = matrix.scales.float().contiguous()
+        self._group = matrix.group
+        self._step = columns_per_step(matrix, matrix.rounding)
+        self._unrounded = VectorLinear(self._weights, bias, self._scales, matrix.group)
         has_groups = min(matrix.group, self._rounding.group) < WHOLE_ROW
         self._suits_torch = not has_groups and len(self._weights) % TORCH_ALIGNMENT == 0
         self.name = f"{describe(self._rounding)}, from {FEW_TOKENS + 1} tokens"
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        if len(x) <= FEW_TOKENS:
+        if self._unrounded.suits(len(x)):
             return self._unrounded(x, out)
         return self._product(self._round(x), x.dtype, out)
 
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
-        if len(x) <= FEW_TOKENS:
+        if self._unrounded.suits(len(x)):
             return self._unrounded.normed(x, norm, out)
         return self._product(self._round(x, norm), x.dtype, out)
 
     def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
-        if len(x) <= FEW_TOKENS:
+        if self._unrounded.suits(len(x)):
             return self._unrounded.gated(x, norm, gelu)
         return gate_mul(self.normed(x, norm), gelu)
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
-        if len(x) <= FEW_TOKENS:
+        if self._unrounded.suits(len(x)):
             self._unrounded.add_to(residual, x)
         else:
             residual += self(x)
 
     def takes_gate(self, tokens: int) -> bool:
-        return tokens > FEW_TOKENS
+        return not self._unrounded.suits(tokens)
 
     def after_gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
         return self._product(self._round(gate_up, gated=True, gelu=gelu), gate_up.dtype)
@@ -86,7 +80,7 @@ class FusedRoundedLinear(Linear):
         self, x: Tensor, norm: Norm | None = None, gated: bool = False, gelu: bool = False
     ) -> _Inputs:
         tokens = len(x)
-        width = self.matrix.inputs
+        width = self._weights.shape[1]
         group, fixed_scale = self._rounding
         whole = triton.next_power_of_2(width)
         block = ROUNDING_COLUMNS if fixed_scale else max(ROUNDING_COLUMNS, group)
@@ -141,12 +135,12 @@ class FusedRoundedLinear(Linear):
             out,
             tokens,
             LINES=lines,
-            INPUTS=self.matrix.inputs,
+            INPUTS=self._weights.shape[1],
             INPUT_GROUP=self._rounding.group,
-            WEIGHT_GROUP=self.matrix.group,
+            WEIGHT_GROUP=self._group,
             BLOCK_TOKENS=block_tokens,
             BLOCK_LINES=block_lines,
-            STEP=columns_per_step(self.matrix, self._rounding),
+            STEP=self._step,
             num_warps=block_lines // 16,
             num_stages=PRODUCT_STAGES,
             **early_launch(out.device),

@@ -12,6 +12,7 @@ from .plain import Linear
 FP8_MAX = 448.0
 WHOLE_ROW = 2**30  # as a group's size
 FLOAT4_IN_FLOAT16 = -0x7200  # 0x8E00: the sign, two bits of exponent and one of mantissa
+WIDEN_FROM = 769  # tokens, from which a GPU is faster if it first widens the whole matrix
 WEIGHTS_AT_ONCE = 2**20  # so that torch's temporaries stay in a CPU's cache
 
 
@@ -27,11 +28,11 @@ class Quantized(NamedTuple):
 
     ``weight[n, k] = (field[n, k] - zeros[n, k // group]) * scales[n, k // group]``
 
-    Float4s, which have no zeros, are multiplied by ``factors[n]`` too. Their scales may be float8,
-    and their groups may be half a unit.
+    Float4s, which have no zeros, are multiplied by ``factors[n]`` too. Their scales are float8
+    for groups of half a unit (NVFP4), or powers of two in bfloat16 for a whole one (MXFP4).
 
     Four words make a unit. Field j of its word c, from the low bits up, is the unit's column
-    4j + c, so that one shift of a thread's four words gives it four neighbouring columns.
+    4j + c. A GPU lays the matrix out again, as `strips` says.
     """
 
     words: Tensor  # int32
@@ -65,6 +66,19 @@ def pack(fields: Tensor, bits: int) -> Tensor:
         by_word = by_word[..., 0::2] | by_word[..., 1::2] << 4  # two fields to a byte
     words: Tensor = by_word.contiguous().view(torch.int32)
     return words.flatten(1)
+
+
+def unpack(words: Tensor, bits: int) -> Tensor:
+    """The fields that `pack` was given."""
+    data = words.contiguous().view(torch.uint8)
+    fields = nibbles(data) if bits == 4 else data
+    by_word = fields.view(len(data), -1, 4, 32 // bits)  # [n, unit, word, field]
+    return by_word.transpose(2, 3).flatten(1)
+
+
+def nibbles(data: Tensor) -> Tensor:
+    """Each byte's low half and its high half, along a new last side."""
+    return torch.stack([data & 15, data >> 4], -1)
 
 
 def to_fp8(weight: Tensor) -> Quantized:

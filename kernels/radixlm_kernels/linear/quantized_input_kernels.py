@@ -60,9 +60,7 @@ def round_inputs(
         tl.store(scales + token * token_groups + groups, own_scales, groups < token_groups)
 
     clipped = tl.clamp(vector, -FP8_MAX, FP8_MAX, propagate_nan=tl.PropagateNan.ALL)
-    # Column 4j + c of a unit goes to byte j of its word c, where `Quantized` has its weight.
-    by_word = clipped.to(tl.float8e4nv).reshape(BLOCK // 16, 4, 4).permute(0, 2, 1)
-    tl.store(fields + token * WIDTH + columns, by_word.reshape(BLOCK), inside)
+    tl.store(fields + token * WIDTH + columns, clipped.to(tl.float8e4nv), inside)
 
 
 @triton.jit(do_not_specialize=["tokens"])

@@ -1,225 +1,245 @@
-"""The Triton kernels behind `FusedQuantizedLinear`. `Quantized` describes the layout.
+"""The Triton kernels behind `FusedQuantizedLinear`. Their tensors are those of `Strips`.
 
-``matrix`` is a tuple of the words, the scales and a third tensor. If that is of bytes, it has the
-zeros of integer fields. Otherwise the fields are floats: in 4 bits it has the lines' factors, and
-in 8 it is not used. Scales of int8 are the bits of float8s.
-
-A line of the matrix is one output's weights: UNITS units of four words, or 128 bits. A chunk is
-four units. GROUP columns share a scale and a zero.
+A gated matrix has the gate's lines first, and then as many that they multiply. A block takes some
+strips of each.
 """
 
 import triton
 import triton.language as tl
 
 from ..activation import openness
-from ..hazard import finished
-from ..launch import await_inputs, release_next
+from ..hazard import await_products
+from ..launch import SMALLEST_DOT_SIDE, await_inputs, prefetch, release_next
+from .widening import load_tile, widen_tile
 
-SIGN_AND_MAGNITUDE = tl.constexpr(-0x78100000)  # 0x87F00000: a float8's bits, placed in a float32
-FLOAT4_BITS = tl.constexpr(-0x7E400000)  # 0x81C00000: likewise a float4's
+CHUNK_WORDS = tl.constexpr(128)
+SIDE = tl.constexpr(SMALLEST_DOT_SIDE)
 
 
 @triton.jit
 def vector_product(
     x: tl.tensor,
-    matrix: tl.tuple,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    line_scales: tl.tensor,
     bias: tl.tensor,
+    order: tl.tensor,
     norm: tl.tensor,
     out: tl.tensor,
     eps: float,
+    READING: tl.constexpr,
     OUTPUTS: tl.constexpr,
-    UNITS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    GATED: tl.constexpr,
+    INPUTS: tl.constexpr,
+    PADDED_INPUTS: tl.constexpr,
     GELU: tl.constexpr,
     ADD: tl.constexpr,
-    TOKENS: tl.constexpr,
-    BLOCK_LINES: tl.constexpr,
-    BLOCK_UNITS: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    """Compute a few outputs of one token straight from the words, with the steps around them.
-
-    A field masked in place reads as a tiny float32, exactly, so a weight costs one AND and one
-    multiply-add. An integer reads 2**149 times too small, a float8 2**120 times, and a float4
-    2**126 times. The inputs are scaled up by 2**90 to meet it, and the sum by the rest.
-    """
-    release_next(EARLY)
-    inputs: tl.constexpr = UNITS * 128 // BITS
-    is_float4: tl.constexpr = BITS == 4 and matrix[2].dtype.element_ty != tl.uint8
-    block_outputs: tl.constexpr = BLOCK_LINES // 2 if GATED else BLOCK_LINES
-    token = tl.program_id(0) % TOKENS
-    block = tl.program_id(0) // TOKENS
-    at = tl.arange(0, BLOCK_LINES)
-    clamped = tl.minimum(block * block_outputs + at % block_outputs, OUTPUTS - 1)
-    lines = clamped + at // block_outputs * OUTPUTS  # If gated, the gates' lines come first.
-    packed, scale, zero = _load_units(matrix, lines, tl.arange(0, BLOCK_UNITS), UNITS, BITS, GROUP)
-    total = tl.zeros((BLOCK_UNITS, BLOCK_LINES), tl.float32)
-    squares = tl.zeros((BLOCK_UNITS, 1), tl.float32)
-
-    await_inputs(EARLY)
-    for first in range(0, UNITS, BLOCK_UNITS):
-        units = first + tl.arange(0, BLOCK_UNITS)
-        if UNITS > BLOCK_UNITS:
-            next_packed, next_scale, next_zero = _load_units(
-                matrix, lines, units + BLOCK_UNITS, UNITS, BITS, GROUP
-            )
-        inside = (units < UNITS)[:, None, None]
-        dots = tl.zeros((BLOCK_UNITS, BLOCK_LINES, 4), tl.float32)
-        sums = tl.zeros((BLOCK_UNITS, 1, 4), tl.float32)  # of the inputs, which the zeros multiply
-
-        # Take the same field of every word at once.
-        for field in tl.static_range(32 // BITS):
-            first_columns = units[:, None, None] * (128 // BITS) + 4 * field
-            columns = first_columns + tl.arange(0, 4)[None, None, :]
-            vector = tl.load(x + token * inputs + columns, inside, 0).to(tl.float32)
-            if norm is not None:
-                squares += tl.sum(vector * vector, 2)
-                vector *= tl.load(norm + columns, inside, 0).to(tl.float32)
-            if zero.dtype == tl.uint8:
-                sums += vector
-                dots += _integer_products(packed, vector, field * BITS, BITS)
-            elif is_float4:
-                if GROUP == 16 and field == 4:  # The unit's second group begins.
-                    total += tl.sum(dots, 2) * 2.0**36 * _widened_scales(scale)
-                    dots = tl.zeros_like(dots)
-                    scale = zero
-                dots += _tiny_float4s(packed, 4 * field) * (vector * 2.0**90)
-            else:
-                dots += _tiny_float8s(packed, 8 * field) * (vector * 2.0**90)
-
-        if zero.dtype == tl.uint8:
-            unscaled = tl.sum(dots, 2) * 2.0**59 - zero.to(tl.float32) * tl.sum(sums, 2)
-        else:
-            unscaled = tl.sum(dots, 2) * (2.0**36 if is_float4 else 2.0**30)
-        total += unscaled * _widened_scales(scale)
-        if UNITS > BLOCK_UNITS:
-            packed = next_packed
-            scale = next_scale
-            zero = next_zero
-
-    result = tl.sum(total, 0)
-    if is_float4:
-        result *= tl.load(matrix[2] + lines)
-    if norm is not None:
-        result *= tl.rsqrt(tl.sum(squares) / inputs + eps)
-    if bias is not None:
-        result += tl.load(bias + lines).to(tl.float32)
-    if GATED:
-        gate, up = result.reshape(2, block_outputs).T.split()
-        result = gate * openness(gate, GELU) * up
-    outputs = block * block_outputs + tl.arange(0, block_outputs)
-    if ADD:
-        result += tl.load(out + token * OUTPUTS + outputs, outputs < OUTPUTS).to(tl.float32)
-    tl.store(out + token * OUTPUTS + outputs, result, outputs < OUTPUTS)
-
-
-@triton.jit
-def _load_units(
-    matrix: tl.tuple,
-    lines: tl.tensor,
-    units: tl.tensor,
-    UNITS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> tl.tuple:
-    """Load words as [unit, line, 4], with each unit's scale and zero.
-
-    A unit of float4s has no zero, but may have a second scale, which comes in its place. With units
-    first, Triton lays threads along them.
-    """
-    words, scales, zeros = matrix
-    unit_columns: tl.constexpr = 128 // BITS
-    groups_per_line: tl.constexpr = (UNITS * unit_columns + GROUP - 1) // GROUP
-    inside = (units < UNITS)[:, None]
-    first_words = (lines[None, :] * UNITS + units[:, None])[:, :, None] * 4
-    cells = first_words + tl.arange(0, 4)[None, None, :]
-    packed = tl.load(words + cells, inside[:, :, None], 0, eviction_policy="evict_first")
-    if unit_columns > GROUP:
-        groups = lines[None, :] * groups_per_line + 2 * units[:, None]
-        seconds = scales + 1
-    else:
-        groups = lines[None, :] * groups_per_line + units[:, None] // (GROUP // unit_columns)
-        seconds = zeros if zeros.dtype.element_ty == tl.uint8 else scales
-    return packed, tl.load(scales + groups, inside, 0), tl.load(seconds + groups, inside, 0)
-
-
-@triton.jit
-def _integer_products(
-    packed: tl.tensor, vector: tl.tensor, FIRST_BIT: tl.constexpr, BITS: tl.constexpr
-) -> tl.tensor:
-    """Each word's field from FIRST_BIT up, times its input, times 2**-59."""
-    # Only a float32's low 24 bits are in proportion to it, so the top byte comes down first.
-    drop: tl.constexpr = FIRST_BIT // 24 * 24
-    low_bit: tl.constexpr = FIRST_BIT % 24
-    fields = (packed >> drop) & ((2**BITS - 1) << low_bit)
-    return fields.to(tl.float32, bitcast=True) * (vector * 2.0 ** (90 - low_bit))
-
-
-@triton.jit
-def _tiny_float8s(packed: tl.tensor, FIRST_BIT: tl.constexpr) -> tl.tensor:
-    """Each word's float8 from FIRST_BIT up, times 2**-120."""
-    fields = ((packed << (24 - FIRST_BIT)) >> 4) & SIGN_AND_MAGNITUDE
-    return fields.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _tiny_float4s(packed: tl.tensor, FIRST_BIT: tl.constexpr) -> tl.tensor:
-    """Each word's float4 from FIRST_BIT up, times 2**-126."""
-    fields = ((packed << (28 - FIRST_BIT)) >> 6) & FLOAT4_BITS
-    return fields.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _widened_scales(scales: tl.tensor) -> tl.tensor:
-    if scales.dtype == tl.int8:
-        wide = _tiny_float8s(scales.to(tl.int32), 0) * 2.0**120
-    else:
-        wide = scales.to(tl.float32)
-    return wide
-
-
-@triton.jit(do_not_specialize=["tokens", "block_chunks"])
-def partial_products(
-    x: tl.tensor,
-    matrix: tl.tuple,
-    partials: tl.tensor,
-    tokens: int,
-    block_chunks: int,
-    LINES: tl.constexpr,
-    UNITS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    PADDED_TOKENS: tl.constexpr,
-    BLOCK_LINES: tl.constexpr,
+    AHEAD: tl.constexpr,
     WAIT: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Multiply some chunks of some lines on the tensor cores, into ``[split, token, line]``.
+    """Compute one strip's outputs for one token, with the steps around the product.
 
-    Lines are split along their length, since a few whole ones could not fill the device.
+    The tensor cores take no fewer than 16 tokens. So the token is cut into slices, as are the
+    strip's lines, and of all the products those are kept where the two slices are the same.
     """
     release_next(EARLY)
-    chunk_columns: tl.constexpr = 512 // BITS
-    inputs: tl.constexpr = UNITS * 128 // BITS
-    chunks: tl.constexpr = (UNITS + 3) // 4
-    token = tl.arange(0, PADDED_TOKENS)
-    lines = tl.program_id(0) * BLOCK_LINES + tl.arange(0, BLOCK_LINES)
-    first_chunk = tl.program_id(1) * block_chunks
-    total = tl.zeros((BLOCK_LINES, PADDED_TOKENS), tl.float32)
+    token = tl.program_id(0)
+    strip = tl.program_id(1)
+    slices: tl.constexpr = READING.slices
+    tile_chunks: tl.constexpr = slices * READING.chunks
+    last_chunk: tl.constexpr = (READING.all_chunks - 1) // tile_chunks * tile_chunks
+    loaded = load_tile(weights, scales, strip, strip, 0, READING)
+    if last_chunk > 0 and AHEAD > 0:
+        _prefetch_strips(weights, strip, strip, tile_chunks, AHEAD, READING, EARLY)
+    total = tl.zeros((slices * READING.strips * 16, SIDE), tl.float32)
 
     await_inputs(EARLY)
-    for chunk in range(first_chunk, tl.minimum(first_chunk + block_chunks, chunks)):
-        columns = chunk * chunk_columns + tl.arange(0, chunk_columns)[None, :]
-        sources = x + token[:, None] * inputs + columns
-        vectors = tl.load(sources, (token[:, None] < tokens) & (columns < inputs), 0)
-        weights = _widened_chunk(matrix, tl.minimum(lines, LINES - 1), chunk, UNITS, BITS, GROUP)
-        total = tl.dot(weights.to(vectors.dtype), vectors.T, total, input_precision="ieee")
-        if WAIT:
-            total = finished(total)
-    cells = (tl.program_id(1) * tokens + token[None, :]) * LINES + lines[:, None]
-    tl.store(partials + cells, total, (token[None, :] < tokens) & (lines[:, None] < LINES))
+    x += token * INPUTS
+    inverse_rms = 1.0
+    if norm is not None:
+        columns = tl.arange(0, PADDED_INPUTS)
+        vector = tl.load(x + columns, columns < INPUTS, 0).to(tl.float32)
+        inverse_rms = tl.rsqrt(tl.sum(vector * vector) / INPUTS + eps)
+    for chunk in range(0, last_chunk, tile_chunks):
+        vectors = _slices(x, order, norm, inverse_rms, chunk, INPUTS, READING)
+        following = load_tile(weights, scales, strip, strip, chunk + tile_chunks, READING)
+        total = _multiply(widen_tile(loaded, READING), vectors, total)
+        await_products(WAIT)
+        loaded = following
+    vectors = _slices(x, order, norm, inverse_rms, last_chunk, INPUTS, READING)
+    total = _multiply(widen_tile(loaded, READING), vectors, total)
+
+    by_slice = total.reshape(slices, READING.strips * 16, SIDE)
+    is_kept = tl.arange(0, slices)[:, None, None] == tl.arange(0, SIDE)[None, None, :]
+    result = tl.sum(tl.sum(tl.where(is_kept, by_slice, 0), 2), 0)[:, None]
+    _finish(result, line_scales, bias, out, strip, token, token + 1, OUTPUTS, READING, GELU, ADD)
+
+
+@triton.jit
+def _slices(
+    x: tl.tensor,
+    order: tl.tensor,
+    norm: tl.tensor,
+    inverse_rms: tl.tensor,
+    first_chunk: tl.tensor,
+    INPUTS: tl.constexpr,
+    READING: tl.constexpr,
+) -> tl.tensor:
+    """The inputs that meet one tile, after any norm, as [slice, column]. Slices may repeat."""
+    width: tl.constexpr = READING.chunks * READING.chunk
+    slices = tl.arange(0, SIDE)[:, None] % READING.slices
+    within = slices * width + tl.arange(0, width)[None, :]
+    columns = first_chunk * READING.chunk + within
+    inside = columns < INPUTS
+    if order is not None:
+        columns = tl.load(order + columns, inside, 0)
+    vectors = tl.load(x + columns, inside, 0)
+    if norm is not None:
+        gains = tl.load(norm + columns, inside, 0).to(tl.float32)
+        vectors = (vectors.to(tl.float32) * inverse_rms * gains).to(vectors.dtype)
+    return vectors
+
+
+@triton.jit(do_not_specialize=["tokens", "split_chunks"])
+def tile_product(
+    x: tl.tensor,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    line_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    tokens: int,
+    split_chunks: int,
+    READING: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    TOKENS: tl.constexpr,
+    MORE_TOKENS: tl.constexpr,
+    GELU: tl.constexpr,
+    ADD: tl.constexpr,
+    AHEAD: tl.constexpr,
+    WAIT: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Multiply some tokens by one split of some lines, into ``out[split, token]``.
+
+    A product's sides are powers of two, so MORE_TOKENS take a second one, of the same weights.
+    """
+    release_next(EARLY)
+    first_token = tl.program_id(0) * (TOKENS + MORE_TOKENS)
+    first_strip = tl.program_id(1) * (READING.strips // 2 if READING.up_strips else READING.strips)
+    last_strip: tl.constexpr = (OUTPUTS - 1) // 16
+    start = tl.program_id(2) * split_chunks
+    end = tl.minimum(start + split_chunks, READING.all_chunks)
+    if AHEAD > 0:
+        _prefetch_strips(weights, first_strip, last_strip, start, AHEAD, READING, EARLY)
+    total = tl.zeros((16 * READING.strips, TOKENS), tl.float32)
+    if MORE_TOKENS:
+        more = tl.zeros((16 * READING.strips, MORE_TOKENS), tl.float32)
+
+    await_inputs(EARLY)
+    for chunk in range(start, end, READING.chunks):
+        vectors = _inputs(x, first_token, tokens, chunk, TOKENS, INPUTS, READING)
+        if MORE_TOKENS:
+            others = _inputs(x, first_token + TOKENS, tokens, chunk, MORE_TOKENS, INPUTS, READING)
+        loaded = load_tile(weights, scales, first_strip, last_strip, chunk, READING)
+        tile = widen_tile(loaded, READING)
+        total = _multiply(tile, vectors, total)
+        if MORE_TOKENS:
+            more = _multiply(tile, others, more)
+        await_products(WAIT)
+
+    out += tl.program_id(2) * tokens * OUTPUTS
+    _finish(
+        total, line_scales, bias, out, first_strip, first_token, tokens, OUTPUTS, READING, GELU, ADD
+    )
+    if MORE_TOKENS:
+        later = first_token + TOKENS
+        _finish(
+            more, line_scales, bias, out, first_strip, later, tokens, OUTPUTS, READING, GELU, ADD
+        )
+
+
+@triton.jit
+def _inputs(
+    x: tl.tensor,
+    first_token: tl.tensor,
+    tokens: int,
+    first_chunk: tl.tensor,
+    TOKENS: tl.constexpr,
+    INPUTS: tl.constexpr,
+    READING: tl.constexpr,
+) -> tl.tensor:
+    """The inputs that meet one tile, as [token, column]."""
+    width: tl.constexpr = READING.chunks * READING.chunk
+    token = first_token + tl.arange(0, TOKENS)[:, None]
+    columns = first_chunk * READING.chunk + tl.arange(0, width)[None, :]
+    inside = token < tokens
+    if INPUTS % width:
+        inside &= columns < INPUTS
+    return tl.load(x + token * INPUTS + columns, inside, 0)
+
+
+@triton.jit
+def _multiply(tile: tl.tensor, vectors: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """Lines take the tensor cores' wide side, which is also the one that comes from registers."""
+    return tl.dot(tile.to(vectors.dtype), vectors.T, total, input_precision="ieee")
+
+
+@triton.jit
+def _prefetch_strips(
+    weights: tl.tensor,
+    first_strip: tl.tensor,
+    last_strip: tl.tensor,
+    first_chunk: tl.tensor,
+    CHUNKS: tl.constexpr,
+    READING: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Ask for so many chunks of each of the block's strips."""
+    half: tl.constexpr = READING.strips // 2 if READING.up_strips else READING.strips
+    thread = tl.arange(0, 512)  # No block has more, so none asks twice.
+    strips = tl.minimum(first_strip + thread % half, last_strip)
+    strips += thread // half * READING.up_strips
+    starts = weights + (strips.to(tl.int64) * READING.all_chunks + first_chunk) * CHUNK_WORDS
+    size = tl.minimum(READING.all_chunks - first_chunk, CHUNKS) * CHUNK_WORDS * 4
+    prefetch(starts, tl.where(thread < READING.strips, size, 0), EARLY)
+
+
+@triton.jit
+def _finish(
+    total: tl.tensor,
+    line_scales: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    first_strip: tl.tensor,
+    first_token: tl.tensor,
+    tokens: int,
+    OUTPUTS: tl.constexpr,
+    READING: tl.constexpr,
+    GELU: tl.constexpr,
+    ADD: tl.constexpr,
+) -> None:
+    """Apply any scale, bias, gate and residual to a product ``[line, token]``, and store it."""
+    count: tl.constexpr = 8 * READING.strips if READING.up_strips else 16 * READING.strips
+    at = tl.arange(0, total.shape[0])
+    lines = tl.minimum(16 * first_strip + at % count, OUTPUTS - 1) + at // count * OUTPUTS
+    if line_scales is not None:
+        total *= tl.load(line_scales + lines)[:, None]
+    if bias is not None:
+        total += tl.load(bias + lines).to(tl.float32)[:, None]
+    if READING.up_strips:
+        gates, ups = total.reshape(2, count, total.shape[1]).permute(1, 2, 0).split()
+        total = gates * openness(gates, GELU) * ups
+
+    token = first_token + tl.arange(0, total.shape[1])[:, None]
+    outputs = 16 * first_strip + tl.arange(0, count)[None, :]
+    cells = out + token * OUTPUTS + outputs
+    inside = (token < tokens) & (outputs < OUTPUTS)
+    result = total.T
+    if ADD:
+        result += tl.load(cells, inside).to(tl.float32)
+    tl.store(cells, result, inside)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -264,74 +284,22 @@ def sum_partials(
 
 @triton.jit
 def widen(
-    matrix: tl.tuple,
+    weights: tl.tensor,
+    scales: tl.tensor,
+    line_scales: tl.tensor,
     out: tl.tensor,
+    READING: tl.constexpr,
     LINES: tl.constexpr,
-    UNITS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-    BLOCK_LINES: tl.constexpr,
+    INPUTS: tl.constexpr,
 ) -> None:
-    """Write one chunk of some lines to a dense matrix."""
-    chunk_columns: tl.constexpr = 512 // BITS
-    inputs: tl.constexpr = UNITS * 128 // BITS
-    chunk = tl.program_id(0)
-    lines = tl.minimum(tl.program_id(1) * BLOCK_LINES + tl.arange(0, BLOCK_LINES), LINES - 1)
-    weights = _widened_chunk(matrix, lines, chunk, UNITS, BITS, GROUP)
-    columns = chunk * chunk_columns + tl.arange(0, chunk_columns)[None, :]
-    tl.store(out + lines[:, None].to(tl.int64) * inputs + columns, weights, columns < inputs)
-
-
-@triton.jit
-def _widened_chunk(
-    matrix: tl.tuple,
-    lines: tl.tensor,
-    chunk: tl.tensor,
-    UNITS: tl.constexpr,
-    BITS: tl.constexpr,
-    GROUP: tl.constexpr,
-) -> tl.tensor:
-    """One chunk of each line, as [line, column] in float32."""
-    words, scales, zeros = matrix
-    is_integer: tl.constexpr = zeros.dtype.element_ty == tl.uint8
-    chunk_columns: tl.constexpr = 512 // BITS
-    inputs: tl.constexpr = UNITS * 128 // BITS
-    groups_per_line: tl.constexpr = (inputs + GROUP - 1) // GROUP
-
-    # Spread the words' fields out as [line, unit, field, word], which is the columns' order.
-    word = chunk * 16 + tl.arange(0, 16)[None, :]
-    cells = words + lines[:, None] * (4 * UNITS) + word
-    packed = tl.load(cells, word < 4 * UNITS, 0, eviction_policy="evict_first")
-    packed = packed.reshape(lines.shape[0], 4, 1, 4)
-    first_bits = (tl.arange(0, 32 // BITS) * BITS)[None, None, :, None]
-    if is_integer:
-        # The bits of 2**23 + n. The conversion instruction is several times slower.
-        bits = ((packed >> first_bits) & (2**BITS - 1)) | 0x4B000000
-    elif BITS == 4:
-        bits = ((packed << (28 - first_bits)) >> 6) & FLOAT4_BITS  # 2**126 times too small
-    else:
-        bits = ((packed << (24 - first_bits)) >> 4) & SIGN_AND_MAGNITUDE  # 2**120 times too small
-    values = bits.reshape(lines.shape[0], chunk_columns).to(tl.float32, bitcast=True)
-
-    # Load a column of scales at a time, which the tensor cores' layout takes without a trip through
-    # shared memory. Each serves the whole chunk if a group is whole chunks, and otherwise a unit,
-    # or half of one.
-    fewest_columns: tl.constexpr = min(GROUP, 128 // BITS)
-    columns_per_scale: tl.constexpr = (
-        chunk_columns if GROUP % chunk_columns == 0 else fewest_columns
-    )
-    scale = tl.zeros_like(values)
-    zero = tl.zeros_like(values)
-    for first in tl.static_range(0, chunk_columns, columns_per_scale):
-        first_group = lines * groups_per_line
-        group = first_group + tl.minimum(chunk * chunk_columns + first, inputs - 1) // GROUP
-        from_here = (tl.arange(0, chunk_columns) >= first)[None, :] if first else True
-        new_scale = _widened_scales(tl.load(scales + group))
-        if BITS == 4 and not is_integer:
-            new_scale *= tl.load(zeros + lines)  # the factors
-        scale = tl.where(from_here, new_scale[:, None], scale)
-        if is_integer:
-            new_zero = tl.load(zeros + group).to(tl.float32)[:, None] + 2.0**23
-            zero = tl.where(from_here, new_zero, zero)
-    unscaled = values - zero if is_integer else values * (2.0**126 if BITS == 4 else 2.0**120)
-    return unscaled * scale
+    """Write one tile to a dense matrix."""
+    first_chunk = tl.program_id(0) * READING.chunks
+    first_strip = tl.program_id(1) * READING.strips
+    loaded = load_tile(weights, scales, first_strip, (LINES - 1) // 16, first_chunk, READING)
+    tile = widen_tile(loaded, READING)
+    lines = 16 * first_strip + tl.arange(0, tile.shape[0])[:, None]
+    columns = first_chunk * READING.chunk + tl.arange(0, tile.shape[1])[None, :]
+    if line_scales is not None:
+        tile = tile.to(tl.float32) * tl.load(line_scales + lines, lines < LINES, 0)
+    cells = out + lines.to(tl.int64) * INPUTS + columns
+    tl.store(cells, tile, (lines < LINES) & (columns < INPUTS))

@@ -54,8 +54,7 @@ class Quantization(msgspec.Struct, frozen=True):
             return self.bits / 8 + 1 / self.group
         if self.is_fp4:
             return self.bits / 8 + 2 / self.group  # Its scales are widened to bfloat16.
-        group_bytes = 4 if self.floating else 3  # a float32 scale, or a 16-bit one and a zero point
-        return self.bits / 8 + group_bytes / self.group
+        return self.bits / 8 + 4 / self.group  # On a GPU, a word has both.
 
 
 def read_quantization(given: Config) -> Quantization | None:

@@ -14,7 +14,7 @@ from ..common.errors import StartupError
 from ..common.messages import Change
 from ..models.adapters.seats import AdapterWeights
 from ..models.base import Model
-from ..models.weights.in_place import Visit, check_fits, copy_part, refresh_derived
+from ..models.weights.in_place import Visit, check_fits, copy_part
 from .device import free_memory
 from .ranks import Ranks
 from .runner import ModelRunner
@@ -62,8 +62,6 @@ class Changes:
             self._load_again(model, change, self._copy)
         except StartupError as error:
             raise RuntimeError(f"The files changed while they were being copied: {error}") from None
-        if not self._sleep:
-            refresh_derived(model)
         return None
 
     def _copy(self, name: str, old: object, new: object) -> None:
@@ -89,7 +87,6 @@ class Changes:
             return f"The engine is still asleep. {refusal} Free some memory, and wake it again."
         sleep.restore()
         self._sleep = None
-        refresh_derived(self._runner.model)
         self._synchronize()
         self._runner.recapture_graphs()
         return None

@@ -2,6 +2,8 @@
 
 import torch
 
+from radixlm_kernels.linear.quantized import WIDEN_FROM
+
 from ..common.config import CPU_MEMORY_FRACTION, GPU_MEMORY_FRACTION, EngineConfig
 from ..common.errors import StartupError
 from ..common.messages import Limits
@@ -23,7 +25,6 @@ INDEX_LIMIT = 2**31  # Kernels index a layer's pool, and the tables, with 32 bit
 # Steps shrink until their working space takes no more of what the weights leave than this.
 WORKING_SHARE = 0.3
 LARGE_CARD_BYTES = 64 * 2**30  # With so much free, they shrink only if they would take it all.
-UNWIDENED_TOKENS = 128  # A product of more first widens its quantised matrix.
 
 CELL_BYTES = 12  # an int32 in the table of tokens, in that of slots, and in FlashInfer's of pages
 WINDOW_CELL_BYTES = 4  # and in that of window slots
@@ -199,10 +200,10 @@ class MemoryPlanner:
 
     def _widened_bytes(self, size: StepSize, needs: Needs, draws: int) -> int:
         """A large step widens a quantised matrix first: once in the graphs and once outside."""
-        if max(size.tokens, size.rows) <= UNWIDENED_TOKENS:
+        if max(size.tokens, size.rows) < WIDEN_FROM:
             return 0
         head = self._model.vocab * self._model.hidden * self._itemsize
-        return max(2 * needs.largest_matrix, head if draws > UNWIDENED_TOKENS else 0)
+        return max(2 * needs.largest_matrix, head if draws >= WIDEN_FROM else 0)
 
     def _logit_bytes(self, draws: int) -> int:
         copies = 2  # a graph's, and a step's

@@ -34,7 +34,7 @@ from .tables import Tables, TokenInputs
 # In a graph, tree attention takes long spans too. It is slower at them than FlashInfer, which
 # shows past this much work.
 GRAPH_ATTENTION_FLOPS = 2**43
-COMPILED_SIZES = (1, 2, 4, 32, 128)  # Steps of these sizes launch every variant of our kernels.
+COMPILED_SIZES = (1, 2, 4, 32, 64, 96, 128)  # Steps of these sizes launch most of our kernels.
 
 
 class Forward(NamedTuple):

@@ -25,8 +25,8 @@ GPU_SIZES = (
     StepSize(4096, 256, reserve=1280 * MIB),
     StepSize(2048, 128, reserve=1024 * MIB),
     StepSize(1024, 64, reserve=896 * MIB),
-    StepSize(512, 32, reserve=768 * MIB),
-    StepSize(128, 32, reserve=576 * MIB),  # Steps so short never widen a quantised matrix.
+    StepSize(512, 32, reserve=768 * MIB),  # Steps so short never widen a quantised matrix.
+    StepSize(128, 32, reserve=576 * MIB),
 )
 
 

@@ -96,25 +96,26 @@ def test_quantised_checkpoints(tiny_model, tmp_path, name):
     assert_updates(with_tokenizer(name, tiny_model, tmp_path / "old"), tmp_path)
 
 
-def test_gains_in_act_order_follow_an_update():
+def test_a_gpus_layout_in_act_order_follows_an_update():
     pytest.importorskip("triton")
     from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
     from radixlm_kernels.linear.plain import Linear, Norm
     from radixlm_srt.models.weights.formats import round_to_fp8
-    from radixlm_srt.models.weights.in_place import check_fits, copy_part, refresh_derived
+    from radixlm_srt.models.weights.in_place import check_fits, copy_part
+    from tensors import DEVICE, randn
 
     def block():
-        matrix = round_to_fp8("m", torch.randn(16, 64))._replace(order=torch.randperm(64))
-        return FusedQuantizedLinear(matrix, None, Linear), Norm(torch.randn(64), 1e-6)
+        order = torch.randperm(64, device=DEVICE)
+        matrix = round_to_fp8("m", randn(16, 64))._replace(order=order)
+        return FusedQuantizedLinear(matrix, None, Linear), Norm(randn(64), 1e-6)
 
     old = linear, norm = block()
     new = new_linear, new_norm = block()
-    with torch.inference_mode():
-        ordered = linear._ordered_norm(norm).weight
+    x = randn(1, 64)
+    linear.normed(x, norm)
     check_fits("block", old, new)
     copy_part(old, new, memory_of=lambda tensor: tensor)
-    refresh_derived(old)
-    assert torch.equal(ordered, new_norm.weight[new_linear.matrix.order])
+    assert torch.equal(linear.normed(x, norm), new_linear.normed(x, new_norm))
 
 
 def test_a_model_that_transformers_runs(tmp_path):

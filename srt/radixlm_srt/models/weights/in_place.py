@@ -2,7 +2,7 @@
 
 New weights are loaded as the first were, one part of the model at a time, and each tensor is then
 copied onto its twin. So nothing here knows how a block fuses, packs, rounds or cuts its weights.
-An object that makes tensors later, from other weights, lists them in `DERIVED` and has a `refresh`.
+No object may make tensors from weights after it is built, since those would go stale.
 """
 
 from collections import deque
@@ -55,13 +55,6 @@ def copy_part(old: object, new: object, memory_of: Callable[[Tensor], Tensor]) -
             _stored(memory_of(own)).copy_(_stored(twin))
 
 
-def refresh_derived(root: object) -> None:
-    """Have each object that keeps something made from another's weights make it again."""
-    for _, own, _ in _twins("", root, root):
-        if hasattr(own, "DERIVED"):
-            own.refresh()
-
-
 def _twins(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
     """Both objects' members side by side, each pair once, and before what it holds."""
     pending = deque([(name, old, new)])
@@ -75,10 +68,8 @@ def _twins(name: str, old: Any, new: Any) -> Iterator[tuple[str, Any, Any]]:
         seen.add((id(own), id(twin)))
         yield place, own, twin
         own_members = _members(own)
-        derived = getattr(own, "DERIVED", ())
         for key, member in _members(twin).items():
-            if key not in derived:
-                pending.append((f"{place}.{key}", own_members.get(key), member))
+            pending.append((f"{place}.{key}", own_members.get(key), member))
 
 
 def _without_adapters(value: object) -> object:

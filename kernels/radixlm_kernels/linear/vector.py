@@ -1,0 +1,85 @@
+"""Products of one or two tokens on a GPU, each in one launch with the steps around it."""
+
+import triton
+from torch import Tensor
+
+from ..arrays import ceil_div
+from ..launch import early_launch
+from .fused_kernels import vector_product
+from .plain import Linear, Norm
+from .quantized import WHOLE_ROW
+
+FEW_TOKENS = 2  # So many are multiplied without the tensor cores.
+LONGEST_LINE = 2**15  # One output's weights must fit a block's registers,
+REGISTER_BYTES = 2**16  # which hold so many.
+COLUMN_BYTES = 8  # of the matrix, for one block, where its registers allow
+
+
+class VectorLinear(Linear):
+    """Ask `suits` first. Weights in float8 have ``scales[output, column // group]``."""
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor | None,
+        scales: Tensor | None = None,
+        group: int = WHOLE_ROW,
+    ) -> None:
+        super().__init__(weight, bias)
+        self._scales = scales
+        self._group = group
+
+    def suits(self, tokens: int) -> bool:
+        is_power_of_two = self._group.bit_count() == 1
+        return tokens <= FEW_TOKENS and self.weight.shape[1] <= LONGEST_LINE and is_power_of_two
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        return self._product(x, out=out)
+
+    def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
+        return self._product(x, norm, out)
+
+    def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
+        return self._product(x, norm, gated=True, gelu=gelu)
+
+    def add_to(self, residual: Tensor, x: Tensor) -> None:
+        self._product(x, out=residual, add=True)
+
+    def _product(
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        out: Tensor | None = None,
+        gated: bool = False,
+        gelu: bool = False,
+        add: bool = False,
+    ) -> Tensor:
+        tokens, inputs = x.shape
+        halves = 2 if gated else 1
+        outputs = len(self.weight) // halves
+        if out is None:
+            out = x.new_empty(tokens, outputs)
+        padded_inputs = triton.next_power_of_2(inputs)
+        lines = min(COLUMN_BYTES, REGISTER_BYTES // padded_inputs) // self.weight.itemsize
+        block_outputs = max(lines // halves, 1)
+        vector_product[(ceil_div(outputs, block_outputs),)](
+            x,
+            self.weight,
+            self._scales,
+            self.bias,
+            None if norm is None else norm.weight,
+            out,
+            0.0 if norm is None else norm.eps,
+            OUTPUTS=outputs,
+            INPUTS=inputs,
+            GROUP=min(self._group, padded_inputs),
+            TOKENS=tokens,
+            BLOCK_OUTPUTS=block_outputs,
+            PADDED_INPUTS=padded_inputs,
+            GATED=gated,
+            GELU=gelu,
+            ADD=add,
+            num_warps=min(max(padded_inputs // 1024, 1), 16),
+            **early_launch(x.device),
+        )
+        return out
