@@ -24,6 +24,7 @@ from .recurrent.plain import PlainRecurrence
 AMPERE = (8, 0)  # the first with bfloat16, and with the matrix instructions that Triton uses
 ADA = (8, 9)  # the first with FP8
 
+MoveRows = Callable[[list[Tensor], Tensor, Tensor, bool], None]
 RopeStore = Callable[..., Tensor]  # as `reference.rope_store`
 
 
@@ -43,7 +44,8 @@ class Kernels:
     mask: Callable[[Tensor, Tensor, Tensor], None]
     pick: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
     nucleus_floors: Callable[[Tensor, Tensor], Tensor]
-    name: str  # of what runs the last six
+    move_rows: MoveRows
+    name: str  # of what runs the last seven
     gpu_attention: bool = False  # and with it CUDA graphs; otherwise attention is torch's
     warning: str | None = None  # why a GPU is not on its fast path
 
@@ -80,6 +82,7 @@ TORCH_KERNELS = Kernels(
     mask=reference.mask,
     pick=reference.pick,
     nucleus_floors=reference.nucleus_floors,
+    move_rows=reference.move_rows,
     name="torch",
 )
 
@@ -127,6 +130,7 @@ def _triton_kernels(
     from .nucleus import nucleus_floors
     from .recurrent.fused import FusedRecurrence
     from .rope import rope_store
+    from .rows import move_rows
     from .sampling import mask, pick
 
     kernels = Kernels(
@@ -142,6 +146,7 @@ def _triton_kernels(
         mask=mask,
         pick=pick,
         nucleus_floors=nucleus_floors,
+        move_rows=move_rows,
         name="Triton",
     )
     obstacle = _attention_obstacle(heads, dtype, device)

@@ -205,3 +205,13 @@ def _mix(x: Any) -> Any:
     x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
     x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
     return x ^ (x >> 16)
+
+
+def move_rows(tensors: list[Tensor], slots: Tensor, buffer: Tensor, to_buffer: bool) -> None:
+    """Copy between those rows of contiguous matrices and ``buffer``, which has all in a row."""
+    widths = [tensor.shape[1] for tensor in tensors]
+    for tensor, columns in zip(tensors, buffer.split(widths, 1), strict=True):
+        if to_buffer:
+            torch.index_select(tensor, 0, slots, out=columns)
+        else:
+            tensor.index_copy_(0, slots, columns)

@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 
-from radixlm_kernels import activation, norm, nucleus, rope, sampling
+from radixlm_kernels import activation, norm, nucleus, rope, rows, sampling
 from radixlm_kernels.adapters.fused import FusedAdapters
 from radixlm_kernels.adapters.interface import Factors
 from radixlm_kernels.attention.interface import Heads, Variant
@@ -114,6 +114,8 @@ def elementwise():
     norm.add_normed(x, x, x, floats(3, HIDDEN), 1e-5, 1.0)
     activation.gate_mul(x)
     activation.soft_cap(x, 30.0)
+    for to_buffer in (True, False):
+        rows.move_rows([ints(2, 16)], ints(1), ints(1, 16), to_buffer)
     gather_pages(ints(1, 16), ints(1), ints(2), ints(16))
 
 

@@ -16,6 +16,7 @@ from radixlm_kernels.linear.plain import Linear, OneDnnLinear, has_onednn
 from radixlm_kernels.norm import add_normed, rms_norm
 from radixlm_kernels.reference import QKV, Projected
 from radixlm_kernels.rope import rope_store
+from radixlm_kernels.rows import move_rows
 from tensors import (  # noqa: F401
     DEVICE,
     DTYPES,
@@ -207,3 +208,17 @@ def test_onednn_linear():
     bias = torch.randn(33)
     x = torch.randn(5, 20)
     assert_close(OneDnnLinear(weight, bias)(x), x @ weight.T + bias)
+
+
+@pytest.mark.parametrize("word", [torch.int64, torch.uint8])
+@pytest.mark.parametrize("to_buffer", [True, False])
+def test_move_rows_touches_only_its_slots(word, to_buffer):
+    widths = (3, 1500, 64)  # The second takes two blocks.
+    shapes = [*((5, width) for width in widths), (2, sum(widths))]
+    ours = [torch.randint(200, shape, dtype=word, device=DEVICE) for shape in shapes]
+    wanted = [each.clone() for each in ours]
+    slots = torch.tensor([4, 1], device=DEVICE)
+    move_rows(ours[:-1], slots, ours[-1], to_buffer)
+    reference.move_rows(wanted[:-1], slots, wanted[-1], to_buffer)
+    assert all(map(torch.equal, ours, wanted))
+    assert torch.equal(torch.cat(ours[:-1], 1)[slots], ours[-1])

@@ -85,6 +85,7 @@ def test_every_float8_is_read_exactly():
         ("int4", 2080, 64, True),
         ("int4", 256, WHOLE_ROW, False),
         ("int4", 384, 128, False),
+        ("int8", 3072, 128, False),
         ("int4", 288, 96, False),
         ("int8", 160, 32, False),
         ("fp8", 592, 128, True),
@@ -98,7 +99,7 @@ def test_the_fused_kernels(kind, inputs, group, extras, dtype, monkeypatch):
     bias = randn(OUTPUTS, dtype=dtype) if extras else None
     ours = FusedQuantizedLinear(matrix, bias, Linear)
     plain = QuantizedLinear(matrix, bias)
-    assert_same_linear(ours, plain, inputs, OUTPUTS, (2, 3, 20), dtype)
+    assert_same_linear(ours, plain, inputs, OUTPUTS, (1, 2, 20), dtype)
 
 
 @pytest.mark.parametrize("dtype", FLOAT32_AND_BFLOAT16)
@@ -133,4 +134,5 @@ def test_a_real_models_sizes_repeat_exactly(tokens):
     ("tokens", "width"), [(3, 16), (33, 64), (90, 96), (97, 128), (129, 96), (193, 128)]
 )
 def test_tokens_take_the_narrowest_tile(tokens, width):
-    assert fused_quantized._choose_tile(tokens).width == width
+    layout = strips.Layout("int4", bits=4, outputs=4096, inputs=4096, group=128)
+    assert fused_quantized._choose_tile(tokens, layout).width == width

@@ -1,7 +1,7 @@
 """Products with a quantised matrix on a GPU. Inputs stay in 16 bits.
 
-The weights are widened in registers, on their way to the tensor cores. One or two tokens take one
-launch with all the steps around the product. More take a tile each. For a long prompt, the matrix
+The weights are widened in registers, on their way to the tensor cores. One token takes one launch,
+with all the steps around the product. More are multiplied in tiles. For a long prompt, the matrix
 is widened into a temporary and takes the dense path. `bench/linear.py` times all three.
 """
 
@@ -21,19 +21,15 @@ from .plain import Linear, Norm
 from .quantized import WIDEN_FROM, Quantized
 from .quantized_kernels import sum_partials, tile_product, vector_product, widen
 from .strips import STRIP_LINES, Layout, to_strips
-from .vector import FEW_TOKENS
 from .widening import Reading
 
 # The values below were measured on an H100.
-VECTOR_AHEAD = 256  # chunks
-
 TILE_LINES = 128
 TILE_WARPS = 8
-TILE_AHEAD = 4
 BLOCKS_AT_ONCE = 2  # on a multiprocessor, so that one widens while the other multiplies
 THREAD_REGISTERS = 128  # With more, only one block would fit.
 MOST_STAGES = 7
-ALWAYS_SPLIT_TOKENS = 32  # Up to so many, more blocks are worth a second launch.
+FEWEST_COLUMNS = 64  # of a tile
 
 SUM_PARTIALS_OUTPUTS = 512
 WIDEN_LINES = 64
@@ -49,7 +45,8 @@ class _VectorTile(NamedTuple):
 
 
 VECTOR_TILE = _VectorTile(slices=16, chunks=2, warps=8)
-GATED_VECTOR_TILE = _VectorTile(slices=8, chunks=2, warps=8)  # It has two strips.
+SHORT_VECTOR_TILE = _VectorTile(slices=16, chunks=1, warps=8)
+GATED_VECTOR_TILE = _VectorTile(slices=4, chunks=2, warps=4)  # It has two strips.
 
 
 class _Tile(NamedTuple):
@@ -142,7 +139,7 @@ class FusedQuantizedLinear(Linear):
         if out is None:
             lines = self.strips.layout.outputs
             out = x.new_empty(len(x), lines // 2 if around.gated else lines)
-        if len(x) <= FEW_TOKENS:
+        if len(x) == 1:
             self._vector_product(x, norm, out, around)
             return out
         if norm is not None:
@@ -152,8 +149,7 @@ class FusedQuantizedLinear(Linear):
 
     def _vector_product(self, x: Tensor, norm: Norm | None, out: Tensor, around: _Around) -> None:
         layout, *tensors = self.strips
-        tokens, outputs = out.shape
-        tile = GATED_VECTOR_TILE if around.gated else VECTOR_TILE
+        tile = _choose_vector_tile(layout, around.gated)
         reading = Reading.of(
             layout,
             x.dtype,
@@ -162,7 +158,7 @@ class FusedQuantizedLinear(Linear):
             slices=tile.slices,
             up_strips=_up_strips(layout, around),
         )
-        vector_product[(tokens, ceil_div(outputs, STRIP_LINES))](
+        vector_product[(ceil_div(out.shape[1], STRIP_LINES),)](
             x,
             *tensors,
             None if norm is None else norm.weight,
@@ -170,7 +166,6 @@ class FusedQuantizedLinear(Linear):
             0.0 if norm is None else norm.eps,
             READING=reading,
             PADDED_INPUTS=triton.next_power_of_2(layout.inputs),
-            AHEAD=VECTOR_AHEAD,
             num_warps=tile.warps,
             num_stages=1,
             **_shared_keywords(x, out, around),
@@ -180,10 +175,9 @@ class FusedQuantizedLinear(Linear):
         """Where whole lines would leave the device idle, they are split, and the splits summed."""
         layout = self.strips.layout
         tokens, outputs = out.shape
-        tile = _choose_tile(tokens)
+        tile = _choose_tile(tokens, layout)
         blocks = ceil_div(tokens, tile.width) * ceil_div(layout.outputs, TILE_LINES)
-        fewest = 2 if tokens <= ALWAYS_SPLIT_TOKENS else 1
-        wanted_splits = max(BLOCKS_AT_ONCE * multiprocessors(x.device) // blocks, fewest)
+        wanted_splits = max(BLOCKS_AT_ONCE * multiprocessors(x.device) // blocks, 1)
         steps = ceil_div(layout.inputs, tile.chunks * layout.chunk)
         split_steps = max(ceil_div(steps, wanted_splits), 2)
         splits = ceil_div(steps, split_steps)
@@ -232,7 +226,6 @@ class FusedQuantizedLinear(Linear):
             READING=Reading.of(layout, x.dtype, TILE_LINES, columns, up_strips=up_strips),
             TOKENS=tile.tokens,
             MORE_TOKENS=tile.more_tokens,
-            AHEAD=TILE_AHEAD,
             num_warps=TILE_WARPS,
             num_stages=_stages(tile, layout, x),
             maxnreg=THREAD_REGISTERS if generation(x.device) == HOPPER else None,
@@ -240,10 +233,19 @@ class FusedQuantizedLinear(Linear):
         )
 
 
-def _choose_tile(tokens: int) -> _Tile:
+def _choose_vector_tile(layout: Layout, gated: bool) -> _VectorTile:
+    """A long tile must leave no threads idle at the end of a line."""
+    if gated:
+        return GATED_VECTOR_TILE
+    columns = VECTOR_TILE.slices * VECTOR_TILE.chunks * layout.chunk
+    return SHORT_VECTOR_TILE if layout.inputs % columns else VECTOR_TILE
+
+
+def _choose_tile(tokens: int, layout: Layout) -> _Tile:
     """The narrowest that takes the tokens in as few tiles as the widest does."""
     count = ceil_div(tokens, TILES[-1].width)
-    return next(tile for tile in TILES if count * tile.width >= tokens)
+    tile = next(tile for tile in TILES if count * tile.width >= tokens)
+    return tile._replace(chunks=max(tile.chunks, FEWEST_COLUMNS // layout.chunk))
 
 
 def _stages(tile: _Tile, layout: Layout, x: Tensor) -> int:

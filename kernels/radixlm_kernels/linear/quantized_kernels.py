@@ -13,6 +13,7 @@ from ..launch import SMALLEST_DOT_SIDE, await_inputs, prefetch, release_next
 from .widening import load_tile, widen_tile
 
 CHUNK_WORDS = tl.constexpr(128)
+CHUNKS_AHEAD = tl.constexpr(4)  # More measured slower.
 SIDE = tl.constexpr(SMALLEST_DOT_SIDE)
 
 
@@ -33,7 +34,6 @@ def vector_product(
     PADDED_INPUTS: tl.constexpr,
     GELU: tl.constexpr,
     ADD: tl.constexpr,
-    AHEAD: tl.constexpr,
     WAIT: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -41,20 +41,18 @@ def vector_product(
 
     The tensor cores take no fewer than 16 tokens. So the token is cut into slices, as are the
     strip's lines, and of all the products those are kept where the two slices are the same.
+    Two tiles are loaded before the wait for the kernel ahead, so that memory stays busy.
     """
     release_next(EARLY)
-    token = tl.program_id(0)
-    strip = tl.program_id(1)
+    strip = tl.program_id(0)
     slices: tl.constexpr = READING.slices
     tile_chunks: tl.constexpr = slices * READING.chunks
     last_chunk: tl.constexpr = (READING.all_chunks - 1) // tile_chunks * tile_chunks
     loaded = load_tile(weights, scales, strip, strip, 0, READING)
-    if last_chunk > 0 and AHEAD > 0:
-        _prefetch_strips(weights, strip, strip, tile_chunks, AHEAD, READING, EARLY)
+    following = load_tile(weights, scales, strip, strip, min(tile_chunks, last_chunk), READING)
     total = tl.zeros((slices * READING.strips * 16, SIDE), tl.float32)
 
     await_inputs(EARLY)
-    x += token * INPUTS
     inverse_rms = 1.0
     if norm is not None:
         columns = tl.arange(0, PADDED_INPUTS)
@@ -62,17 +60,18 @@ def vector_product(
         inverse_rms = tl.rsqrt(tl.sum(vector * vector) / INPUTS + eps)
     for chunk in range(0, last_chunk, tile_chunks):
         vectors = _slices(x, order, norm, inverse_rms, chunk, INPUTS, READING)
-        following = load_tile(weights, scales, strip, strip, chunk + tile_chunks, READING)
         total = _multiply(widen_tile(loaded, READING), vectors, total)
         await_products(WAIT)
         loaded = following
+        if chunk + tile_chunks < last_chunk:
+            following = load_tile(weights, scales, strip, strip, chunk + 2 * tile_chunks, READING)
     vectors = _slices(x, order, norm, inverse_rms, last_chunk, INPUTS, READING)
     total = _multiply(widen_tile(loaded, READING), vectors, total)
 
     by_slice = total.reshape(slices, READING.strips * 16, SIDE)
     is_kept = tl.arange(0, slices)[:, None, None] == tl.arange(0, SIDE)[None, None, :]
     result = tl.sum(tl.sum(tl.where(is_kept, by_slice, 0), 2), 0)[:, None]
-    _finish(result, line_scales, bias, out, strip, token, token + 1, OUTPUTS, READING, GELU, ADD)
+    _finish(result, line_scales, bias, out, strip, 0, 1, OUTPUTS, READING, GELU, ADD)
 
 
 @triton.jit
@@ -117,7 +116,6 @@ def tile_product(
     MORE_TOKENS: tl.constexpr,
     GELU: tl.constexpr,
     ADD: tl.constexpr,
-    AHEAD: tl.constexpr,
     WAIT: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
@@ -131,8 +129,7 @@ def tile_product(
     last_strip: tl.constexpr = (OUTPUTS - 1) // 16
     start = tl.program_id(2) * split_chunks
     end = tl.minimum(start + split_chunks, READING.all_chunks)
-    if AHEAD > 0:
-        _prefetch_strips(weights, first_strip, last_strip, start, AHEAD, READING, EARLY)
+    _prefetch_strips(weights, first_strip, last_strip, start, READING, EARLY)
     total = tl.zeros((16 * READING.strips, TOKENS), tl.float32)
     if MORE_TOKENS:
         more = tl.zeros((16 * READING.strips, MORE_TOKENS), tl.float32)
@@ -192,17 +189,16 @@ def _prefetch_strips(
     first_strip: tl.tensor,
     last_strip: tl.tensor,
     first_chunk: tl.tensor,
-    CHUNKS: tl.constexpr,
     READING: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Ask for so many chunks of each of the block's strips."""
+    """Ask for the first chunks of each of the block's strips, while the kernel ahead runs."""
     half: tl.constexpr = READING.strips // 2 if READING.up_strips else READING.strips
     thread = tl.arange(0, 512)  # No block has more, so none asks twice.
     strips = tl.minimum(first_strip + thread % half, last_strip)
     strips += thread // half * READING.up_strips
     starts = weights + (strips.to(tl.int64) * READING.all_chunks + first_chunk) * CHUNK_WORDS
-    size = tl.minimum(READING.all_chunks - first_chunk, CHUNKS) * CHUNK_WORDS * 4
+    size = tl.minimum(READING.all_chunks - first_chunk, CHUNKS_AHEAD) * CHUNK_WORDS * 4
     prefetch(starts, tl.where(thread < READING.strips, size, 0), EARLY)
 
 

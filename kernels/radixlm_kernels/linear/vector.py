@@ -12,7 +12,7 @@ from .quantized import WHOLE_ROW
 FEW_TOKENS = 2  # So many are multiplied without the tensor cores.
 LONGEST_LINE = 2**15  # One output's weights must fit a block's registers,
 REGISTER_BYTES = 2**16  # which hold so many.
-COLUMN_BYTES = 8  # of the matrix, for one block, where its registers allow
+MOST_LINES = 4  # of the matrix, for one block
 
 
 class VectorLinear(Linear):
@@ -60,7 +60,7 @@ class VectorLinear(Linear):
         if out is None:
             out = x.new_empty(tokens, outputs)
         padded_inputs = triton.next_power_of_2(inputs)
-        lines = min(COLUMN_BYTES, REGISTER_BYTES // padded_inputs) // self.weight.itemsize
+        lines = min(MOST_LINES, REGISTER_BYTES // (padded_inputs * self.weight.itemsize))
         block_outputs = max(lines // halves, 1)
         vector_product[(ceil_div(outputs, block_outputs),)](
             x,

@@ -7,7 +7,7 @@ while the projection ahead still runs, and writes it once for each run.
 import triton
 import triton.language as tl
 
-from ..launch import await_inputs, prefetch, release_next
+from ..launch import await_inputs, release_next
 from . import work_list
 from .pieces import (
     COUNT,
@@ -53,7 +53,6 @@ def decode(
     out: tl.tensor,
     tokens: int,
     SIZES: tl.constexpr,
-    AHEAD: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Take one value head over some short spans, and zero its share of the padding."""
@@ -76,8 +75,6 @@ def decode(
         runs_start = tl.load(plan + span + SPAN_RUNS_START)
         runs_end = tl.load(plan + span + SPAN_RUNS_END)
         matrix = tl.load(source + cells, in_matrix, 0, eviction_policy="evict_first")
-        if AHEAD > 0:
-            _prefetch_matrix(plan, span + AHEAD * FIELDS, end, matrices, head, SIZES, EARLY)
 
         await_inputs(EARLY)
         for run in range(runs_start, runs_end, FIELDS):
@@ -105,24 +102,6 @@ def decode(
     first_padding = tl.load(plan + USED_TOKENS).to(tl.int64) + tl.program_id(1)
     for padding in range(first_padding, tokens, tl.num_programs(1)):
         tl.store(out + padding * out_stride + out_columns, 0, inside)
-
-
-@triton.jit
-def _prefetch_matrix(
-    plan: tl.tensor,
-    span: tl.tensor,
-    end: tl.tensor,
-    matrices: tl.tensor,
-    head: tl.tensor,
-    SIZES: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    """Ask for a later span's matrix, if there is one, so that memory is busy while blocks sum."""
-    size: tl.constexpr = SIZES.key_size * SIZES.value_size * 4
-    if size % 16 == 0:
-        source = matrix_of(matrices, tl.load(plan + span + SOURCE, span < end, 0), head, SIZES)
-        thread = tl.arange(0, 256)
-        prefetch(source + 0 * thread, tl.where((thread == 0) & (span < end), size, 0), EARLY)
 
 
 @triton.jit

@@ -20,8 +20,6 @@ from .work_list import CHUNK, make_work_list, most_ints
 LONG_SPAN = 16  # tokens, from which the scan is faster than the decode kernel
 # A graph of no more tokens holds the decode kernel alone, to spare decoding four idle launches.
 SMALL_GRAPH = 64
-DECODE_AHEAD = 0
-DECODE_WARPS = 4
 LARGEST_SCANNED_KEY = 128  # Longer keys overfill the scan's shared memory.
 SCAN_COLUMNS = 64  # of a matrix, for each block. On all but Hopper, half, or registers spill.
 
@@ -93,8 +91,7 @@ class FusedRecurrence:
             out,
             len(out),
             SIZES=self._sizes,
-            AHEAD=DECODE_AHEAD,
-            num_warps=DECODE_WARPS,
+            num_warps=4,
             **self._early,
         )
 

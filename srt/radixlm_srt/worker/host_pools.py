@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from radixlm_kernels.arrays import Ints, upload
+from radixlm_kernels.choose import MoveRows
 
 from ..common.errors import StartupError
 from ..common.messages import Limits
@@ -30,14 +31,16 @@ WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # by t
 class HostPool:
     """The host's slots for one of the device's pools."""
 
-    def __init__(self, tensors: Sequence[Tensor], size: int, device: torch.device) -> None:
+    def __init__(
+        self, tensors: Sequence[Tensor], size: int, device: torch.device, move_rows: MoveRows
+    ) -> None:
         """Each of the device's ``tensors`` is indexed by slot first."""
-        # Indexing is faster by wide words, and does not care what they hold.
-        word = WORDS[gcd(max(WORDS), *(each.shape[-1] * each.itemsize for each in tensors))]
-        self._tensors = [each.view(word) for each in tensors]
-        self._widths = [each[0].numel() for each in self._tensors]
+        # Copies are faster by wide words, and do not care what they hold.
+        word = WORDS[gcd(max(WORDS), *(each[0].nbytes for each in tensors))]
+        self._tensors = [each.view(len(each), -1).view(word) for each in tensors]
         self._device = device
-        width = sum(self._widths)
+        self._move_rows = move_rows
+        width = sum(each.shape[1] for each in self._tensors)
         self.rows = torch.empty(size + 1, width, dtype=word)
         if device.type == "cuda" and width:
             _pin(self.rows)
@@ -45,11 +48,12 @@ class HostPool:
         shape = (min(staged_rows(width * word.itemsize), max(size, 1)), width)
         self._outgoing = torch.empty(shape, dtype=word, device=device)
         self._incoming = torch.empty(shape, dtype=word, device=device)
+        if width:
+            self._compile()
 
     def store(self, moves: Moves) -> None:
         for slots, host_slots, buffer in self._chunks(moves, self._outgoing):
-            for tensor, columns in self._columns(buffer):
-                torch.index_select(tensor, 0, slots, out=columns)
+            self._move_rows(self._tensors, slots, buffer, True)
             for in_buffer, on_host in self._runs(buffer, host_slots):
                 on_host.copy_(in_buffer, non_blocking=True)
 
@@ -57,8 +61,13 @@ class HostPool:
         for slots, host_slots, buffer in self._chunks(moves, self._incoming):
             for in_buffer, on_host in self._runs(buffer, host_slots):
                 in_buffer.copy_(on_host, non_blocking=True)
-            for tensor, columns in self._columns(buffer):
-                tensor.index_copy_(0, slots, columns)
+            self._move_rows(self._tensors, slots, buffer, False)
+
+    def _compile(self) -> None:
+        """Move slot 0 there and back, so that no step waits for a kernel to compile."""
+        slot = torch.zeros(1, dtype=torch.int64, device=self._device)
+        for to_buffer in (True, False):
+            self._move_rows(self._tensors, slot, self._outgoing[:1], to_buffer)
 
     def _chunks(self, moves: Moves, buffer: Tensor) -> Iterator[tuple[Tensor, Ints, Tensor]]:
         """The device's slots, the host's and the buffer's rows, as many at a time as that has."""
@@ -70,11 +79,6 @@ class HostPool:
         for start in range(0, len(order), len(buffer)):
             some = slice(start, start + len(buffer))
             yield slots[some], host_slots[some], buffer[: len(host_slots[some])]
-
-    def _columns(self, buffer: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """Each of the device's tensors, and its part of the buffer in its own shape."""
-        for tensor, columns in zip(self._tensors, buffer.split(self._widths, 1), strict=True):
-            yield tensor, columns.unflatten(1, tensor.shape[1:])
 
     def _runs(self, buffer: Tensor, host_slots: Ints) -> Iterator[tuple[Tensor, Tensor]]:
         """The buffer's rows and the host's, for each run of neighbouring slots."""
@@ -127,8 +131,9 @@ class HostPools:
 
     def __init__(self, model: Model, limits: Limits, pools: Pools) -> None:
         device = model.device
-        self.main = HostPool(pools.main, limits.host_tokens, device)
-        self.extras = HostPool(pools.second, limits.host_extras, device)
+        move_rows = model.kernels.move_rows
+        self.main = HostPool(pools.main, limits.host_tokens, device, move_rows)
+        self.extras = HostPool(pools.second, limits.host_extras, device, move_rows)
         self._stores = Direction(device)
         self._loads = Direction(device)
 

@@ -14,7 +14,7 @@ from .attentions import delta_heads_of
 
 
 class Pools(NamedTuple):
-    """The tensors of the main pool, and those of windows or states, indexed by slot first."""
+    """The tensors of the main pool, and those of windows or states, each contiguous by slot."""
 
     main: list[Tensor]
     second: list[Tensor]
@@ -30,7 +30,7 @@ def by_slot(model: Model, limits: Limits, caches: list[Cache]) -> Pools:
             continue
         tensors = pools.second if next(kinds).cache.window else pools.main
         if layer.mixer.shares_with is None:
-            tensors.append(cache.transpose(0, 1))
+            tensors.extend(cache)  # its keys, and its values
     return pools
 
 

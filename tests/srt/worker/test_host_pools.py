@@ -59,7 +59,8 @@ def test_host_memory_is_unlocked_before_it_is_freed(monkeypatch):
     empty = torch.empty
     monkeypatch.setattr(torch.cuda, "cudart", lambda: runtime)
     monkeypatch.setattr(torch, "empty", lambda *shape, dtype, **_: empty(*shape, dtype=dtype))
-    pool = HostPool([torch.zeros(4, 8)], size=16, device=torch.device("cuda"))
+    monkeypatch.setattr(HostPool, "_compile", lambda pool: None)
+    pool = HostPool([torch.zeros(4, 8)], 16, torch.device("cuda"), move_rows=None)
     assert locked == {pool.rows.data_ptr()}
     del pool
     assert not locked
