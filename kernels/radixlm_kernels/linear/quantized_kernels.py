@@ -41,7 +41,7 @@ def vector_product(
 
     The tensor cores take no fewer than 16 tokens. So the token is cut into slices, as are the
     strip's lines, and of all the products those are kept where the two slices are the same.
-    Two tiles are loaded before the wait for the kernel ahead, so that memory stays busy.
+    The first tile is loaded before the wait for the kernel ahead, so that memory stays busy.
     """
     release_next(EARLY)
     strip = tl.program_id(0)
@@ -49,7 +49,6 @@ def vector_product(
     tile_chunks: tl.constexpr = slices * READING.chunks
     last_chunk: tl.constexpr = (READING.all_chunks - 1) // tile_chunks * tile_chunks
     loaded = load_tile(weights, scales, strip, strip, 0, READING)
-    following = load_tile(weights, scales, strip, strip, min(tile_chunks, last_chunk), READING)
     total = tl.zeros((slices * READING.strips * 16, SIDE), tl.float32)
 
     await_inputs(EARLY)
@@ -60,11 +59,10 @@ def vector_product(
         inverse_rms = tl.rsqrt(tl.sum(vector * vector) / INPUTS + eps)
     for chunk in range(0, last_chunk, tile_chunks):
         vectors = _slices(x, order, norm, inverse_rms, chunk, INPUTS, READING)
+        following = load_tile(weights, scales, strip, strip, chunk + tile_chunks, READING)
         total = _multiply(widen_tile(loaded, READING), vectors, total)
         await_products(WAIT)
         loaded = following
-        if chunk + tile_chunks < last_chunk:
-            following = load_tile(weights, scales, strip, strip, chunk + 2 * tile_chunks, READING)
     vectors = _slices(x, order, norm, inverse_rms, last_chunk, INPUTS, READING)
     total = _multiply(widen_tile(loaded, READING), vectors, total)
 
