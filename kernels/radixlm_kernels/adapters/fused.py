@@ -23,7 +23,7 @@ WIDEST_RANK_BLOCK = 32  # With more, the registers spill.
 
 
 class Tiling(NamedTuple):
-    """What a block takes. The values were chosen by reasoning, and have not been timed."""
+    """What a block takes. The values were chosen by reasoning, and no others have been timed."""
 
     tokens: int
     inputs: int  # at a time
