@@ -12,12 +12,14 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from statistics import median
 
 import radixlm as rl
 
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 GROWTH = 10
+ROUNDS = 5
 CONTEXT = 2**17
 WRITE = {"max_tokens": 1, "heal": False, "logit_bias": {100: 100}}  # one token, the same each time
 
@@ -78,10 +80,15 @@ def measure(model, calls):
     with rl.Engine(model, device="cpu", kv_tokens=2 * CONTEXT, quiet=True) as backend:
         for name, work in WORKS.items():
             work(2, backend)  # to warm up
-            short, short_state = cpu_seconds(work, calls, backend, repeats=GROWTH // 2)
-            long, long_state = cpu_seconds(work, GROWTH * calls, backend)
-            long_state.text()  # Raises if it failed.
-            print_row(name, short, long)
+            shorts = []
+            longs = []
+            for _ in range(ROUNDS):  # In turns, since the machine's speed drifts.
+                short, short_state = cpu_seconds(work, calls, backend, repeats=GROWTH)
+                long, long_state = cpu_seconds(work, GROWTH * calls, backend)
+                long_state.text()  # Raises if it failed.
+                shorts.append(short)
+                longs.append(long)
+            print_row(name, median(shorts), median(longs))
             if name == "turns":
                 short, _ = cpu_seconds(short_state.html, repeats=GROWTH)
                 long, _ = cpu_seconds(long_state.html)

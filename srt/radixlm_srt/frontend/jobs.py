@@ -54,7 +54,7 @@ def _pack(ids: Any) -> "array[int]":
     if isinstance(ids, bytes | bytearray):  # array() would read them as machine words.
         raise TypeError
     if isinstance(ids, array):
-        return array("i", ids)
+        return ids if ids.typecode == "i" else array("i", ids)  # A long prompt is not copied.
     if not isinstance(ids, list):
         ids = list(ids)
     packed = array("i", ids)

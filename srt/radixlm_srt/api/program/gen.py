@@ -173,8 +173,8 @@ class GenWriter:
         A stop string may cut a token. The result also says how many characters are left over, and
         which ranges of the text a grammar dictated.
         """
-        prompt = self._prompt[: self._prompt_tokens]
         taken_back = self._prompt[self._prompt_tokens :]
+        prompt = self._prompt[: self._prompt_tokens] if taken_back else self._prompt
         forced_flags = self._forced_flags()
         most_settled = len(ids) - 1 if ends_in_stop_token else len(ids)
         pipeline = TextPipeline(self._tokenizer, prompt, DEFAULT_PARAMS)
