@@ -31,6 +31,8 @@ CARDS = {
     100: Card(10, 148, 227 * KIB),  # B200
     120: Card(12, 170, 99 * KIB),  # RTX 5090
 }
+TURING = 75  # Only the quantised products are compiled for it.
+WITH_TURING = CARDS | {TURING: Card(7, 40, 64 * KIB)}  # T4
 
 
 def compile_for(capability, calls):
@@ -59,7 +61,7 @@ def compile_here(capability, call):
     launch.early_launch.cache_clear()
     with (
         patch.object(triton.JITFunction, "run", compile_only),
-        patch.object(launch, "read_card", lambda device: CARDS[capability]),
+        patch.object(launch, "read_card", lambda device: WITH_TURING[capability]),
     ):
         call()
     return kernels

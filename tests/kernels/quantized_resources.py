@@ -13,7 +13,7 @@ from unittest.mock import patch
 
 import torch
 import triton
-from cross_compile import compile_here, inspect
+from cross_compile import TURING, compile_here, inspect
 
 from radixlm_kernels import hazard
 from radixlm_kernels.arrays import ceil_div
@@ -38,8 +38,8 @@ def blank_matrix(kind, group):
     return Quantized(words, scales, None, bits, group)
 
 
-def multiply(kind, group, tokens):
-    x = torch.zeros(tokens, INPUTS, dtype=torch.bfloat16)
+def multiply(kind, group, tokens, dtype):
+    x = torch.zeros(tokens, INPUTS, dtype=dtype)
     if kind != "rounded":
         layer = FusedQuantizedLinear(blank_matrix(kind, group), None, Linear)
         layer(x)
@@ -53,8 +53,9 @@ def multiply(kind, group, tokens):
 def compile_case(capability, kind, group, tokens, ptxas=None):
     """The facts of each kernel that one product launches. ``ptxas`` is a version to assume."""
     version = tuple(ptxas or hazard.hopper_ptxas())
+    dtype = torch.float16 if capability == TURING else torch.bfloat16
     with patch.object(hazard, "hopper_ptxas", lambda: version):
-        kernels = compile_here(capability, lambda: multiply(kind, group, tokens))
+        kernels = compile_here(capability, lambda: multiply(kind, group, tokens, dtype))
     return {kernel.name: facts(kernel) for kernel in kernels}
 
 

@@ -135,4 +135,4 @@ def test_a_real_models_sizes_repeat_exactly(tokens):
 )
 def test_tokens_take_the_narrowest_tile(tokens, width):
     layout = strips.Layout("int4", bits=4, outputs=4096, inputs=4096, group=128)
-    assert fused_quantized._choose_tile(tokens, layout).width == width
+    assert fused_quantized._choose_tile(tokens, layout, DEVICE).width == width

@@ -1,6 +1,6 @@
 """The quantised products compile for each kind of card, and fit it. No GPU is needed.
 
-A compile takes about a second, so each card gets the launch that needs the most shared memory.
+A compile takes about a second, so each card gets a launch that needs much shared memory.
 With RADIXLM_COMPILE_ALL set, it gets every kind of matrix at every size of step.
 """
 
@@ -12,7 +12,7 @@ from itertools import product
 
 import pytest
 import quantized_resources
-from cross_compile import CARDS
+from cross_compile import CARDS, TURING, WITH_TURING
 
 from radixlm_kernels.linear.quantized import WHOLE_ROW, WIDEN_FROM
 
@@ -21,7 +21,7 @@ H100 = 90
 MATRICES = [
     ("int4", 128),
     ("int4", 32),
-    ("int8", 32),
+    ("int8", 16),
     ("fp8", WHOLE_ROW),
     ("fp8", 128),
     ("fp4", 16),
@@ -31,7 +31,9 @@ STEP_SIZES = [1, 16, 32, 64, 96, 128, WIDEN_FROM]  # tokens
 REGISTERS = 2**16  # of a multiprocessor
 OLD_PTXAS = (12, 8)
 
-LARGEST = [(capability, "int4", 128, 96) for capability in CARDS]
+LARGEST = [(capability, "int4", 32, 32) for capability in CARDS]
+BEFORE_AMPERE = [(TURING, "int4", 128, 1), (TURING, "int4", 128, 96)]
+TUNED = (H100, "int4", 128, 96)
 OTHER_KERNELS = [(86, "fp4", 16, 1), (86, "fp4", 16, WIDEN_FROM), (ADA, "rounded", 128, 129)]
 HAZARDOUS = (H100, "int4", 32, 16, OLD_PTXAS)
 
@@ -45,7 +47,7 @@ def every_case():
 
 @pytest.fixture(scope="module")
 def compiled():
-    cases = [*LARGEST, *OTHER_KERNELS, HAZARDOUS]
+    cases = [*LARGEST, *BEFORE_AMPERE, *OTHER_KERNELS, TUNED, HAZARDOUS]
     if os.environ.get("RADIXLM_COMPILE_ALL"):
         cases += every_case()
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -58,11 +60,11 @@ def test_every_launch_fits_its_card(compiled):
     for case, kernels in compiled.items():
         assert kernels, case
         for name, kernel in kernels.items():
-            assert kernel["shared"] <= CARDS[case[0]].shared_memory, (case, name)
+            assert kernel["shared"] <= WITH_TURING[case[0]].shared_memory, (case, name)
 
 
 def test_two_blocks_share_an_h100s_multiprocessor(compiled):
-    kernel = compiled[H100, "int4", 128, 96]["tile_product"]
+    kernel = compiled[TUNED]["tile_product"]
     assert kernel["stages"] == 3
     assert 2 * kernel["shared"] < CARDS[H100].shared_memory
     assert 2 * kernel["registers"] * 32 * kernel["warps"] <= REGISTERS

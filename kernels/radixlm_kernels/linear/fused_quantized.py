@@ -15,7 +15,7 @@ from torch import Tensor
 from ..activation import gate_mul
 from ..arrays import ceil_div
 from ..hazard import has_hazard
-from ..launch import HOPPER, early_launch, generation, multiprocessors, shared_memory
+from ..launch import AMPERE, HOPPER, early_launch, generation, multiprocessors, shared_memory
 from ..norm import rms_norm
 from .plain import Linear, Norm
 from .quantized import WIDEN_FROM, Quantized
@@ -47,6 +47,8 @@ class _VectorTile(NamedTuple):
 VECTOR_TILE = _VectorTile(slices=16, chunks=2, warps=8)
 SHORT_VECTOR_TILE = _VectorTile(slices=16, chunks=1, warps=8)
 GATED_VECTOR_TILE = _VectorTile(slices=4, chunks=2, warps=4)  # It has two strips.
+# Before Ampere, a whole tile passes through shared memory in float32, so it must be small.
+SMALL_VECTOR_TILE = _VectorTile(slices=4, chunks=1, warps=4)
 
 
 class _Tile(NamedTuple):
@@ -149,7 +151,7 @@ class FusedQuantizedLinear(Linear):
 
     def _vector_product(self, x: Tensor, norm: Norm | None, out: Tensor, around: _Around) -> None:
         layout, *tensors = self.strips
-        tile = _choose_vector_tile(layout, around.gated)
+        tile = _choose_vector_tile(layout, around.gated, x.device)
         reading = Reading.of(
             layout,
             x.dtype,
@@ -175,7 +177,7 @@ class FusedQuantizedLinear(Linear):
         """Where whole lines would leave the device idle, they are split, and the splits summed."""
         layout = self.strips.layout
         tokens, outputs = out.shape
-        tile = _choose_tile(tokens, layout)
+        tile = _choose_tile(tokens, layout, x.device)
         blocks = ceil_div(tokens, tile.width) * ceil_div(layout.outputs, TILE_LINES)
         wanted_splits = max(BLOCKS_AT_ONCE * multiprocessors(x.device) // blocks, 1)
         steps = ceil_div(layout.inputs, tile.chunks * layout.chunk)
@@ -233,31 +235,37 @@ class FusedQuantizedLinear(Linear):
         )
 
 
-def _choose_vector_tile(layout: Layout, gated: bool) -> _VectorTile:
+def _choose_vector_tile(layout: Layout, gated: bool, device: torch.device) -> _VectorTile:
     """A long tile must leave no threads idle at the end of a line."""
+    if generation(device) < AMPERE:
+        return SMALL_VECTOR_TILE
     if gated:
         return GATED_VECTOR_TILE
     columns = VECTOR_TILE.slices * VECTOR_TILE.chunks * layout.chunk
     return SHORT_VECTOR_TILE if layout.inputs % columns else VECTOR_TILE
 
 
-def _choose_tile(tokens: int, layout: Layout) -> _Tile:
+def _choose_tile(tokens: int, layout: Layout, device: torch.device) -> _Tile:
     """The narrowest that takes the tokens in as few tiles as the widest does."""
     count = ceil_div(tokens, TILES[-1].width)
     tile = next(tile for tile in TILES if count * tile.width >= tokens)
-    return tile._replace(chunks=max(tile.chunks, FEWEST_COLUMNS // layout.chunk))
+    chunks = tile.chunks if generation(device) >= AMPERE else 1  # as for `SMALL_VECTOR_TILE`
+    return tile._replace(chunks=max(chunks, FEWEST_COLUMNS // layout.chunk))
 
 
 def _stages(tile: _Tile, layout: Layout, x: Tensor) -> int:
     """How many steps' inputs and weights a block keeps in shared memory."""
     columns = tile.chunks * layout.chunk
     weight_bytes = TILE_LINES * columns * layout.bits // 8
-    step_bytes = tile.width * columns * x.itemsize + weight_bytes * 5 // 4  # with the scales
+    scale_bytes = weight_bytes // 4
     room = shared_memory(x.device)
     if generation(x.device) == HOPPER:
         room //= BLOCKS_AT_ONCE
     else:
         room -= TILE_LINES * columns * x.itemsize  # There the widened weights pass through it.
+        if layout.group % columns:  # Each word may then come with a scale of its own.
+            scale_bytes = weight_bytes
+    step_bytes = tile.width * columns * x.itemsize + weight_bytes + scale_bytes
     return min(max(room // step_bytes, 2), MOST_STAGES)
 
 
