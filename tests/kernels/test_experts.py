@@ -2,17 +2,15 @@
 
 import pytest
 import torch
-import triton.language as tl
+from pairs import interpreter_only, widen_in_pairs
 
 from radixlm_kernels.experts.fused import FusedExperts
 from radixlm_kernels.experts.interface import Mxfp4
 from radixlm_kernels.experts.plain import PlainExperts, widen_mxfp4
 from radixlm_kernels.experts.tiles import Tile
-from radixlm_kernels.linear import widening
 from random_experts import GEMMA_4_26B, GPT_OSS_20B, QWEN3_30B, RandomLayer, Shape, relative_error
 from tensors import DEVICE, TOLERANCES, seeded  # noqa: F401
 
-PAIRED = {torch.bfloat16: "bf16", torch.float16: "f16"}
 ON_GPU = DEVICE.type == "cuda"
 DTYPE = torch.bfloat16 if ON_GPU else torch.float32  # Triton's interpreter has no bfloat16.
 
@@ -54,7 +52,7 @@ def test_real_sizes(shape):
     assert_matches_reference(shape, torch.bfloat16, (1, 128, 2048))
 
 
-@pytest.mark.skipif(ON_GPU, reason="there the other tests run the real instruction")
+@interpreter_only
 @pytest.mark.parametrize(
     ("name", "dtype"),
     [
@@ -63,18 +61,8 @@ def test_real_sizes(shape):
     ],
 )
 def test_weights_widened_in_pairs(name, dtype, monkeypatch):
-    """The interpreter runs all of this path but its one instruction, which torch stands in for."""
     narrow = getattr(torch, dtype)
-
-    def multiply_add_pairs(*arguments):
-        zeros = tl.zeros_like(arguments[0])
-        words = [torch.tensor((zeros + each).handle.data) for each in arguments[:3]]
-        a, b, c = (each.view(narrow).double() for each in words)
-        zeros.handle.data = (a * b + c).to(narrow).view(torch.int32).numpy()
-        return zeros
-
-    monkeypatch.setattr(widening, "multiply_add_pairs", multiply_add_pairs)
-    monkeypatch.setattr(widening, "paired_type", lambda *_: PAIRED[narrow])
+    widen_in_pairs(narrow, monkeypatch)
     shape = SHAPES[name]._replace(top=1, hidden=64, units=32, group=32)
     tolerance = None if name == "mxfp4" else TOLERANCES[narrow]  # MXFP4 widens exactly.
     assert_matches_reference(shape, torch.float32, [1], tolerance)

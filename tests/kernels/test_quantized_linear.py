@@ -2,20 +2,14 @@
 
 import pytest
 import torch
+from pairs import interpreter_only, widen_in_pairs
 
 from quantizers import FLOAT4
 from radixlm_kernels.arrays import ceil_div
 from radixlm_kernels.linear import fused_quantized, strips
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
 from radixlm_kernels.linear.plain import Linear, Norm
-from radixlm_kernels.linear.quantized import (
-    WHOLE_ROW,
-    Quantized,
-    QuantizedLinear,
-    pack,
-    stack,
-    to_fp8,
-)
+from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, QuantizedLinear, pack, to_fp8
 from tensors import DEVICE, DTYPES, assert_same_linear, randn, seeded  # noqa: F401
 
 OUTPUTS = 22
@@ -30,9 +24,9 @@ def random_matrix(kind, inputs, group, shuffled):
     return random_integer_matrix(int(kind.removeprefix("int")), inputs, group, shuffled)
 
 
-def random_fp8_matrix(inputs, group):
-    matrix = to_fp8(randn(OUTPUTS, inputs) * inputs**-0.5)
-    factors = (1 + torch.rand(OUTPUTS, ceil_div(inputs, group), device=DEVICE)) / 2
+def random_fp8_matrix(inputs, group, outputs=OUTPUTS):
+    matrix = to_fp8(randn(outputs, inputs) * inputs**-0.5)
+    factors = (1 + torch.rand(outputs, ceil_div(inputs, group), device=DEVICE)) / 2
     return matrix._replace(scales=matrix.scales * factors, group=group)
 
 
@@ -90,6 +84,7 @@ def test_every_float8_is_read_exactly():
         ("int8", 160, 32, False),
         ("fp8", 592, 128, True),
         ("fp4", 1056, 16, True),
+        ("fp4", 160, 16, False),
         ("fp4", 160, 32, False),
     ],
 )
@@ -99,20 +94,51 @@ def test_the_fused_kernels(kind, inputs, group, extras, dtype, monkeypatch):
     bias = randn(OUTPUTS, dtype=dtype) if extras else None
     ours = FusedQuantizedLinear(matrix, bias, Linear)
     plain = QuantizedLinear(matrix, bias)
-    assert_same_linear(ours, plain, inputs, OUTPUTS, (1, 2, 20), dtype)
+    # Long lines are here to fill one token's tile. In the others the interpreter is slow at them.
+    token_counts = (1,) if inputs > 1024 and DEVICE.type == "cpu" else (1, 2, 20)
+    assert_same_linear(ours, plain, inputs, OUTPUTS, token_counts, dtype)
+
+
+def widened_by_the_kernel(matrix):
+    return FusedQuantizedLinear(matrix, None, Linear)._widened(torch.empty(0)).weight
+
+
+@interpreter_only
+@pytest.mark.parametrize("narrow", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("bits", [4, 8])
+def test_integers_widened_in_pairs_are_rounded_once(bits, narrow, monkeypatch):
+    widen_in_pairs(narrow, monkeypatch)
+    matrix = random_integer_matrix(bits, 160, 32, shuffled=False)
+    matrix = matrix._replace(scales=matrix.scales.to(narrow))
+    wanted = QuantizedLinear(matrix, None)(torch.eye(160)).T.to(narrow)
+    assert torch.equal(widened_by_the_kernel(matrix), wanted.float())
+
+
+@interpreter_only
+@pytest.mark.parametrize("in_pairs", [False, True])
+def test_every_nvfp4_weight_is_widened_exactly(in_pairs, monkeypatch):
+    """Each of the 16 fields meets each scale, be that negative, subnormal or the largest."""
+    if in_pairs:
+        widen_in_pairs(torch.bfloat16, monkeypatch)
+    fields = torch.rand(256, 16).argsort(1).view(32, 128)
+    scales = torch.randperm(256).byte().view(torch.float8_e4m3fn).float().nan_to_num().view(32, 8)
+    float8s = scales.to(torch.float8_e4m3fn)
+    matrix = Quantized(pack(fields.byte(), 4), float8s, None, 4, 16, factors=torch.ones(32))
+    wanted = FLOAT4[fields] * scales.repeat_interleave(16, 1)
+    assert torch.equal(widened_by_the_kernel(matrix), wanted)
 
 
 @pytest.mark.parametrize("dtype", FLOAT32_AND_BFLOAT16)
-@pytest.mark.parametrize("splits", [False, True])
-def test_gates_in_whole_strips_and_several_tiles(splits, dtype, monkeypatch):
+@pytest.mark.parametrize(("tokens", "splits"), [(1, False), (170, False), (170, True)])
+def test_gates_in_whole_strips_and_several_tiles(tokens, splits, dtype, monkeypatch):
     """The lines fill more than one tile and one round of packing, and the tokens two tiles."""
     monkeypatch.setattr(strips, "LINES_AT_ONCE", 48)
     monkeypatch.setattr(fused_quantized, "multiprocessors", lambda device: 8 if splits else 1)
-    matrix = stack([random_matrix("fp8", 256, 128, shuffled=False)] * 16)
-    outputs = len(matrix.words)
+    outputs = 160
+    matrix = random_fp8_matrix(256, 128, outputs)
     bias = randn(outputs, dtype=dtype)
     ours = FusedQuantizedLinear(matrix, bias, Linear)
-    assert_same_linear(ours, QuantizedLinear(matrix, bias), 256, outputs, (1, 170), dtype)
+    assert_same_linear(ours, QuantizedLinear(matrix, bias), 256, outputs, [tokens], dtype)
 
 
 @pytest.mark.gpu
