@@ -121,7 +121,8 @@ class FusedQuantizedLinear(Linear):
     def _widened(self, x: Tensor) -> Linear:
         """A temporary dense layer, in the dtype of ``x``.
 
-        This launch does not start early, so later ones may read what came before it, as gains.
+        Order a norm's gains before this. The norm reads them before its wait, and only this
+        launch, which does not start early, makes sure that they have been written.
         """
         layout, weights, scales, line_scales, bias, _ = self.strips
         weight = x.new_empty(layout.outputs, layout.inputs)

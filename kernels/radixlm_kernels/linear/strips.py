@@ -27,7 +27,10 @@ STRIP_LINES = 16
 FLOAT_CHUNK = 64  # columns
 NVFP4_GROUP = 16
 LINES_AT_ONCE = 1024  # are laid out, so that the temporaries stay small
-INTEGER_UNIT = 2.0**-9  # Kernels read an integer as so many of these, which its scale makes up for.
+
+# Kernels read an integer as so many of these, which its scale makes up for. So with inputs in
+# float16, a scale must be under 128.
+INTEGER_UNIT = 2.0**-9
 
 # In 4-bit floats, the bits of a word that hold each field of its low 16, from the mantissa to the
 # sign. Those of the high 16 are 16 further round. So placed, all eight widen in 12 instructions.

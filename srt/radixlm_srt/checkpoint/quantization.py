@@ -54,7 +54,7 @@ class Quantization(msgspec.Struct, frozen=True):
             return self.bits / 8 + 1 / self.group
         if self.is_fp4:
             return self.bits / 8 + 2 / self.group  # Its scales are widened to bfloat16.
-        return self.bits / 8 + 4 / self.group  # On a GPU, a word has both.
+        return self.bits / 8 + 4 / self.group  # On a GPU, both share 32 bits.
 
 
 def read_quantization(given: Config) -> Quantization | None:

@@ -34,7 +34,7 @@ class HostPool:
     def __init__(
         self, tensors: Sequence[Tensor], size: int, device: torch.device, move_rows: MoveRows
     ) -> None:
-        """Each of the device's ``tensors`` is indexed by slot first."""
+        """Each of the device's ``tensors`` is contiguous, and indexed by slot first."""
         # Copies are faster by wide words, and do not care what they hold.
         word = WORDS[gcd(max(WORDS), *(each[0].nbytes for each in tensors))]
         self._tensors = [each.view(len(each), -1).view(word) for each in tensors]

@@ -14,7 +14,7 @@ from .attentions import delta_heads_of
 
 
 class Pools(NamedTuple):
-    """The tensors of the main pool, and those of windows or states, each contiguous by slot."""
+    """The main pool's tensors, and those of windows or states: contiguous, by slot first."""
 
     main: list[Tensor]
     second: list[Tensor]

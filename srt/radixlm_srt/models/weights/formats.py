@@ -7,7 +7,14 @@ import torch
 from torch import Tensor
 
 from radixlm_kernels.arrays import ceil_div
-from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, pack, to_fp8, unit_columns
+from radixlm_kernels.linear.quantized import (
+    WHOLE_ROW,
+    Quantized,
+    nibbles,
+    pack,
+    to_fp8,
+    unit_columns,
+)
 
 from ...checkpoint.quantization import NVFP4_GROUP, Quantization
 from ...common.errors import StartupError
@@ -149,7 +156,7 @@ class StoredMatrix:
         first, last, _ = cut.columns.indices(inputs)
         own_bytes = (cut.rows, slice(first // 2, last // 2))
         data = self._read(suffix, BYTES, (outputs, inputs // 2), own_bytes)
-        fields = torch.stack([data & 15, data >> 4], -1).flatten(1)
+        fields = nibbles(data).flatten(1)
 
         if self._scheme.group != NVFP4_GROUP:
             # MXFP4's scales are powers of two, stored as a bfloat16's exponent.
@@ -195,7 +202,7 @@ class StoredMatrix:
         words = self._read(suffix, WORDS, tuple(stored_shape), tuple(stored_cut)) + add
 
         data = words.movedim(packed_dim, -1).contiguous().view(torch.uint8)
-        fields = torch.stack([data & 15, data >> 4], -1) if bits == 4 else data
+        fields = nibbles(data) if bits == 4 else data
         fields = fields.reshape(len(data), -1, per_word)
         if self._scheme.method == "awq":
             fields = fields[..., AWQ_FIELDS]
