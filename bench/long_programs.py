@@ -19,7 +19,7 @@ import radixlm as rl
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 GROWTH = 10
-ROUNDS = 5
+ROUNDS = 3
 CONTEXT = 2**17
 WRITE = {"max_tokens": 1, "heal": False, "logit_bias": {100: 100}}  # one token, the same each time
 

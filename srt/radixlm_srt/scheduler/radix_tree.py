@@ -1,5 +1,6 @@
 """Records which KV slots hold which token prefixes."""
 
+import itertools
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
@@ -59,6 +60,7 @@ class RadixTree:
         # Least recently used first. A parent is never unlocked before its children, so the first
         # is a leaf.
         self._unlocked: OrderedDict[Node, None] = OrderedDict()
+        self._hidden_keys = itertools.count()
 
     def match_length(self, tokens: "array[int]", salt: str) -> int:
         """The length of the longest prefix of ``tokens`` that the tree has."""
@@ -77,7 +79,7 @@ class RadixTree:
     def descend(self, node: Node, tokens: "array[int]", salt: str) -> "tuple[Node, array[int]]":
         """Move a lock from ``node`` down as far as ``tokens`` match.
 
-        Returns its new place and the slots passed.
+        Returns its new place and the slots passed. A node left with no holder may cease to be.
         """
         slots = array("i")
         for child, length in self._walk(node, tokens, salt):
@@ -87,6 +89,7 @@ class RadixTree:
                 self.evictable -= length
             node.locks += 1
             slots += node.slots
+            self._absorb_parent(node)
         return node, slots
 
     def append(self, node: Node, tokens: "array[int]", slots: "array[int]", salt: str) -> Node:
@@ -121,7 +124,7 @@ class RadixTree:
             return
         *_, top = node.path()
         del self.root.children[top.key]
-        top.key = id(top)  # It has no salt, so no search under the root asks for it.
+        top.key = next(self._hidden_keys)  # With no salt, no search under the root asks for it.
         self.root.children[top.key] = top
 
     def _key(self, parent: Node, token: int, salt: str) -> Key:
@@ -134,17 +137,36 @@ class RadixTree:
         """
         matches = []
         at = 0
-        while at < len(tokens):
-            child = node.children.get(self._key(node, tokens[at], salt))
-            if child is None:
+        child = node.children.get(self._key(node, tokens[0], salt)) if tokens else None
+        while child is not None:
+            length = len(child.tokens)
+            own = tokens[at : at + length]
+            if own.tobytes() != child.tokens.tobytes():
+                matches.append((child, common_length(child.tokens, own)))
                 break
-            length = common_length(child.tokens, tokens[at : at + len(child.tokens)])
             matches.append((child, length))
-            if length < len(child.tokens):
-                break
-            node = child
             at += length
+            child = child.children.get(tokens[at]) if at < len(tokens) else None
         return matches
+
+    def _absorb_parent(self, node: Node) -> None:
+        """Undo a split where nothing branches or is held, so that a long program's path is short.
+
+        The node stays, as in `_split`. A parent with several readers may be a group of `Sharing`.
+        """
+        upper = node.parent
+        assert upper is not None
+        if len(upper.children) > 1 or upper.parent is None or upper.locks != node.locks:
+            return
+        if len(upper.readers) > 1 or upper.readers != node.readers:
+            return
+        upper.tokens += node.tokens
+        upper.slots += node.slots
+        node.tokens = upper.tokens
+        node.slots = upper.slots
+        node.key = upper.key
+        node.parent = upper.parent
+        node.parent.children[node.key] = node
 
     def _split(self, node: Node, length: int) -> Node:
         """Move a node's first ``length`` tokens to a new parent, and return that.
