@@ -1,6 +1,6 @@
 """Measures the host's time for a program of a usual length, and for one ten times as long.
 
-    python bench/long_programs.py
+    python bench/long_programs.py        (about ten minutes)
 
 The time is this process's CPU time: the language, the chat template, the tokenizer and the link
 to the core. The core runs a made-up model with a short window, since attention over a long text
@@ -19,7 +19,7 @@ import radixlm as rl
 sys.path.append(str(Path(__file__).parent.parent / "tests"))
 
 GROWTH = 10
-ROUNDS = 3
+ROUNDS = 7
 CONTEXT = 2**17
 WRITE = {"max_tokens": 1, "heal": False, "logit_bias": {100: 100}}  # one token, the same each time
 
