@@ -54,7 +54,13 @@ class Quantization(msgspec.Struct, frozen=True):
             return self.bits / 8 + 1 / self.group
         if self.is_fp4:
             return self.bits / 8 + 2 / self.group  # Its scales are widened to bfloat16.
-        return self.bits / 8 + 4 / self.group  # On a GPU, both share 32 bits.
+        group_bytes = 4 if self.floating else 3  # a float32 scale, or a 16-bit one and a zero point
+        return self.bits / 8 + group_bytes / self.group
+
+    @property
+    def padding_per_weight(self) -> float:
+        """The bytes that a GPU adds, where a group's scale and zero point fill a word of four."""
+        return 1 / self.group if self.group and not self.floating else 0
 
 
 def read_quantization(given: Config) -> Quantization | None:

@@ -172,8 +172,12 @@ class MemoryPlanner:
         saved = model.dense_parameters * self._bytes_saved()
         saved += model.expert_parameters * (self._itemsize - expert_bytes)
         weights = int(parameters * self._itemsize - saved)
-        if model.quantization:
-            return max(weights, stored_bytes)  # It may have left some matrices as they were.
+        if not model.quantization:
+            return weights
+        weights = max(weights, stored_bytes)  # It may have left some matrices as they were.
+        if self._gpu_attention:
+            quantized = model.dense_parameters + model.expert_parameters
+            weights += int(quantized * model.quantization.padding_per_weight)
         return weights
 
     def _adapter_bytes(self) -> int:
