@@ -6,8 +6,8 @@ In a gated stack, a strip has the gates of 8 units and then their other halves.
 import torch
 from torch import Tensor
 
-from ..linear.quantized import Quantized, nibbles
-from ..linear.strips import STRIP_LINES, Layout, Lines, Strips, pack_lines, pad
+from ..linear.quantized import Quantized, nibbles, pad
+from ..linear.strips import STRIP_LINES, Layout, Lines, Strips, pack_lines
 from .interface import MXFP4_GROUP, Expert, Matrix, Mxfp4
 
 

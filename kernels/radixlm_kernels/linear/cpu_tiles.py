@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .plain import Linear, has_onednn, onednn_product
-from .quantized import WEIGHTS_AT_ONCE, Quantized
+from .quantized import WEIGHTS_AT_ONCE, Quantized, pad, unpack
 
 TILE = 128  # outputs. A matrix is padded to a multiple of this.
 
@@ -70,13 +70,9 @@ class TiledLinear(Linear):
 
 
 def unpack_by_tile(matrix: Quantized) -> Iterator[Tensor]:
-    """Undo `quantized.pack`: the fields of each `TILE` outputs, as ``[output, input]``."""
+    """The fields of each `TILE` outputs, as ``[output, input]``."""
     for words in matrix.words.split(TILE):
-        fields = words.contiguous().view(torch.uint8)
-        if matrix.bits == 4:
-            fields = nibbles(fields, interleaved=True)
-        by_word = fields.view(len(words), -1, 4, 32 // matrix.bits)  # [output, unit, word, field]
-        yield padded(by_word.transpose(2, 3).flatten(1))
+        yield padded(unpack(words, matrix.bits))
 
 
 def scales_and_offsets(matrix: Quantized, group: int) -> tuple[Tensor, Tensor]:
@@ -90,7 +86,7 @@ def scales_and_offsets(matrix: Quantized, group: int) -> tuple[Tensor, Tensor]:
 
 
 def padded(rows: Tensor) -> Tensor:
-    return F.pad(rows, (0, 0, 0, -len(rows) % TILE))
+    return pad(rows, 0, TILE)
 
 
 def nibbles(data: Tensor, interleaved: bool) -> Tensor:

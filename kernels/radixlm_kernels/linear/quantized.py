@@ -81,6 +81,15 @@ def nibbles(data: Tensor) -> Tensor:
     return torch.stack([data & 15, data >> 4], -1)
 
 
+def pad(tensor: Tensor, dim: int, multiple: int) -> Tensor:
+    """Add zeros at the end of one side, up to a multiple."""
+    missing = -tensor.shape[dim] % multiple
+    if not missing:
+        return tensor
+    later_sides = (0, 0) * (tensor.ndim - 1 - dim)
+    return F.pad(tensor, (*later_sides, 0, missing))
+
+
 def to_fp8(weight: Tensor) -> Quantized:
     """Quantise to float8, with a scale for each row."""
     scales = weight.abs().amax(1, keepdim=True).float().clamp(min=1e-12) / FP8_MAX
@@ -178,8 +187,8 @@ class QuantizedLinear(Linear):
             # A float4's bits, moved to where a float16 has them, read 2**14 times too small.
             scales = scales * (matrix.factors[rows, None, None] * 2**14)
             signed = data.view(torch.int8).short()
-            nibbles = [signed << 12 >> 3, signed << 5]
-            kept = [each.bitwise_and_(FLOAT4_IN_FLOAT16) for each in nibbles]
+            halves = [signed << 12 >> 3, signed << 5]
+            kept = [each.bitwise_and_(FLOAT4_IN_FLOAT16) for each in halves]
             return [each.view(torch.float16).float().mul_(scales) for each in kept]
         if matrix.zeros is None:
             # A float8's bits, moved to where a float16 has them, read 256 times too small.

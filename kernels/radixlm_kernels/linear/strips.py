@@ -17,11 +17,10 @@ from itertools import product
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ..arrays import ceil_div
-from .quantized import Quantized, unpack
+from .quantized import Quantized, pad, unpack
 
 STRIP_LINES = 16
 FLOAT_CHUNK = 64  # columns
@@ -132,15 +131,6 @@ def pack_lines(layout: Layout, lines: Lines, order: Tensor | None) -> Strips:
     if line_scales is not None and lines.factors is not None:
         line_scales = line_scales * lines.factors
     return Strips(layout, words, scales, line_scales, lines.bias, order)
-
-
-def pad(tensor: Tensor, dim: int, multiple: int) -> Tensor:
-    """Add zeros at the end of one side, up to a multiple."""
-    missing = -tensor.shape[dim] % multiple
-    if not missing:
-        return tensor
-    later_sides = (0, 0) * (tensor.ndim - 1 - dim)
-    return F.pad(tensor, (*later_sides, 0, missing))
 
 
 def _scatter_float4s(fields: Tensor) -> Tensor:

@@ -137,16 +137,16 @@ class RadixTree:
         """
         matches = []
         at = 0
-        child = node.children.get(self._key(node, tokens[0], salt)) if tokens else None
-        while child is not None:
-            length = len(child.tokens)
-            own = tokens[at : at + length]
-            if own.tobytes() != child.tokens.tobytes():
-                matches.append((child, common_length(child.tokens, own)))
+        while at < len(tokens):
+            child = node.children.get(self._key(node, tokens[at], salt))
+            if child is None:
                 break
+            length = common_length(child.tokens, tokens[at : at + len(child.tokens)])
             matches.append((child, length))
+            if length < len(child.tokens):
+                break
+            node = child
             at += length
-            child = child.children.get(tokens[at]) if at < len(tokens) else None
         return matches
 
     def _absorb_parent(self, node: Node) -> None:
