@@ -113,8 +113,9 @@ async def soak(requests, process, count, concurrency):
     for quarter in range(4):
         await load.run(range(quarter, count, 4), concurrency)
         sizes.append(memory(process))
+        print(f"{load.outcomes.total()} sent after {time.monotonic() - start:.0f} s", flush=True)
     outcomes = load.outcomes
-    print(f"{outcomes.total()} requests in {time.monotonic() - start:.0f} s: {dict(outcomes)}")
+    print(f"Outcomes: {dict(outcomes)}")
     info = await settled_info(requests)
     last_answer = await asyncio.wait_for(requests.fill_the_pool(), PATIENCE_SECONDS)
     await settled_info(requests)
