@@ -83,6 +83,8 @@ class FusedQuantizedLinear(Linear):
         bias: Tensor | None,
         dense: Callable[[Tensor, Tensor | None], Linear],
     ) -> None:
+        # Strips cut from the block of a freed temporary would hold all of that block for good.
+        torch.cuda.empty_cache()
         self.strips = to_strips(matrix, bias)
         self.name = (
             f"{matrix.kind} weights in fused Triton, widened for cuBLAS from {WIDEN_FROM} tokens"

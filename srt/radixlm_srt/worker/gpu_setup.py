@@ -16,6 +16,7 @@ from radixlm_kernels.choose import AMPERE
 from ..common.config import EngineConfig
 from ..models.specs.base import LayerKind
 from .attentions import Attentions, heads_of
+from .device import free_memory
 from .inputs import NO_RUNS
 from .runner import COMPILED_SIZES, ModelRunner, widest_step
 from .tables import TokenInputs
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
     from radixlm_kernels.attention.gpu import GpuAttention
 
 COMPILER_THREADS = 8
+# cuBLAS keeps memory on the device for every thread that has used it, and the plan allows for one.
+FREE_BYTES_PER_THREAD = 2**30
 EXPERT_SIZES = (8, 256, 512, 1024, 2048)  # Steps of these sizes launch the experts' other tiles.
 NOTICE_SECONDS = 5
 CACHED_BUILD_SECONDS = 2  # A build that takes longer yet is compiling, and is not waited for.
@@ -69,13 +72,14 @@ class GpuSetup:
         # Graphs cannot change their decoding kernel later, and ranks must report the same kernels.
         self._must_wait = decode or config.tp > 1 or not config.background_compile
         self._by_kind: dict[LayerKind, GpuAttention] = {}
-        self._threads = ThreadPoolExecutor(COMPILER_THREADS)
+        threads = ThreadPoolExecutor(COMPILER_THREADS)
         self._builds = {
             kind: FlashInferBuild(
-                heads_of(kind), dtype, device, plain, decode, self._threads, kind.cache.window
+                heads_of(kind), dtype, device, plain, decode, threads, kind.cache.window
             )
             for kind in dict.fromkeys(kinds)
         }
+        threads.shutdown(wait=False)
 
     def equip(self, runner: ModelRunner) -> KernelReport:
         """Give the runner the GPU's attention and, where it can have them, graphs."""
@@ -83,7 +87,6 @@ class GpuSetup:
         runner.attention = self._eager(runner)
         with _notice(COMPILING_TRITON, self._config.quiet):
             self._compile_triton(runner, runner.attention)
-        self._threads.shutdown(wait=False)
 
         if self._must_wait:
             with _notice(COMPILING_FLASHINFER, self._config.quiet):
@@ -150,7 +153,7 @@ class GpuSetup:
         return warning
 
     def _compile_triton(self, runner: ModelRunner, attention: Attentions) -> None:
-        """Run an empty step of each size, each on a thread of its own."""
+        """Run an empty step of each size, on as many threads as there is memory for."""
 
         @torch.inference_mode()
         def run(inputs: TokenInputs) -> None:
@@ -162,11 +165,13 @@ class GpuSetup:
             sizes += [tokens for tokens in EXPERT_SIZES if tokens <= runner.limits.step_tokens]
         # The largest is planned last, and its empty plan serves the others.
         steps = [runner.plan_padding(tokens, attention) for tokens in sorted(sizes)]
-        if self._config.tp == 1:
-            list(self._threads.map(run, steps))
+        count = min(free_memory(runner.device) // FREE_BYTES_PER_THREAD, COMPILER_THREADS)
+        if count < 2 or self._config.tp > 1:  # Every rank must make its collectives in one order.
+            for inputs in steps:
+                run(inputs)
             return
-        for inputs in steps:  # Every rank must make its collectives in one order.
-            run(inputs)
+        with ThreadPoolExecutor(count) as threads:
+            list(threads.map(run, steps))
 
 
 def _waits_for_device(runner: ModelRunner, attention: Attentions) -> bool:

@@ -31,6 +31,9 @@ WINDOW_CELL_BYTES = 4  # and in that of window slots
 SORT_BYTES = 40  # for each logit, the temporaries of a sort or a softmax
 SCORE_BYTES = 10  # for each logit of a known token: itself, and two copies in float32
 
+# A GPU's allocator rounds up, which shows in the many small tensors of quantised matrices.
+QUANTIZED_SLACK = 0.02
+
 
 class MemoryPlanner:
     """Works from the model's spec alone, so a model that cannot fit is refused before it loads."""
@@ -178,6 +181,7 @@ class MemoryPlanner:
         if self._gpu_attention:
             quantized = model.dense_parameters + model.expert_parameters
             weights += int(quantized * model.quantization.padding_per_weight)
+            weights += int(weights * QUANTIZED_SLACK)
         return weights
 
     def _adapter_bytes(self) -> int:

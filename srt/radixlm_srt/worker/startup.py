@@ -261,8 +261,12 @@ class Rank:
 def _explaining_shortage(device: torch.device, limits: Limits) -> Iterator[None]:
     try:
         yield
-    except torch.OutOfMemoryError as error:
-        cause, _, _ = str(error).partition(". If")  # The rest is advice on torch's allocator.
+    except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
+        # The second is the driver's, which takes memory for graphs, streams and kernels.
+        if "out of memory" not in str(error):
+            raise
+        first_line, *_ = str(error).splitlines()
+        cause, _, _ = first_line.partition(". If")  # The rest is advice on torch's allocator.
         raise StartupError(
             f"{device} ran out of memory with a KV pool of {limits.kv_tokens} tokens. "
             f"Lower kv_tokens, memory_fraction, max_running or step_tokens. ({cause})"

@@ -2,6 +2,8 @@
 
 import sys
 import threading
+import time
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -167,3 +169,19 @@ def test_flashinfer_is_compiled_ahead_as_its_plans_ask_for_it():
     paged.compile_prefill(*arguments)
     paged.build(paged.Prefill, *arguments)
     assert prefill.get_batch_prefill_module.cache_info().misses == 1
+
+
+@pytest.mark.parametrize(("free_gib", "most_threads"), [(0.7, 0), (1.9, 0), (3, 3), (60, 8)])
+def test_a_full_card_compiles_on_few_threads(model, monkeypatch, free_gib, most_threads):
+    runner = load(model, dtype="float32").runner
+    threads = []
+    monkeypatch.setattr(gpu_setup, "free_memory", lambda device: int(free_gib * 2**30))
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(runner.model, "logits", lambda _: time.sleep(0.02))
+    monkeypatch.setattr(runner, "hidden", lambda *_: threads.append(threading.current_thread()))
+    setup = SimpleNamespace(_config=EngineConfig(model=""))
+    GpuSetup._compile_triton(setup, runner, runner.attention)
+    assert len(threads) == len(gpu_setup.COMPILED_SIZES)
+    others = set(threads) - {threading.current_thread()}
+    assert len(others) <= most_threads
+    assert bool(others) == bool(most_threads)

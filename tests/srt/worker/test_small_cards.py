@@ -15,6 +15,7 @@ from radixlm_srt.models.blocks.attention import AttentionBlock
 from radixlm_srt.models.blocks.base import Conditions
 from radixlm_srt.models.read import read_spec
 from radixlm_srt.worker.memory import MemoryPlanner
+from radixlm_srt.worker.startup import _explaining_shortage
 from radixlm_srt.worker.step_sizes import GPU_SIZES, step_sizes
 from tiny import REAL_MODEL, random_ids
 
@@ -137,3 +138,12 @@ def test_the_pool_can_be_filled_on_a_capped_card(cap_memory, shape, card_gib, to
         outputs = engine.generate(prompts, costly)
     assert len(longest.token_ids) == 8
     assert {len(output.token_ids) for output in outputs} == {64}
+
+
+def test_a_shortage_in_the_driver_names_the_options_to_lower(plan):
+    limits = plan("llama-8b-int4", 8)
+    wanted = r"Lower kv_tokens.*\(CUDA error: out of memory\)$"
+    with pytest.raises(StartupError, match=wanted), _explaining_shortage(CUDA, limits):
+        raise torch.AcceleratorError("CUDA error: out of memory\nSearch for it")
+    with pytest.raises(torch.AcceleratorError), _explaining_shortage(CUDA, limits):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
