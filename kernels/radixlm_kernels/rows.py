@@ -1,29 +1,38 @@
 """`reference.move_rows` in Triton: one launch, however many tensors there are."""
 
-import numpy as np
+from functools import lru_cache
+from itertools import accumulate
+
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .arrays import ceil_div, offsets, upload
+from .arrays import ceil_div
 
 LARGEST_BLOCK = 1024
 
 
 def move_rows(tensors: list[Tensor], slots: Tensor, buffer: Tensor, to_buffer: bool) -> None:
-    widths = np.array([tensor.shape[1] for tensor in tensors])
-    addresses = [tensor.data_ptr() for tensor in tensors]  # They change when an engine sleeps.
-    table = np.stack([addresses, widths, offsets(widths)[:-1]], 1).astype(np.int64)
-    widest = int(widths.max())
+    widths = tuple(tensor.shape[1] for tensor in tensors)
+    addresses = tuple(map(Tensor.data_ptr, tensors))  # They change when an engine sleeps.
+    widest = max(widths)
     block = min(triton.next_power_of_2(widest), LARGEST_BLOCK)
     _move_rows[(len(slots), len(tensors), ceil_div(widest, block))](
-        upload(table, buffer.device),
+        _table(addresses, widths, buffer.device),
         slots,
         buffer,
         WIDTH=buffer.shape[1],
         BLOCK=block,
         TO_BUFFER=to_buffer,
     )
+
+
+@lru_cache
+def _table(addresses: tuple[int, ...], widths: tuple[int, ...], device: torch.device) -> Tensor:
+    """Kept on the device, since an upload for each launch would queue behind the rows' own."""
+    first_columns = [0, *accumulate(widths[:-1])]
+    return torch.tensor(list(zip(addresses, widths, first_columns, strict=True)), device=device)
 
 
 @triton.jit(do_not_specialize_on_alignment=["slots"])

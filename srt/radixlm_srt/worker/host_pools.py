@@ -7,9 +7,10 @@ buffer of such rows on the device, so that each run of neighbouring host slots i
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
-from itertools import pairwise
+from contextlib import contextmanager, nullcontext
+from itertools import cycle, pairwise
 from math import gcd
+from mmap import PAGESIZE
 
 import numpy as np
 import torch
@@ -22,7 +23,7 @@ from ..common.errors import StartupError
 from ..common.messages import Limits
 from ..models.base import Model
 from ..scheduler.step import Copy, Ended, Moves
-from .host_sizes import staged_rows
+from .host_sizes import LOAD_LANES, STORE_LANES, staged_rows
 from .pools import Pools
 
 WORDS = {8: torch.int64, 4: torch.int32, 2: torch.int16, 1: torch.uint8}  # by their bytes
@@ -41,44 +42,46 @@ class HostPool:
         self._device = device
         self._move_rows = move_rows
         width = sum(each.shape[1] for each in self._tensors)
-        self.rows = torch.empty(size + 1, width, dtype=word)
         if device.type == "cuda" and width:
-            _pin(self.rows)
+            self.rows = _pinned((size + 1) * width * word.itemsize).view(word).view(-1, width)
             weakref.finalize(self, _unpin, self.rows).atexit = False
-        shape = (min(staged_rows(width * word.itemsize), max(size, 1)), width)
-        self._outgoing = torch.empty(shape, dtype=word, device=device)
-        self._incoming = torch.empty(shape, dtype=word, device=device)
+        else:
+            self.rows = torch.empty(size + 1, width, dtype=word)
+        self._chunk_rows = min(staged_rows(width * word.itemsize), max(size, 1))
+        shape = (self._chunk_rows, width)
+        self._outgoing = torch.empty(STORE_LANES, *shape, dtype=word, device=device)
+        self._incoming = torch.empty(LOAD_LANES, *shape, dtype=word, device=device)
         if width:
             self._compile()
 
-    def store(self, moves: Moves) -> None:
-        for slots, host_slots, buffer in self._chunks(moves, self._outgoing):
-            self._move_rows(self._tensors, slots, buffer, True)
-            for in_buffer, on_host in self._runs(buffer, host_slots):
-                on_host.copy_(in_buffer, non_blocking=True)
+    def chunks(self, moves: Moves) -> Iterator[Moves]:
+        """The moves in the order of the host's slots, as many at a time as a buffer holds."""
+        if not self._tensors or not len(moves.host):
+            return
+        order = np.argsort(moves.host)
+        for start in range(0, len(order), self._chunk_rows):
+            some = order[start : start + self._chunk_rows]
+            yield Moves(moves.device[some], moves.host[some])
 
-    def load(self, moves: Moves) -> None:
-        for slots, host_slots, buffer in self._chunks(moves, self._incoming):
-            for in_buffer, on_host in self._runs(buffer, host_slots):
-                in_buffer.copy_(on_host, non_blocking=True)
-            self._move_rows(self._tensors, slots, buffer, False)
+    def store(self, chunk: Moves, lane: int) -> None:
+        slots = upload(chunk.device.astype(np.int64), self._device)
+        buffer = self._outgoing[lane, : len(slots)]
+        self._move_rows(self._tensors, slots, buffer, True)
+        for in_buffer, on_host in self._runs(buffer, chunk.host):
+            on_host.copy_(in_buffer, non_blocking=True)
+
+    def load(self, chunk: Moves, lane: int) -> None:
+        slots = upload(chunk.device.astype(np.int64), self._device)
+        buffer = self._incoming[lane, : len(slots)]
+        for in_buffer, on_host in self._runs(buffer, chunk.host):
+            in_buffer.copy_(on_host, non_blocking=True)
+        self._move_rows(self._tensors, slots, buffer, False)
 
     def _compile(self) -> None:
         """Move slot 0 there and back, so that no step waits for a kernel to compile."""
         slot = torch.zeros(1, dtype=torch.int64, device=self._device)
         for to_buffer in (True, False):
-            self._move_rows(self._tensors, slot, self._outgoing[:1], to_buffer)
-
-    def _chunks(self, moves: Moves, buffer: Tensor) -> Iterator[tuple[Tensor, Ints, Tensor]]:
-        """The device's slots, the host's and the buffer's rows, as many at a time as that has."""
-        if not self._tensors or not len(moves.host):
-            return
-        order = np.argsort(moves.host)
-        host_slots = moves.host[order]
-        slots = upload(moves.device[order].astype(np.int64), self._device)
-        for start in range(0, len(order), len(buffer)):
-            some = slice(start, start + len(buffer))
-            yield slots[some], host_slots[some], buffer[: len(host_slots[some])]
+            self._move_rows(self._tensors, slot, self._outgoing[0, :1], to_buffer)
 
     def _runs(self, buffer: Tensor, host_slots: Ints) -> Iterator[tuple[Tensor, Tensor]]:
         """The buffer's rows and the host's, for each run of neighbouring slots."""
@@ -88,14 +91,20 @@ class HostPool:
             yield buffer[start:end], self.rows[first : first + end - start]
 
 
-def _pin(tensor: Tensor) -> None:
-    """Lock memory in place. torch's ``pin_memory`` would round its size up to a power of two."""
+def _pinned(size: int) -> Tensor:
+    """So many bytes, in whole pages that are locked in place.
+
+    torch's ``pin_memory`` would round the size up to a power of two. numpy asks for huge pages.
+    """
+    memory = torch.from_numpy(np.empty(size + PAGESIZE, np.uint8))
+    tensor = memory.narrow(0, -memory.data_ptr() % PAGESIZE, size)
     error = torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, 0)
     if int(error):
         raise StartupError(
             f"{tensor.nbytes / 2**30:.1f} GiB of the host's memory could not be pinned ({error}). "
             "Lower host_kv_tokens."
         )
+    return tensor
 
 
 def _unpin(tensor: Tensor) -> None:
@@ -104,25 +113,39 @@ def _unpin(tensor: Tensor) -> None:
 
 
 class Direction:
-    """The copies of one direction, which run in turn on a stream of their own."""
+    """The copies of one direction. Their chunks take turns on its lanes' streams."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._events: deque[torch.cuda.Event | None] = deque()  # None where copies do not wait
+    def __init__(self, device: torch.device, lanes: int) -> None:
+        """A CPU has no streams, and its copies end at once."""
+        on_gpu = device.type == "cuda"
+        self._streams = [torch.cuda.Stream(device) for _ in range(lanes)] if on_gpu else []
+        self._turns = cycle(range(lanes))
+        self._events: deque[list[torch.cuda.Event]] = deque()  # of each copy under way
 
-    def record(self) -> None:
-        self._events.append(self.stream.record_event() if self.stream else None)
+    @contextmanager
+    def copying(self) -> Iterator[None]:
+        """What is queued within is one copy, which runs after the steps queued so far."""
+        for stream in self._streams:
+            stream.wait_stream(torch.cuda.current_stream())
+        yield
+        self._events.append([stream.record_event() for stream in self._streams])
+
+    @contextmanager
+    def next_lane(self) -> Iterator[int]:
+        lane = next(self._turns)
+        with torch.cuda.stream(self._streams[lane]) if self._streams else nullcontext():
+            yield lane
 
     def count_ended(self) -> int:
-        for count, event in enumerate(self._events):
-            if event and not event.query():
+        for count, events in enumerate(self._events):
+            if not all(event.query() for event in events):
                 return count
         return len(self._events)
 
     def retire(self, count: int) -> None:
         """Have later steps, and so later copies, wait for the oldest ``count`` copies."""
         for _ in range(count):
-            if event := self._events.popleft():
+            for event in self._events.popleft():
                 torch.cuda.current_stream().wait_event(event)
 
 
@@ -134,20 +157,18 @@ class HostPools:
         move_rows = model.kernels.move_rows
         self.main = HostPool(pools.main, limits.host_tokens, device, move_rows)
         self.extras = HostPool(pools.second, limits.host_extras, device, move_rows)
-        self._stores = Direction(device)
-        self._loads = Direction(device)
+        self._stores = Direction(device, STORE_LANES)
+        self._loads = Direction(device, LOAD_LANES)
 
     def start(self, copy: Copy) -> None:
         """Queue a copy, to run after all the steps that have been queued."""
         direction = self._stores if copy.to_host else self._loads
-        stream = direction.stream
-        if stream:
-            stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream) if stream else nullcontext():
-            move = HostPool.store if copy.to_host else HostPool.load
-            move(self.main, copy.main)
-            move(self.extras, copy.extras)
-        direction.record()
+        move = HostPool.store if copy.to_host else HostPool.load
+        with direction.copying():
+            for pool, moves in ((self.main, copy.main), (self.extras, copy.extras)):
+                for chunk in pool.chunks(moves):
+                    with direction.next_lane() as lane:
+                        move(pool, chunk, lane)
 
     def take_ended(self) -> Ended:
         ended = Ended(self._stores.count_ended(), self._loads.count_ended())

@@ -7,6 +7,9 @@ from ..scheduler.windows import most_held
 from .pool_sizes import Costs
 
 STAGED_BYTES = 2**26  # of each buffer through which copies go, unless one slot is larger
+# Each lane has a stream and a buffer. With two, one transfers while the other unpacks.
+LOAD_LANES = 2
+STORE_LANES = 1
 FEWEST_RESUME_POINTS = 4  # whose windows or states the tier can hold
 HOST_SHARE = 0.9  # of the host's free memory, at most
 MOST_TOKENS = 2**31 - 2  # Slots are 32 bits wide.
@@ -18,9 +21,10 @@ def staged_rows(row_bytes: int) -> int:
 
 
 def staging_bytes(costs: Costs) -> int:
-    """What the copies take on the device: a buffer each way for each pool, and a temporary."""
+    """What the copies take on the device: a buffer for each lane and pool."""
     rows = (costs.per_token, _extra_bytes(costs))
-    return 3 * sum(staged_rows(row_bytes) * row_bytes for row_bytes in rows)
+    lanes = LOAD_LANES + STORE_LANES
+    return lanes * sum(staged_rows(row_bytes) * row_bytes for row_bytes in rows)
 
 
 def host_extras(tokens: int, costs: Costs, window: int) -> int:

@@ -1,5 +1,6 @@
 """The tier in host memory, under real models."""
 
+import mmap
 import random
 from types import SimpleNamespace
 
@@ -62,6 +63,8 @@ def test_host_memory_is_unlocked_before_it_is_freed(monkeypatch):
     monkeypatch.setattr(HostPool, "_compile", lambda pool: None)
     pool = HostPool([torch.zeros(4, 8)], 16, torch.device("cuda"), move_rows=None)
     assert locked == {pool.rows.data_ptr()}
+    assert pool.rows.shape == (17, 4)
+    assert pool.rows.data_ptr() % mmap.PAGESIZE == 0
     del pool
     assert not locked
 
