@@ -24,6 +24,9 @@ def offsets(lengths: NDArray[Any]) -> Ints:
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """Each ``range(start, start + length)``, end to end."""
+    if len(starts) == 1:  # A lone request waits for the host, and this takes a fifth as long.
+        start = starts.item()
+        return np.arange(start, start + lengths.item(), dtype=np.int32)
     bounds = offsets(lengths)
     result = np.arange(bounds[-1], dtype=np.int32)
     result += (starts - bounds[:-1]).repeat(lengths)

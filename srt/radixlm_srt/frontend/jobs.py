@@ -59,7 +59,7 @@ def _pack(ids: Any) -> "array[int]":
         ids = list(ids)
     packed = array("i", ids)
     # array() takes booleans for integers too. Only a 0 or a 1 can have been one.
-    suspects = np.flatnonzero(np.frombuffer(packed, np.int32) <= 1)
+    (suspects,) = (np.frombuffer(packed, np.int32) <= 1).nonzero()
     if any(type(ids[at]) is bool for at in suspects.tolist()):
         raise TypeError
     return packed

@@ -108,12 +108,12 @@ class Committer:
             self._roster.rewind(request)
 
     def _report(self, request: Request) -> None:
-        for update in request.take_updates():
-            self.updates.append(update)
-            if update.token is not None:
-                self.output_tokens += 1
-            if update.finish:
-                self._roster.finish(request)
+        sent = request.report.sent
+        updates = request.take_updates()
+        self.updates += updates
+        self.output_tokens += request.report.sent - sent
+        if updates and updates[-1].finish:
+            self._roster.finish(request)
 
     def _take_scores(self, request: Request, positions: range, scores: list[Logprob]) -> None:
         """Send the scores of prompt tokens. Those of forced output wait to go with their tokens."""

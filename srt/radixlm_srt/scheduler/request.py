@@ -245,24 +245,30 @@ class Request:
         if report.sent == tokens.max_length:  # The output is empty.
             return [Update(job.id, cached_tokens, finish=self._finish_at_max_length())]
 
+        ready = tokens.known[report.sent :]
+        if job.logprobs is not None:
+            del ready[len(report.logprobs) :]  # A later step scores those forced tokens.
         updates = []
-        finish: FinishReason | None = None
-        while finish is None and report.sent < len(tokens.known):
-            logprob = report.logprobs.popleft() if report.logprobs else None
-            if logprob is None and job.logprobs is not None:
-                break  # A later step scores this forced token.
-            token = tokens.known[report.sent]
-            forced = report.sent != report.drawn_at
-            if forced and logprob and job.processed_logprobs:  # Nothing else could have come.
-                logprob = Logprob(token, 0.0, top=[(token, 0.0)] if job.logprobs else [])
+        for token in ready:
+            update = Update(job.id, cached_tokens, token)
+            updates.append(update)
+            update.forced = report.sent != report.drawn_at
+            if report.logprobs:
+                update.logprob = self._take_logprob(token, update.forced)
             report.sent += 1
             if token in job.stop_ids:
-                finish = "stop"
-            elif report.sent == tokens.max_length:
-                finish = self._finish_at_max_length()
-            update = Update(job.id, cached_tokens, token, logprob, finish=finish, forced=forced)
-            updates.append(update)
+                update.finish = "stop"
+                break
+            if report.sent == tokens.max_length:
+                update.finish = self._finish_at_max_length()
+                break
         return updates
+
+    def _take_logprob(self, token: int, forced: bool) -> Logprob:
+        logprob = self.report.logprobs.popleft()
+        if forced and self.job.processed_logprobs:  # Nothing else could have come.
+            return Logprob(token, 0.0, top=[(token, 0.0)] if self.job.logprobs else [])
+        return logprob
 
     def _finish_at_max_length(self) -> FinishReason:
         if self.grammar is not None and self.grammar.ended:

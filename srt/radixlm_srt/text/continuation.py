@@ -81,9 +81,7 @@ class Continuations:
         """Tokenise short texts, without the cache."""
         if start == "more" and self._tokenizer.drops_first_space:
             return [self._encode_behind_anchor(text) for text in texts]
-        encoded = self._tokenizer.encode(
-            texts, add_special_tokens=start == "plain", together=True, marked=True
-        )
+        encoded = self._tokenizer.encode(texts, add_special_tokens=start == "plain", marked=True)
         return [array("i", ids) for ids in encoded]
 
     def _encode_behind_anchor(self, text: str) -> array[int]:

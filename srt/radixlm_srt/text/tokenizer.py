@@ -22,6 +22,7 @@ MARKUP = re.compile(r"</?([a-z]+|h[1-6])>")  # such as Gemma's <table>, which is
 BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")  # how SentencePiece writes a single byte
 SENTENCEPIECE_DECODERS = {"Metaspace", "Replace", "ByteFallback", "Fuse", "Strip"}
 ADDED_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+BATCH_CHARACTERS = 2**15
 
 
 class Tokenizer:
@@ -89,22 +90,15 @@ class Tokenizer:
         return self.special_ids if skip_special_tokens else frozenset()
 
     def encode(
-        self,
-        texts: Sequence[str],
-        add_special_tokens: bool = True,
-        together: bool = False,
-        marked: bool = False,
+        self, texts: Sequence[str], add_special_tokens: bool = True, marked: bool = False
     ) -> list[list[int]]:
-        """The ids of each text.
-
-        ``together`` encodes them in the library's thread pool. It is for short texts only, since
-        a long batch there makes the next one wait. ``marked`` texts are as marks.py describes.
-        """
+        """The ids of each text. ``marked`` texts are as marks.py describes."""
         if marked and any(MARK in text for text in texts):
             return [self._encode_marked(text, add_special_tokens) for text in texts]
-        if together and texts:
-            return _encode(self.backend, list(texts), add_special_tokens)
-        return [_encode(self.backend, [text], add_special_tokens)[0] for text in texts]
+        encoded = []
+        for batch in _short_batches(texts):
+            encoded += _encode(self.backend, batch, add_special_tokens)
+        return encoded
 
     def _encode_marked(self, text: str, add_special_tokens: bool) -> list[int]:
         plain = unmarked(text)
@@ -175,6 +169,24 @@ def _sentencepiece_bytes(piece: str) -> bytes:
     if byte := BYTE_TOKEN.fullmatch(piece):
         return bytes.fromhex(byte[1])
     return piece.replace("▁", " ").encode()
+
+
+def _short_batches(texts: Sequence[str]) -> Iterator[list[str]]:
+    """Group texts for the library's thread pool, where a long batch would make the next one wait.
+
+    A long text goes alone, and so is encoded by the calling thread.
+    """
+    batch: list[str] = []
+    characters = 0
+    for text in texts:
+        if batch and characters + len(text) > BATCH_CHARACTERS:
+            yield batch
+            batch = []
+            characters = 0
+        batch.append(text)
+        characters += len(text)
+    if batch:
+        yield batch
 
 
 def _encode(

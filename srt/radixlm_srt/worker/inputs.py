@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from radixlm_kernels.arrays import Ints, offsets, ranges
+from radixlm_kernels.arrays import Ints, offsets
 from radixlm_kernels.attention.interface import Groups, Spans
 from radixlm_kernels.recurrent.interface import Runs
 
@@ -53,17 +53,17 @@ def step_inputs(step: Step) -> StepInputs:
     bounds = np.array([(span.row, span.start, span.end) for span in step.spans], np.int32)
     rows, starts, ends = bounds.T.copy()
     spans = Spans(rows, starts, ends)
-    token_ends = np.cumsum(spans.ends - spans.starts)
 
-    # A span draws at its last token, and at each of its guesses.
-    draws = np.array([span.drafted + 1 if span.samples else 0 for span in step.spans], np.int32)
-    drawing = ranges(token_ends - draws, draws)
-
+    drawing: list[int] = []
     scoring: list[int] = []
     wanted: list[Wanted] = []
-    for index, span in enumerate(step.spans):
+    tokens = 0  # in the spans so far
+    for span in step.spans:
+        tokens += span.end - span.start
+        if span.samples:  # It draws at its last token, and at each of its guesses.
+            drawing += range(tokens - 1 - span.drafted, tokens)
         if span.scored:
-            shift = int(token_ends[index]) - span.end  # from a position to an index
+            shift = tokens - span.end  # from a position to an index
             scoring += [shift + position for position in span.scored]
             wanted += _wanted(span, span.scored)
 
@@ -80,7 +80,7 @@ def step_inputs(step: Step) -> StepInputs:
         window_slots=window_slots,
         runs=_runs(step) if step.spans[0].runs else None,
         groups=step.groups,
-        drawing=drawing,
+        drawing=np.array(drawing, np.int32),
         scoring=scoring,
         wanted=wanted,
         images=step.images,

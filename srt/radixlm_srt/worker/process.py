@@ -5,6 +5,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
+from selectors import EVENT_READ, DefaultSelector
 
 import msgspec
 import torch
@@ -34,6 +35,7 @@ from .watchers import watch_device, watch_followers
 
 LEASE_CHECK_SECONDS = 1  # An idle core still takes a step so often, in which leases expire.
 LAST_WORDS_SECONDS = 1  # how long to wait for a rank's own account of a failure
+YOUNG_OBJECTS = 10_000  # between collections: more than a step makes, so that its own are gone
 
 
 def run(connection: Connection) -> None:
@@ -52,6 +54,7 @@ def run(connection: Connection) -> None:
             if core.runner.device.type == "cuda":
                 _in_thread(watch_device, link, core.runner)
             gc.freeze()  # A full collection over torch's objects would stall the GPU for long.
+            gc.set_threshold(YOUNG_OBJECTS)
             link.send(core.ready)
             CoreService(link, core).serve()
     except StartupError as error:
@@ -100,13 +103,15 @@ class CoreService:
     def serve(self) -> None:
         """Run until the frontend hangs up, which raises EOFError."""
         connection = self._link.connection
+        selector = DefaultSelector()  # `Connection.poll` would make one for every step.
+        selector.register(connection, EVENT_READ)
         loop = self._loop
         decoder = msgspec.msgpack.Decoder(list[ToCore])
         reported = loop.scheduler.stats()
         wait = LEASE_CHECK_SECONDS
         while True:
             # One list of messages a step, so that a flood cannot stall the running requests.
-            if connection.poll(wait):
+            if selector.select(wait):
                 for message in decoder.decode(connection.recv_bytes()):
                     self._take(message)
             updates = loop.step()

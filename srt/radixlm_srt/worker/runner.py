@@ -199,6 +199,8 @@ class ModelRunner:
             return graph
         if not self.graphs.mixed:
             return None
+        if tokens < LONG_SPAN:
+            return graph
         long_work = attention_flops(step.spans, self.model.spec, shortest=LONG_SPAN)
         return graph if long_work < GRAPH_ATTENTION_FLOPS else None
 

@@ -34,7 +34,8 @@ class Tables:
     def __init__(self, limits: Limits, device: torch.device) -> None:
         self._device = device
         self._width = limits.context_length
-        self._padding_cell = limits.max_running * self._width
+        padding_cell = limits.max_running * self._width
+        self._padding = np.array([[padding_cell], [0], [PADDING_SLOT], [PADDING_SLOT]], np.int32)
         shape = (limits.max_running + 1, self._width)
         self.tokens = torch.zeros(shape, dtype=torch.int32, device=device)
         self.slots = torch.zeros_like(self.tokens)
@@ -90,7 +91,7 @@ class Tables:
         if window_slots is None:
             window_slots = slots  # No layer reads them.
         packed[:, :count] = (cells, positions, slots, window_slots)
-        packed[:, count:] = ([self._padding_cell], [0], [PADDING_SLOT], [PADDING_SLOT])
+        packed[:, count:] = self._padding
         inputs.packed.copy_(staged(packed, self._device), non_blocking=True)
 
     def write_slots(self, inputs: TokenInputs) -> None:

@@ -109,4 +109,4 @@ def test_a_short_soak(tiny_model):
     result = subprocess.run(command, capture_output=True, text=True)
     # So few requests do not fill the caches, whose growth ends only then.
     assert result.stderr in ("", "Broken: memory is flat\n"), result.stdout + result.stderr
-    assert "200 requests" in result.stdout
+    assert "200 sent" in result.stdout

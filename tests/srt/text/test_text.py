@@ -11,7 +11,7 @@ from radixlm_srt.text.pipeline import TextPipeline
 from radixlm_srt.text.reasoning import ReasoningSplitter
 from radixlm_srt.text.scanners import StopScanner
 from radixlm_srt.text.template_files import load_template
-from radixlm_srt.text.tokenizer import Tokenizer
+from radixlm_srt.text.tokenizer import Tokenizer, _short_batches
 from tiny import BOS, byte_level_tokenizer, edit_json, sentencepiece_tokenizer, write_tokenizer
 
 TEXT = "the fox B 海x🦉 ñ鬱 the  fox"
@@ -36,6 +36,14 @@ def test_prompt_and_text_are_the_decoding_of_all_the_ids(tokenizer):
         text += pipeline.flush()
         prompt = tokenizer.decode(ids[:cut], skip_special_tokens=True)
         assert prompt.rstrip("�") + text == TEXT
+
+
+def test_many_texts_are_encoded_in_order_and_no_batch_is_long(tokenizer, monkeypatch):
+    monkeypatch.setattr("radixlm_srt.text.tokenizer.BATCH_CHARACTERS", 12)
+    texts = ["the", "fox", TEXT, "", "B 海x", "<s>the fox", "ñ"]
+    assert tokenizer.encode(texts) == [tokenizer.encode([text])[0] for text in texts]
+    assert [len(batch) for batch in _short_batches(texts)] == [2, 1, 2, 2]
+    assert tokenizer.encode([]) == []
 
 
 def test_bos_is_added_once(tokenizer):
