@@ -30,7 +30,7 @@ def move_rows(tensors: list[Tensor], slots: Tensor, buffer: Tensor, to_buffer: b
 
 @lru_cache
 def _table(addresses: tuple[int, ...], widths: tuple[int, ...], device: torch.device) -> Tensor:
-    """Kept on the device, since an upload for each launch would queue behind the rows' own."""
+    """Kept on the device: an upload just before a launch would wait for the next rows' transfer."""
     first_columns = [0, *accumulate(widths[:-1])]
     return torch.tensor(list(zip(addresses, widths, first_columns, strict=True)), device=device)
 

@@ -42,7 +42,7 @@ REPLAN_STEPS = 32  # A plan that is only advanced falls out of balance.
 
 # So that tiles are cut at the same places, a crew's load may grow by this factor.
 ALIGNED_GROWTH = 1.2
-ALIGNED_TRIES = np.linspace(0, 1, 8)  # the shares of that growth to try
+GROWTH_SHARES = np.linspace(0, 1, 8)  # of that, which are tried
 
 
 @dataclass
@@ -246,7 +246,8 @@ def _aligned(costs: Ints, load: int, crews: int) -> tuple[Ints, int]:
     A group's tiles read the same keys. Cut at the same places, all but one find them in the L2
     cache. Returns the costs and the load to use.
     """
-    loads = (load + ALIGNED_TRIES * (load * ALIGNED_GROWTH + 1 - load)).astype(np.int32)
+    most_growth = load * ALIGNED_GROWTH + 1 - load
+    loads = (load + GROWTH_SHARES * most_growth).astype(np.int32)
     crews_per_tile = ceil_div(costs, loads[:, None])  # for each of those loads
     fitting = np.flatnonzero(crews_per_tile.sum(1) <= crews)
     if not len(fitting):

@@ -37,7 +37,7 @@ def find_folder(
 ) -> Path:
     """The folder ``name``, or the Hub's cache of that repository at ``revision``.
 
-    Of a repository, only those of ``files`` that it has are fetched.
+    Of a repository, only those of ``files`` that it has are fetched. The first is its config.
     """
     folder = Path(name).expanduser()
     if folder.is_dir():
@@ -45,7 +45,7 @@ def find_folder(
     is_path = folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1
     if is_path:
         raise StartupError(
-            f"{name} is not a folder. Give the folder that holds config.json, or a Hub name."
+            f"{name} is not a folder. Give the folder that holds {files[0]}, or a Hub name."
         )
     return _download(name, files, quiet, revision)
 

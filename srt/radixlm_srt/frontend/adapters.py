@@ -102,7 +102,8 @@ class Adapters:
             raise RequestError(str(error)) from None
         with self._lock:
             if name in self and not replace:
-                raise RequestError(f"The adapter {name!r} is loaded already")
+                message = f"The adapter {name!r} is loaded already. To replace it, set load_inplace"
+                raise RequestError(message)
             argument = msgspec.json.encode((name, adapter)).decode()
             self._core.call("load_lora", argument, partial(self._record, name, adapter))
 

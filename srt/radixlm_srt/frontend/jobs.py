@@ -18,7 +18,7 @@ from ..text.healing import Healing
 
 GREEDY_BELOW = 1e-5  # a temperature
 GREEDY = {"temperature": 0.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
-LONGEST_THOUGHT_OPENING = 4  # tokens: both tags, and the blank lines after each
+LONGEST_THOUGHT_OPENING = 6  # tokens: both tags, and two line breaks after each
 SEED_BYTES = 8
 # A job takes these from the request's parameters as they are, unless `make_jobs` adapts them.
 SAME_NAMES = [field.name for field in fields(SamplingParams) if field.name in Job.__struct_fields__]

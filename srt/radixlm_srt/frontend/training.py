@@ -111,13 +111,12 @@ def _check_same_model(old: ModelSpec, folder: Path) -> None:
             raise StartupError(f"config.json is of a {config['model_type']}, not a {old.family}.")
         new = read_family(family, config)
     new = msgspec.structs.replace(new, stored_dtype=old.stored_dtype, family=old.family)
-    setting = _first_difference(msgspec.to_builtins(old), msgspec.to_builtins(new))
-    if setting is not None:
-        raise StartupError(f"config.json changes {'.'.join(setting)}, which takes a new engine.")
+    if difference := _first_difference(msgspec.to_builtins(old), msgspec.to_builtins(new)):
+        raise StartupError(f"config.json changes {difference}, which takes a new engine.")
 
 
-def _first_difference(old: Any, new: Any) -> list[str] | None:
-    """The path to the first value that differs, or None if they are equal."""
+def _first_difference(old: Any, new: Any, path: tuple[str, ...] = ()) -> str | None:
+    """Say where the first value that differs is and, if it is a plain one, how it has changed."""
     if old == new:
         return None
     if isinstance(old, list | tuple) and isinstance(new, list | tuple) and len(old) == len(new):
@@ -125,10 +124,10 @@ def _first_difference(old: Any, new: Any) -> list[str] | None:
         new = dict(enumerate(new))
     if isinstance(old, dict) and isinstance(new, dict):
         for key, value in old.items():
-            inner = _first_difference(value, new.get(key))
-            if inner is not None:
-                return [str(key), *inner]
-    return []
+            if inner := _first_difference(value, new.get(key), (*path, str(key))):
+                return inner
+    setting = ".".join(path)
+    return f"{setting} from {old} to {new}" if isinstance(old, int | float | str) else setting
 
 
 def _check_version(version: object) -> str:

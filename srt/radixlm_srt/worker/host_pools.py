@@ -71,6 +71,7 @@ class HostPool:
             on_host.copy_(in_buffer, non_blocking=True)
 
     def load(self, chunk: Moves, lane: int) -> None:
+        # The slots go first, so that nothing but the rows stands between the bus and the kernel.
         slots = upload(chunk.device.astype(np.int64), self._device)
         buffer = self._incoming[lane, : len(slots)]
         for in_buffer, on_host in self._runs(buffer, chunk.host):

@@ -48,6 +48,9 @@ from .start import Start
 from .vision import Vision
 from .warm_up import warm_up
 
+# In the errors of torch, the driver and Triton, and in that of cuBLAS. Only torch's has a class.
+SHORTAGE_SIGNS = ("out of memory", "CUBLAS_STATUS_ALLOC_FAILED")
+
 
 class Core(NamedTuple):
     loop: StepLoop
@@ -261,9 +264,10 @@ class Rank:
 def _explaining_shortage(device: torch.device, limits: Limits) -> Iterator[None]:
     try:
         yield
-    except (torch.OutOfMemoryError, torch.AcceleratorError) as error:
-        # The second is the driver's, which takes memory for graphs, streams and kernels.
-        if "out of memory" not in str(error):
+    except StartupError:
+        raise
+    except RuntimeError as error:
+        if not any(sign in str(error) for sign in SHORTAGE_SIGNS):
             raise
         first_line, *_ = str(error).splitlines()
         cause, _, _ = first_line.partition(". If")  # The rest is advice on torch's allocator.

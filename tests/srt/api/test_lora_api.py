@@ -132,7 +132,7 @@ def test_the_routes_load_replace_and_unload(server, wanted, root, prefix):
     assert served_scores(server, "new") == wanted["two"]
 
     for name, path, cause in [
-        ("new", "one", "loaded already"),
+        ("new", "one", "set load_inplace"),
         ("third", "one", "all are loaded"),
         ("third", "wide", "rank is 32"),
         ("third", str(root.parent), "not a folder under"),

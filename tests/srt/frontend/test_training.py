@@ -110,8 +110,8 @@ def test_a_bad_update_changes_nothing(engine, tiny_model, old, new, tmp_path):
     )
     faults = [
         (tensors | {"lm_head.weight": head}, "lm_head.weight is not finite"),
-        ({NORM: tensors[NORM]}, "lacks the tensor"),
-        (other, "changes decoder.norm_eps"),
+        ({NORM: tensors[NORM]}, "lacks the tensor .* set partial"),
+        (other, r"changes decoder.norm_eps from \S+ to 0.1,"),
         (tmp_path, "not a safetensors file beside it"),
         (tmp_path / "missing", "is not a folder"),
         ({}, "holds no tensor"),

@@ -289,6 +289,7 @@ def test_bad_files_and_options_are_refused(tiny_model, folders, tmp_path):
     assert_refused("stacked experts", routed, lora={"a": on_experts})
     wider = make_model(tmp_path / "wider", hidden_size=64)
     assert_refused("trained on this model", wider, lora=folders)
+    assert_refused("holds adapter_config.json", lora={"a": tmp_path / "missing"})
 
     copy = shutil.copytree(folders["all"], tmp_path / "copy")
     edit_factors(copy, lambda tensors: tensors.pop(f"{FIRST_QUERIES}.lora_A.weight"))

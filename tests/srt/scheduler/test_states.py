@@ -152,7 +152,8 @@ def test_a_programs_checkpoint_is_evicted_last(lease, cached):
 
 
 @pytest.mark.parametrize(
-    ("tail", "count"), [([], 0), ([8, 1], 2), ([8, 2, 9, 2], 4), ([8, 1, 1, 1, 1], 0)]
+    ("tail", "count"),
+    [([], 0), ([8, 1], 2), ([8, 2, 9, 2], 4), ([8, 1, 1, 9, 1, 1], 6), ([8, *[1] * 6], 0)],
 )
 def test_only_a_thought_that_the_prompt_has_just_opened_is_fleeting(tail, count):
     assert fleeting_tokens([3, 3, 3, *tail], thought_token=8) == count

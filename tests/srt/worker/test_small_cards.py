@@ -140,10 +140,23 @@ def test_the_pool_can_be_filled_on_a_capped_card(cap_memory, shape, card_gib, to
     assert {len(output.token_ids) for output in outputs} == {64}
 
 
-def test_a_shortage_in_the_driver_names_the_options_to_lower(plan):
+@pytest.mark.parametrize(
+    "error",
+    [
+        torch.OutOfMemoryError("CUDA out of memory. If reserved but unallocated memory is large"),
+        torch.AcceleratorError("CUDA error: out of memory\nSearch for it"),
+        RuntimeError("Triton Error [CUDA]: out of memory"),
+        RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED"),
+    ],
+)
+def test_each_librarys_shortage_names_the_options_to_lower(plan, error):
     limits = plan("llama-8b-int4", 8)
-    wanted = r"Lower kv_tokens.*\(CUDA error: out of memory\)$"
+    wanted = r"Lower kv_tokens.*(out of memory|ALLOC_FAILED)\)$"
     with pytest.raises(StartupError, match=wanted), _explaining_shortage(CUDA, limits):
-        raise torch.AcceleratorError("CUDA error: out of memory\nSearch for it")
+        raise error
+
+
+def test_another_fault_is_not_taken_for_a_shortage(plan):
+    limits = plan("llama-8b-int4", 8)
     with pytest.raises(torch.AcceleratorError), _explaining_shortage(CUDA, limits):
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")

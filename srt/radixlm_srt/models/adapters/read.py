@@ -36,8 +36,9 @@ def read_adapter(source: str, folder: Path, model: ModelSpec) -> AdapterSpec:
             if not np.frombuffer(b["data"], np.uint8).any():
                 continue  # Training never reached it, as text does not reach a vision tower.
             raise StartupError(
-                f"It changes {module}, which is not supported: only the projections of this "
-                "model's attention, recurrent layers and MLPs are, without routers and experts."
+                f"It changes {module}, which is not among the projections of this model's "
+                "attention, recurrent layers and MLPs. Only those may be changed, without routers "
+                "and experts. Check that it was trained on this model."
             )
         outputs, inputs = shapes[name]
         rank = settings.rank(module)

@@ -33,6 +33,8 @@ WEIGHT_SUFFIXES = ("weight", "qweight", "weight_packed")
 class Checkpoint:
     """The `Weights` in a model's files."""
 
+    _IF_LACKING = "Download it again, or check config.json."
+
     def __init__(
         self,
         files: Sequence[str],
@@ -120,9 +122,7 @@ class Checkpoint:
     ) -> Tensor:
         """A cut of a tensor, on the device. The whole must have this shape and such a dtype."""
         if name not in self._stored:
-            raise StartupError(
-                f"The checkpoint lacks the tensor {name}. Download it again, or check config.json."
-            )
+            raise StartupError(f"The checkpoint lacks the tensor {name}. {self._IF_LACKING}")
         tensor = self._mapped(name)
         if tensor.shape != shape or tensor.dtype not in dtypes:
             _, stored_name = self._stored[name]
@@ -164,6 +164,8 @@ def _open_safely(path: str) -> Any:
 
 class FiniteCheckpoint(Checkpoint):
     """Refuses the weights of a run that has diverged, and those that the dtype cannot hold."""
+
+    _IF_LACKING = "Give every tensor under its name in the model's files, or set partial."
 
     def tensor(self, name: str, shape: tuple[int, ...], cut: tuple[slice, ...] = ()) -> Tensor:
         return check_finite(name, super().read(name, FLOATS, shape, cut).to(self.dtype))
