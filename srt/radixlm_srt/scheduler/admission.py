@@ -9,7 +9,7 @@ from .image_spans import uncut_length
 from .kv_cache import KVCache
 from .leases import Leases
 from .request import Request
-from .resume_points import has_branch_ahead, plan_resume_points
+from .resume_points import Spell, has_branch_ahead, plan_resume_points
 from .roster import Roster
 from .step_builder import StepBuilder
 
@@ -41,12 +41,14 @@ class Admission:
         host: HostTier | None,
         leases: Leases,
         images: ImagePool | None,
+        spell: Spell | None,
     ) -> None:
         self._roster = roster
         self._cache = cache
         self._host = host
         self._leases = leases
         self._images = images
+        self._spell = spell
         self.queue_seconds: list[float] = []  # of those admitted, until they are reported
         # Totals since the start.
         self.prompt_tokens = 0
@@ -112,7 +114,7 @@ class Admission:
         if request.report.cached_tokens is None:  # A preempted request is not counted again.
             self._count_prompt(request)
         request.kv.loaded = None
-        plan_resume_points(request, self._cache, self._roster.waiting)
+        plan_resume_points(request, self._cache, self._roster.waiting, self._spell)
         step.add_admitted(request)
 
     def _may_pass(self, request: Request, put_off: int, budget: int) -> bool:

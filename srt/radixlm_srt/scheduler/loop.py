@@ -20,6 +20,7 @@ from ..grammar.remote import Remotes, RemoteState
 from ..grammar.state import GrammarState
 from .adapters import Seating
 from .request import Request
+from .resume_points import Spell
 from .scheduler import Scheduler
 from .step import Masks, Runner, Step
 
@@ -44,12 +45,17 @@ class StepLoop:
     """Takes jobs, and turns them into updates one `step` at a time."""
 
     def __init__(
-        self, runner: Runner[Any, Any], limits: Limits, config: EngineConfig, compiler: Compiler
+        self,
+        runner: Runner[Any, Any],
+        limits: Limits,
+        config: EngineConfig,
+        compiler: Compiler,
+        spell: Spell | None = None,
     ) -> None:
         self.runner = runner
         decode_image = runner.decode_image if limits.image_tokens else None
         self.scheduler = Scheduler(
-            limits, config.prefix_cache, config.lease_seconds, config.speculate, decode_image
+            limits, config.prefix_cache, config.lease_seconds, config.speculate, decode_image, spell
         )
         self.seating: Seating | None = None  # in an engine with room for adapters
         self._config = config

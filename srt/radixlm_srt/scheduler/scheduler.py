@@ -23,6 +23,7 @@ from .image_spans import check_images_fit
 from .kv_cache import KVCache
 from .leases import Leases
 from .request import Grammar, Request
+from .resume_points import Spell
 from .roster import Roster
 from .sharing import Sharing
 from .step import Ended, Step, StepResult
@@ -42,6 +43,7 @@ class Scheduler:
         lease_seconds: float,
         speculate: int = 0,
         decode_image: Decode | None = None,
+        spell: Spell | None = None,
     ) -> None:
         self.limits = limits
         self.cache = KVCache(limits, share=prefix_cache)
@@ -53,7 +55,9 @@ class Scheduler:
         self.roster = Roster(limits.max_running, self.cache, self.host, self.leases, self.sharing)
         self.requests = self.roster.requests  # by job id
         self.images = ImagePool(limits.image_tokens, decode_image) if decode_image else None
-        self._admission = Admission(self.roster, self.cache, self.host, self.leases, self.images)
+        self._admission = Admission(
+            self.roster, self.cache, self.host, self.leases, self.images, spell
+        )
         self._committer = Committer(self.roster, self.cache, self.host)
         self._drafts = DraftPolicy(speculate, limits.step_tokens, self.cache) if speculate else None
         self._arrivals = count()

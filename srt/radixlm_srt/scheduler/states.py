@@ -74,15 +74,16 @@ class StatePool:
         """Whether a request's checkpoint is written by this very step, too late to be read."""
         return kv.state in self._written
 
-    def start(self, kv: HeldKV, exact_points: Iterable[int], end: int) -> None:
+    def start(self, kv: HeldKV, exact_points: Iterable[int], end: int, spare: int | None) -> None:
         """Give a request its own state, which must be available, and settle where it saves.
 
         It saves at ``exact_points``, and at each resume point that is not just past another.
-        Its prompt ends at ``end``.
+        Its prompt ends at ``end``. At ``spare`` it saves only if there are states to spare.
         """
         kv.own_state = self._take()
         start = len(kv.slots)
-        self._spare_points[kv] = [end - back for back in SPARES_BACK if 2 * back <= end - start]
+        spares = [end - back for back in SPARES_BACK if 2 * back <= end - start]
+        self._spare_points[kv] = [*spares, spare] if spare else spares
 
         # A checkpoint that lay there by chance does not stand in for one at the branch itself.
         is_by_chance = kv.state != EMPTY and not self._is_needed[kv.state]

@@ -70,7 +70,7 @@ def start_core(start: Start, followers: Sequence[Connection] = ()) -> Core:
     if runner.device.type == "cuda":
         with _explaining_shortage(runner.device, ready.limits):
             warm_up(runner, leader)
-    loop = StepLoop(leader, ready.limits, start.config, Compiler(vocabulary))
+    loop = StepLoop(leader, ready.limits, start.config, Compiler(vocabulary), tokenizer.token_bytes)
     changes = Changes(runner, rank.load_again, rank.ranks)
     adapters = None
     if start.adapter_room:

@@ -276,3 +276,18 @@ def test_a_fork_that_comes_after_its_sibling_hits_where_they_part(hybrid, first,
         info = ask_in_turn.run(backend=backend).ret_value
     shared = f"system: {document}<|end|>\nuser: " if in_roles else document
     assert info["cached_tokens"] >= len(engine.tokenize(shared))
+
+
+def test_questions_that_come_apart_hit_their_document_from_the_third_on(tmp_path):
+    document = "the quick brown fox " * 8 + "\n"
+    params = SamplingParams(max_tokens=2, temperature=0, logprobs=0)
+    with Engine(make_kind(tmp_path, "qwen3_5"), device="cpu", quiet=True) as engine:
+        length = engine.generate(document, params).prompt_tokens
+        cold = engine.generate(document + "Who?", params)
+        engine.flush_cache()
+        for question in ("Is it a fox?", "Is it a dog?"):
+            engine.generate(document + question, params)
+        third = engine.generate(document + "Who?", params)
+    assert third.cached_tokens == length
+    assert third.token_ids == cold.token_ids
+    assert third.logprobs[0].logprob == pytest.approx(cold.logprobs[0].logprob, abs=1e-4)

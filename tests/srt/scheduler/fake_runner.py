@@ -13,6 +13,7 @@ from radixlm_srt.scheduler.loop import StepLoop
 from radixlm_srt.scheduler.step import NOT_FINITE_TOKEN, Ended, StepResult
 
 VOCAB = 5  # Small, so that prompts and outputs often coincide.
+LINE_BREAK = 3
 BAD_TOKEN = 99  # Its logits are not finite.
 IMAGE_TOKEN = 7
 MOSTLY_LOOPS = 2  # a seed with which drafts are right for a while
@@ -275,6 +276,10 @@ class FakeRunner:
         return draws
 
 
+def spell(token):
+    return b"\n" if token == LINE_BREAK else b"word"
+
+
 def fake(
     kv_tokens=256,
     rows=8,
@@ -302,7 +307,7 @@ def fake(
         host_extras=host_extras,
         image_tokens=image_tokens,
     )
-    loop = StepLoop(runner, limits, EngineConfig(model="", **options), Compiler("none"))
+    loop = StepLoop(runner, limits, EngineConfig(model="", **options), Compiler("none"), spell)
     driver = Driver(loop, runner.poison)
     driver.runner = runner
     if image_tokens:  # The loop would sleep here, while threads decode.

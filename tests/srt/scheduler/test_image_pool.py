@@ -73,3 +73,13 @@ def test_a_flush_forgets_the_image_of_a_request_that_has_just_ended():
 def test_images_that_could_never_run_are_refused():
     for driver in (fake(image_tokens=9), fake(image_tokens=10, step_tokens=9)):
         assert driver.run(about(0, b"cat", [0], both_ways=True))[0].finish == "error"
+
+
+def test_with_states_the_third_question_hits_the_image_though_the_first_two_open_alike():
+    driver = fake(image_tokens=10, states=20)
+    alike = [8] * 16
+    driver.run(about(0, b"cat", [*alike, 5, 5]))
+    driver.run(about(1, b"cat", [*alike, 6, 6]))
+    third = about(2, b"cat", [9, 9])
+    (result,) = driver.run(third)
+    assert (result.cached, result.tokens) == (12, expected(third))

@@ -3,7 +3,7 @@
 import random
 
 import pytest
-from fake_runner import VOCAB, expected, fake, prompt_of
+from fake_runner import LINE_BREAK, VOCAB, expected, fake, prompt_of
 
 from driver import job
 from radixlm_srt.frontend.jobs import fleeting_tokens
@@ -43,11 +43,27 @@ def test_questions_that_arrive_one_by_one_hit_from_the_third_on(document, questi
     assert [hits(driver, each) for each in jobs] == [[0], [second], [document], [document]]
 
 
-def test_a_question_that_begins_unlike_the_earlier_ones_still_hits_nearly_all():
+def test_with_no_line_break_a_question_that_opens_otherwise_still_hits_nearly_all():
     driver = hybrid()
+    one_line = [token + 1 if token == LINE_BREAK else token for token in text(10, 333)]
     openings = [[8, 8, 8], [8, 8, 9], [9], [7]]
-    jobs = [job(0, text(10, 333) + opening + text(100, 9), 2) for opening in openings]
+    jobs = [job(0, one_line + opening + text(100, 9), 2) for opening in openings]
     assert [hits(driver, each) for each in jobs] == [[0], [281], [281], [333]]
+
+
+@pytest.mark.parametrize("length", [50, 333])
+def test_the_third_question_hits_the_document_though_the_first_two_open_alike(length):
+    driver = hybrid()
+    document = [*text(10, length - 1), LINE_BREAK]
+    openings = [[8, 8, 8], [8, 8, 9], [9], [7]]
+    jobs = [job(0, document + opening + text(100, 9), 2) for opening in openings]
+    assert [hits(driver, each) for each in jobs][2:] == [[length], [length]]
+
+
+def test_a_document_that_is_sent_alone_hits_from_the_first_question():
+    driver = hybrid()
+    hits(driver, job(0, text(10, 333), 0))
+    assert hits(driver, job(1, text(10, 333) + text(100, 9), 2)) == [333]
 
 
 def test_a_fork_that_arrives_late_hits_in_a_pool_full_of_old_checkpoints():
