@@ -24,7 +24,7 @@ def offsets(lengths: NDArray[Any]) -> Ints:
 
 def ranges(starts: Ints, lengths: Ints) -> Ints:
     """Each ``range(start, start + length)``, end to end."""
-    if len(starts) == 1:  # A lone request waits for the host, and this takes a fifth as long.
+    if len(starts) == 1:  # A lone request waits for the host, and this is several times as fast.
         start = starts.item()
         return np.arange(start, start + lengths.item(), dtype=np.int32)
     bounds = offsets(lengths)

@@ -1,14 +1,14 @@
 """`reference.move_rows` in Triton: one launch, however many tensors there are."""
 
 from functools import lru_cache
-from itertools import accumulate
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .arrays import ceil_div
+from .arrays import ceil_div, offsets
 
 LARGEST_BLOCK = 1024
 
@@ -31,7 +31,7 @@ def move_rows(tensors: list[Tensor], slots: Tensor, buffer: Tensor, to_buffer: b
 @lru_cache
 def _table(addresses: tuple[int, ...], widths: tuple[int, ...], device: torch.device) -> Tensor:
     """Kept on the device: an upload just before a launch would wait for the next rows' transfer."""
-    first_columns = [0, *accumulate(widths[:-1])]
+    first_columns = offsets(np.array(widths))[:-1].tolist()
     return torch.tensor(list(zip(addresses, widths, first_columns, strict=True)), device=device)
 
 
