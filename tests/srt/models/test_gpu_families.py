@@ -59,6 +59,7 @@ ON_GPU = {"device": "cuda", "dtype": "bfloat16", "max_running": 4, "step_tokens"
         ("gemma4_experts", None),
         ("gemma4_small", None),
         ("qwen3_5", None),
+        ("qwen3_5", "awq"),
         ("qwen3_5_moe", "fp8-block"),
         ("qwen3_next", None),
     ],
