@@ -1,51 +1,19 @@
 """The families with experts, windows and states on a GPU's tuned path, at their real head sizes."""
 
+import json
 import random
 
 import pytest
 import torch
 
 from driver import job
-from families import HYBRIDS, make_kind, reference
+from families import HYBRIDS, reference
 from harness import load
-from quantizers import LARGE_PROJECTIONS, quantize_layers
+from real_heads import WINDOW, make_with_real_heads
 from tiny import random_ids, reference_logprobs
 
 pytestmark = pytest.mark.gpu
 
-WINDOW = 128
-WIDE = {"hidden_size": 256, "intermediate_size": 384}
-GEMMA4 = {"head_dim": 256, "global_head_dim": 512, "sliding_window": WINDOW}
-HYBRID = {
-    "num_attention_heads": 8,
-    "num_key_value_heads": 1,
-    "head_dim": 256,
-    "partial_rotary_factor": 0.25,
-    "linear_key_head_dim": 128,
-    "linear_value_head_dim": 128,
-}
-# The heads of a published model of each kind, or one KV head's share of them.
-SHAPES = {
-    "qwen3_moe": {"num_attention_heads": 8, "num_key_value_heads": 1, "head_dim": 128},
-    "gpt_oss": {
-        "num_attention_heads": 16,
-        "num_key_value_heads": 2,
-        "head_dim": 64,
-        "sliding_window": WINDOW,
-    },
-    "gemma3": {
-        "num_attention_heads": 8,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "query_pre_attn_scalar": 1024,  # Its norms' weights are near 2.
-        "sliding_window": WINDOW,
-    },
-    "gemma4_experts": {"num_attention_heads": 8, "num_key_value_heads": 4, **GEMMA4},
-    "gemma4_small": {"num_attention_heads": 8, "num_key_value_heads": 1, **GEMMA4},
-    "qwen3_5": HYBRID | {"num_key_value_heads": 2, "linear_num_value_heads": 6},
-    "qwen3_5_moe": HYBRID,
-    "qwen3_next": HYBRID | {"num_experts": 512, "num_experts_per_tok": 10},
-}
 ON_GPU = {"device": "cuda", "dtype": "bfloat16", "max_running": 4, "step_tokens": 256}
 
 
@@ -54,6 +22,7 @@ ON_GPU = {"device": "cuda", "dtype": "bfloat16", "max_running": 4, "step_tokens"
     [
         ("qwen3_moe", None),
         ("qwen3_moe", "awq"),
+        ("mixtral", "gptq-act-order"),
         ("gpt_oss", "mxfp4"),
         ("gemma3", None),
         ("gemma4_experts", None),
@@ -65,8 +34,8 @@ ON_GPU = {"device": "cuda", "dtype": "bfloat16", "max_running": 4, "step_tokens"
     ],
 )
 def test_a_family_is_as_exact_as_transformers_in_16_bits(tmp_path, kind, format_name):
-    folder = make_kind(tmp_path / "model", kind, **WIDE | SHAPES[kind])
-    rounded = quantize_layers(folder, format_name, LARGE_PROJECTIONS) if format_name else folder
+    folder = tmp_path / "model"
+    rounded = make_with_real_heads(folder, kind, format_name)
     driver = load(folder, kv_tokens=1280, state_slots=16, **ON_GPU)
     assert driver.runner.graphs
     exact_model = reference(rounded, torch.float32, driver.runner.device)
@@ -98,3 +67,45 @@ def test_a_family_is_as_exact_as_transformers_in_16_bits(tmp_path, kind, format_
 
     run_and_compare("preempted", [random_ids(rng, 290) for _ in range(4)], tokens=64)
     assert driver.scheduler.stats().preemptions
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        ("gpt_oss", {"speculate": 4}),
+        ("gemma4_experts", {"speculate": 4}),
+        ("gpt_oss", {"kv_dtype": "fp8"}),
+        ("gemma4_experts", {"kv_dtype": "fp8"}),
+        ("qwen3_5", {"state_slots": 16}),
+    ],
+)
+def test_scores_forced_runs_and_guesses_are_as_exact_as_on_a_cpu(tmp_path, kind, options, keen):
+    folder = make_with_real_heads(tmp_path, kind)
+    driver = load(folder, kv_tokens=2048, **ON_GPU, **options)
+    rules = "start: /([ab]{2,5}, the quick brown fox, ){4}/"
+    grammar = json.dumps({"grammars": [{"lark_grammar": rules}]})
+    asked = [
+        {"prompt_logprobs": 0},
+        {"grammar": grammar},
+        {"logit_bias": dict.fromkeys([5, 6, 7], 100.0)},  # It repeats itself, so guesses hit.
+    ]
+    rng = random.Random(0)
+    prompts = [random_ids(rng, 2 * WINDOW + 5) for _ in asked]
+    jobs = [
+        job(i, prompts[i], 60, temperature=1, seed=i, logprobs=0, **each)
+        for i, each in enumerate(asked)
+    ]
+    results = driver.run(*jobs)
+    assert results[1].forced
+    assert bool(driver.scheduler.stats().accepted_tokens) == ("speculate" in options)
+
+    exact_model = reference(folder, torch.float32, driver.runner.device)
+    on_cpu = load(folder, dtype="bfloat16", **options)
+    for prompt, result in zip(prompts, results, strict=True):
+        ids = prompt + result.tokens
+        ours = torch.tensor([each.logprob for each in result.prompt_logprobs + result.logprobs])
+        (scored,) = on_cpu.run(job(0, ids, 0, prompt_logprobs=0))
+        theirs = torch.tensor([each.logprob for each in scored.prompt_logprobs])
+        exact = reference_logprobs(exact_model, ids)
+        our_error = (ours - exact[-len(ours) :]).abs().median()
+        assert our_error < 3 * (theirs - exact).abs().median()

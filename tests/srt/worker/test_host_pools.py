@@ -11,6 +11,7 @@ from driver import job
 from families import make_kind
 from harness import load
 from radixlm_srt import Engine, SamplingParams, StartupError
+from radixlm_srt.common.messages import Change
 from radixlm_srt.worker import host_sizes
 from radixlm_srt.worker.host_pools import HostPool
 from tiny import make_model, random_ids
@@ -43,12 +44,23 @@ def test_text_from_the_host_gives_what_it_gave_from_the_device(
         (result,) = driver.run(job(0, prompt, 6, logprobs=0))
         return result.cached, result.tokens, [each.logprob for each in result.logprobs]
 
-    ask()
-    from_device = ask()
-    assert driver.scheduler.stats().host_cached_tokens == 0
-    driver.run(job(1, random_ids(rng, 128), 0))
-    assert ask() == from_device
-    assert driver.scheduler.stats().host_cached_tokens == 99
+    def check_a_round(from_host_before):
+        assert ask()[0] == 0
+        from_device = ask()
+        assert driver.scheduler.stats().host_cached_tokens == from_host_before
+        driver.run(job(1, random_ids(rng, 128), 0))
+        assert ask() == from_device
+        assert driver.scheduler.stats().host_cached_tokens == from_host_before + 99
+
+    check_a_round(from_host_before=0)
+
+    # The pools wake from a sleep at other addresses.
+    assert driver.changes.make(Change(0, "sleep")) is None
+    in_the_way = [torch.ones(2**power, device=device) for power in range(8, 18) for _ in range(4)]
+    assert driver.changes.make(Change(0, "wake")) is None
+    driver.scheduler.flush()  # as the core's process does
+    check_a_round(from_host_before=99)
+    assert all((each == 1).all() for each in in_the_way)
 
 
 def test_host_memory_is_unlocked_before_it_is_freed(monkeypatch):

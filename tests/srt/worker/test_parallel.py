@@ -33,6 +33,7 @@ from radixlm_srt.models.read import check_options
 from radixlm_srt.models.sharding import ShardedDecoder, ShardLoader
 from radixlm_srt.models.weights.open import open_weights
 from radixlm_srt.worker.attentions import delta_heads_of
+from real_heads import make_with_real_heads
 from serving import all_ended, eventually
 from tiny import REAL_MODEL, make_model, random_ids, reference_logprobs
 
@@ -355,12 +356,17 @@ def test_three_ranks_of_the_real_model(real_engine):
         assert_same(outputs, real_engine.generate(prompts, params))
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", ["dense", "gptq-act-order"])
-def test_nccl_in_cuda_graphs(tmp_path, monkeypatch, name):
+@pytest.fixture
+def two_gpus(tmp_path, monkeypatch):
+    """Where there is only one, two ranks share it."""
     if torch.cuda.device_count() < 2:
         (tmp_path / "sitecustomize.py").write_text(SHARE_ONE_GPU)
         monkeypatch.syspath_prepend(tmp_path)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["dense", "gptq-act-order"])
+def test_nccl_in_cuda_graphs(tmp_path, two_gpus, name):
     folder = make_model(tmp_path / "model", "qwen3", head_dim=128, hidden_size=64)
     if name != "dense":
         shutil.copytree(QUANTIZED / name, folder, dirs_exist_ok=True)
@@ -396,6 +402,32 @@ def test_nccl_in_cuda_graphs(tmp_path, monkeypatch, name):
             errors.append(abs(ours.logprob - theirs.logprob))
     assert sum(errors) / len(errors) < 0.05
     assert max(errors) < 0.3
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("kind", "format_name"), [("gpt_oss", "mxfp4"), ("qwen3_5_moe", None)])
+def test_gpus_share_experts_windows_states_and_the_tier(tmp_path, two_gpus, kind, format_name):
+    folder = tmp_path / "model"
+    rounded = make_with_real_heads(folder, kind, format_name)
+    rng = random.Random(0)
+    prompts = [random_ids(rng, 400) for _ in range(2)]  # The pool holds one.
+    params = SamplingParams(max_tokens=24, temperature=1, seed=0, logprobs=0, ignore_eos=True)
+    sizes = {"kv_tokens": 512, "host_kv_tokens": 4096, "max_running": 2, "step_tokens": 160}
+    with Engine(folder, device="cuda", dtype="bfloat16", tp=2, quiet=True, **sizes) as engine:
+        core = engine._frontend.core
+        assert "CUDA graphs" in core.ready.kernels["steps"]
+        outputs = [engine.generate(prompt, params) for prompt in prompts * 2]
+        assert [output.cached_tokens for output in outputs] == [0, 0, 399, 399]
+        assert core.stats.host_cached_tokens > 400
+
+    exact_model = reference(rounded)
+    their_model = reference(rounded, torch.bfloat16)
+    for prompt, output in zip(prompts * 2, outputs, strict=True):
+        ids = prompt + output.token_ids
+        exact = reference_logprobs(exact_model, ids)
+        # Medians, since rounding may send a token to another expert.
+        our_error = (torch.tensor(logprobs_of(output)) - exact[-24:]).abs().median()
+        assert our_error < 3 * (reference_logprobs(their_model, ids) - exact).abs().median()
 
 
 def test_two_ranks_keep_their_states_in_step(tmp_path):
