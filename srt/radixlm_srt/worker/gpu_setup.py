@@ -1,5 +1,6 @@
 """Puts a runner on a GPU's fast path: compiles the kernels, and captures the graphs."""
 
+import os
 import sys
 import threading
 import warnings
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from radixlm_kernels.attention.gpu import GpuAttention
 
 COMPILER_THREADS = 8
+BUILD_NICENESS = 10  # FlashInfer's compilers give way to the start, and then to the steps.
 # cuBLAS keeps memory on the device for every thread that has used it, and the plan allows for one.
 FREE_BYTES_PER_THREAD = 2**30
 EXPERT_SIZES = (8, 256, 512, 1024, 2048)  # Steps of these sizes launch the experts' other tiles.
@@ -72,7 +74,8 @@ class GpuSetup:
         # Graphs cannot change their decoding kernel later, and ranks must report the same kernels.
         self._must_wait = decode or config.tp > 1 or not config.background_compile
         self._by_kind: dict[LayerKind, GpuAttention] = {}
-        threads = ThreadPoolExecutor(COMPILER_THREADS)
+        # On Linux, niceness belongs to a thread and to the programs that it starts.
+        threads = ThreadPoolExecutor(COMPILER_THREADS, initializer=partial(os.nice, BUILD_NICENESS))
         self._builds = {
             kind: FlashInferBuild(
                 heads_of(kind), dtype, device, plain, decode, threads, kind.cache.window

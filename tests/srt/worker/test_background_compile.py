@@ -1,5 +1,6 @@
 """A start does not wait for FlashInfer's compiler. A fake stands for FlashInfer, on the CPU."""
 
+import os
 import sys
 import threading
 import time
@@ -33,10 +34,12 @@ class FakePaged:
         self.errors = {}  # by the function that raises it
         self.trial_threads = []
         self.planned_tokens = []
+        self.compilers_niceness = None
         self.Setup = lambda heads, dtype, workspace, table: TorchAttention(dtype, table, True, 0)
         self.Decode = lambda attention: attention
 
     def compile_prefill(self, heads, dtype, device):
+        self.compilers_niceness = os.nice(0)
         self.may_end.wait(LONGEST_WAIT)
         if error := self.errors.get("compile_prefill"):
             raise error
@@ -114,6 +117,14 @@ def test_triton_serves_until_the_build_ends_and_the_text_is_the_same(model, page
     assert before.tokens == driver.results[1].tokens == after.tokens
     assert paged.trial_threads == [threading.current_thread()]  # No other may use the device.
     assert capsys.readouterr().err.count(HAS_COMPILED) == 1
+
+
+def test_the_compiler_gives_way_to_the_core(model, paged):
+    own = os.nice(0)
+    _, setup, _ = start(model)
+    finish_compiling(paged, setup)
+    assert os.nice(0) == own
+    assert paged.compilers_niceness == min(own + gpu_setup.BUILD_NICENESS, 19)
 
 
 @pytest.mark.parametrize("failing", ["compile_prefill", "build"])
