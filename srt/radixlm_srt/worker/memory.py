@@ -175,12 +175,12 @@ class MemoryPlanner:
         saved = model.dense_parameters * self._bytes_saved()
         saved += model.expert_parameters * (self._itemsize - expert_bytes)
         weights = int(parameters * self._itemsize - saved)
-        if not model.quantization:
-            return weights
-        weights = max(weights, stored_bytes)  # It may have left some matrices as they were.
-        if self._gpu_attention:
+        if model.quantization:
+            weights = max(weights, stored_bytes)  # It may have left some matrices as they were.
+        if self._gpu_attention and model.quantization:
             quantized = model.dense_parameters + model.expert_parameters
             weights += int(quantized * model.quantization.padding_per_weight)
+        if self._gpu_attention and (model.quantization or self._config.quantize):
             weights += int(weights * QUANTIZED_SLACK)
         return weights
 

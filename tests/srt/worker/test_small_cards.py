@@ -66,6 +66,18 @@ def test_steps_grow_with_the_card(plan):
     assert sizes == [(128, 32), (512, 32), (2048, 128), (8448, 512)]
 
 
+@pytest.mark.parametrize(
+    ("shape", "quantize", "gets_slack"),
+    [("llama-8b", None, False), ("llama-8b", "fp8", True), ("llama-8b-int4", None, True)],
+)
+def test_quantised_weights_leave_room_for_the_allocator(
+    plan, monkeypatch, shape, quantize, gets_slack
+):
+    with_slack = plan(shape, 40, quantize=quantize).kv_tokens
+    monkeypatch.setattr("radixlm_srt.worker.memory.QUANTIZED_SLACK", 0)
+    assert (with_slack < plan(shape, 40, quantize=quantize).kv_tokens) == gets_slack
+
+
 def test_what_the_user_chose_is_kept(plan):
     assert plan("llama-8b-int4", 12, step_tokens=2000).step_tokens == 2000
     many_rows = plan("llama-8b-int4", 12, max_running=200)
