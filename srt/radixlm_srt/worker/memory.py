@@ -177,10 +177,12 @@ class MemoryPlanner:
         weights = int(parameters * self._itemsize - saved)
         if model.quantization:
             weights = max(weights, stored_bytes)  # It may have left some matrices as they were.
-        if self._gpu_attention and model.quantization:
+        if not self._gpu_attention:
+            return weights
+        if model.quantization:
             quantized = model.dense_parameters + model.expert_parameters
             weights += int(quantized * model.quantization.padding_per_weight)
-        if self._gpu_attention and (model.quantization or self._config.quantize):
+        if model.quantization or self._config.quantize:
             weights += int(weights * QUANTIZED_SLACK)
         return weights
 
