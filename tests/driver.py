@@ -1,5 +1,6 @@
 """Drives a `StepLoop` in the test's own process, and checks its accounts after every step."""
 
+import json
 from array import array
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -12,6 +13,11 @@ MOST_STEPS = 20_000  # of one run
 
 def job(job_id, prompt, max_tokens, **options):
     return Job(job_id, array("i", prompt).tobytes(), max_tokens, **options)
+
+
+def lark(rules):
+    """A job's grammar, from rules in Lark's syntax."""
+    return json.dumps({"grammars": [{"lark_grammar": rules}]})
 
 
 @dataclass

@@ -1,12 +1,11 @@
 """The families with experts, windows and states on a GPU's tuned path, at their real head sizes."""
 
-import json
 import random
 
 import pytest
 import torch
 
-from driver import job
+from driver import job, lark
 from families import HYBRIDS, reference
 from harness import load
 from real_heads import WINDOW, make_with_real_heads
@@ -82,8 +81,7 @@ def test_a_family_is_as_exact_as_transformers_in_16_bits(tmp_path, kind, format_
 def test_scores_forced_runs_and_guesses_are_as_exact_as_on_a_cpu(tmp_path, kind, options, keen):
     folder = make_with_real_heads(tmp_path, kind)
     driver = load(folder, kv_tokens=2048, **ON_GPU, **options)
-    rules = "start: /([ab]{2,5}, the quick brown fox, ){4}/"
-    grammar = json.dumps({"grammars": [{"lark_grammar": rules}]})
+    grammar = lark("start: /([ab]{2,5}, the quick brown fox, ){4}/")
     asked = [
         {"prompt_logprobs": 0},
         {"grammar": grammar},

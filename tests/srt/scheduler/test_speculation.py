@@ -1,6 +1,5 @@
 """Speculation over a model. The scheduler's tests cover its races."""
 
-import json
 import random
 from array import array
 from collections import Counter
@@ -9,7 +8,7 @@ from itertools import product
 import pytest
 import torch
 
-from driver import job
+from driver import job, lark
 from harness import load
 from radixlm_srt import Engine, SamplingParams, StartupError
 from radixlm_srt.scheduler.speculation import Drafter
@@ -35,7 +34,7 @@ def test_what_is_proposed():
 
 
 def grammar(pattern):
-    return json.dumps({"grammars": [{"lark_grammar": f"start: /{pattern}/"}]})
+    return lark(f"start: /{pattern}/")
 
 
 @pytest.mark.parametrize("overlap", [True, False])

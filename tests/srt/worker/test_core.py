@@ -1,12 +1,11 @@
 """KV ownership and overlap races on a tiny model, with NaN in every free slot."""
 
-import json
 import random
 
 import pytest
 import torch
 
-from driver import job
+from driver import job, lark
 from harness import load
 from radixlm_srt.worker.logprobs import ROWS_AT_ONCE
 from tiny import random_ids, reference_logprobs, reference_model
@@ -88,7 +87,7 @@ def test_a_penalised_request_joins_a_running_batch(tiny_model):
 
 def test_eight_streams_in_a_pool_that_preempts(tiny_model):
     options = {"temperature": 1, "top_p": 0.9, "presence_penalty": 1, "logprobs": 1}
-    grammar = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9]{3}the lazy dog){99}/"}]})
+    grammar = lark("start: /([0-9]{3}the lazy dog){99}/")
     grammars = {1: grammar, 6: grammar}
     jobs = [job(i, [10 + i] * 5, 200, seed=i, grammar=grammars.get(i), **options) for i in range(8)]
     driver = load(tiny_model, kv_tokens=512)

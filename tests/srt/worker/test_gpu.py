@@ -1,6 +1,5 @@
 """The tuned path: tree attention, FlashInfer, CUDA graphs and the fused kernels together."""
 
-import json
 import random
 import sys
 
@@ -8,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from driver import job
+from driver import job, lark
 from harness import load, record_logits
 from radixlm_kernels.attention.tree_plan import TreePlanner
 from radixlm_srt import Engine, SamplingParams
@@ -88,10 +87,6 @@ def check_writes(runner):
         return result
 
     runner.forward = checking
-
-
-def lark(rules):
-    return json.dumps({"grammars": [{"lark_grammar": rules}]})
 
 
 def reference_models(folder):

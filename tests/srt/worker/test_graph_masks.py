@@ -1,13 +1,11 @@
 """Grammar masks and forced runs in the runner's CUDA graphs, which are faked on a CPU."""
 
-import json
-
 import pytest
 
-from driver import job
+from driver import job, lark
 from harness import fake_graphs, load
 
-GRAMMAR = json.dumps({"grammars": [{"lark_grammar": "start: /([0-9]the quick brown fox, ){2}/"}]})
+GRAMMAR = lark("start: /([0-9]the quick brown fox, ){2}/")
 MAX_RUNNING = 96
 
 
