@@ -43,9 +43,10 @@ class Kernels:
     soft_cap: Callable[[Tensor, float], None]
     mask: Callable[[Tensor, Tensor, Tensor], None]
     pick: Callable[[Tensor, Tensor, Tensor | None, Tensor], Tensor]
+    pick_in_nucleus: Callable[[Tensor, Tensor, Tensor | None, Tensor, Tensor], Tensor]
     nucleus_floors: Callable[[Tensor, Tensor], Tensor]
     move_rows: MoveRows
-    name: str  # of what runs the last seven
+    name: str  # of what runs the last eight
     gpu_attention: bool = False  # and with it CUDA graphs; otherwise attention is torch's
     warning: str | None = None  # why a GPU is not on its fast path
 
@@ -81,6 +82,7 @@ TORCH_KERNELS = Kernels(
     soft_cap=reference.soft_cap,
     mask=reference.mask,
     pick=reference.pick,
+    pick_in_nucleus=reference.pick_in_nucleus,
     nucleus_floors=reference.nucleus_floors,
     move_rows=reference.move_rows,
     name="torch",
@@ -131,7 +133,7 @@ def _triton_kernels(
     from .recurrent.fused import FusedRecurrence
     from .rope import rope_store
     from .rows import move_rows
-    from .sampling import mask, pick
+    from .sampling import mask, pick, pick_in_nucleus
 
     kernels = Kernels(
         linear=CublasLinear,
@@ -145,6 +147,7 @@ def _triton_kernels(
         soft_cap=soft_cap,
         mask=mask,
         pick=pick,
+        pick_in_nucleus=pick_in_nucleus,
         nucleus_floors=nucleus_floors,
         move_rows=move_rows,
         name="Triton",

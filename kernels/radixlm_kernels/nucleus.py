@@ -19,6 +19,7 @@ from torch import Tensor
 from .arrays import ceil_div
 
 BLOCK = 4096  # tokens of the vocabulary
+SURE_SHARE = 0.999  # of top_p. The rest allows for sums that round otherwise than the search's.
 LANES = 256  # of those, how many are taken at once
 SIGN_AND_EXPONENT_BITS = 9
 
@@ -31,12 +32,82 @@ LOWEST_KEY = tl.constexpr(-(2**31))
 INFINITY_KEY = tl.constexpr(0x7F800000)
 TOP_MASS = tl.constexpr(2.0**40)  # of the likeliest token. An int64 holds 8 million such.
 
+# The fields of a tally, which compares a block of the vocabulary with a draw's picked token.
+ALL_MASS = tl.constexpr(0)
+LIKELIER_MASS = tl.constexpr(1)
+TOP = tl.constexpr(2)  # the largest logit
+TALLY_FIELDS = tl.constexpr(3)
+
 
 def nucleus_floors(logits: Tensor, limits: Tensor) -> Tensor:
+    return _search(logits, limits, tops=logits.amax(1).float())
+
+
+def floors_in_doubt(logits: Tensor, limits: Tensor, picked: Tensor) -> Tensor:
+    """`nucleus_floors`, but -inf where one pass shows that the picked token passes its floor."""
+    count, vocab = logits.shape
+    blocks = ceil_div(vocab, BLOCK)
+    tallies = limits.new_empty(count, blocks, TALLY_FIELDS.value)
+    _tally[(count, blocks)](logits, limits, picked, tallies, vocab, BLOCK)
+    in_doubt = limits.clone()
+    tops = limits.new_empty(count)
+    padded = triton.next_power_of_2(blocks)
+    _lift_sure_limits[(count,)](tallies, in_doubt, tops, SURE_SHARE, blocks, padded, num_warps=1)
+    return _search(logits, in_doubt, tops)
+
+
+@triton.jit
+def _tally(
+    logits: tl.tensor,
+    limits: tl.tensor,
+    picked: tl.tensor,
+    tallies: tl.tensor,
+    VOCAB: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Write one block's tally. Masses are in units of the picked token's."""
+    draw = tl.program_id(0)
+    if tl.load(limits + 2 * draw + 1) < 1:
+        row = logits + draw.to(tl.int64) * VOCAB
+        ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+        values = tl.load(row + ids, ids < VOCAB, float("-inf")).to(tl.float32)
+        own_value = tl.load(row + tl.maximum(tl.load(picked + draw), 0)).to(tl.float32)
+        coldness = 1 / tl.load(limits + 2 * draw)
+        mass = tl.exp((values - own_value) * coldness)
+        tally = tallies + (draw * tl.num_programs(1) + tl.program_id(1)) * TALLY_FIELDS
+        tl.store(tally + ALL_MASS, tl.sum(mass))
+        tl.store(tally + LIKELIER_MASS, tl.sum(tl.where(values > own_value, mass, 0)))
+        tl.store(tally + TOP, tl.max(tl.where(values != values, float("inf"), values)))
+
+
+@triton.jit
+def _lift_sure_limits(
+    tallies: tl.tensor,
+    limits: tl.tensor,
+    tops: tl.tensor,
+    SURE_SHARE: tl.constexpr,
+    BLOCKS: tl.constexpr,
+    PADDED_BLOCKS: tl.constexpr,
+) -> None:
+    """Set a draw's top_p to 1 if the tokens likelier than the picked one fall short of it."""
+    draw = tl.program_id(0)
+    top_p = tl.load(limits + 2 * draw + 1)
+    if top_p < 1:
+        blocks = tl.arange(0, PADDED_BLOCKS)
+        own = tallies + (draw * BLOCKS + blocks) * TALLY_FIELDS
+        inside = blocks < BLOCKS
+        tl.store(tops + draw, tl.max(tl.load(own + TOP, inside, float("-inf"))))
+        total = tl.sum(tl.load(own + ALL_MASS, inside, 0))
+        likelier = tl.sum(tl.load(own + LIKELIER_MASS, inside, 0))
+        if likelier < SURE_SHARE * top_p * total:
+            tl.store(limits + 2 * draw + 1, 1.0)
+
+
+def _search(logits: Tensor, limits: Tensor, tops: Tensor) -> Tensor:
+    """``tops`` has each draw's largest logit, which is not finite if the draw has a NaN."""
     count, vocab = logits.shape
     mantissa_bits = round(-math.log2(torch.finfo(logits.dtype).eps))
     digits = ceil_div(SIGN_AND_EXPONENT_BITS + mantissa_bits, DIGIT_BITS.value)  # The rest are 0.
-    tops = logits.amax(1)
     masses = logits.new_zeros(count, DIGITS.value, PIVOTS.value, dtype=torch.int64)
     floors = limits.new_empty(count)
     grid = (count, ceil_div(vocab, BLOCK))
@@ -61,7 +132,7 @@ def _weigh(
     draw = tl.program_id(0)
     temperature = tl.load(limits + 2 * draw)
     top_p = tl.load(limits + 2 * draw + 1)
-    top = tl.load(tops + draw).to(tl.float32)
+    top = tl.load(tops + draw)
     if (top_p < 1) & (tl.abs(top) < float("inf")):
         own_masses = masses + draw * DIGITS * PIVOTS
         choices = tl.arange(0, PIVOTS)

@@ -186,6 +186,16 @@ def pick(logits: Tensor, draws: Tensor, floors: Tensor | None, tokens: Tensor) -
     return picked
 
 
+def pick_in_nucleus(
+    logits: Tensor, draws: Tensor, floors: Tensor | None, limits: Tensor, tokens: Tensor
+) -> Tensor:
+    """`pick` among the tokens that also pass `nucleus_floors`."""
+    own_floors = nucleus_floors(logits, limits)
+    if floors is not None:
+        own_floors = own_floors.maximum(floors)
+    return pick(logits, draws, own_floors, tokens)
+
+
 def _gumbel(draw: NDArray[np.uint32], vocab: int) -> Tensor:
     """Gumbel noise for each token id, from a hash of it and of a draw's seed and position."""
     fields = draw[:, None]  # Each stays an array, since numpy warns when a scalar overflows.

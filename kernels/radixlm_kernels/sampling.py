@@ -1,7 +1,9 @@
-"""`reference.pick` and `reference.mask` in Triton.
+"""`reference.pick`, `reference.pick_in_nucleus` and `reference.mask` in Triton.
 
 Greedy and sampled draws share one pass over the logits.
 """
+
+from typing import NamedTuple
 
 import torch
 import triton
@@ -10,6 +12,7 @@ from torch import Tensor
 
 from . import draws as layout
 from .arrays import ceil_div
+from .nucleus import floors_in_doubt
 
 BLOCK = 4096  # tokens of the vocabulary
 
@@ -22,14 +25,54 @@ TEMPERATURE = tl.constexpr(layout.TEMPERATURE)
 FIELDS = tl.constexpr(layout.FIELDS)
 
 
+class _Blocks(NamedTuple):
+    """The winner of each block of the vocabulary, by [draw, block]."""
+
+    best: Tensor  # its score
+    winners: Tensor
+
+    @classmethod
+    def empty(cls, logits: Tensor) -> "_Blocks":
+        count, vocab = logits.shape
+        best = logits.new_empty(count, ceil_div(vocab, BLOCK), dtype=torch.float32)
+        return cls(best, torch.empty_like(best, dtype=torch.int32))
+
+
 def pick(logits: Tensor, draws: Tensor, floors: Tensor | None, tokens: Tensor) -> Tensor:
-    """Find the winner of each block of the vocabulary, then the best of those for each draw."""
-    count, vocab = logits.shape
-    blocks = ceil_div(vocab, BLOCK)
-    best = logits.new_empty(count, blocks, dtype=torch.float32)
-    winners = draws.new_empty(count, blocks)
+    return _pick(logits, draws, floors, tokens, _Blocks.empty(logits), again=False)
+
+
+def pick_in_nucleus(
+    logits: Tensor, draws: Tensor, floors: Tensor | None, limits: Tensor, tokens: Tensor
+) -> Tensor:
+    """Draw without top_p first. A winner that lies in the nucleus would have won there too.
+
+    That is so for top_p of the draws, so the search for a floor is left to the rest.
+    """
+    blocks = _Blocks.empty(logits)
+    picked = _pick(logits, draws, floors, tokens, blocks, again=False)
+    own_floors = floors_in_doubt(logits, limits, picked)
+    if floors is not None:
+        own_floors = own_floors.maximum(floors)
+    return _pick(logits, draws, own_floors, tokens, blocks, again=True)
+
+
+def _pick(
+    logits: Tensor,
+    draws: Tensor,
+    floors: Tensor | None,
+    tokens: Tensor,
+    by_block: _Blocks,
+    again: bool,
+) -> Tensor:
+    """Find each block's winner, then the best of those. ``again`` keeps those that pass a floor."""
+    best, winners = by_block
+    count, blocks = best.shape
+    vocab = logits.shape[1]
     picked = draws.new_empty(count)
-    _block_winners[(count, blocks)](logits, draws, floors, best, winners, vocab, BLOCK, num_warps=8)
+    _block_winners[(count, blocks)](
+        logits, draws, floors, best, winners, vocab, BLOCK, again, num_warps=8
+    )
     padded = triton.next_power_of_2(blocks)
     _draw_winner[(count,)](best, winners, draws, tokens, picked, blocks, padded, num_warps=1)
     return picked
@@ -44,13 +87,20 @@ def _block_winners(
     winners: tl.tensor,
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
+    AGAIN: tl.constexpr,
 ) -> None:
     """Write one block's highest score to ``best``, and the token that has it to ``winners``."""
     draw = tl.program_id(0)
     block = tl.program_id(1)
+    place = draw * tl.num_programs(1) + block
+    row = logits + draw.to(tl.int64) * VOCAB
+    if AGAIN:
+        winners_logit = tl.load(row + tl.load(winners + place)).to(tl.float32)
+        if winners_logit >= tl.load(floors + draw):
+            return
+
     ids = block * BLOCK + tl.arange(0, BLOCK)
-    cells = logits + draw.to(tl.int64) * VOCAB + ids
-    scores = tl.load(cells, ids < VOCAB, float("-inf")).to(tl.float32)
+    scores = tl.load(row + ids, ids < VOCAB, float("-inf")).to(tl.float32)
     # As +inf, a NaN wins the draw, and the second kernel sees it.
     scores = tl.where(scores != scores, float("inf"), scores)
     if floors is not None:
@@ -62,8 +112,8 @@ def _block_winners(
         scores += temperature * _gumbel(fields, ids)
 
     score, at = tl.max(scores, 0, return_indices=True)
-    tl.store(best + draw * tl.num_programs(1) + block, score)
-    tl.store(winners + draw * tl.num_programs(1) + block, block * BLOCK + at)
+    tl.store(best + place, score)
+    tl.store(winners + place, block * BLOCK + at)
 
 
 @triton.jit

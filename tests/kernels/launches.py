@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 import torch
 
-from radixlm_kernels import activation, norm, nucleus, rope, rows, sampling
+from radixlm_kernels import activation, norm, rope, rows, sampling
 from radixlm_kernels.adapters.fused import FusedAdapters
 from radixlm_kernels.adapters.interface import Factors
 from radixlm_kernels.attention.interface import Heads, Variant
@@ -129,5 +129,4 @@ def rotation(fp8):
 def draws():
     logits = floats(1, VOCAB)
     sampling.mask(logits, ints(1), ints(1, VOCAB // 32))
-    nucleus.nucleus_floors(logits, torch.ones(1, 2))
-    sampling.pick(logits, ints(1, FIELDS), torch.empty(1), ints(1, 16))
+    sampling.pick_in_nucleus(logits, ints(1, FIELDS), torch.empty(1), torch.ones(1, 2), ints(1, 16))

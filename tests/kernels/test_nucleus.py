@@ -3,8 +3,9 @@
 import pytest
 import torch
 
-from radixlm_kernels import nucleus, reference
-from tensors import DEVICE, randn, seeded  # noqa: F401
+from radixlm_kernels import nucleus, reference, sampling
+from radixlm_kernels.draws import pack_draws
+from tensors import DEVICE, ints, randn, seeded  # noqa: F401
 
 ALL_DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SLACK = 1e-5  # of the mass, for the rounding of its sums
@@ -63,6 +64,49 @@ def test_a_floor_depends_on_its_draws_values_alone(floors_of):
     assert floors_of(logits[2:].float(), LIMITS[2:3]) == together[2]
 
 
+def assert_drawing_first_changes_no_token(logits, limits, floors=None):
+    """Returns the tokens, and which of them top_p changed."""
+    count = len(limits)
+    temperatures = [temperature for temperature, _ in limits]
+    draws = ints(pack_draws(list(range(count)), [5] * count, list(range(count)), temperatures))
+    tokens = ints([0] * count)
+    without_top_p = sampling.pick(logits, draws, floors, tokens)
+    all_floors = nucleus.nucleus_floors(logits, as_tensor(limits))
+    if floors is not None:
+        all_floors = all_floors.maximum(floors)
+    wanted = sampling.pick(logits, draws, all_floors, tokens)
+
+    tokens.zero_()
+    picked = sampling.pick_in_nucleus(logits, draws, floors, as_tensor(limits), tokens)
+    assert torch.equal(picked, wanted)
+    assert torch.equal(tokens, wanted.clamp(min=0))
+    return picked, picked != without_top_p
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("floor", [None, -0.5])
+def test_drawing_first_changes_no_token(floor, monkeypatch):
+    monkeypatch.setattr(nucleus, "BLOCK", 64)
+    monkeypatch.setattr(nucleus, "LANES", 32)
+    monkeypatch.setattr(sampling, "BLOCK", 32)
+    limits = [*[(1.0, 0.5)] * 10, (0.0, 1.0), (1.0, 1.0), *LIMITS]
+    logits = randn(len(limits), 100, dtype=torch.bfloat16)
+    logits[0, 70] = torch.nan
+    logits[1] = -torch.inf
+    logits[2, :64] = -torch.inf
+    floors = None if floor is None else torch.full((len(limits),), floor, device=DEVICE)
+    picked, changed = assert_drawing_first_changes_no_token(logits, limits, floors)
+    assert picked[:2].tolist() == [-1, -1]
+    assert changed.sum() >= 3
+
+
+def test_only_a_token_in_doubt_has_its_floor_searched_for():
+    logits = as_tensor([[0.5, 0.3, 0.15, 0.05]] * 4).log()
+    floors = nucleus.floors_in_doubt(logits, as_tensor([(1.0, 0.8001)] * 4), ints([0, 1, 2, 3]))
+    lowest_kept = logits[0, 2].item()
+    assert floors.tolist() == [-torch.inf, -torch.inf, lowest_kept, lowest_kept]
+
+
 def test_the_reference_sorts_only_the_likely_tokens(monkeypatch):
     lengths = []
     sort = torch.Tensor.sort
@@ -86,6 +130,7 @@ def test_a_full_step_is_right_and_repeats_exactly(vocab, dtype):
     logits = (randn(len(limits), vocab) * spreads[:, None]).to(dtype)
     floors = nucleus.nucleus_floors(logits, as_tensor(limits))
     assert_are_floors(floors, logits, limits)
+    assert_drawing_first_changes_no_token(logits, limits)
 
     for _ in range(5):  # Blocks add their masses in any order.
         assert torch.equal(nucleus.nucleus_floors(logits, as_tensor(limits)), floors)

@@ -31,7 +31,7 @@ def sample(
     must not be edited in place.
     """
     width = tokens.shape[1]
-    draws = pack_draws(
+    packed = pack_draws(
         cells=[span.row * width + span.end for span in spans],
         positions=[span.end for span in spans],
         seeds=[span.job.seed for span in spans],
@@ -42,9 +42,14 @@ def sample(
         if edited is logits:
             edited = logits.clone()
         _mask(spans, edited, masks, kernels)
-    floors = _floors(spans, edited, kernels)
-    picked = kernels.pick(edited, upload(draws, logits.device), floors, tokens)
-    return picked, _score_picked(spans, logits, edited, floors, picked)
+    draws = upload(packed, logits.device)
+    floors = _floors(spans, edited)
+    limits = _nucleus_limits(spans, logits.device)
+    if limits is None:
+        picked = kernels.pick(edited, draws, floors, tokens)
+    else:
+        picked = kernels.pick_in_nucleus(edited, draws, floors, limits, tokens)
+    return picked, _score_picked(spans, logits, edited, picked, kernels)
 
 
 def _edit(spans: list[Span], logits: Tensor, tokens: Tensor) -> Tensor:
@@ -120,12 +125,15 @@ def _mask(spans: list[Span], logits: Tensor, masks: Masks, kernels: Kernels) -> 
     kernels.mask(logits, upload(indices, logits.device), upload(masks.bits, logits.device))
 
 
-def _floors(spans: list[Span], logits: Tensor, kernels: Kernels) -> Tensor | None:
-    """For each draw, the lowest logit that top-k, top-p and min-p let through. Ties pass too."""
-    if not any(span.job.truncates for span in spans):
+def _floors(spans: list[Span], logits: Tensor) -> Tensor | None:
+    """For each draw, the lowest logit that top-k, the top-p after it, and min-p let through.
+
+    Ties pass too.
+    """
+    if not any(span.job.top_k or span.job.min_p for span in spans):
         return None
     device = logits.device
-    floors = _top_p_floors(spans, logits, kernels)
+    floors = torch.full((len(spans),), -torch.inf, device=device)
 
     for at, chosen in _select(spans, lambda job: job.top_k > 0, device):
         largest_k = max(span.job.top_k for span in chosen)
@@ -139,12 +147,12 @@ def _floors(spans: list[Span], logits: Tensor, kernels: Kernels) -> Tensor | Non
     return floors
 
 
-def _top_p_floors(spans: list[Span], logits: Tensor, kernels: Kernels) -> Tensor:
-    """The floors of the draws that have top-p without top-k, and -inf for the others."""
+def _nucleus_limits(spans: list[Span], device: torch.device) -> Tensor | None:
+    """Each draw's temperature and top-p, if any draw has a top-p that `_floors` leaves out."""
     limits = [(span.job.temperature, 1 if span.job.top_k else span.job.top_p) for span in spans]
     if all(top_p == 1 for _, top_p in limits):
-        return torch.full((len(spans),), -torch.inf, device=logits.device)
-    return kernels.nucleus_floors(logits, upload(np.array(limits, np.float32), logits.device))
+        return None
+    return upload(np.array(limits, np.float32), device)
 
 
 def _top_k_floors(spans: list[Span], ranked: Tensor) -> Tensor:
@@ -169,7 +177,7 @@ def _top_k_floors(spans: list[Span], ranked: Tensor) -> Tensor:
 
 
 def _score_picked(
-    spans: list[Span], logits: Tensor, edited: Tensor, floors: Tensor | None, picked: Tensor
+    spans: list[Span], logits: Tensor, edited: Tensor, picked: Tensor, kernels: Kernels
 ) -> list[Scores]:
     """The logprobs of the tokens drawn, for the jobs that ask for them."""
     scores = []
@@ -177,22 +185,24 @@ def _score_picked(
         wanted = [Wanted(span.job.id, span.job.logprobs or 0) for span in chosen]
         rows = logits[at]
         if any(span.job.processed_logprobs for span in chosen):
-            own_floors = None if floors is None else floors[at]
-            rows = _as_drawn(chosen, rows, edited[at], own_floors, picked[at])
+            rows = _as_drawn(chosen, rows, edited[at], picked[at], kernels)
         scores.append(score(rows, picked[at], wanted))
     return scores
 
 
 def _as_drawn(
-    spans: list[Span], logits: Tensor, edited: Tensor, floors: Tensor | None, picked: Tensor
+    spans: list[Span], logits: Tensor, edited: Tensor, picked: Tensor, kernels: Kernels
 ) -> Tensor:
     """For the jobs that ask, the logits that their draws were made from. Others keep ``logits``."""
     device = logits.device
     settings = [(span.job.temperature, span.job.processed_logprobs) for span in spans]
     temperature, asks = _columns(settings, np.float32, device)
     drawn_from = edited.float()
-    if floors is not None:
-        drawn_from = drawn_from.masked_fill(drawn_from < floors[:, None], -torch.inf)
+    limits = _nucleus_limits(spans, device)
+    nucleus_floors = None if limits is None else kernels.nucleus_floors(edited, limits)
+    for floors in (_floors(spans, edited), nucleus_floors):
+        if floors is not None:
+            drawn_from = drawn_from.masked_fill(drawn_from < floors[:, None], -torch.inf)
     # A greedy draw is certain of its token.
     is_picked = torch.arange(logits.shape[1], device=device) == picked[:, None]
     certain = torch.where(is_picked, 0.0, -torch.inf)

@@ -32,9 +32,11 @@ def draw(request):
     if device == "cuda":
         # These need Triton.
         from radixlm_kernels.nucleus import nucleus_floors
-        from radixlm_kernels.sampling import pick
+        from radixlm_kernels.sampling import pick, pick_in_nucleus
 
-        kernels = replace(kernels, pick=pick, nucleus_floors=nucleus_floors)
+        kernels = replace(
+            kernels, pick=pick, pick_in_nucleus=pick_in_nucleus, nucleus_floors=nucleus_floors
+        )
 
     def draw(options, logits=LOGITS):
         """One token for each entry of ``options``, all in one batch, and the logprobs asked for."""
