@@ -20,6 +20,7 @@ HOPPER = 9
 BLACKWELL = 10  # the data-centre cards, which have as much shared memory as Hopper
 
 SMALLEST_DOT_SIDE = 16
+COPY_ALIGNMENT = 16  # bytes. Hopper's copy engine takes only lines of so many, or a multiple.
 PREFETCH = tl.constexpr(
     "{ .reg .pred wanted; setp.gt.s32 wanted, $2, 0; mov.b32 $0, 0;"
     " @wanted cp.async.bulk.prefetch.L2.global [$1], $2; }"

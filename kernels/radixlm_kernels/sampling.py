@@ -9,6 +9,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.language.extra import libdevice
 
 from . import draws as layout
 from .arrays import ceil_div
@@ -71,7 +72,7 @@ def _pick(
     vocab = logits.shape[1]
     picked = draws.new_empty(count)
     _block_winners[(count, blocks)](
-        logits, draws, floors, best, winners, vocab, BLOCK, again, num_warps=8
+        logits, draws, floors, best, winners, vocab, BLOCK, again, logits.is_cuda, num_warps=8
     )
     padded = triton.next_power_of_2(blocks)
     _draw_winner[(count,)](best, winners, draws, tokens, picked, blocks, padded, num_warps=1)
@@ -88,6 +89,7 @@ def _block_winners(
     VOCAB: tl.constexpr,
     BLOCK: tl.constexpr,
     AGAIN: tl.constexpr,
+    ON_GPU: tl.constexpr,
 ) -> None:
     """Write one block's highest score to ``best``, and the token that has it to ``winners``."""
     draw = tl.program_id(0)
@@ -109,7 +111,7 @@ def _block_winners(
     fields = draws + draw * FIELDS
     temperature = tl.load(fields + TEMPERATURE).to(tl.float32, bitcast=True)
     if temperature > 0:
-        scores += temperature * _gumbel(fields, ids)
+        scores += temperature * _gumbel(fields, ids, ON_GPU)
 
     score, at = tl.max(scores, 0, return_indices=True)
     tl.store(best + place, score)
@@ -139,7 +141,7 @@ def _draw_winner(
 
 
 @triton.jit
-def _gumbel(fields: tl.tensor, ids: tl.tensor) -> tl.tensor:
+def _gumbel(fields: tl.tensor, ids: tl.tensor, ON_GPU: tl.constexpr) -> tl.tensor:
     """Gumbel noise for each token id, from a hash of it and of a draw's seed and position."""
     position = tl.load(fields + POSITION).to(tl.uint32, bitcast=True)
     seed_low = tl.load(fields + SEED_LOW).to(tl.uint32, bitcast=True)
@@ -149,8 +151,14 @@ def _gumbel(fields: tl.tensor, ids: tl.tensor) -> tl.tensor:
     bits = _mix(_mix(ids.to(tl.uint32) ^ first_key) + second_key)
     u = tl.minimum((bits.to(tl.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)  # uniform in (0, 1)
     # -log(1 - u), by its series where 1 - u would round away the digits that decide the winner.
-    exponential = tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -tl.log(1 - u))
-    return -tl.log(exponential)
+    exponential = tl.where(u < 0.01, u * (1 + u * (0.5 + u / 3)), -_log(1 - u, ON_GPU))
+    return -_log(exponential, ON_GPU)
+
+
+@triton.jit
+def _log(x: tl.tensor, ON_GPU: tl.constexpr) -> tl.tensor:
+    """A GPU's own instruction is some 25 times shorter, and moves the noise by 2e-5 at most."""
+    return libdevice.fast_logf(x) if ON_GPU else tl.log(x)  # The interpreter lacks the first.
 
 
 @triton.jit

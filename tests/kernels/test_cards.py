@@ -16,7 +16,7 @@ from radixlm_kernels.attention.tiles import tree_tiles
 from radixlm_kernels.launch import HOPPER
 
 H100 = 90
-HOPPER_ONLY = {"gated_product"}
+HOPPER_ONLY = {"gated_product", "streamed_product"}
 TENSOR_COLUMNS = 512  # of the memory in which sm100 keeps its products
 # Blocks that are two to a multiprocessor also leave room for what the driver keeps.
 HOPPER_HALF_BYTES = 113 * KIB
@@ -35,7 +35,7 @@ EACH_KERNEL = [
     ("attention", *LLAMA, False),
     ("experts", "float", 1, 2048),
     ("recurrence",),
-    ("gated_linear", 1, 64, 128, 2048),
+    ("gated_linear", 1, 32, 64, 128, 256, 2048),
     ("adapters", 16, 64),
     ("rotation", False),
     ("elementwise",),
@@ -132,5 +132,9 @@ def test_every_kernel_compiles_and_fits(capability):
                 check_experts(kernels, capability, kind)
             case ("adapters", 16, _) if capability == H100:
                 assert not any(kernel["spilled"] for kernel in kernels)
+            case ("gated_linear", *_) if capability == H100:
+                assert not any(kernel["spilled"] for kernel in kernels)
+                _, _, narrow, *_ = kernels  # Its weights pass through registers: see `hazard`.
+                assert "0" in narrow["products_left_running"]
             case ("recurrence",):
                 check_recurrence(kernels, capability)

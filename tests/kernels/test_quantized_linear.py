@@ -141,8 +141,17 @@ def test_gates_in_whole_strips_and_several_tiles(tokens, splits, dtype, monkeypa
     assert_same_linear(ours, QuantizedLinear(matrix, bias), 256, outputs, [tokens], dtype)
 
 
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU takes its own tiles in the other tests")
+@pytest.mark.parametrize("tokens", [3, 100, 150])
+def test_hoppers_tiles_whose_inputs_are_copied(tokens, monkeypatch):
+    monkeypatch.setattr(fused_quantized, "generation", lambda device: fused_quantized.HOPPER)
+    matrix = random_integer_matrix(4, 160, 32, shuffled=True)
+    ours = FusedQuantizedLinear(matrix, None, Linear)
+    assert_same_linear(ours, QuantizedLinear(matrix, None), 160, OUTPUTS, [tokens], torch.float32)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 16, 32, 64, 90, 128, 700])
+@pytest.mark.parametrize("tokens", [1, 16, 32, 64, 90, 128, 150, 256, 700])
 def test_a_real_models_sizes_repeat_exactly(tokens):
     """With the device full, a product that overran its registers would differ between runs."""
     inputs = 4096
@@ -161,4 +170,4 @@ def test_a_real_models_sizes_repeat_exactly(tokens):
 )
 def test_tokens_take_the_narrowest_tile(tokens, width):
     layout = strips.Layout("int4", bits=4, outputs=4096, inputs=4096, group=128)
-    assert fused_quantized._choose_tile(tokens, layout, DEVICE).width == width
+    assert fused_quantized._choose_tile(tokens, layout, torch.device("cpu")).width == width

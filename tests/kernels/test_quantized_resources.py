@@ -27,7 +27,7 @@ MATRICES = [
     ("fp4", 16),
     ("fp4", 32),
 ]
-STEP_SIZES = [1, 16, 32, 64, 96, 128, WIDEN_FROM]  # tokens
+STEP_SIZES = [1, 16, 32, 64, 96, 128, 192, WIDEN_FROM]  # tokens
 REGISTERS = 2**16  # of a multiprocessor
 OLD_PTXAS = (12, 8)
 

@@ -7,6 +7,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 from radixlm_kernels.arrays import ceil_div
+from radixlm_kernels.linear import hopper
 from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
 from radixlm_kernels.linear.plain import Norm
 from radixlm_kernels.linear.quantized import WHOLE_ROW, QuantizedLinear, Rounding, stack, to_fp8
@@ -71,6 +72,44 @@ def test_the_fused_kernels(case, tokens, dtype):
     ours.add_to(residual[:tokens], x)
     assert_near(residual[:tokens], plain(x.float()))
     assert not residual[tokens].any()
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [3, 70, 260])
+@pytest.mark.parametrize("rounding", [Rounding(), Rounding(scale=4 / 448)])
+def test_hoppers_products(rounding, tokens, dtype, monkeypatch):
+    if DEVICE.type == "cpu":
+        monkeypatch.setattr(hopper, "_hopper_blocks", lambda device: 3)
+    elif dtype == torch.float32:
+        pytest.skip("no GPU runs these kernels in float32")
+    monkeypatch.setattr(hopper, "PROMPT_FROM", 260)
+    matrix = random_matrix(rounding, WHOLE_ROW, inputs=272, outputs=144)
+    ours = FusedRoundedLinear(matrix, None)
+    plain = RoundedLinear(matrix, None)
+    x = randn(tokens, 272, dtype=dtype)
+    norm = Norm(torch.ones_like(x[0]), 1e-5)
+    assert_near(ours.normed(x, norm), plain.normed(x.float(), norm))
+    assert_near(ours.gated(x, norm), plain.gated(x.float(), norm))
+
+    residual = torch.ones(tokens + 1, 144, dtype=dtype, device=DEVICE)
+    ours.add_to(residual[:tokens], x)
+    assert_near(residual[:tokens], 1 + plain(x.float()))
+    assert (residual[tokens] == 1).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [8, 24, 64, 90, 200, 2100])
+def test_long_lines_of_a_real_model_keep_their_digits(tokens):
+    """Hopper adds float8 products with fewer bits than a float32 has."""
+    matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=14336, outputs=9216)
+    ours = FusedRoundedLinear(matrix, None)
+    plain = RoundedLinear(matrix, None)
+    x = randn(tokens, 14336, dtype=torch.bfloat16)
+    norm = Norm(torch.ones_like(x[0]), 1e-5)
+    assert_near(ours(x), plain(x.float()))
+    first = ours.gated(x, norm)
+    assert_near(first, plain.gated(x.float(), norm))
+    assert all(torch.equal(ours.gated(x, norm), first) for _ in range(20))
 
 
 def test_more_tokens_and_lines_than_one_block_takes():

@@ -11,13 +11,22 @@ from typing import Any, NamedTuple
 import torch
 import triton
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
 from ..activation import gate_mul
 from ..arrays import ceil_div
 from ..hazard import has_hazard
-from ..launch import AMPERE, HOPPER, early_launch, generation, multiprocessors, shared_memory
+from ..launch import (
+    AMPERE,
+    COPY_ALIGNMENT,
+    HOPPER,
+    early_launch,
+    generation,
+    multiprocessors,
+    shared_memory,
+)
 from ..norm import rms_norm
-from .plain import Linear, Norm
+from .plain import Around, Linear, Norm
 from .quantized import WIDEN_FROM, Quantized
 from .quantized_kernels import sum_partials, tile_product, vector_product, widen
 from .strips import STRIP_LINES, Layout, to_strips
@@ -25,11 +34,11 @@ from .widening import Reading
 
 # The values below were measured on an H100.
 TILE_LINES = 128
-TILE_WARPS = 8
-BLOCKS_AT_ONCE = 2  # on a multiprocessor, so that one widens while the other multiplies
-THREAD_REGISTERS = 128  # With more, only one block would fit.
 MOST_STAGES = 7
 FEWEST_COLUMNS = 64  # of a tile
+
+WARP_REGISTERS = 2048  # Of a multiprocessor's, one thread of each of its warps can have so many.
+MOST_REGISTERS = 255  # of a thread
 
 SUM_PARTIALS_OUTPUTS = 512
 WIDEN_LINES = 64
@@ -46,6 +55,7 @@ class _VectorTile(NamedTuple):
 
 VECTOR_TILE = _VectorTile(slices=16, chunks=2, warps=8)
 SHORT_VECTOR_TILE = _VectorTile(slices=16, chunks=1, warps=8)
+NORMED_VECTOR_TILE = _VectorTile(slices=8, chunks=2, warps=4)  # Such a matrix has more strips.
 GATED_VECTOR_TILE = _VectorTile(slices=4, chunks=2, warps=4)  # It has two strips.
 # Before Ampere, a whole tile passes through shared memory in float32, so it must be small.
 SMALL_VECTOR_TILE = _VectorTile(slices=4, chunks=1, warps=4)
@@ -57,6 +67,8 @@ class _Tile(NamedTuple):
     tokens: int
     more_tokens: int
     chunks: int
+    warps: int = 8
+    blocks: int = 2  # on a multiprocessor at once. Of two, one widens while the other multiplies.
 
     @property
     def width(self) -> int:
@@ -64,14 +76,8 @@ class _Tile(NamedTuple):
 
 
 TILES = [_Tile(16, 0, 2), _Tile(32, 0, 2), _Tile(64, 0, 2), _Tile(64, 32, 2), _Tile(128, 0, 1)]
-
-
-class _Around(NamedTuple):
-    """The steps after a product."""
-
-    gated: bool = False
-    gelu: bool = False
-    add: bool = False
+HOPPER_TILES = [*TILES[:-1], _Tile(128, 0, 1, warps=4)]
+HOPPER_WIDE_TILE = _Tile(128, 64, 2, blocks=1)  # It widens once where two tiles would.
 
 
 class FusedQuantizedLinear(Linear):
@@ -94,13 +100,13 @@ class FusedQuantizedLinear(Linear):
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if len(x) >= WIDEN_FROM:
             return self._widened(x)(self._ordered(x), out)
-        return self._product(x, None, out, _Around())
+        return self._product(x, None, out, Around())
 
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
         if len(x) >= WIDEN_FROM:
             norm = norm._replace(weight=self._ordered(norm.weight))
             return self._widened(x).normed(self._ordered(x), norm, out)
-        return self._product(x, norm, out, _Around())
+        return self._product(x, norm, out, Around())
 
     def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
         if len(x) >= WIDEN_FROM:
@@ -108,13 +114,13 @@ class FusedQuantizedLinear(Linear):
             return self._widened(x).gated(self._ordered(x), norm, gelu)
         if self.strips.layout.outputs % (2 * STRIP_LINES):  # One strip has lines of both halves.
             return gate_mul(self.normed(x, norm), gelu)
-        return self._product(x, norm, None, _Around(gated=True, gelu=gelu))
+        return self._product(x, norm, None, Around(gated=True, gelu=gelu))
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         if len(x) >= WIDEN_FROM:
             self._widened(x).add_to(residual, self._ordered(x))
         else:
-            self._product(x, None, residual, _Around(add=True))
+            self._product(x, None, residual, Around(add=True))
 
     def _ordered(self, x: Tensor) -> Tensor:
         """The inputs, in the order of the matrix's columns."""
@@ -139,7 +145,7 @@ class FusedQuantizedLinear(Linear):
         )
         return self._dense(weight, bias)
 
-    def _product(self, x: Tensor, norm: Norm | None, out: Tensor | None, around: _Around) -> Tensor:
+    def _product(self, x: Tensor, norm: Norm | None, out: Tensor | None, around: Around) -> Tensor:
         """Multiply without widening the matrix in memory."""
         if out is None:
             lines = self.strips.layout.outputs
@@ -152,9 +158,9 @@ class FusedQuantizedLinear(Linear):
         self._tiled_product(self._ordered(x), out, around)
         return out
 
-    def _vector_product(self, x: Tensor, norm: Norm | None, out: Tensor, around: _Around) -> None:
+    def _vector_product(self, x: Tensor, norm: Norm | None, out: Tensor, around: Around) -> None:
         layout, *tensors = self.strips
-        tile = _choose_vector_tile(layout, around.gated, x.device)
+        tile = _choose_vector_tile(layout, norm is not None, around.gated, x.device)
         reading = Reading.of(
             layout,
             x.dtype,
@@ -176,13 +182,13 @@ class FusedQuantizedLinear(Linear):
             **_shared_keywords(x, out, around),
         )
 
-    def _tiled_product(self, x: Tensor, out: Tensor, around: _Around) -> None:
+    def _tiled_product(self, x: Tensor, out: Tensor, around: Around) -> None:
         """Where whole lines would leave the device idle, they are split, and the splits summed."""
         layout = self.strips.layout
         tokens, outputs = out.shape
         tile = _choose_tile(tokens, layout, x.device)
         blocks = ceil_div(tokens, tile.width) * ceil_div(layout.outputs, TILE_LINES)
-        wanted_splits = max(BLOCKS_AT_ONCE * multiprocessors(x.device) // blocks, 1)
+        wanted_splits = max(tile.blocks * multiprocessors(x.device) // blocks, 1)
         steps = ceil_div(layout.inputs, tile.chunks * layout.chunk)
         split_steps = max(ceil_div(steps, wanted_splits), 2)
         splits = ceil_div(steps, split_steps)
@@ -191,7 +197,7 @@ class FusedQuantizedLinear(Linear):
             return
 
         partials = x.new_empty(splits, tokens, layout.outputs, dtype=torch.float32)
-        self._launch_tiles(x, tile, split_steps, partials, None, _Around())
+        self._launch_tiles(x, tile, split_steps, partials, None, Around())
         sum_partials[(tokens, ceil_div(outputs, SUM_PARTIALS_OUTPUTS))](
             partials,
             self.strips.bias,
@@ -212,15 +218,24 @@ class FusedQuantizedLinear(Linear):
         split_steps: int,
         out: Tensor,
         bias: Tensor | None,
-        around: _Around,
+        around: Around,
     ) -> None:
         """Fill ``out[split, token, output]``."""
         layout, weights, scales, line_scales, _, _ = self.strips
         splits, tokens, _ = out.shape
         columns = tile.chunks * layout.chunk
         up_strips = _up_strips(layout, around)
+        is_hopper = generation(x.device) == HOPPER
+        copied = _is_copied(x)
+        sources: list[Any] = [x, x]
+        if copied:
+            heights = (tile.tokens, tile.more_tokens)
+            sources = [
+                TensorDescriptor.from_tensor(x, [n, columns]) if n else None for n in heights
+            ]
+        registers = min(WARP_REGISTERS // (tile.blocks * tile.warps), MOST_REGISTERS)
         tile_product[(ceil_div(tokens, tile.width), ceil_div(layout.outputs, TILE_LINES), splits)](
-            x,
+            *sources,
             weights,
             scales,
             line_scales,
@@ -231,29 +246,43 @@ class FusedQuantizedLinear(Linear):
             READING=Reading.of(layout, x.dtype, TILE_LINES, columns, up_strips=up_strips),
             TOKENS=tile.tokens,
             MORE_TOKENS=tile.more_tokens,
-            num_warps=TILE_WARPS,
+            COPIED=copied,
+            num_warps=tile.warps,
             num_stages=_stages(tile, layout, x),
-            maxnreg=THREAD_REGISTERS if generation(x.device) == HOPPER else None,
+            maxnreg=registers if is_hopper else None,
             **_shared_keywords(x, out, around),
         )
 
 
-def _choose_vector_tile(layout: Layout, gated: bool, device: torch.device) -> _VectorTile:
+def _choose_vector_tile(
+    layout: Layout, normed: bool, gated: bool, device: torch.device
+) -> _VectorTile:
     """A long tile must leave no threads idle at the end of a line."""
     if generation(device) < AMPERE:
         return SMALL_VECTOR_TILE
     if gated:
         return GATED_VECTOR_TILE
+    if normed:
+        return NORMED_VECTOR_TILE
     columns = VECTOR_TILE.slices * VECTOR_TILE.chunks * layout.chunk
     return SHORT_VECTOR_TILE if layout.inputs % columns else VECTOR_TILE
 
 
 def _choose_tile(tokens: int, layout: Layout, device: torch.device) -> _Tile:
     """The narrowest that takes the tokens in as few tiles as the widest does."""
-    count = ceil_div(tokens, TILES[-1].width)
-    tile = next(tile for tile in TILES if count * tile.width >= tokens)
+    is_hopper = generation(device) == HOPPER
+    tiles = HOPPER_TILES if is_hopper else TILES
+    if is_hopper and tiles[-1].width < tokens <= HOPPER_WIDE_TILE.width:
+        return HOPPER_WIDE_TILE
+    count = ceil_div(tokens, tiles[-1].width)
+    tile = next(tile for tile in tiles if count * tile.width >= tokens)
     chunks = tile.chunks if generation(device) >= AMPERE else 1  # as for `SMALL_VECTOR_TILE`
     return tile._replace(chunks=max(chunks, FEWEST_COLUMNS // layout.chunk))
+
+
+def _is_copied(x: Tensor) -> bool:
+    """Whether Hopper's copy engine brings the inputs, which spares the threads that widen."""
+    return generation(x.device) == HOPPER and x.shape[1] * x.itemsize % COPY_ALIGNMENT == 0
 
 
 def _stages(tile: _Tile, layout: Layout, x: Tensor) -> int:
@@ -263,7 +292,7 @@ def _stages(tile: _Tile, layout: Layout, x: Tensor) -> int:
     scale_bytes = weight_bytes // 4
     room = shared_memory(x.device)
     if generation(x.device) == HOPPER:
-        room //= BLOCKS_AT_ONCE
+        room //= tile.blocks
     else:
         room -= TILE_LINES * columns * x.itemsize  # There the widened weights pass through it.
         if layout.group % columns:  # Each word may then come with a scale of its own.
@@ -272,11 +301,11 @@ def _stages(tile: _Tile, layout: Layout, x: Tensor) -> int:
     return min(max(room // step_bytes, 2), MOST_STAGES)
 
 
-def _up_strips(layout: Layout, around: _Around) -> int:
+def _up_strips(layout: Layout, around: Around) -> int:
     return layout.outputs // (2 * STRIP_LINES) if around.gated else 0
 
 
-def _shared_keywords(x: Tensor, out: Tensor, around: _Around) -> dict[str, Any]:
+def _shared_keywords(x: Tensor, out: Tensor, around: Around) -> dict[str, Any]:
     """What both products take."""
     return {
         "OUTPUTS": out.shape[-1],

@@ -12,7 +12,8 @@ from torch import Tensor
 from ..activation import gate_mul
 from ..arrays import ceil_div
 from ..launch import dot_side, early_launch
-from .plain import Linear, Norm
+from .hopper import HopperProducts
+from .plain import Around, Linear, Norm
 from .quantized import WHOLE_ROW, Quantized, unpack
 from .quantized_input_kernels import round_inputs, scaled_product
 from .rounded import columns_per_step, describe
@@ -29,7 +30,7 @@ PRODUCT_STAGES = 3
 
 
 class _Inputs(NamedTuple):
-    fields: Tensor  # float8 [token, column]
+    fields: Tensor  # float8 [token, column], perhaps with rows of padding
     scales: Tensor  # float32 [token, group]
 
 
@@ -45,8 +46,9 @@ class FusedRoundedLinear(Linear):
         self._group = matrix.group
         self._step = columns_per_step(matrix, matrix.rounding)
         self._unrounded = VectorLinear(self._weights, bias, self._scales, matrix.group)
-        has_groups = min(matrix.group, self._rounding.group) < WHOLE_ROW
-        self._suits_torch = not has_groups and len(self._weights) % TORCH_ALIGNMENT == 0
+        self._hopper = HopperProducts(self._weights, bias, self._scales)
+        self._has_groups = min(matrix.group, self._rounding.group) < WHOLE_ROW
+        self._suits_torch = not self._has_groups and len(self._weights) % TORCH_ALIGNMENT == 0
         self.name = f"{describe(self._rounding)}, from {FEW_TOKENS + 1} tokens"
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -62,19 +64,30 @@ class FusedRoundedLinear(Linear):
     def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
         if self._unrounded.suits(len(x)):
             return self._unrounded.gated(x, norm, gelu)
-        return gate_mul(self.normed(x, norm), gelu)
+        if not self._suits_hopper(len(x), gated=True):
+            return gate_mul(self.normed(x, norm), gelu)
+        fields, scales = self._round(x, norm)
+        out = x.new_empty(len(x), len(self._weights) // 2)
+        self._hopper.multiply(fields, out, Around(gated=True, gelu=gelu), scales)
+        return out
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         if self._unrounded.suits(len(x)):
             self._unrounded.add_to(residual, x)
+        elif self._suits_hopper(len(x)):
+            fields, scales = self._round(x)
+            self._hopper.multiply(fields, residual, Around(add=True), scales)
         else:
             residual += self(x)
 
     def takes_gate(self, tokens: int) -> bool:
-        return not self._unrounded.suits(tokens)
+        return not self._unrounded.suits(tokens) and not self._suits_hopper(tokens, gated=True)
 
     def after_gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
         return self._product(self._round(gate_up, gated=True, gelu=gelu), gate_up.dtype)
+
+    def _suits_hopper(self, tokens: int, gated: bool = False) -> bool:
+        return not self._has_groups and self._hopper.suits(tokens, gated)
 
     def _round(
         self, x: Tensor, norm: Norm | None = None, gated: bool = False, gelu: bool = False
@@ -85,7 +98,8 @@ class FusedRoundedLinear(Linear):
         whole = triton.next_power_of_2(width)
         block = ROUNDING_COLUMNS if fixed_scale else max(ROUNDING_COLUMNS, group)
         block = min(block, whole) if norm is None else whole
-        fields = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
+        rows = self._hopper.padded(tokens) if self._suits_hopper(tokens) else tokens
+        fields = x.new_empty(rows, width, dtype=torch.float8_e4m3fn)
         scales = x.new_empty(tokens, ceil_div(width, group), dtype=torch.float32)
         round_inputs[(tokens, ceil_div(width, block))](
             x,
@@ -106,8 +120,10 @@ class FusedRoundedLinear(Linear):
         return _Inputs(fields, scales)
 
     def _product(self, inputs: _Inputs, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
+        tokens = len(inputs.scales)
+        on_hopper = self._suits_hopper(tokens)
         # With a scale for each row, bfloat16 is the one result that torch gives on every card.
-        if self._suits_torch and dtype == torch.bfloat16:
+        if not on_hopper and self._suits_torch and dtype == torch.bfloat16:
             product = torch._scaled_mm(
                 inputs.fields,
                 self._weights.T,
@@ -118,8 +134,11 @@ class FusedRoundedLinear(Linear):
             )
             return product if out is None else out.copy_(product)
         if out is None:
-            out = inputs.scales.new_empty(len(inputs.scales), len(self._weights), dtype=dtype)
-        self._triton_product(inputs, out)
+            out = inputs.scales.new_empty(tokens, len(self._weights), dtype=dtype)
+        if on_hopper:
+            self._hopper.multiply(inputs.fields, out, Around(), inputs.scales)
+        else:
+            self._triton_product(inputs, out)
         return out
 
     def _triton_product(self, inputs: _Inputs, out: Tensor) -> None:

@@ -19,6 +19,14 @@ class Norm(NamedTuple):
     eps: float
 
 
+class Around(NamedTuple):
+    """The steps after a product, for a kernel that takes them in."""
+
+    gated: bool = False
+    gelu: bool = False
+    add: bool = False
+
+
 class Linear:
     """A matrix, with the steps that a decoder puts around one, so that a subclass can fuse them."""
 

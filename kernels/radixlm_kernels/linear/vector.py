@@ -5,14 +5,14 @@ from torch import Tensor
 
 from ..arrays import ceil_div
 from ..launch import early_launch
-from .fused_kernels import vector_product
 from .plain import Linear, Norm
 from .quantized import WHOLE_ROW
+from .vector_kernels import vector_product
 
 FEW_TOKENS = 2  # So many are multiplied without the tensor cores.
-LONGEST_LINE = 2**15  # One output's weights must fit a block's registers,
-REGISTER_BYTES = 2**16  # which hold so many.
+BLOCK_WEIGHTS = 2**15  # A block's registers hold so many, and one output's must fit.
 MOST_LINES = 4  # of the matrix, for one block
+MOST_WARPS = 8  # for each byte of a weight
 
 
 class VectorLinear(Linear):
@@ -31,7 +31,7 @@ class VectorLinear(Linear):
 
     def suits(self, tokens: int) -> bool:
         is_power_of_two = self._group.bit_count() == 1
-        return tokens <= FEW_TOKENS and self.weight.shape[1] <= LONGEST_LINE and is_power_of_two
+        return tokens <= FEW_TOKENS and self.weight.shape[1] <= BLOCK_WEIGHTS and is_power_of_two
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return self._product(x, out=out)
@@ -60,7 +60,7 @@ class VectorLinear(Linear):
         if out is None:
             out = x.new_empty(tokens, outputs)
         padded_inputs = triton.next_power_of_2(inputs)
-        lines = min(MOST_LINES, REGISTER_BYTES // (padded_inputs * self.weight.itemsize))
+        lines = min(MOST_LINES, BLOCK_WEIGHTS // padded_inputs)
         block_outputs = max(lines // halves, 1)
         vector_product[(ceil_div(outputs, block_outputs),)](
             x,
@@ -79,7 +79,7 @@ class VectorLinear(Linear):
             GATED=gated,
             GELU=gelu,
             ADD=add,
-            num_warps=min(max(padded_inputs // 1024, 1), 16),
+            num_warps=min(max(padded_inputs // 1024, 1), MOST_WARPS * self.weight.itemsize),
             **early_launch(x.device),
         )
         return out

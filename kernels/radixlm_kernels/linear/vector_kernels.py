@@ -1,4 +1,4 @@
-"""The Triton kernels behind `FusedLinear` and `VectorLinear`. A matrix is ``[output, input]``.
+"""The Triton kernel behind `VectorLinear`. A matrix is ``[output, input]``.
 
 A gated matrix has the gate's outputs first, and then as many that they multiply.
 """
@@ -105,57 +105,3 @@ def _dots(lines: tl.tuple, vector: tl.tensor) -> tl.tensor:
         by_group = products.reshape(products.shape[0], groups, products.shape[1] // groups)
         dots = tl.sum(tl.sum(by_group, 2) * scales, 1)
     return dots
-
-
-@triton.jit(do_not_specialize=["tokens"])
-def gated_product(
-    x: tl.tensor_descriptor,
-    weight: tl.tensor_descriptor,
-    out: tl.tensor_descriptor,
-    tokens: int,
-    OUTPUTS: tl.constexpr,
-    INPUTS: tl.constexpr,
-    TILE_TOKENS: tl.constexpr,
-    TILE_OUTPUTS: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,
-    GELU: tl.constexpr,
-    EARLY: tl.constexpr,
-) -> None:
-    """Multiply by a gated matrix on the tensor cores. Each block stays, and takes many tiles."""
-    release_next(EARLY)
-    token_tiles = tl.cdiv(tokens, TILE_TOKENS)
-    output_tiles: tl.constexpr = (OUTPUTS + TILE_OUTPUTS - 1) // TILE_OUTPUTS
-    blocks = tl.num_programs(0)
-    # Finished tiles are counted apart, so that a tile's store overlaps the next one's loads.
-    finished = tl.program_id(0) - blocks
-
-    await_inputs(EARLY)
-    for tile in tl.range(tl.program_id(0), token_tiles * output_tiles, blocks, flatten=True):
-        down, across = _place(tile, token_tiles, output_tiles)
-        total = tl.zeros((TILE_TOKENS, 2 * TILE_OUTPUTS), tl.float32)
-        for first_input in range(0, INPUTS, TILE_INPUTS):
-            halves = weight.load([0, across * TILE_OUTPUTS, first_input])
-            weights = halves.reshape(2 * TILE_OUTPUTS, TILE_INPUTS)
-            vectors = x.load([down * TILE_TOKENS, first_input])
-            total = tl.dot(vectors, weights.T, total)
-
-        finished += blocks
-        down, across = _place(finished, token_tiles, output_tiles)
-        gate, up = total.reshape(TILE_TOKENS, 2, TILE_OUTPUTS).permute(0, 2, 1).split()
-        first_token = down * TILE_TOKENS
-        first_output = across * TILE_OUTPUTS
-        out.store([first_token, first_output], (gate * openness(gate, GELU) * up).to(out.dtype))
-
-
-@triton.jit
-def _place(tile: tl.tensor, token_tiles: tl.tensor, OUTPUT_TILES: tl.constexpr) -> tl.tuple:
-    """How many tiles down the tokens and across the outputs a tile lies.
-
-    Tiles are numbered down one band at a time, so that those that run together share inputs in
-    the L2 cache.
-    """
-    band: tl.constexpr = 16  # tiles high
-    top = tile // (band * OUTPUT_TILES) * band
-    within = tile % (band * OUTPUT_TILES)
-    height = tl.minimum(token_tiles - top, band)
-    return top + within % height, within // height
