@@ -2,6 +2,8 @@
 
 import random
 import sys
+import threading
+import time
 
 import pytest
 import torch
@@ -201,6 +203,38 @@ def test_a_shape_is_right_on_the_fast_path_or_on_a_stated_fallback(
     assert_as_close_as_bfloat16(ours, exact, theirs)
     if dtype == "float32":
         assert (ours - exact).abs().max() < 1e-3
+
+
+def test_flashinfer_takes_over_when_its_build_ends_and_the_scores_stay_right(model, monkeypatch):
+    from radixlm_kernels.attention import paged
+
+    may_end = threading.Event()
+    compile_prefill = paged.compile_prefill
+
+    def slow_build(*arguments):
+        compile_prefill(*arguments)
+        may_end.wait(300)
+
+    monkeypatch.setattr(paged, "compile_prefill", slow_build)
+    driver = load(model, **CUDA | {"background_compile": True, "cuda_graphs": False})
+    calls = []
+    attend = paged.Prefill.__call__
+    monkeypatch.setattr(paged.Prefill, "__call__", lambda *given: calls.append(attend(*given)))
+    prompts = [[4, 5, 6] * 100, [7, 8, 9] * 100]
+    results = driver.run(job(0, prompts[0], 20, logprobs=1))
+    assert not calls
+
+    may_end.set()
+    while driver.runner.before_eager_step:
+        time.sleep(0.01)
+        driver.run(job(1, [4], 1))
+    results += driver.run(job(2, prompts[1], 20, logprobs=1))
+    assert calls
+
+    exact_model, rounded_model = reference_models(model)
+    exact = rescore_outputs(exact_model, prompts, results)
+    theirs = rescore_outputs(rounded_model, prompts, results)
+    assert_as_close_as_bfloat16(output_logprobs(results), exact, theirs)
 
 
 def test_without_flashinfer_there_is_a_warning_and_triton_takes_all(model, monkeypatch):
