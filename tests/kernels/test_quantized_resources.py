@@ -31,7 +31,7 @@ STEP_SIZES = [1, 16, 32, 64, 96, 128, 192, WIDEN_FROM]  # tokens
 REGISTERS = 2**16  # of a multiprocessor
 OLD_PTXAS = (12, 8)
 
-LARGEST = [(capability, "int4", 32, 32) for capability in CARDS]
+LARGEST = [*((capability, "int4", 32, 32) for capability in CARDS), (H100, "int8", 16, 192)]
 BEFORE_AMPERE = [(TURING, "int4", 128, 1), (TURING, "int4", 128, 96)]
 TUNED = (H100, "int4", 128, 96)
 OTHER_KERNELS = [(86, "fp4", 16, 1), (86, "fp4", 16, WIDEN_FROM), (ADA, "rounded", 128, 129)]
