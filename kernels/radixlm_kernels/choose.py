@@ -164,7 +164,7 @@ def _triton_kernels(
         kernels,
         linear=linear,
         quantized_linear=quantized_linear,
-        rounded_linear=FusedRoundedLinear,
+        rounded_linear=partial(FusedRoundedLinear, fuses=fuses),
         experts=FusedExperts,
         recurrence=FusedRecurrence,
         adapters=FusedAdapters,

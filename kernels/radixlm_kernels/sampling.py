@@ -48,7 +48,7 @@ def pick_in_nucleus(
 ) -> Tensor:
     """Draw without top_p first. A winner that lies in the nucleus would have won there too.
 
-    That is so for top_p of the draws, so the search for a floor is left to the rest.
+    A share top_p of the draws end there, and only the rest need the search for a floor.
     """
     blocks = _Blocks.empty(logits)
     picked = _pick(logits, draws, floors, tokens, blocks, again=False)
@@ -157,7 +157,7 @@ def _gumbel(fields: tl.tensor, ids: tl.tensor, ON_GPU: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def _log(x: tl.tensor, ON_GPU: tl.constexpr) -> tl.tensor:
-    """A GPU's own instruction is some 25 times shorter, and moves the noise by 2e-5 at most."""
+    """A GPU's own instruction is some 25 times shorter, and moves the noise by under 1e-4."""
     return libdevice.fast_logf(x) if ON_GPU else tl.log(x)  # The interpreter lacks the first.
 
 

@@ -19,7 +19,9 @@ from radixlm_kernels.draws import FIELDS
 from radixlm_kernels.experts.fused import FusedExperts
 from radixlm_kernels.launch import generation
 from radixlm_kernels.linear.fused import CublasLinear, FusedLinear
+from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
 from radixlm_kernels.linear.plain import Norm
+from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, Rounding
 from radixlm_kernels.recurrent.fused import FusedRecurrence
 from random_experts import RandomLayer, Shape
 from random_recurrent import (
@@ -96,6 +98,17 @@ def gated_linear(*token_counts):
     with patch.object(CublasLinear, "__call__", lambda layer, x, out=None: floats(len(x), 2 * MLP)):
         for tokens in token_counts:
             layer.gated(floats(tokens, HIDDEN), Norm(floats(HIDDEN), 1e-5))
+
+
+def rounded_linear(*token_counts):
+    matrix = Quantized(ints(HIDDEN, HIDDEN // 4), torch.ones(HIDDEN, 1), None, 8, WHOLE_ROW)
+    layer = FusedRoundedLinear(matrix._replace(rounding=Rounding()), None)
+    for tokens in token_counts:
+        x = floats(tokens, HIDDEN)
+        if tokens <= 256:
+            layer.add_to(x, x)
+        else:
+            layer.gated(x, Norm(floats(HIDDEN), 1e-5))
 
 
 def adapters(rank, tokens):

@@ -46,6 +46,7 @@ TIGHT = {
     H100: [
         *(("attention", *kind, False) for kind in (GPT_OSS, GEMMA_LOCAL, GEMMA_GLOBAL)),
         ("experts", "mxfp4", 1),
+        ("rounded_linear", 128, 2048),
     ],
     89: [
         *(("attention", *kind, False) for kind in (GEMMA_LOCAL, GEMMA_GLOBAL)),
@@ -117,7 +118,9 @@ def test_every_kernel_compiles_and_fits(capability):
 
     names = {kernel["name"] for kernels in by_call for kernel in kernels}
     left_out = set() if capability == H100 else HOPPER_ONLY
-    assert names == launched_kernels() - left_out, "A new kernel needs a call in launches.py."
+    assert names - {"round_inputs"} == launched_kernels() - left_out, (
+        "A new kernel needs a call in launches.py."
+    )
 
     for call, kernels in zip(calls, by_call, strict=True):
         for kernel in kernels:

@@ -97,6 +97,13 @@ def test_hoppers_products(rounding, tokens, dtype, monkeypatch):
     assert (residual[tokens] == 1).all()
 
 
+def test_a_layer_that_may_not_fuse_leaves_hoppers_products_alone(monkeypatch):
+    monkeypatch.setattr(hopper, "_hopper_blocks", lambda device: 3)
+    matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=64)
+    assert FusedRoundedLinear(matrix, None, fuses=False).takes_gate(8)
+    assert not FusedRoundedLinear(matrix, None, fuses=True).takes_gate(8)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [8, 24, 64, 90, 200, 2100])
 def test_long_lines_of_a_real_model_keep_their_digits(tokens):

@@ -37,7 +37,8 @@ TILE_LINES = 128
 MOST_STAGES = 7
 FEWEST_COLUMNS = 64  # of a tile
 
-WARP_REGISTERS = 2048  # Of a multiprocessor's, one thread of each of its warps can have so many.
+REGISTERS = 2**16  # of a multiprocessor
+WARP_THREADS = 32
 MOST_REGISTERS = 255  # of a thread
 
 SUM_PARTIALS_OUTPUTS = 512
@@ -233,7 +234,7 @@ class FusedQuantizedLinear(Linear):
             sources = [
                 TensorDescriptor.from_tensor(x, [n, columns]) if n else None for n in heights
             ]
-        registers = min(WARP_REGISTERS // (tile.blocks * tile.warps), MOST_REGISTERS)
+        registers = min(REGISTERS // (tile.blocks * tile.warps * WARP_THREADS), MOST_REGISTERS)
         tile_product[(ceil_div(tokens, tile.width), ceil_div(layout.outputs, TILE_LINES), splits)](
             *sources,
             weights,

@@ -35,9 +35,12 @@ class _Inputs(NamedTuple):
 
 
 class FusedRoundedLinear(Linear):
-    """One or two tokens are not rounded: reading the weights takes all of their time."""
+    """One or two tokens are not rounded: reading the weights takes all of their time.
 
-    def __init__(self, matrix: Quantized, bias: Tensor | None) -> None:
+    ``fuses`` allows `HopperProducts`.
+    """
+
+    def __init__(self, matrix: Quantized, bias: Tensor | None, fuses: bool = True) -> None:
         assert matrix.rounding is not None
         self.bias = bias
         self._rounding = matrix.rounding
@@ -47,8 +50,9 @@ class FusedRoundedLinear(Linear):
         self._step = columns_per_step(matrix, matrix.rounding)
         self._unrounded = VectorLinear(self._weights, bias, self._scales, matrix.group)
         self._hopper = HopperProducts(self._weights, bias, self._scales)
-        self._has_groups = min(matrix.group, self._rounding.group) < WHOLE_ROW
-        self._suits_torch = not self._has_groups and len(self._weights) % TORCH_ALIGNMENT == 0
+        has_groups = min(matrix.group, self._rounding.group) < WHOLE_ROW
+        self._fuses = fuses and not has_groups
+        self._suits_torch = not has_groups and len(self._weights) % TORCH_ALIGNMENT == 0
         self.name = f"{describe(self._rounding)}, from {FEW_TOKENS + 1} tokens"
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
@@ -81,13 +85,18 @@ class FusedRoundedLinear(Linear):
             residual += self(x)
 
     def takes_gate(self, tokens: int) -> bool:
+        """Not where the layer ahead, taken to be like this one, can take in the gate itself.
+
+        Ranks must agree on it. They do, since they split this matrix by inputs, and all have a
+        bias or none has.
+        """
         return not self._unrounded.suits(tokens) and not self._suits_hopper(tokens, gated=True)
 
     def after_gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
         return self._product(self._round(gate_up, gated=True, gelu=gelu), gate_up.dtype)
 
     def _suits_hopper(self, tokens: int, gated: bool = False) -> bool:
-        return not self._has_groups and self._hopper.suits(tokens, gated)
+        return self._fuses and self._hopper.suits(tokens, gated)
 
     def _round(
         self, x: Tensor, norm: Norm | None = None, gated: bool = False, gelu: bool = False

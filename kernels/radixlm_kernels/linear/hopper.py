@@ -38,6 +38,7 @@ TILES = {
 }
 PROMPT_TILE = _Tile(128, 256, 128, 8, 4)
 PROMPT_FROM = 2048  # tokens. Between the table and this, cuBLAS's finer choice of tiles wins.
+OUTPUT_BYTES = 2
 
 # In 16 bits and without a gate, cuBLAS is as fast from more tokens, and faster with few blocks.
 MOST_UNGATED_TOKENS = 64
@@ -59,7 +60,7 @@ class HopperProducts:
         if not blocks_at_once or inputs * self._weight.itemsize % COPY_ALIGNMENT:
             return False
         if tokens > max(TILES):
-            is_aligned = lines % COPY_ALIGNMENT == 0  # Half as many outputs, of two bytes each.
+            is_aligned = lines // 2 * OUTPUT_BYTES % COPY_ALIGNMENT == 0
             return gated and tokens >= PROMPT_FROM and is_aligned and self._bias is None
         if gated or self._scales is not None:
             return True
@@ -67,7 +68,7 @@ class HopperProducts:
         return tokens <= MOST_UNGATED_TOKENS and blocks >= FEWEST_BLOCKS * blocks_at_once
 
     def padded(self, tokens: int) -> int:
-        """With so many rows of ``x``, no tile overhangs it. The copy engine is slow at that."""
+        """The rows that ``x`` best has. A tile that overhangs it is copied more slowly."""
         tile_tokens = self._tile(tokens).tokens
         return ceil_div(tokens, tile_tokens) * tile_tokens
 

@@ -1,7 +1,8 @@
 """The Triton kernels behind `HopperProducts`.
 
 A matrix comes as ``[half, output, input]``. A gated one has two halves: the gate's lines, and as
-many that they multiply. Float8 operands have a scale for each token and each line.
+many that they multiply. Float8 operands have a scale for each token and each line. The tensor
+cores sum their products in fewer bits than a float32's, which costs far less than their rounding.
 """
 
 import triton
@@ -50,7 +51,7 @@ def streamed_product(
         for first_input in range(0, inputs, TILE_INPUTS):
             weights = weight.load([0, first_output, first_input]).reshape(tile_lines, TILE_INPUTS)
             by_line = tl.dot(weights, x.load([first_token, first_input]).T, by_line)
-            await_products(WAIT and HALVES == 2)  # Two halves pass through registers.
+            await_products(WAIT and HALVES == 2)  # Two pass through registers: see `hazard`.
         total = by_line.T
     else:
         total = tl.zeros((TILE_TOKENS, tile_lines), tl.float32)
@@ -80,7 +81,7 @@ def _prefetch_lines(
     EARLY: tl.constexpr,
 ) -> None:
     """Ask for the start of each of a tile's lines, while the kernel ahead runs."""
-    thread = tl.arange(0, 256)  # No block has more, so none asks twice.
+    thread = tl.arange(0, 256)  # No tile has more lines, and no block more threads.
     lines = _lines(thread % (HALVES * TILE_OUTPUTS), first_output, outputs, TILE_OUTPUTS)
     itemsize: tl.constexpr = weight.dtype.element_ty.primitive_bitwidth // 8
     size = tl.minimum(inputs * itemsize, BYTES_AHEAD)
