@@ -54,7 +54,6 @@ def test_rms_norm(width, dtype):
     [(48, 70, True), (576, 38, False), (200, 272, False), (14336, 6, True)],
 )
 def test_fused_linear(inputs, outputs, biased, dtype, monkeypatch):
-    monkeypatch.setattr(hopper, "FEWEST_BLOCKS", 0)
     if dtype == torch.float32:  # No GPU runs these kernels in it.
         blocks = 3 if DEVICE.type == "cpu" else 0
         monkeypatch.setattr(hopper, "_hopper_blocks", lambda device: blocks)
@@ -67,9 +66,28 @@ def test_fused_linear(inputs, outputs, biased, dtype, monkeypatch):
     assert_same_linear(ours, plain, inputs, outputs, (1, 2, 3, 70, last_count), dtype)
 
 
+@pytest.mark.parametrize(
+    ("lines", "inputs", "gated", "taken"),
+    [
+        (28672, 4096, True, [8, 24, 128, 256, 2048]),
+        (4096, 14336, False, [8]),
+        (1536, 8960, False, []),
+        (1024, 3072, False, [8, 24, 128]),
+        (1024, 3076, True, []),  # The copy engine cannot take such lines.
+    ],
+)
+def test_which_products_hopper_takes_from_cublas(lines, inputs, gated, taken, monkeypatch):
+    monkeypatch.setattr(hopper, "_hopper_blocks", lambda device: 132)
+    weight = torch.empty(lines, inputs, dtype=torch.bfloat16, device="meta")
+    products = hopper.HopperProducts(weight, None)
+    counts = [8, 24, 128, 192, 256, 512, 2048]
+    assert [tokens for tokens in counts if products.suits(tokens, gated)] == taken
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("outputs", [4096, 6144, 28672])
-def test_fused_linear_in_every_tile_at_a_real_models_sizes(outputs):
+def test_fused_linear_in_every_tile_at_a_real_models_sizes(outputs, monkeypatch):
+    monkeypatch.setattr(hopper.HopperProducts, "_beats_cublas", lambda *_: True)
     dtype = torch.bfloat16
     weight = randn(outputs, 4096, dtype=dtype) / 128
     bias = randn(outputs, dtype=dtype) / 8

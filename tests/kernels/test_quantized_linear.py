@@ -142,7 +142,7 @@ def test_gates_in_whole_strips_and_several_tiles(tokens, splits, dtype, monkeypa
 
 
 @pytest.mark.skipif(DEVICE.type == "cuda", reason="a GPU takes its own tiles in the other tests")
-@pytest.mark.parametrize("tokens", [3, 100, 150])
+@pytest.mark.parametrize("tokens", [70, 100, 150])
 def test_hoppers_tiles_whose_inputs_are_copied(tokens, monkeypatch):
     monkeypatch.setattr(fused_quantized, "generation", lambda device: fused_quantized.HOPPER)
     matrix = random_integer_matrix(4, 160, 32, shuffled=True)
@@ -151,7 +151,7 @@ def test_hoppers_tiles_whose_inputs_are_copied(tokens, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [1, 16, 32, 64, 90, 128, 150, 256, 700])
+@pytest.mark.parametrize("tokens", [1, 16, 32, 64, 72, 90, 128, 140, 150, 190, 256, 700])
 def test_a_real_models_sizes_repeat_exactly(tokens):
     """With the device full, a product that overran its registers would differ between runs."""
     inputs = 4096

@@ -27,11 +27,12 @@ MATRICES = [
     ("fp4", 16),
     ("fp4", 32),
 ]
-STEP_SIZES = [1, 16, 32, 64, 96, 128, 192, WIDEN_FROM]  # tokens
+STEP_SIZES = [1, 16, 32, 64, 80, 96, 128, 144, 160, 192, WIDEN_FROM]  # tokens
 REGISTERS = 2**16  # of a multiprocessor
 OLD_PTXAS = (12, 8)
 
-LARGEST = [*((capability, "int4", 32, 32) for capability in CARDS), (H100, "int8", 16, 192)]
+LARGEST = [(capability, "int4", 32, 32) for capability in CARDS]
+WIDEST = [(H100, "int8", 16, tokens) for tokens in (144, 160, 192)]
 BEFORE_AMPERE = [(TURING, "int4", 128, 1), (TURING, "int4", 128, 96)]
 TUNED = (H100, "int4", 128, 96)
 OTHER_KERNELS = [(86, "fp4", 16, 1), (86, "fp4", 16, WIDEN_FROM), (ADA, "rounded", 128, 129)]
@@ -47,7 +48,7 @@ def every_case():
 
 @pytest.fixture(scope="module")
 def compiled():
-    cases = [*LARGEST, *BEFORE_AMPERE, *OTHER_KERNELS, TUNED, HAZARDOUS]
+    cases = [*LARGEST, *WIDEST, *BEFORE_AMPERE, *OTHER_KERNELS, TUNED, HAZARDOUS]
     if os.environ.get("RADIXLM_COMPILE_ALL"):
         cases += every_case()
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}

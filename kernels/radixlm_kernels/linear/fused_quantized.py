@@ -77,8 +77,10 @@ class _Tile(NamedTuple):
 
 
 TILES = [_Tile(16, 0, 2), _Tile(32, 0, 2), _Tile(64, 0, 2), _Tile(64, 32, 2), _Tile(128, 0, 1)]
-HOPPER_TILES = [*TILES[:-1], _Tile(128, 0, 1, warps=4)]
-HOPPER_WIDE_TILE = _Tile(128, 64, 2, blocks=1)  # It widens once where two tiles would.
+HOPPER_TILES = [*TILES[:3], _Tile(64, 16, 2), TILES[3], _Tile(128, 0, 1, warps=4)]
+# These widen a weight once, where two narrower tiles would each do it.
+HOPPER_WIDE_TILES = [_Tile(128, more, 2, blocks=1) for more in (16, 32, 64)]
+COPIED_FROM = 64  # tokens of a tile. A narrower one is mostly overhang, which is slow to copy.
 
 
 class FusedQuantizedLinear(Linear):
@@ -227,7 +229,7 @@ class FusedQuantizedLinear(Linear):
         columns = tile.chunks * layout.chunk
         up_strips = _up_strips(layout, around)
         is_hopper = generation(x.device) == HOPPER
-        copied = _is_copied(x)
+        copied = _is_copied(x, tile)
         sources: list[Any] = [x, x]
         if copied:
             heights = (tile.tokens, tile.more_tokens)
@@ -273,17 +275,18 @@ def _choose_tile(tokens: int, layout: Layout, device: torch.device) -> _Tile:
     """The narrowest that takes the tokens in as few tiles as the widest does."""
     is_hopper = generation(device) == HOPPER
     tiles = HOPPER_TILES if is_hopper else TILES
-    if is_hopper and tiles[-1].width < tokens <= HOPPER_WIDE_TILE.width:
-        return HOPPER_WIDE_TILE
+    if is_hopper and tiles[-1].width < tokens <= HOPPER_WIDE_TILES[-1].width:
+        return next(tile for tile in HOPPER_WIDE_TILES if tile.width >= tokens)
     count = ceil_div(tokens, tiles[-1].width)
     tile = next(tile for tile in tiles if count * tile.width >= tokens)
     chunks = tile.chunks if generation(device) >= AMPERE else 1  # as for `SMALL_VECTOR_TILE`
     return tile._replace(chunks=max(chunks, FEWEST_COLUMNS // layout.chunk))
 
 
-def _is_copied(x: Tensor) -> bool:
+def _is_copied(x: Tensor, tile: _Tile) -> bool:
     """Whether Hopper's copy engine brings the inputs, which spares the threads that widen."""
-    return generation(x.device) == HOPPER and x.shape[1] * x.itemsize % COPY_ALIGNMENT == 0
+    is_aligned = x.shape[1] * x.itemsize % COPY_ALIGNMENT == 0
+    return generation(x.device) == HOPPER and is_aligned and tile.tokens >= COPIED_FROM
 
 
 def _stages(tile: _Tile, layout: Layout, x: Tensor) -> int:
@@ -296,8 +299,11 @@ def _stages(tile: _Tile, layout: Layout, x: Tensor) -> int:
         room //= tile.blocks
     else:
         room -= TILE_LINES * columns * x.itemsize  # There the widened weights pass through it.
-        if layout.group % columns:  # Each word may then come with a scale of its own.
-            scale_bytes = weight_bytes
+    # With short groups, each word may come with a scale of its own. A block that counts on half of
+    # Hopper's room still fits then.
+    shares_room = generation(x.device) == HOPPER and tile.blocks > 1
+    if layout.group % columns and not shares_room:
+        scale_bytes = weight_bytes
     step_bytes = tile.width * columns * x.itemsize + weight_bytes + scale_bytes
     return min(max(room // step_bytes, 2), MOST_STAGES)
 

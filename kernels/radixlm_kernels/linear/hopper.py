@@ -40,8 +40,13 @@ PROMPT_TILE = _Tile(128, 256, 128, 8, 4)
 PROMPT_FROM = 2048  # tokens. Between the table and this, cuBLAS's finer choice of tiles wins.
 OUTPUT_BYTES = 2
 
-# In 16 bits and without a gate, cuBLAS is as fast from more tokens, and faster with few blocks.
-MOST_UNGATED_TOKENS = 64
+# Where these kernels beat cuBLAS in 16 bits. Up to so many tokens, they take any gated matrix,
+MOST_TOKENS = 128
+# and a small one, whose product is short enough for the early start to count.
+SMALL_LINES = 4096
+SMALL_INPUTS = 3072
+# Any other takes them only for a few tokens, and if it makes enough blocks to keep memory busy.
+MOST_UNGATED_TOKENS = 16
 FEWEST_BLOCKS = 0.45  # for each multiprocessor
 
 
@@ -56,16 +61,13 @@ class HopperProducts:
     def suits(self, tokens: int, gated: bool = False) -> bool:
         """Whether one of the kernels can run this product, and is the fastest at it."""
         lines, inputs = self._weight.shape
-        blocks_at_once = _hopper_blocks(self._weight.device)
-        if not blocks_at_once or inputs * self._weight.itemsize % COPY_ALIGNMENT:
+        line_bytes = inputs * self._weight.itemsize
+        if not _hopper_blocks(self._weight.device) or line_bytes % COPY_ALIGNMENT:
             return False
         if tokens > max(TILES):
             is_aligned = lines // 2 * OUTPUT_BYTES % COPY_ALIGNMENT == 0
             return gated and tokens >= PROMPT_FROM and is_aligned and self._bias is None
-        if gated or self._scales is not None:
-            return True
-        blocks = self._count_blocks(tokens, self._tile(tokens))
-        return tokens <= MOST_UNGATED_TOKENS and blocks >= FEWEST_BLOCKS * blocks_at_once
+        return self._scales is not None or self._beats_cublas(tokens, gated)
 
     def padded(self, tokens: int) -> int:
         """The rows that ``x`` best has. A tile that overhangs it is copied more slowly."""
@@ -123,6 +125,16 @@ class HopperProducts:
             WAIT=has_hazard(x.device),
             **keywords,
         )
+
+    def _beats_cublas(self, tokens: int, gated: bool) -> bool:
+        if gated:  # More tokens must fill their tiles, since 16-bit inputs are not padded.
+            return tokens <= MOST_TOKENS or tokens == max(TILES)
+        lines, inputs = self._weight.shape
+        if lines <= SMALL_LINES and inputs <= SMALL_INPUTS:
+            return tokens <= MOST_TOKENS
+        fewest_blocks = FEWEST_BLOCKS * _hopper_blocks(self._weight.device)
+        blocks = self._count_blocks(tokens, self._tile(tokens))
+        return tokens <= MOST_UNGATED_TOKENS and blocks >= fewest_blocks
 
     def _tile(self, tokens: int) -> _Tile:
         """The smallest whose blocks all run at once, or else the largest."""

@@ -29,8 +29,9 @@ COMPILER_THREADS = 8
 BUILD_NICENESS = 10  # FlashInfer's compilers give way to the start, and then to the steps.
 # cuBLAS keeps memory on the device for every thread that has used it, and the plan allows for one.
 FREE_BYTES_PER_THREAD = 2**30
-WIDER_SIZES = (192, 256)  # Steps of these sizes launch the dense products' other tiles,
-EXPERT_SIZES = (8, 512, 1024, 2048)  # and of these the experts'.
+# Steps of these sizes launch the other tiles of the dense products, and of the experts.
+MORE_SIZES = (80, 144, 160, 192, 256)
+EXPERT_SIZES = (8, 512, 1024, 2048)
 NOTICE_SECONDS = 5
 CACHED_BUILD_SECONDS = 2  # A build that takes longer yet is compiling, and is not waited for.
 COMPILING_TRITON = "Compiling Triton kernels, which takes some seconds at a model's first start."
@@ -164,7 +165,7 @@ class GpuSetup:
             with torch.cuda.device(runner.device):
                 runner.model.logits(runner.hidden(inputs, attention))
 
-        others = [*WIDER_SIZES, *EXPERT_SIZES] if runner.model.experts else WIDER_SIZES
+        others = [*MORE_SIZES, *EXPERT_SIZES] if runner.model.experts else MORE_SIZES
         sizes = list(COMPILED_SIZES)
         sizes += [tokens for tokens in others if tokens <= runner.limits.step_tokens]
         # The largest is planned last, and its empty plan serves the others.

@@ -192,7 +192,7 @@ def test_a_full_card_compiles_on_few_threads(model, monkeypatch, free_gib, most_
     monkeypatch.setattr(runner, "hidden", lambda *_: threads.append(threading.current_thread()))
     setup = SimpleNamespace(_config=EngineConfig(model=""))
     GpuSetup._compile_triton(setup, runner, runner.attention)
-    assert len(threads) == len(gpu_setup.COMPILED_SIZES + gpu_setup.WIDER_SIZES)
+    assert len(threads) == len(gpu_setup.COMPILED_SIZES + gpu_setup.MORE_SIZES)
     others = set(threads) - {threading.current_thread()}
     assert len(others) <= most_threads
     assert bool(others) == bool(most_threads)
