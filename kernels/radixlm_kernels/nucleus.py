@@ -19,9 +19,9 @@ from torch import Tensor
 from .arrays import ceil_div
 
 BLOCK = 4096  # tokens of the vocabulary
-SURE_SHARE = 0.999  # of top_p. The rest allows for sums that round otherwise than the search's.
 LANES = 256  # of those, how many are taken at once
 SIGN_AND_EXPONENT_BITS = 9
+SURE_SHARE = 0.999  # of top_p. The rest allows for sums that round otherwise than the search's.
 
 # A kernel can read a global only if it is a constexpr.
 DIGIT_BITS = tl.constexpr(4)

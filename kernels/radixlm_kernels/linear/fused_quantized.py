@@ -272,7 +272,10 @@ def _choose_vector_tile(
 
 
 def _choose_tile(tokens: int, layout: Layout, device: torch.device) -> _Tile:
-    """The narrowest that takes the tokens in as few tiles as the widest does."""
+    """The narrowest that takes the tokens in as few tiles as the widest does.
+
+    Hopper's wide tiles count only where one of them takes all the tokens.
+    """
     is_hopper = generation(device) == HOPPER
     tiles = HOPPER_TILES if is_hopper else TILES
     if is_hopper and tiles[-1].width < tokens <= HOPPER_WIDE_TILES[-1].width:
@@ -295,13 +298,14 @@ def _stages(tile: _Tile, layout: Layout, x: Tensor) -> int:
     weight_bytes = TILE_LINES * columns * layout.bits // 8
     scale_bytes = weight_bytes // 4
     room = shared_memory(x.device)
-    if generation(x.device) == HOPPER:
+    is_hopper = generation(x.device) == HOPPER
+    if is_hopper:
         room //= tile.blocks
     else:
         room -= TILE_LINES * columns * x.itemsize  # There the widened weights pass through it.
     # With short groups, each word may come with a scale of its own. A block that counts on half of
     # Hopper's room still fits then.
-    shares_room = generation(x.device) == HOPPER and tile.blocks > 1
+    shares_room = is_hopper and tile.blocks > 1
     if layout.group % columns and not shares_room:
         scale_bytes = weight_bytes
     step_bytes = tile.width * columns * x.itemsize + weight_bytes + scale_bytes

@@ -49,7 +49,7 @@ def sample(
         picked = kernels.pick(edited, draws, floors, tokens)
     else:
         picked = kernels.pick_in_nucleus(edited, draws, floors, limits, tokens)
-    return picked, _score_picked(spans, logits, edited, picked, kernels)
+    return picked, _score_picked(spans, logits, edited, floors, picked, kernels)
 
 
 def _edit(spans: list[Span], logits: Tensor, tokens: Tensor) -> Tensor:
@@ -177,7 +177,12 @@ def _top_k_floors(spans: list[Span], ranked: Tensor) -> Tensor:
 
 
 def _score_picked(
-    spans: list[Span], logits: Tensor, edited: Tensor, picked: Tensor, kernels: Kernels
+    spans: list[Span],
+    logits: Tensor,
+    edited: Tensor,
+    floors: Tensor | None,
+    picked: Tensor,
+    kernels: Kernels,
 ) -> list[Scores]:
     """The logprobs of the tokens drawn, for the jobs that ask for them."""
     scores = []
@@ -185,13 +190,19 @@ def _score_picked(
         wanted = [Wanted(span.job.id, span.job.logprobs or 0) for span in chosen]
         rows = logits[at]
         if any(span.job.processed_logprobs for span in chosen):
-            rows = _as_drawn(chosen, rows, edited[at], picked[at], kernels)
+            own_floors = None if floors is None else floors[at]
+            rows = _as_drawn(chosen, rows, edited[at], own_floors, picked[at], kernels)
         scores.append(score(rows, picked[at], wanted))
     return scores
 
 
 def _as_drawn(
-    spans: list[Span], logits: Tensor, edited: Tensor, picked: Tensor, kernels: Kernels
+    spans: list[Span],
+    logits: Tensor,
+    edited: Tensor,
+    floors: Tensor | None,
+    picked: Tensor,
+    kernels: Kernels,
 ) -> Tensor:
     """For the jobs that ask, the logits that their draws were made from. Others keep ``logits``."""
     device = logits.device
@@ -200,9 +211,9 @@ def _as_drawn(
     drawn_from = edited.float()
     limits = _nucleus_limits(spans, device)
     nucleus_floors = None if limits is None else kernels.nucleus_floors(edited, limits)
-    for floors in (_floors(spans, edited), nucleus_floors):
-        if floors is not None:
-            drawn_from = drawn_from.masked_fill(drawn_from < floors[:, None], -torch.inf)
+    for lowest in (floors, nucleus_floors):
+        if lowest is not None:
+            drawn_from = drawn_from.masked_fill(drawn_from < lowest[:, None], -torch.inf)
     # A greedy draw is certain of its token.
     is_picked = torch.arange(logits.shape[1], device=device) == picked[:, None]
     certain = torch.where(is_picked, 0.0, -torch.inf)
