@@ -228,7 +228,7 @@ def candidates(size):
 def with_tiles(kind, tiles, step):
     if isinstance(tiles, PromptTiles):
         return PromptAttention(kind.heads, tiles, step.table)
-    return TreeAttention(kind.heads, tiles, step.table, len(step.q), kind.window)
+    return TreeAttention(kind.heads, DTYPE, tiles, step.table, len(step.q), kind.window)
 
 
 def try_out(kind, tiles):

@@ -25,6 +25,10 @@ PREFETCH = tl.constexpr(
     "{ .reg .pred wanted; setp.gt.s32 wanted, $2, 0; mov.b32 $0, 0;"
     " @wanted cp.async.bulk.prefetch.L2.global [$1], $2; }"
 )
+PREFETCH_LINE = tl.constexpr(
+    "{ .reg .pred wanted; setp.gt.s32 wanted, $2, 0; mov.b32 $0, 0;"
+    " @wanted prefetch.global.L2 [$1]; }"
+)
 
 
 class Card(NamedTuple):
@@ -90,6 +94,13 @@ def prefetch(starts: tl.tensor, sizes: tl.tensor, EARLY: tl.constexpr) -> None:
     """Ask the L2 cache for so many bytes from each start, in multiples of 16, or for none."""
     if EARLY:
         tl.inline_asm_elementwise(PREFETCH, "=r,l,r", [starts, sizes], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_line(cells: tl.tensor, wanted: tl.tensor) -> None:
+    """Ask the L2 cache for the lines that hold the wanted cells."""
+    flags = wanted.to(tl.int32)
+    tl.inline_asm_elementwise(PREFETCH_LINE, "=r,l,r", [cells, flags], tl.int32, False, 1)
 
 
 def dot_side(size: int) -> int:

@@ -60,7 +60,8 @@ def attention(query_heads, kv_heads, size, window, fp8=False, tokens=64):
     keys = q.to(torch.float8_e4m3fn) if fp8 else q
     table = ints(1, 16)
     choice = (size, fp8, generation(CPU))
-    TreeAttention(heads, tree_tiles(*choice), table, tokens, window)(q, keys, keys, q, variant)
+    tree = TreeAttention(heads, q.dtype, tree_tiles(*choice), table, tokens, window)
+    tree(q, keys, keys, q, variant)
     PromptAttention(heads, prompt_tiles(*choice), table)(q, keys, keys, q, variant)
 
 

@@ -130,7 +130,7 @@ def small_tree_attention(heads, table, kv_dtype=None, window=0):
     narrow = Tile(lines=8, keys=32 if kv_dtype else 16, stages=2)
     wide = Tile(lines=32, keys=16, stages=2)
     tiles = TreeTiles(narrow, wide, warps=4, blocks=2 * heads.kv)
-    return TreeAttention(heads, tiles, table, most_tokens=64, window=window)
+    return TreeAttention(heads, torch.float32, tiles, table, most_tokens=64, window=window)
 
 
 def small_prompt_attention(heads, table):

@@ -212,7 +212,7 @@ def test_a_groups_tiles_read_the_same_keys_at_the_same_time():
         for crew in read_crews(planner, plan)
         for item in crew.wide
     )
-    assert list(together.values()) == [6] * 5
+    assert list(together.values()) == [6] * 4
 
 
 def test_a_steady_plan_is_advanced_and_now_and_then_made_anew(monkeypatch):

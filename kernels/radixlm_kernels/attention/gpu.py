@@ -49,7 +49,7 @@ class GpuAttention:
         self._window = window
         major = generation(table.device)
         tiles = tree_tiles(heads.size, fp8, major)
-        self._tree = TreeAttention(heads, tiles, table, step_tokens, window)
+        self._tree = TreeAttention(heads, dtype, tiles, table, step_tokens, window)
         self.eager: Attention = self._tree
         if major >= AMPERE:
             prompt = PromptAttention(heads, prompt_tiles(heads.size, fp8, major), table)

@@ -5,6 +5,8 @@ of groups, decoding rows and prompts. Slots are read straight from the rows' tab
 makes the list, and `tree_kernels` runs it.
 """
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
@@ -16,8 +18,18 @@ from .tree_kernels import attend, merge
 from .tree_plan import TreePlanner
 from .work_list import Tiling
 
+
+class _MergeBlock(NamedTuple):
+    """What one warp of `merge` reads at a time."""
+
+    partials: int
+    heads: int
+    columns: int
+
+
 SMALL_STEP_TOKENS = 16  # In a step of no more, each token is cut into many partials.
-MERGED_COLUMNS = 128  # by each warp
+SMALL_STEP_BLOCK = _MergeBlock(partials=16, heads=1, columns=128)
+MERGE_BLOCK = _MergeBlock(partials=4, heads=2, columns=128)
 
 
 class TreeAttention:
@@ -26,7 +38,13 @@ class TreeAttention:
     plan_reads_table = False
 
     def __init__(
-        self, heads: Heads, tiles: TreeTiles, table: Tensor, most_tokens: int, window: int = 0
+        self,
+        heads: Heads,
+        dtype: torch.dtype,
+        tiles: TreeTiles,
+        table: Tensor,
+        most_tokens: int,
+        window: int = 0,
     ) -> None:
         self._heads = heads
         self._tiles = tiles
@@ -41,8 +59,9 @@ class TreeAttention:
         self._planner = planner
         self._plan = table.new_zeros(planner.most_ints)
         partials = planner.most_partials
-        self._sums = table.new_empty(partials, heads.query, heads.size, dtype=torch.float32)
-        self._scales = self._sums.new_empty(partials, heads.query, 2)  # a peak and a weight
+        self._means = table.new_empty(partials, heads.query, heads.size, dtype=dtype)
+        # A peak and a weight.
+        self._scales = table.new_empty(partials, heads.query, 2, dtype=torch.float32)
 
     def plan(self, spans: Spans, groups: Groups, tokens: int) -> None:
         plan = self._planner.plan(spans, groups, tokens)
@@ -55,7 +74,6 @@ class TreeAttention:
         tiling = self._planner.tiling
         tokens = len(q)
         narrow, wide, warps, _ = self._tiles
-        padded_size = dot_side(heads.size)
         early = early_launch(q.device)
 
         attend[(tiling.crews * heads.kv,)](
@@ -64,7 +82,7 @@ class TreeAttention:
             values,
             self._table,
             self._plan,
-            self._sums,
+            self._means,
             self._scales,
             table_width=self._table.stride(0),
             WINDOW=variant.window,
@@ -73,7 +91,7 @@ class TreeAttention:
             KV_HEADS=heads.kv,
             HEADS_PER_KV=heads.per_kv,
             SIZE=heads.size,
-            PADDED_SIZE=padded_size,
+            PADDED_SIZE=dot_side(heads.size),
             NARROW_KEYS=narrow.keys,
             NARROW_QUERIES=dot_side(tiling.narrow * heads.per_kv),
             NARROW_STAGES=narrow.stages,
@@ -84,10 +102,10 @@ class TreeAttention:
             **early,
         )
 
-        block_partials = 16 if tokens <= SMALL_STEP_TOKENS else 4
-        block_heads = 1 if tokens <= SMALL_STEP_TOKENS else 4
-        merge[(tokens, ceil_div(heads.query, block_heads))](
-            self._sums,
+        block = SMALL_STEP_BLOCK if tokens <= SMALL_STEP_TOKENS else MERGE_BLOCK
+        columns = min(block.columns, dot_side(heads.size))
+        merge[(tokens, ceil_div(heads.query, block.heads), ceil_div(heads.size, columns))](
+            self._means,
             self._scales,
             self._plan,
             out,
@@ -95,9 +113,9 @@ class TreeAttention:
             partials_at=self._planner.partials_at,
             QUERY_HEADS=heads.query,
             SIZE=heads.size,
-            PADDED_SIZE=padded_size,
-            BLOCK_PARTIALS=block_partials,
-            BLOCK_HEADS=block_heads,
-            num_warps=ceil_div(padded_size, MERGED_COLUMNS),
+            BLOCK_PARTIALS=block.partials,
+            BLOCK_HEADS=block.heads,
+            BLOCK_COLUMNS=columns,
+            num_warps=1,
             **early,
         )

@@ -1,20 +1,23 @@
 """Tree attention's two Triton kernels: `attend` runs the work list, and `merge` joins its partials.
 
-A partial is a softmax that is not yet divided. ``sums[partial, head]`` holds the weighted sum of
-some values, and ``scales[partial, head]`` the largest score (the peak) and the total weight among
-them. Scores are in base 2.
+A partial is a softmax over some of a token's keys. ``means[partial, head]`` holds the weighted mean
+of their values, and ``scales[partial, head]`` the largest score (the peak) and the total weight
+among them. Scores are in base 2.
 """
 
 import triton
 import triton.language as tl
 
-from ..launch import await_inputs, release_next
+from ..launch import await_inputs, prefetch_line, release_next
 from . import work_list
 from .softmax import LOG2_E, NO_PEAK, SMALLEST_TILE, load_queries, running_softmax
 
 PEAK = tl.constexpr(0)
 WEIGHT = tl.constexpr(1)
 SCALE_FIELDS = tl.constexpr(2)
+LEAST_WEIGHT = tl.constexpr(1e-30)  # to divide by, since a query may see none of an item's keys
+CACHE_LINE_BITS = tl.constexpr(1024)
+KEYS_AHEAD = tl.constexpr(64)
 
 # A kernel can read a global only if it is a constexpr.
 CREW_NARROW_START = tl.constexpr(work_list.CREW_NARROW_START)
@@ -40,7 +43,7 @@ def attend(
     values: tl.tensor,
     table: tl.tensor,
     plan: tl.tensor,
-    sums: tl.tensor,
+    means: tl.tensor,
     scales: tl.tensor,
     table_width: int,
     WINDOW: tl.constexpr,
@@ -60,7 +63,7 @@ def attend(
 ) -> None:
     """Run one crew's items for one KV head. WIDE_QUERIES is 0 if no item can be wide."""
     release_next(EARLY)
-    tensors = (q, keys, values, table, plan, sums, scales)
+    tensors = (q, keys, values, table, plan, means, scales)
     # Heads vary fastest, so that the blocks that read one slot run together.
     crew = plan + tl.program_id(0) // KV_HEADS * CREW_FIELDS
     # fmt: off
@@ -109,13 +112,16 @@ def _attend_items(
 
     A tile has QUERIES lines, each for one head of one query, and reads KEYS keys at a time.
     """
-    q, keys, values, table, plan, sums, scales = tensors
+    q, keys, values, table, plan, means, scales = tensors
     no_position: tl.constexpr = 2**30  # of an unused line, so that it lowers no minimum
     kv_head = tl.program_id(0) % KV_HEADS
     lines = tl.arange(0, QUERIES)
     columns = tl.arange(0, PADDED_SIZE)[None, :]
     head = kv_head * HEADS_PER_KV + lines % HEADS_PER_KV
     in_head = columns < SIZE
+
+    if QUERIES <= SMALLEST_TILE:
+        _prefetch_first_keys(tensors, table_width, bounds, KV_HEADS, SIZE, EARLY)
 
     # Large heads leave no registers for what the compiler would hoist out of the loop.
     for item in tl.range(
@@ -152,14 +158,41 @@ def _attend_items(
         )
         # fmt: on
 
-        tl.store(sums + partial[:, None] * SIZE + columns, total, used[:, None] & in_head)
+        mean = total * (1 / tl.maximum(weight, LEAST_WEIGHT))[:, None]
+        tl.store(means + partial[:, None] * SIZE + columns, mean, used[:, None] & in_head)
         tl.store(scales + partial * SCALE_FIELDS + PEAK, peak, used)
         tl.store(scales + partial * SCALE_FIELDS + WEIGHT, weight, used)
 
 
+@triton.jit
+def _prefetch_first_keys(
+    tensors: tl.tuple,
+    table_width: int,
+    bounds: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SIZE: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:
+    """Ask the L2 cache for the start of the first item, so that memory need not wait for RoPE."""
+    _, keys, values, table, plan, _, _ = tensors
+    item = tl.load(bounds)
+    if EARLY and KEYS_AHEAD > 0 and item < tl.load(bounds + 1):
+        row = table + tl.load(plan + item + ITEM_ROW).to(tl.int64) * table_width
+        thread = tl.arange(0, 256)  # No block has more, so none asks twice.
+        positions = tl.load(plan + item + ITEM_START) + thread
+        wanted = (thread < KEYS_AHEAD) & (positions < tl.load(plan + item + ITEM_END))
+        cells = (
+            tl.load(row + positions, wanted, 0) * KV_HEADS + tl.program_id(0) % KV_HEADS
+        ) * SIZE
+        line: tl.constexpr = CACHE_LINE_BITS // keys.dtype.element_ty.primitive_bitwidth
+        for column in tl.static_range(0, SIZE, line):
+            prefetch_line(keys + cells + column, wanted)
+            prefetch_line(values + cells + column, wanted)
+
+
 @triton.jit(do_not_specialize=["partials_at"])
 def merge(
-    sums: tl.tensor,
+    means: tl.tensor,
     scales: tl.tensor,
     plan: tl.tensor,
     out: tl.tensor,
@@ -167,21 +200,21 @@ def merge(
     partials_at: int,
     QUERY_HEADS: tl.constexpr,
     SIZE: tl.constexpr,
-    PADDED_SIZE: tl.constexpr,
     BLOCK_PARTIALS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
+    BLOCK_COLUMNS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Join one token's partials, for some of its heads. Blocks are [partial, head, column]."""
+    """Join one token's partials, for some heads and columns. Blocks are [partial, head, column]."""
     release_next(EARLY)
     token = tl.program_id(0)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[None, :, None]
-    columns = tl.arange(0, PADDED_SIZE)[None, None, :]
+    columns = (tl.program_id(2) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, None, :]
     start = tl.load(plan + partials_at + token)
     end = tl.load(plan + partials_at + token + 1)
     peak = tl.full((1, BLOCK_HEADS, 1), NO_PEAK, tl.float32)
     weight = tl.zeros((1, BLOCK_HEADS, 1), tl.float32)
-    total = tl.zeros((1, BLOCK_HEADS, PADDED_SIZE), tl.float32)
+    total = tl.zeros((1, BLOCK_HEADS, BLOCK_COLUMNS), tl.float32)
     if sinks is not None:  # A sink is a partial of one score, whose value is zero.
         peak = tl.load(sinks + head, head < QUERY_HEADS, 0) * LOG2_E
         weight += 1
@@ -191,16 +224,16 @@ def merge(
         partials = (first + tl.arange(0, BLOCK_PARTIALS))[:, None, None]
         at = partials * QUERY_HEADS + head
         used = (partials < end) & (head < QUERY_HEADS)
-        totals = tl.load(sums + at * SIZE + columns, used & (columns < SIZE), 0)
+        mean = tl.load(means + at * SIZE + columns, used & (columns < SIZE), 0)
         peaks = tl.load(scales + at * SCALE_FIELDS + PEAK, used, NO_PEAK)
         weights = tl.load(scales + at * SCALE_FIELDS + WEIGHT, used, 0)
 
         new_peak = tl.maximum(peak, tl.max(peaks, 0, keep_dims=True))
-        shares = tl.exp2(peaks - new_peak)
+        shares = weights * tl.exp2(peaks - new_peak)
         shrink = tl.exp2(peak - new_peak)
-        weight = weight * shrink + tl.sum(weights * shares, 0, keep_dims=True)
+        weight = weight * shrink + tl.sum(shares, 0, keep_dims=True)
         peak = new_peak
-        total = total * shrink + tl.sum(totals * shares, 0, keep_dims=True)
+        total = total * shrink + tl.sum(mean.to(tl.float32) * shares, 0, keep_dims=True)
 
     result = total / tl.where(start < end, weight, 1)  # A graph's padding has no partials.
     cells = out + (token * QUERY_HEADS + head) * SIZE + columns

@@ -2,15 +2,13 @@
 
 1. `tree_pieces` divides the step into pieces: some query tokens, and a range of one row's keys.
 2. Pieces are cut into tiles of as many queries as the kernel holds.
-3. The tiles' keys are laid end to end and dealt out in equal lengths, one to each crew. What a
-   crew gets of a tile is an item. Each cut leaves a token with one more partial to merge.
+3. `tree_dealing` shares the tiles among the crews. What a crew gets of a tile is an item.
 
 Pieces, tiles and items are all arrays indexed ``[field, i]``, with an item's fields. This runs on
 the host at every step, so it works on whole arrays.
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,6 +16,7 @@ from numpy.typing import NDArray
 from ..arrays import Ints, ceil_div, offsets, ranges
 from . import tree_pieces
 from .interface import SHARED_TOKENS, Groups, Spans
+from .tree_dealing import deal_both, deal_evenly
 from .tree_pieces import Pieces
 from .work_list import (
     CREW_FIELDS,
@@ -39,10 +38,6 @@ from .work_list import (
 )
 
 REPLAN_STEPS = 32  # A plan that is only advanced falls out of balance.
-
-# So that tiles are cut at the same places, a crew's load may grow by this factor.
-ALIGNED_GROWTH = 1.2
-GROWTH_SHARES = np.linspace(0, 1, 8)  # of that, which are tried
 
 
 @dataclass
@@ -141,23 +136,26 @@ def _assign(
     """Share the pieces among the crews. Returns the crews' records, and the items, narrow first."""
     crews = np.zeros((tiling.crews, CREW_FIELDS), np.int32)
     is_wide = pieces.fields[ITEM_COUNT] > tiling.narrow
+    narrow_tiles = pieces.fields[:, ~is_wide]
 
-    narrow = _deal(pieces.fields[:, ~is_wide], tiling, align=False)
+    if is_wide.any():
+        tiles = _tiles(pieces.fields[:, is_wide], positions[pieces.tokens], tiling.wide, window)
+        narrow, wide = deal_both(narrow_tiles, tiles, tiling)
+        bounds = items_at + narrow.items.size + ITEM_FIELDS * wide.bounds
+        crews[:, CREW_WIDE_START] = bounds[:-1]
+        crews[:, CREW_WIDE_END] = bounds[1:]
+        # Of the crews with both kinds, half multiply while the others stream. Those that read the
+        # same keys do so together.
+        crews[:, CREW_WIDE_TURN] = wide.order_in_tile % 2
+        items = np.hstack([narrow.items, wide.items])
+    else:
+        narrow = deal_evenly(narrow_tiles, tiling)
+        items = narrow.items
+
     bounds = items_at + ITEM_FIELDS * narrow.bounds
     crews[:, CREW_NARROW_START] = bounds[:-1]
     crews[:, CREW_NARROW_END] = bounds[1:]
-    if not is_wide.any():
-        return crews, narrow.items
-
-    tiles = _tiles(pieces.fields[:, is_wide], positions[pieces.tokens], tiling.wide, window)
-    wide = _deal(tiles, tiling, align=True)
-    bounds = items_at + narrow.items.size + ITEM_FIELDS * wide.bounds
-    crews[:, CREW_WIDE_START] = bounds[:-1]
-    crews[:, CREW_WIDE_END] = bounds[1:]
-    # Half the crews multiply while the others stream, and those that read the same keys do so
-    # together.
-    crews[:, CREW_WIDE_TURN] = wide.order_in_tile % 2
-    return crews, np.hstack([narrow.items, wide.items])
+    return crews, items
 
 
 def _queries(tokens: Ints, positions: Ints) -> Ints:
@@ -195,63 +193,3 @@ def _tiles(pieces: Ints, positions: Ints, most_queries: int, window: int) -> Int
         oldest = np.minimum.reduceat(own_positions, firsts) - (window - 1)
         tiles[ITEM_START] = np.clip(oldest, tiles[ITEM_START], tiles[ITEM_END])
     return tiles
-
-
-class _Dealt(NamedTuple):
-    """Tiles, cut into items and shared among the crews."""
-
-    items: Ints
-    bounds: Ints  # Crew c has the items from bounds[c] up to bounds[c + 1].
-    order_in_tile: Ints  # for each crew, how many before it begin in the same tile
-
-
-def _deal(tiles: Ints, tiling: Tiling, align: bool) -> _Dealt:
-    """Cut the tiles into items so that every crew has as much to read.
-
-    The tiles lie end to end on a line, each as long as its cost in blocks of keys. Each crew
-    takes an equal length of that line, its load.
-    """
-    block = tiling.keys
-    key_blocks = (tiles[ITEM_END] - tiles[ITEM_START] + (block - 1)) // block
-    costs = key_blocks + max(tree_pieces.TILE_COST // block, 1)  # A tile may have no keys.
-    load = max(ceil_div(int(costs.sum()), tiling.crews), 1)
-    if align and len(costs) < tiling.crews:
-        costs, load = _aligned(costs, load, tiling.crews)
-
-    # An item runs from one mark on the line to the next: a tile's edge or a crew's.
-    tile_edges = offsets(costs)
-    crew_edges = np.arange(tiling.crews + 1, dtype=np.int32) * load
-    busy_crews = crew_edges.searchsorted(tile_edges[-1])
-    marks = np.sort(np.concatenate([tile_edges, crew_edges[:busy_crews]]))
-    item_begins = marks[:-1]
-    tile_of_item = tile_edges.searchsorted(item_begins, "right") - 1
-    tile_begins = tile_edges[tile_of_item]
-
-    items = tiles[:, tile_of_item]
-    ends = items[ITEM_START] + (marks[1:] - tile_begins) * block
-    items[ITEM_END] = np.minimum(ends, items[ITEM_END])
-    items[ITEM_START] += (item_begins - tile_begins) * block
-    has_keys = items[ITEM_START] < items[ITEM_END]
-    bounds = item_begins[has_keys].searchsorted(crew_edges).astype(np.int32)
-
-    crew_begins = crew_edges[:-1]
-    tile_of_crew = tile_edges.searchsorted(crew_begins, "right") - 1
-    order_in_tile = (crew_begins - tile_edges[tile_of_crew]) // load
-    return _Dealt(items[:, has_keys], bounds, order_in_tile)
-
-
-def _aligned(costs: Ints, load: int, crews: int) -> tuple[Ints, int]:
-    """Round each tile's cost up to whole loads, if a slightly larger load leaves enough crews.
-
-    A group's tiles read the same keys. Cut at the same places, all but one find them in the L2
-    cache. Returns the costs and the load to use.
-    """
-    most_growth = load * ALIGNED_GROWTH + 1 - load
-    loads = (load + GROWTH_SHARES * most_growth).astype(np.int32)
-    crews_per_tile = ceil_div(costs, loads[:, None])  # for each of those loads
-    fitting = np.flatnonzero(crews_per_tile.sum(1) <= crews)
-    if not len(fitting):
-        return costs, load
-    smallest = fitting[0]
-    load = int(loads[smallest])
-    return crews_per_tile[smallest] * load, load

@@ -111,8 +111,8 @@ def test_the_plan_covers_the_buffers_that_tree_attention_makes(monkeypatch, shap
         heads = Heads(spec.heads, spec.kv_heads, spec.head_size)
         for generation in (launch.AMPERE, launch.HOPPER):
             tiles = tree_tiles(heads.size, fp8=False, major=generation)
-            tree = TreeAttention(heads, tiles, table, step_tokens)
-            made = tree._sums.nbytes + tree._scales.nbytes
+            tree = TreeAttention(heads, torch.bfloat16, tiles, table, step_tokens)
+            made = tree._means.nbytes + tree._scales.nbytes
             assert made <= AttentionBlock.needs(spec, conditions).buffers < 1.5 * made
 
 

@@ -21,8 +21,9 @@ from ..specs.attention import AttentionSpec
 from .base import Block, Conditions, Needs
 
 LIVE_STATES = 8  # tensors as wide as the hidden state that a token has at once, at most
-# Tree attention's partial sums where its work is cut: two pairs of tiles for each multiprocessor.
+# Tree attention's partial results where its work is cut: two pairs of tiles for each multiprocessor.
 CUT_LINES = 2**15
+SCALE_BYTES = 8  # of a partial's largest score, and the sum of its weights
 CAPPED_SCORE_BYTES = 16  # for each score under a cap or a sink, in torch: four float32 temporaries
 
 
@@ -98,7 +99,7 @@ class AttentionBlock(Block[AttentionSpec]):
         gathered = 0
         if conditions.gpu_attention:
             gathered = _gathered_bytes(spec, conditions)
-            buffers = _partial_sums(spec, tokens) * torch.float32.itemsize
+            buffers = _partial_bytes(spec, tokens, itemsize)
         else:
             per_position += tokens * (itemsize + 1)  # torch's masks, as numbers and as booleans
             if spec.softcap or spec.sinks:
@@ -125,14 +126,13 @@ def _gathered_bytes(spec: AttentionSpec, conditions: Conditions) -> int:
     return keys * spec.cache.key_size * number_bytes
 
 
-def _partial_sums(spec: AttentionSpec, step_tokens: int) -> int:
-    """The most numbers in tree attention's partial results, which it indexes with 32 bits."""
-    head_numbers = spec.head_size + 2  # with the largest score, and the sum of the weights
+def _partial_bytes(spec: AttentionSpec, step_tokens: int, itemsize: int) -> int:
+    """The room for tree attention's partial results, which it indexes with 32 bits."""
     tokens = step_tokens + max(step_tokens, SHARED_TOKENS)  # on their own, and in groups
-    numbers = (tokens * spec.heads + CUT_LINES) * head_numbers
-    if numbers >= 2**31:
+    lines = tokens * spec.heads + CUT_LINES
+    if lines * spec.head_size >= 2**31:
         raise StartupError(
             f"A step of {step_tokens} tokens is too large for this model's heads. "
             "Lower step_tokens."
         )
-    return numbers
+    return lines * (spec.head_size * itemsize + SCALE_BYTES)
