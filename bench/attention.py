@@ -219,7 +219,7 @@ def candidates(size):
     """The tree's tiles and the prompts', each with Hopper's own first."""
     trees = [tree_tiles(size, fp8=False, major=HOPPER)]
     for narrow, wide, warps, blocks in OTHER_TREE_TILES[size]:
-        trees.append(TreeTiles(Tile(*narrow), Tile(*wide), warps, blocks))
+        trees.append(TreeTiles(Tile(*narrow), Tile(*wide), warps, blocks, trees[0].wide_cost))
     prompts = [prompt_tiles(size, fp8=False, major=HOPPER)]
     prompts += [PromptTiles(Tile(*tile), warps) for tile, warps in OTHER_PROMPT_TILES[size]]
     return {TreeTiles: trees, PromptTiles: prompts}

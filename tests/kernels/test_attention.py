@@ -129,7 +129,7 @@ def table_with_prefix(rows, shared, own):
 def small_tree_attention(heads, table, kv_dtype=None, window=0):
     narrow = Tile(lines=8, keys=32 if kv_dtype else 16, stages=2)
     wide = Tile(lines=32, keys=16, stages=2)
-    tiles = TreeTiles(narrow, wide, warps=4, blocks=2 * heads.kv)
+    tiles = TreeTiles(narrow, wide, warps=4, blocks=2 * heads.kv, wide_cost=1.0)
     return TreeAttention(heads, torch.float32, tiles, table, most_tokens=64, window=window)
 
 

@@ -13,7 +13,7 @@ from radixlm_kernels.attention.tree_plan import TreePlanner
 from radixlm_kernels.attention.work_list import CREW_FIELDS, ITEM_FIELDS, QUERY_FIELDS, Tiling
 from random_steps import Traffic, last_tokens, random_steps
 
-H100 = Tiling(narrow=4, wide=16, keys=64, crews=33)  # for 32 query heads on 8 KV heads
+H100 = Tiling(narrow=4, wide=16, keys=64, crews=33, wide_cost=0.8)  # for 32 heads on 8 KV heads
 
 
 class Query(NamedTuple):
@@ -88,9 +88,10 @@ def assert_laid_end_to_end(key_ranges, start, end):
     ("seed", "window"),
     [*((seed, 0) for seed in range(12)), (0, 400), (1, 700), (2, 1024), (3, 1500)],
 )
-def test_a_plan_shows_each_token_each_of_its_keys_once(seed, window):
+@pytest.mark.parametrize("wide_cost", [None, 0.8, 1.5])
+def test_a_plan_shows_each_token_each_of_its_keys_once(seed, window, wide_cost):
     traffic = Traffic(longest=3000, rows=40, step_tokens=600, steps=40)
-    planner = TreePlanner(H100, traffic.step_tokens, window)
+    planner = TreePlanner(H100._replace(wide_cost=wide_cost), traffic.step_tokens, window)
     any_shared = False
     for step, spans, table in random_steps(traffic, seed):
         tokens = [(span.row, at) for span in step.spans for at in range(span.start, span.end)]
@@ -202,6 +203,21 @@ def test_crews_get_equal_work():
     crews = read_crews(planner, planner.plan(last_tokens(ends), (), 64))
     loads = [sum(item.end - item.start for item in crew.narrow + crew.wide) for crew in crews]
     assert max(loads) < 1.06 * sum(ends) / H100.crews
+
+
+@pytest.mark.parametrize("wide_cost", [0.8, 1.5])
+@pytest.mark.parametrize(("rows", "shared", "own"), [(128, 2000, 350), (90, 8000, 160)])
+def test_crews_with_less_shared_work_get_more_of_the_rest(wide_cost, rows, shared, own):
+    planner = TreePlanner(H100._replace(wide_cost=wide_cost), rows)
+    groups = [(shared, -1, tuple(range(rows)))]
+    crews = read_crews(planner, planner.plan(last_tokens([shared + own] * rows), groups, rows))
+
+    def cost(items):
+        return sum(ceil((item.end - item.start) / H100.keys) + 2 for item in items)
+
+    loads = [cost(crew.narrow) + wide_cost * cost(crew.wide) for crew in crews]
+    assert max(loads) < 1.15 * np.mean(loads)
+    assert any(not crew.wide for crew in crews)
 
 
 def test_a_groups_tiles_read_the_same_keys_at_the_same_time():

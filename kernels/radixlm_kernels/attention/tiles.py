@@ -28,6 +28,10 @@ class TreeTiles(NamedTuple):
     wide: Tile
     warps: int
     blocks: int  # for each multiprocessor
+    wide_cost: float | None = None  # of a key in a wide tile, if a narrow one's is 1, as measured
+    # In a step of one or two tokens. A kernel with over 48 KiB of shared memory shrinks the L1
+    # cache, also for the vector products that overlap it, and they then load more slowly.
+    few_stages: int | None = None
 
 
 class PromptTiles(NamedTuple):
@@ -37,6 +41,8 @@ class PromptTiles(NamedTuple):
 
 def tree_tiles(size: int, fp8: bool, major: int) -> TreeTiles:
     """For heads of that size, on a GPU whose compute capability starts with ``major``."""
+    if major == HOPPER and not fp8:
+        return _measured_tree_tiles(size)
     if size <= 128:
         keys = 64 if major in (HOPPER, BLACKWELL) else 32
         narrow_keys = 2 * keys if fp8 else keys
@@ -47,12 +53,21 @@ def tree_tiles(size: int, fp8: bool, major: int) -> TreeTiles:
         return TreeTiles(Tile(16, 16, 3), Tile(32, 16, 2), warps=8, blocks=1)
     # float8 is widened in registers, which leaves fewer of them for a tile's sums.
     if size <= 256:
-        if fp8:
-            return TreeTiles(Tile(16, 64, 4), Tile(64, 64, 3), warps=8, blocks=1)
-        return TreeTiles(Tile(16, 32, 4), Tile(64, 32, 2), warps=4, blocks=2)
-    if fp8:
-        return TreeTiles(Tile(16, 32, 4), Tile(32, 32, 4), warps=8, blocks=1)
-    return TreeTiles(Tile(16, 32, 3), Tile(64, 32, 2), warps=8, blocks=1)
+        return TreeTiles(Tile(16, 64, 4), Tile(64, 64, 3), warps=8, blocks=1)
+    return TreeTiles(Tile(16, 32, 4), Tile(32, 32, 4), warps=8, blocks=1)
+
+
+def _measured_tree_tiles(size: int) -> TreeTiles:
+    """For 16-bit keys on Hopper."""
+    if size <= 128:
+        return TreeTiles(
+            Tile(16, 64, 3), Tile(64, 64, 3), warps=4, blocks=2, wide_cost=0.8, few_stages=2
+        )
+    if size <= 256:
+        return TreeTiles(
+            Tile(16, 32, 4), Tile(64, 32, 2), warps=4, blocks=2, wide_cost=1.5, few_stages=2
+        )
+    return TreeTiles(Tile(16, 32, 3), Tile(64, 32, 2), warps=8, blocks=1, wide_cost=1.5)
 
 
 def prompt_tiles(size: int, fp8: bool, major: int) -> PromptTiles:

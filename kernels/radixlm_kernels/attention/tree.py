@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..arrays import ceil_div, staged
 from ..launch import dot_side, early_launch, multiprocessors
+from ..linear.vector import FEW_TOKENS
 from .interface import PLAIN, Groups, Heads, Spans, Variant
 from .tiles import TreeTiles
 from .tree_kernels import attend, merge
@@ -28,8 +29,8 @@ class _MergeBlock(NamedTuple):
 
 
 SMALL_STEP_TOKENS = 16  # In a step of no more, each token is cut into many partials.
-SMALL_STEP_BLOCK = _MergeBlock(partials=16, heads=1, columns=128)
-MERGE_BLOCK = _MergeBlock(partials=4, heads=2, columns=128)
+SMALL_STEP_BLOCK = _MergeBlock(partials=16, heads=1, columns=64)
+MERGE_BLOCK = _MergeBlock(partials=4, heads=4, columns=128)
 
 
 class TreeAttention:
@@ -54,6 +55,7 @@ class TreeAttention:
             wide=tiles.wide.tokens(heads),
             keys=tiles.narrow.keys,
             crews=max(tiles.blocks * multiprocessors(table.device) // heads.kv, 1),
+            wide_cost=tiles.wide_cost,
         )
         planner = TreePlanner(tiling, most_tokens, window)
         self._planner = planner
@@ -73,7 +75,11 @@ class TreeAttention:
         heads = self._heads
         tiling = self._planner.tiling
         tokens = len(q)
-        narrow, wide, warps, _ = self._tiles
+        tiles = self._tiles
+        narrow = tiles.narrow
+        wide = tiles.wide
+        if tokens <= FEW_TOKENS and tiles.few_stages:
+            narrow = narrow._replace(stages=tiles.few_stages)
         early = early_launch(q.device)
 
         attend[(tiling.crews * heads.kv,)](
@@ -98,7 +104,7 @@ class TreeAttention:
             WIDE_KEYS=wide.keys,
             WIDE_QUERIES=dot_side(tiling.wide * heads.per_kv) if tokens > tiling.narrow else 0,
             WIDE_STAGES=wide.stages,
-            num_warps=warps,
+            num_warps=tiles.warps,
             **early,
         )
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Ints, ceil_div, offsets
-from .tree_pieces import TILE_COST, WIDE_COST
+from .tree_pieces import TILE_COST
 from .work_list import ITEM_END, ITEM_START, Tiling
 
 # So that tiles are cut at the same places, a crew's load may grow by this factor.
@@ -28,20 +28,19 @@ class Dealt(NamedTuple):
 
 def deal_evenly(tiles: Ints, tiling: Tiling) -> Dealt:
     costs = _costs(tiles, tiling)
-    load = max(ceil_div(int(costs.sum()), tiling.crews), 1)
-    return _cut(tiles, costs, _even_edges(load, tiling), tiling)
+    return _cut(tiles, costs, _even_edges(_load(int(costs.sum()), tiling), tiling), tiling)
 
 
 def deal_both(narrow_tiles: Ints, wide_tiles: Ints, tiling: Tiling) -> tuple[Dealt, Dealt]:
-    """Fill the first crews with wide tiles, which are then cut least. Narrow ones take the rest."""
-    narrow_costs = _costs(narrow_tiles, tiling)
-    wide_costs = _costs(wide_tiles, tiling)
-    narrow_total = int(narrow_costs.sum())
-    wide_total = int(wide_costs.sum())
+    """Fill the first crews with wide tiles, which are then cut least. Narrow ones take the rest.
 
-    load = ceil_div(wide_total + int(narrow_total / WIDE_COST), tiling.crews)
-    lengths, aligned_load = _aligned(wide_costs, load, tiling.crews)
-    wide = _cut(wide_tiles, lengths, _even_edges(aligned_load, tiling), tiling)
+    That needs to know how the two kinds' costs compare. If not, each crew gets as much of both.
+    """
+    if tiling.wide_cost is None:
+        return deal_evenly(narrow_tiles, tiling), _deal_wide(wide_tiles, 0, tiling)[0]
+    narrow_costs = _costs(narrow_tiles, tiling)
+    narrow_total = int(narrow_costs.sum())
+    wide, load = _deal_wide(wide_tiles, int(narrow_total / tiling.wide_cost), tiling)
 
     taken = np.diff(offsets(_costs(wide.items, tiling))[wide.bounds])
     room_up_to = np.maximum(load - taken - _start_cost(tiling), LEAST_ROOM).cumsum()
@@ -50,12 +49,25 @@ def deal_both(narrow_tiles: Ints, wide_tiles: Ints, tiling: Tiling) -> tuple[Dea
     return _cut(narrow_tiles, narrow_costs, crew_edges, tiling), wide
 
 
+def _deal_wide(tiles: Ints, other_work: int, tiling: Tiling) -> tuple[Dealt, int]:
+    """Leave room for so much other work. Also returns a crew's load of the two together."""
+    costs = _costs(tiles, tiling)
+    load = _load(int(costs.sum()) + other_work, tiling)
+    lengths, aligned_load = _aligned(costs, load, tiling.crews)
+    return _cut(tiles, lengths, _even_edges(aligned_load, tiling), tiling), load
+
+
+def _load(total: int, tiling: Tiling) -> int:
+    return max(ceil_div(total, tiling.crews), 1)
+
+
 def _start_cost(tiling: Tiling) -> int:
     return max(TILE_COST // tiling.keys, 1)  # A tile may have no keys, but must have a length.
 
 
 def _costs(tiles: Ints, tiling: Tiling) -> Ints:
-    return ceil_div(tiles[ITEM_END] - tiles[ITEM_START], tiling.keys) + _start_cost(tiling)
+    keys: Ints = tiles[ITEM_END] - tiles[ITEM_START]
+    return ceil_div(keys, tiling.keys) + _start_cost(tiling)
 
 
 def _even_edges(load: int, tiling: Tiling) -> Ints:

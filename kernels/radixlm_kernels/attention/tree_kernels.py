@@ -17,7 +17,7 @@ WEIGHT = tl.constexpr(1)
 SCALE_FIELDS = tl.constexpr(2)
 LEAST_WEIGHT = tl.constexpr(1e-30)  # to divide by, since a query may see none of an item's keys
 CACHE_LINE_BITS = tl.constexpr(1024)
-KEYS_AHEAD = tl.constexpr(64)
+KEYS_AHEAD = tl.constexpr(64)  # More measured no faster.
 
 # A kernel can read a global only if it is a constexpr.
 CREW_NARROW_START = tl.constexpr(work_list.CREW_NARROW_START)
@@ -176,7 +176,7 @@ def _prefetch_first_keys(
     """Ask the L2 cache for the start of the first item, so that memory need not wait for RoPE."""
     _, keys, values, table, plan, _, _ = tensors
     item = tl.load(bounds)
-    if EARLY and KEYS_AHEAD > 0 and item < tl.load(bounds + 1):
+    if EARLY and item < tl.load(bounds + 1):
         row = table + tl.load(plan + item + ITEM_ROW).to(tl.int64) * table_width
         thread = tl.arange(0, 256)  # No block has more, so none asks twice.
         positions = tl.load(plan + item + ITEM_START) + thread

@@ -39,3 +39,4 @@ class Tiling(NamedTuple):
     wide: int  # the most tokens in a wide tile
     keys: int  # how many are read at a time
     crews: int
+    wide_cost: float | None = None

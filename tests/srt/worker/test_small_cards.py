@@ -63,7 +63,7 @@ def test_80_gb_keep_the_tuned_steps(plan, shape):
 def test_steps_grow_with_the_card(plan):
     plans = [plan("llama-8b-int4", card_gib) for card_gib in (8, 12, 16, 24)]
     sizes = [(limits.step_tokens, limits.max_running) for limits in plans]
-    assert sizes == [(128, 32), (512, 32), (2048, 128), (8448, 512)]
+    assert sizes == [(128, 32), (512, 32), (4096, 256), (8448, 512)]
 
 
 @pytest.mark.parametrize(
