@@ -65,9 +65,9 @@ def _measured_tree_tiles(size: int) -> TreeTiles:
         )
     if size <= 256:
         return TreeTiles(
-            Tile(16, 32, 4), Tile(64, 32, 2), warps=4, blocks=2, wide_cost=1.5, few_stages=2
+            Tile(16, 32, 4), Tile(64, 32, 2), warps=4, blocks=2, wide_cost=1.6, few_stages=2
         )
-    return TreeTiles(Tile(16, 32, 3), Tile(64, 32, 2), warps=8, blocks=1, wide_cost=1.5)
+    return TreeTiles(Tile(16, 32, 3), Tile(64, 32, 2), warps=8, blocks=1, wide_cost=1.6)
 
 
 def prompt_tiles(size: int, fp8: bool, major: int) -> PromptTiles:

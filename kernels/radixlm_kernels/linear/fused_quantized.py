@@ -1,8 +1,8 @@
 """Products with a quantised matrix on a GPU. Inputs stay in 16 bits.
 
-The weights are widened in registers, on their way to the tensor cores. One token takes one launch,
-with all the steps around the product. More are multiplied in tiles. For a long prompt, the matrix
-is widened into a temporary and takes the dense path. `bench/linear.py` times all three.
+The weights are widened in registers, on their way to the tensor cores. One token takes a kernel of
+its own. More are multiplied in tiles. For a long prompt, the matrix is widened into a temporary and
+takes the dense path. `bench/linear.py` times all three.
 """
 
 from collections.abc import Callable
@@ -55,9 +55,9 @@ class _VectorTile(NamedTuple):
 
 
 VECTOR_TILE = _VectorTile(slices=16, chunks=2, warps=8)
-SHORT_VECTOR_TILE = _VectorTile(slices=16, chunks=1, warps=8)
+SHORT_VECTOR_TILE = _VectorTile(slices=8, chunks=2, warps=8)
 NORMED_VECTOR_TILE = _VectorTile(slices=8, chunks=2, warps=4)  # Such a matrix has more strips.
-GATED_VECTOR_TILE = _VectorTile(slices=4, chunks=2, warps=4)  # It has two strips.
+GATED_VECTOR_TILE = _VectorTile(slices=2, chunks=2, warps=4)  # It has two strips.
 # Before Ampere, a whole tile passes through shared memory in float32, so it must be small.
 SMALL_VECTOR_TILE = _VectorTile(slices=4, chunks=1, warps=4)
 
@@ -153,12 +153,14 @@ class FusedQuantizedLinear(Linear):
         if out is None:
             lines = self.strips.layout.outputs
             out = x.new_empty(len(x), lines // 2 if around.gated else lines)
+        # Each block would repeat the norm, and a gated matrix has too many blocks for that.
+        if norm is not None and (len(x) > 1 or around.gated):
+            x = rms_norm(x, norm.weight, norm.eps)
+            norm = None
         if len(x) == 1:
             self._vector_product(x, norm, out, around)
-            return out
-        if norm is not None:
-            x = rms_norm(x, norm.weight, norm.eps)
-        self._tiled_product(self._ordered(x), out, around)
+        else:
+            self._tiled_product(self._ordered(x), out, around)
         return out
 
     def _vector_product(self, x: Tensor, norm: Norm | None, out: Tensor, around: Around) -> None:
