@@ -126,11 +126,11 @@ def table_with_prefix(rows, shared, own):
     return ints([[*range(shared), *range(first, first + own)] for first in firsts])
 
 
-def small_tree_attention(heads, table, kv_dtype=None, window=0):
+def small_tree_attention(heads, table, kv_dtype=None, window=0, dtype=torch.float32):
     narrow = Tile(lines=8, keys=32 if kv_dtype else 16, stages=2)
     wide = Tile(lines=32, keys=16, stages=2)
     tiles = TreeTiles(narrow, wide, warps=4, blocks=2 * heads.kv, wide_cost=1.0)
-    return TreeAttention(heads, torch.float32, tiles, table, most_tokens=64, window=window)
+    return TreeAttention(heads, dtype, tiles, table, most_tokens=64, window=window)
 
 
 def small_prompt_attention(heads, table):
@@ -173,6 +173,12 @@ def test_torch_attention_gathers_a_shared_prefix_once_and_keeps_a_nan_to_its_row
 def test_tree_attention_in_small_tiles(heads, eager_to_share):
     traffic = Traffic(longest=60, rows=8, step_tokens=24, steps=9)
     check(lambda table: small_tree_attention(heads, table), heads, torch.float32, traffic)
+
+
+def test_tree_attention_with_partials_of_16_bits(eager_to_share):
+    heads = Heads(4, 2, 16)
+    traffic = Traffic(longest=60, rows=8, step_tokens=24, steps=4)
+    check(partial(small_tree_attention, heads, dtype=torch.float16), heads, torch.float16, traffic)
 
 
 def test_tree_attention_keeps_a_nan_to_its_row(eager_to_share):

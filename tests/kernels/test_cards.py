@@ -141,3 +141,9 @@ def test_every_kernel_compiles_and_fits(capability):
                 assert "0" in narrow["products_left_running"]
             case ("recurrence",):
                 check_recurrence(kernels, capability)
+
+
+def test_one_tokens_attention_leaves_the_l1_cache_to_the_products():
+    calls = [("attention", *kind, False, 1) for kind in (LLAMA, GEMMA_LOCAL)]
+    for attend, *_ in compile_for(H100, calls):
+        assert attend["shared"] <= 48 * KIB

@@ -243,7 +243,7 @@ def test_a_steady_plan_is_advanced_and_now_and_then_made_anew(monkeypatch):
         return lay_out(*arguments)
 
     monkeypatch.setattr(planner, "_lay_out", recording)
-    for step in range(70):
+    for step in range(30):
         ends = 3000 + step + 7 * rows  # At first, one row ends where its group does.
         plan = planner.plan(last_tokens(ends), groups, 48)
         keys_seen = Counter()
@@ -252,7 +252,7 @@ def test_a_steady_plan_is_advanced_and_now_and_then_made_anew(monkeypatch):
                 assert query.position == ends[query.token] - 1
                 keys_seen[query.token] += item.end - item.start
         assert [keys_seen[row] for row in rows] == ends.tolist()
-    assert made_at == [0, 1, 34, 67]
+    assert made_at == [0, 1, 10, 19, 28]
 
 
 @pytest.mark.parametrize("change", ["groups", "request", "padding"])

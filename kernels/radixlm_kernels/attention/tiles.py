@@ -29,8 +29,8 @@ class TreeTiles(NamedTuple):
     warps: int
     blocks: int  # for each multiprocessor
     wide_cost: float | None = None  # of a key in a wide tile, if a narrow one's is 1, as measured
-    # In a step of one or two tokens. A kernel with over 48 KiB of shared memory shrinks the L1
-    # cache, also for the vector products that overlap it, and they then load more slowly.
+    # The narrow tile's stages in a step of one or two tokens. A kernel with over 48 KiB of shared
+    # memory shrinks the L1 cache for the vector products that overlap it, which slows their loads.
     few_stages: int | None = None
 
 

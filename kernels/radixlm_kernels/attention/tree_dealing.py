@@ -34,7 +34,7 @@ def deal_evenly(tiles: Ints, tiling: Tiling) -> Dealt:
 def deal_both(narrow_tiles: Ints, wide_tiles: Ints, tiling: Tiling) -> tuple[Dealt, Dealt]:
     """Fill the first crews with wide tiles, which are then cut least. Narrow ones take the rest.
 
-    That needs to know how the two kinds' costs compare. If not, each crew gets as much of both.
+    Without a ``wide_cost``, each crew gets an equal share of both kinds.
     """
     if tiling.wide_cost is None:
         return deal_evenly(narrow_tiles, tiling), _deal_wide(wide_tiles, 0, tiling)[0]
@@ -42,6 +42,7 @@ def deal_both(narrow_tiles: Ints, wide_tiles: Ints, tiling: Tiling) -> tuple[Dea
     narrow_total = int(narrow_costs.sum())
     wide, load = _deal_wide(wide_tiles, int(narrow_total / tiling.wide_cost), tiling)
 
+    # Each crew's share of the narrow line is as its room, which counts in wide blocks.
     taken = np.diff(offsets(_costs(wide.items, tiling))[wide.bounds])
     room_up_to = np.maximum(load - taken - _start_cost(tiling), LEAST_ROOM).cumsum()
     crew_edges = np.zeros(tiling.crews + 1, np.int32)

@@ -120,7 +120,7 @@ def _attend_items(
     head = kv_head * HEADS_PER_KV + lines % HEADS_PER_KV
     in_head = columns < SIZE
 
-    if QUERIES <= SMALLEST_TILE:
+    if QUERIES <= SMALLEST_TILE:  # Wide tiles gain nothing by it.
         _prefetch_first_keys(tensors, table_width, bounds, KV_HEADS, SIZE, EARLY)
 
     # Large heads leave no registers for what the compiler would hoist out of the loop.
@@ -178,7 +178,7 @@ def _prefetch_first_keys(
     item = tl.load(bounds)
     if EARLY and item < tl.load(bounds + 1):
         row = table + tl.load(plan + item + ITEM_ROW).to(tl.int64) * table_width
-        thread = tl.arange(0, 256)  # No block has more, so none asks twice.
+        thread = tl.arange(0, 256)  # No block has more threads, so none asks twice.
         positions = tl.load(plan + item + ITEM_START) + thread
         wanted = (thread < KEYS_AHEAD) & (positions < tl.load(plan + item + ITEM_END))
         cells = (

@@ -16,7 +16,7 @@ from .interface import Groups, Spans
 from .work_list import ITEM_START, Tiling
 
 # The cost model's unit is the time to read one position's keys and values.
-WIDE_COST = 1.2  # of a position in a wide tile, which is bound by arithmetic too
+WIDE_COST = 1.2  # of a position in a wide tile. To decide what is shared, a rough figure will do.
 PARTIAL_COST = 24  # of one more partial for a token
 TILE_COST = 128  # of starting a tile
 WIDE_START_COST = 2048  # of giving the crews any wide work at all

@@ -37,7 +37,7 @@ from .work_list import (
     Tiling,
 )
 
-REPLAN_STEPS = 32  # A plan that is only advanced falls out of balance.
+REPLAN_STEPS = 8  # A plan that is only advanced falls out of balance, as its tails grow.
 
 
 @dataclass

@@ -39,4 +39,4 @@ class Tiling(NamedTuple):
     wide: int  # the most tokens in a wide tile
     keys: int  # how many are read at a time
     crews: int
-    wide_cost: float | None = None
+    wide_cost: float | None = None  # of a key in a wide tile, if a narrow one's is 1

@@ -153,7 +153,7 @@ class FusedQuantizedLinear(Linear):
         if out is None:
             lines = self.strips.layout.outputs
             out = x.new_empty(len(x), lines // 2 if around.gated else lines)
-        # Each block would repeat the norm, and a gated matrix has too many blocks for that.
+        # Only `vector_product` takes in a norm. Each block repeats it, and a gate has too many.
         if norm is not None and (len(x) > 1 or around.gated):
             x = rms_norm(x, norm.weight, norm.eps)
             norm = None

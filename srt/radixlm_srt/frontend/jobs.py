@@ -61,9 +61,9 @@ def _pack(ids: Any) -> "array[int]":
         packed = array("i", array("I", ids).tobytes())  # Unsigned ones pack over twice as fast.
     except OverflowError:
         packed = array("i", ids)
-    # array() takes booleans for integers too. Only a 0 or a 1 can have been one.
+    # array() takes booleans too, and an id too large for int32 now reads as a negative one.
     (suspects,) = (np.frombuffer(packed, np.int32) <= 1).nonzero()
-    if any(type(ids[at]) is bool for at in suspects.tolist()):
+    if any(type(ids[at]) is bool or packed[at] < 0 <= ids[at] for at in suspects.tolist()):
         raise TypeError
     return packed
 
