@@ -114,7 +114,9 @@ def main():
     parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
     ours = [name for name in BYTES_PER_WEIGHT if name != "humming"]
     parser.add_argument("--formats", nargs="+", choices=BYTES_PER_WEIGHT, default=ours)
-    parser.add_argument("--tokens", nargs="+", type=int, default=[1, 16, 64, 96, 128, 256, 512])
+    parser.add_argument(
+        "--tokens", nargs="+", type=int, default=[1, 16, 64, 96, 128, 160, 192, 256]
+    )
     arguments = parser.parse_args()
     shape = SHAPES[arguments.shape]
 

@@ -29,6 +29,10 @@ logger = logging.getLogger("radixlm")
 ALWAYS = ()
 
 
+class RefusedFieldError(RequestError):
+    """It names the field as the client sent it, which may be our own name for another."""
+
+
 def unless(*harmless: object) -> tuple[object, ...]:
     """For `Body.REFUSED`: a field that is accepted with these values, which ask for nothing."""
     return harmless
@@ -39,6 +43,8 @@ class Body(msgspec.Struct, kw_only=True):
 
     # Fields that would change the answer, and are not implemented.
     REFUSED: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+    # What to do instead of sending some of those.
+    REMEDIES: ClassVar[Mapping[str, str]] = {}
     # Fields that cannot change the answer.
     INERT: ClassVar[tuple[str, ...]] = ()
 
@@ -96,8 +102,9 @@ class BodyReader:
             elif name not in kind.REFUSED:
                 self._log_unknown(prefix + name)
             elif value not in kind.REFUSED[name]:
-                message = f"{prefix}{name} is not supported by this server: leave it out"
-                raise RequestError(message, prefix + name, UNSUPPORTED)
+                remedy = kind.REMEDIES.get(name, "leave it out")
+                message = f"{prefix}{name} is not supported by this server: {remedy}"
+                raise RefusedFieldError(message, prefix + name, UNSUPPORTED)
         try:
             return msgspec.convert(given, kind, str_keys=True)
         except msgspec.ValidationError as error:

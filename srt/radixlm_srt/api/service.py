@@ -19,7 +19,7 @@ from ..frontend.choice import Choice
 from ..frontend.frontend import Frontend, Prompt
 from ..frontend.jobs import ProgramPart
 from ..text.formats import Tools
-from .body import BodyReader
+from .body import BodyReader, RefusedFieldError
 from .errors import ApiError
 from .image_store import ImageStore
 from .json_pieces import JsonList
@@ -88,9 +88,8 @@ class Service:
             adapter = name.removeprefix(prefix)
             if adapter in self.frontend.adapters:
                 return adapter
-        message = (
-            f"The model {name!r:.200} does not exist. --served-model-name is {self.model_name!r}."
-        )
+        served = " or ".join(map(repr, self.base_names))
+        message = f"The model {name!r:.200} does not exist. --served-model-name is {served}."
         if self.frontend.adapters.named:
             message += " /v1/models lists the adapters."
         raise ApiError(404, message, param="model", code="model_not_found")
@@ -174,6 +173,8 @@ def wire_names(names: Mapping[str, str]) -> Iterator[None]:
     """Make errors name a field as the client sent it. ``names`` maps our names to the client's."""
     try:
         yield
+    except RefusedFieldError:
+        raise
     except RequestError as error:
         message = str(error)
         for ours, theirs in names.items():

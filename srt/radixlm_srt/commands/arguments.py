@@ -73,7 +73,9 @@ def _read_config(command: ArgumentParser, words: list[str]) -> dict[str, Any]:
         data = path.read_bytes()
         # Every value stays text, as on a command line: YAML would make 1.1 of the name 1.10.
         settings = yaml.load(data, Loader=yaml.BaseLoader) or {}
-    except (OSError, yaml.YAMLError) as error:
+    except OSError as error:
+        command.error(f"--config {path} cannot be opened: {error.strerror}")
+    except yaml.YAMLError as error:
         command.error(f"--config {path} cannot be read as YAML: {error}")
     if not isinstance(settings, dict):
         command.error(f"--config {path} must hold lines such as `port: 8000`")

@@ -100,6 +100,8 @@ class PlainEndpoints:
     async def model(self, name: str) -> Response:
         adapters = info.adapter_cards(self._service, self._created)
         adapter = self._service.check_model(name)
+        if name in self._service.other_names:
+            return json_response(self._model_card | {"id": name})
         return json_response(adapters.get(adapter or "", self._model_card))
 
     async def get_response(self, id: str, request: Request) -> Response:

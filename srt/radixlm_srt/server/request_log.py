@@ -12,10 +12,11 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 ID_HEADER = b"x-request-id"
 ID_KEY = "radixlm.request_id"  # in a request's scope
 USABLE_ID = re.compile(rb"[!-~]{1,128}")  # It goes into a header and a log line as it is.
-# An error quotes what the client sent: in quotes, after a template's refusal, or on later lines.
+# An error quotes what the client sent: in quotes, after a template's refusal, from a place in its
+# schema on, or on later lines.
 QUOTATION = re.compile(r"""(?<!\w)(['"`])(\\.|(?!\1)[^\\])*(?<! )\1(?!\w)""")
 QUOTE_MARK = re.compile(r"""(?<!\w)['"`]|['"`](?!\w)""")  # and not an apostrophe
-REFUSAL = re.compile(r"(?<=refused the messages:).*")
+UNQUOTED = re.compile(r"(?<=refused the messages:).*|#/.*")
 TYPE_NAME = re.compile(r"(Expected|got) `([a-z |]+)`")  # These quotes are msgspec's own.
 LONGEST_CAUSE = 300  # characters
 LONGEST_PATH = 200
@@ -37,7 +38,7 @@ def log_failure(scope: Scope, status: int, message: str) -> None:
 def _without_quotations(message: str) -> str:
     """The first line, less what it quotes. If its marks do not pair up, it ends at the first."""
     line, _, _ = message[:LONGEST_CAUSE].partition("\n")
-    line = TYPE_NAME.sub(r"\1 \2", REFUSAL.sub("…", line))
+    line = TYPE_NAME.sub(r"\1 \2", UNQUOTED.sub("…", line))
     cause = QUOTATION.sub("…", line)
     if QUOTE_MARK.search(cause):
         return QUOTE_MARK.split(line)[0] + "…"

@@ -99,16 +99,18 @@ def test_a_null_max_new_tokens_means_no_limit(tiny_server):
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("fields", "name", "remedy"),
     [
-        {"sampling_params": {"cache_salt": "a"}},
-        {"sampling_params": {"max_tokens": 2}},
-        {"sampling_params": {"seed": 1}},
-        {"close_within_budget": True},
-        {"temperature": 0},
-        {"max_new_tokens": 2},
+        ({"sampling_params": {"cache_salt": "a"}}, ".cache_salt", "put it beside sampling_params"),
+        ({"sampling_params": {"max_tokens": 2}}, ".max_tokens", "use max_new_tokens"),
+        ({"sampling_params": {"include_stop": True}}, ".include_stop", "use no_stop_trim"),
+        ({"sampling_params": {"seed": 1}}, ".seed", "use sampling_seed"),
+        ({"close_within_budget": True}, "close_within_budget", "put it in sampling_params"),
+        ({"temperature": 0}, "temperature", "put it in sampling_params"),
+        ({"max_new_tokens": 2}, "max_new_tokens", "put it in sampling_params"),
     ],
 )
-def test_a_field_in_the_wrong_place_is_refused(tiny_server, fields):
-    response = tiny_server.http.post("/generate", json={"text": "a"} | fields)
-    assert response.json()["error"]["code"] == "unsupported_parameter"
+def test_a_field_in_the_wrong_place_is_refused(tiny_server, fields, name, remedy):
+    error = tiny_server.http.post("/generate", json={"text": "a"} | fields).json()["error"]
+    assert error["code"] == "unsupported_parameter"
+    assert error["message"].endswith(f"{name} is not supported by this server: {remedy}")

@@ -101,6 +101,10 @@ def test_a_bad_file_is_named(tmp_path, capsys, text, cause):
     assert cause in refusal(capsys, "serve", "--config", path)
 
 
+def test_a_missing_file_is_named(tmp_path, capsys):
+    assert "cannot be opened: No such file" in refusal(capsys, "serve", "--config", tmp_path / "x")
+
+
 def test_a_file_may_give_lists_and_the_home_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
     path = tmp_path / "flags.yaml"

@@ -30,6 +30,7 @@ from serving import KEY, eventually, serving
 
 SECRET = "swordfish"
 ENDLESS = {"max_tokens": 8000, "ignore_eos": True}
+DANGLING = {"properties": {f"a {SECRET}": {"$ref": f"#/{SECRET}"}}}
 MESSAGES = [{"role": "user", "content": "Hello"}]
 
 
@@ -67,6 +68,8 @@ def test_it_serves_https_under_several_names(server):
     assert server.url.startswith("https://")
     assert [card["id"] for card in server.http.get("/v1/models").json()["data"]] == ["m", "other"]
     assert server.post("/v1/completions", model="other", prompt="a", max_tokens=1)["model"] == "m"
+    assert server.http.get("/v1/models/other").json()["id"] == "other"
+    assert "is 'm' or 'other'" in server.http.get("/v1/models/third").text
 
 
 def test_a_bad_certificate_is_refused_before_the_model_loads(tmp_path):
@@ -99,6 +102,7 @@ def test_an_id_is_taken_or_made_and_the_access_log_has_it(server):
         ("/v1/completions", {"prompt": "a", "grammar": f"root ::= \"'{SECRET}' \" ("}, "GBNF"),
         ("/v1/completions", {"prompt": "a", "regex": f"({SECRET}"}, "400 .*regex"),
         ("/v1/completions", {"prompt": "a", "stop_regex": f"({SECRET}"}, "400 .*stop_regex"),
+        ("/v1/completions", {"prompt": "a", "json_schema": DANGLING}, "400 .*schema"),
         ("/v1/completions", {"prompt": SECRET * 9000}, "400 .*8192"),
         ("/v1/chat/completions", {"messages": [SECRET]}, "400 .*messages"),
         ("/v1/messages", {"messages": [{"role": SECRET}], "max_tokens": 1}, "400 .*role"),

@@ -44,6 +44,10 @@ class SamplingBody(SharedSampling, kw_only=True):
         "priority": ALWAYS,
         "prompt_logprobs": ALWAYS,
     }
+    REMEDIES = {
+        **{ours: f"use {theirs}" for ours, theirs in RENAMED.items()},
+        **dict.fromkeys(("cache_salt", "lora_path", "priority"), "put it beside sampling_params"),
+    }
 
 
 class GenerateBody(Body, kw_only=True):
@@ -84,4 +88,8 @@ class GenerateBody(Body, kw_only=True):
         **dict.fromkeys(FLAT_FIELDS, ALWAYS),
         "max_tokens": ALWAYS,
         "response_format": ALWAYS,
+    }
+    REMEDIES = {
+        **dict.fromkeys(SamplingBody.__struct_fields__, "put it in sampling_params"),
+        "max_tokens": "use sampling_params.max_new_tokens",
     }
