@@ -80,7 +80,9 @@ def paged(monkeypatch):
     monkeypatch.setattr(gpu, "find_spec", lambda name: SimpleNamespace())
     monkeypatch.setattr(gpu, "generation", lambda device: 0)  # Long spans stay with the short.
     monkeypatch.setattr(
-        gpu, "TreeAttention", lambda heads, tiles, table, *_: TorchAttention(DTYPE, table, True, 0)
+        gpu,
+        "TreeAttention",
+        lambda heads, dtype, tiles, table, *_: TorchAttention(dtype, table, True, 0),
     )
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
     monkeypatch.setattr(GpuSetup, "_compile_triton", lambda *arguments: None)
