@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..arrays import Ints, ceil_div, offsets
-from .tree_pieces import TILE_COST
+from . import tree_pieces
 from .work_list import ITEM_END, ITEM_START, Tiling
 
 # So that tiles are cut at the same places, a crew's load may grow by this factor.
@@ -63,7 +63,8 @@ def _load(total: int, tiling: Tiling) -> int:
 
 
 def _start_cost(tiling: Tiling) -> int:
-    return max(TILE_COST // tiling.keys, 1)  # A tile may have no keys, but must have a length.
+    """At least 1: a tile may have no keys, but must have a length."""
+    return max(tree_pieces.TILE_COST // tiling.keys, 1)
 
 
 def _costs(tiles: Ints, tiling: Tiling) -> Ints:
