@@ -73,7 +73,7 @@ class TreeAttention:
         self, q: Tensor, keys: Tensor, values: Tensor, out: Tensor, variant: Variant = PLAIN
     ) -> None:
         self._attend(q, keys, values, variant)
-        self._merge(out, variant)
+        self._merge(out, variant, skips_lone=False)
 
     def _attend(self, q: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> None:
         heads = self._heads
@@ -111,7 +111,8 @@ class TreeAttention:
             **early_launch(q.device),
         )
 
-    def _merge(self, out: Tensor, variant: Variant) -> None:
+    def _merge(self, out: Tensor, variant: Variant, skips_lone: bool) -> None:
+        """``skips_lone`` says that tokens with one partial already have their results."""
         heads = self._heads
         tokens = len(out)
         block = SMALL_STEP_BLOCK if tokens <= SMALL_STEP_TOKENS else MERGE_BLOCK
@@ -128,6 +129,7 @@ class TreeAttention:
             BLOCK_PARTIALS=block.partials,
             BLOCK_HEADS=block.heads,
             BLOCK_COLUMNS=columns,
+            SKIPS_LONE=skips_lone,
             num_warps=1,
             **early_launch(out.device),
         )

@@ -203,6 +203,7 @@ def merge(
     BLOCK_PARTIALS: tl.constexpr,
     BLOCK_HEADS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
+    SKIPS_LONE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
     """Join one token's partials, for some heads and columns. Blocks are [partial, head, column]."""
@@ -212,6 +213,11 @@ def merge(
     columns = (tl.program_id(2) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, None, :]
     start = tl.load(plan + partials_at + token)
     end = tl.load(plan + partials_at + token + 1)
+    if SKIPS_LONE and end - start == 1:
+        if token == 0:  # Some block must wait, since the next kernel waits for this one alone.
+            await_inputs(EARLY)
+        return
+
     peak = tl.full((1, BLOCK_HEADS, 1), NO_PEAK, tl.float32)
     weight = tl.zeros((1, BLOCK_HEADS, 1), tl.float32)
     total = tl.zeros((1, BLOCK_HEADS, BLOCK_COLUMNS), tl.float32)

@@ -35,6 +35,7 @@ struct Softmax {
   int oldest[2];
   int last_seen[2];
   int partials[2];
+  int results[2];  // the line's place in `out`, unless it has other partials
 
   float scale;
 
@@ -49,8 +50,10 @@ struct Softmax {
       oldest[row] = is_used ? query.position - WINDOW + 1 : 0;
       last_seen[row] = min(query.position, item.end - 1);
       partials[row] = is_used ? query.partial * QUERY_HEADS + head : UNUSED;
-      const Float16* own = job.q + (query.token * QUERY_HEADS + head) * SIZE;
-      cells[row] = reinterpret_cast<const uint4*>(own);
+      int own = query.token * QUERY_HEADS + head;
+      const int* bounds = job.partial_bounds + query.token;
+      results[row] = job.out && bounds[1] - bounds[0] == 1 ? own : UNUSED;
+      cells[row] = reinterpret_cast<const uint4*>(job.q + own * SIZE);
     }
     await_inputs();
     uint4 loaded[SIZE / 32][2] = {};
@@ -150,7 +153,9 @@ struct Softmax {
       bool is_used = partials[row] != UNUSED;
       if (!__any_sync(ALL_LANES, is_used)) continue;
       float inverse = reciprocal(max(weight, LEAST_WEIGHT));
-      uint4* cells = reinterpret_cast<uint4*>(job.means + partials[row] * SIZE) + lane() % 4;
+      Float16* to = job.means + partials[row] * SIZE;
+      if (results[row] != UNUSED) to = job.out + results[row] * SIZE;
+      uint4* cells = reinterpret_cast<uint4*>(to) + lane() % 4;
       UNROLL for (int part = 0; part < SIZE / 32; part++) {
         u32 words[4];
         UNROLL for (int i = 0; i < 4; i++) {

@@ -1,4 +1,5 @@
 // Runs tree attention's work list on Hopper, and writes the same partials as tree_kernels.attend.
+// A token's only partial is its result, and goes straight to `out`.
 //
 // Four warps gather keys and values into a ring, and run ahead from one item to the next. Two warp
 // groups multiply. They share an item of more than 64 lines, and take smaller ones in turn.
@@ -32,8 +33,10 @@ struct Job {
   const Float16* values;
   const int* table;
   const int* plan;
+  const int* partial_bounds;
   Float16* means;
   float2* scales;
+  Float16* out;  // null if every partial is to be merged
   int table_width;
   float scale;
 };

@@ -31,8 +31,10 @@ class _Job(NamedTuple):
     values: Tensor
     table: Tensor
     plan: Tensor
+    partial_bounds: Tensor
     means: Tensor
     scales: Tensor
+    out: Tensor | None
     table_width: int
     scale: float
 
@@ -67,23 +69,24 @@ class StreamedTreeAttention(TreeAttention):
     ) -> None:
         if len(q) <= FEW_TOKENS:
             self._few(q, keys, values, out, variant)
-        else:
-            super().__call__(q, keys, values, out, variant)
-
-    def _attend(self, q: Tensor, keys: Tensor, values: Tensor, variant: Variant) -> None:
+            return
+        writes_results = variant.sinks is None  # Only the merge adds a sink.
         job = _Job(
             q=q,
             keys=keys,
             values=values,
             table=self._table,
             plan=self._plan,
+            partial_bounds=self._plan[self._planner.partials_at :],
             means=self._means,
             scales=self._scales,
+            out=out if writes_results else None,
             table_width=self._table.stride(0),
             scale=float(variant.scale_for(HEAD_SIZE)),
         )
         program = _program(self._heads, q.dtype, variant.window, variant.softcap)
         program.launch(self._planner.tiling.crews * self._heads.kv, job)
+        self._merge(out, variant, skips_lone=writes_results)
 
 
 @cache
