@@ -112,7 +112,7 @@ def _search(logits: Tensor, limits: Tensor, tops: Tensor) -> Tensor:
     floors = limits.new_empty(count)
     grid = (count, ceil_div(vocab, BLOCK))
     for digit in range(digits):
-        _weigh[grid](logits, tops, limits, masses, digit, vocab, BLOCK, LANES, num_warps=2)
+        _weigh[grid](logits, tops, limits, masses, digit, vocab, BLOCK, LANES, num_warps=4)
     _write_floor[(count,)](limits, masses, floors, digits, num_warps=1)
     return floors
 

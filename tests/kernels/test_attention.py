@@ -338,6 +338,24 @@ def test_heads_of_128_with_sinks_read_only_their_windows(heads, window, eager_to
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("window", [0, 150])
+def test_heads_of_128_where_some_rows_have_one_partial_and_some_many(window):
+    """Hopper's kernel writes the former's results itself, and leaves the rest to the merge."""
+    heads = Heads(32, 8, 128)
+    lengths = [3, 3000, *[70] * 60]
+    table = table_with_prefix(len(lengths), shared=0, own=max(lengths)) % 5000
+    spans = last_tokens(lengths)
+    q = randn(64, heads.query, heads.size, dtype=torch.bfloat16)
+    out = torch.full_like(q, torch.nan)
+    pool = randn(2, 5000, heads.kv, heads.size, dtype=q.dtype)
+    attention = GpuAttention(heads, q.dtype, table, len(q), window=window).for_graph(len(q))
+    attention.plan(spans, [], len(q))
+    attention(q, *pool, out, Variant(window))
+    assert_close(out[:62], exact_attention(spans, table, q[:62], pool, Variant(window)))
+    assert not out[62:].any()
+
+
+@pytest.mark.gpu
 def test_heads_of_128_keep_a_nan_to_its_row(eager_to_share):
     table = table_with_prefix(rows=40, shared=1000, own=3)
     spans = last_tokens([1003] * 40)

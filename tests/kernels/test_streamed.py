@@ -16,6 +16,7 @@ from radixlm_kernels.linear.plain import Linear, Norm
 from radixlm_kernels.linear.quantized import WHOLE_ROW, QuantizedLinear
 from radixlm_kernels.linear.streamed_plan import (
     MOST_PIECES,
+    MOST_SHARERS,
     MOST_TOKENS,
     plan_plain,
     plan_widened,
@@ -34,10 +35,11 @@ def on_hopper(test):
 @pytest.mark.parametrize("multiprocessors", [16, 78, 114, 132])
 @pytest.mark.parametrize("make_plan", [plan_plain, plan_widened])
 def test_every_plan_is_one_that_the_kernel_can_run(make_plan, multiprocessors):
-    token_counts = [2, 16, 17, 128, 129, 256] + [257, 700, 2048] * (make_plan is plan_widened)
-    for tokens, lines, steps in product(
-        token_counts, [16, 1024, 4112, 6144, 8704, 17024, 28672, 151936], [1, 7, 17, 33, 64, 433]
-    ):
+    token_counts = [2, 16, 17, 128, 129, 256]
+    if make_plan is plan_widened:
+        token_counts += [257, 700, 1793, 2048]
+    line_counts = [16, 1024, 4112, 6144, 8704, 17024, 28672, 151936]
+    for tokens, lines, steps in product(token_counts, line_counts, [1, 4, 7, 17, 33, 64, 433]):
         plan = make_plan(tokens, lines, steps, multiprocessors)
         tiles, rest = divmod(plan.all_steps, steps)
         assert rest == 0
@@ -55,6 +57,25 @@ def test_a_start_that_runs_multiples_of_16_tokens_compiles_every_tile(make_plan)
     for tokens, lines, steps in product(range(3, 257), [1024, 5120, 7168, 28672], [16, 80, 432]):
         rounded_up = -(-tokens // 16) * 16
         assert make_plan(tokens, lines, steps, 132) == make_plan(rounded_up, lines, steps, 132)
+
+
+@pytest.mark.parametrize("lines", [1024, 5120, 7168, 55296])
+@pytest.mark.parametrize("steps", [16, 40, 216])
+def test_a_long_step_needs_no_tile_that_the_start_has_not_compiled(lines, steps):
+    def tiles(token_counts):
+        plans = [plan_widened(tokens, lines, steps, 132) for tokens in token_counts]
+        return {(plan.warps, plan.tokens) for plan in plans}
+
+    assert tiles(range(257, streamed.MOST_WIDENED_TOKENS + 1)) <= tiles(range(16, 257, 16))
+
+
+@pytest.mark.parametrize("tokens", [1024, 1100, 1536, 2048])
+def test_inputs_that_outgrow_the_cache_are_read_in_step(tokens):
+    """Blocks that each began elsewhere in a tile would all fetch their inputs from memory."""
+    steps = 27648 // streamed.STEP_COLUMNS
+    plan = plan_widened(tokens, 5120, steps, 132)
+    beginnings = {block * plan.block_steps % steps for block in range(plan.blocks)}
+    assert len(beginnings) <= MOST_SHARERS
 
 
 @pytest.mark.parametrize(
@@ -117,7 +138,7 @@ def test_plain_weights(outputs, inputs, dtype):
     ours = FusedLinear(weight, bias)
     assert ours._streamed.suits(3, dtype, gated=True)
     plain = Linear(weight.float(), bias.float())
-    assert_same_linear(ours, plain, inputs, outputs, (3, 90, 130, 256), dtype)
+    assert_same_linear(ours, plain, inputs, outputs, (3, 90, 130, 200, 256), dtype)
     assert_partials_are_unsent()
 
 
@@ -156,8 +177,8 @@ def test_weights_widen_exactly_as_in_triton(kind, group, dtype):
 
 
 @on_hopper
-@pytest.mark.parametrize("tokens", [16, 72, 90, 128, 150, 256, 700, 2048])
-@pytest.mark.parametrize(("outputs", "inputs"), [(28672, 4096), (5120, 27648)])
+@pytest.mark.parametrize("tokens", [16, 72, 90, 128, 150, 256, 288, 500, 700, 2048])
+@pytest.mark.parametrize(("outputs", "inputs"), [(28672, 4096), (6144, 4096), (5120, 27648)])
 def test_a_real_models_sizes_repeat_exactly_in_a_graph(outputs, inputs, tokens):
     """There each launch starts while the one before still runs, and both use the same partials."""
     matrix = random_integer_matrix(4, inputs, 128, shuffled=False, outputs=outputs)

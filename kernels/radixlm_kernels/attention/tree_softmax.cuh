@@ -5,6 +5,7 @@ constexpr float NO_PEAK = -1e30f;       // finite, since a query may see none of
 constexpr float LEAST_WEIGHT = 1e-30f;  // to divide by, for the same reason
 constexpr int NO_POSITION = 1 << 30;
 constexpr int UNUSED = -1;
+constexpr int IN_OUT = 1 << 30;  // marks a place in `out`, as against one among the partials
 
 // Of a thread's sums in a product: see wgmma.py.
 __device__ int row_of(int sum) { return sum / 2 % 2; }
@@ -34,32 +35,34 @@ struct Softmax {
   float weights[2] = {};
   int oldest[2];
   int last_seen[2];
-  int partials[2];
-  int results[2];  // the line's place in `out`, unless it has other partials
+  int places[2];  // where the results go
 
   float scale;
 
   __device__ Softmax(const Job& job, const Item& item, int first_line) : scale(job.scale) {
     const uint4* cells[2];
+    bool is_used[2];
     UNROLL for (int row = 0; row < 2; row++) {
       int line = first_line + 8 * row + lane() / 4;
       int head = kv_head() * HEADS_PER_KV + line % HEADS_PER_KV;
-      bool is_used = line / HEADS_PER_KV < item.count;
+      is_used[row] = line / HEADS_PER_KV < item.count;
       Query query = {0, NO_POSITION, 0};
-      if (is_used) query = queries_of(job, item)[line / HEADS_PER_KV];
-      oldest[row] = is_used ? query.position - WINDOW + 1 : 0;
+      if (is_used[row]) query = queries_of(job, item)[line / HEADS_PER_KV];
+      oldest[row] = is_used[row] ? query.position - WINDOW + 1 : 0;
       last_seen[row] = min(query.position, item.end - 1);
-      partials[row] = is_used ? query.partial * QUERY_HEADS + head : UNUSED;
       int own = query.token * QUERY_HEADS + head;
-      const int* bounds = job.partial_bounds + query.token;
-      results[row] = job.out && bounds[1] - bounds[0] == 1 ? own : UNUSED;
       cells[row] = reinterpret_cast<const uint4*>(job.q + own * SIZE);
+
+      const int* bounds = job.partial_bounds + query.token;
+      bool is_lone = job.out && bounds[1] - bounds[0] == 1;
+      int place = is_lone ? IN_OUT + own : query.partial * QUERY_HEADS + head;
+      places[row] = is_used[row] ? place : UNUSED;
     }
     await_inputs();
     uint4 loaded[SIZE / 32][2] = {};
     UNROLL for (int part = 0; part < SIZE / 32; part++) {
       UNROLL for (int row = 0; row < 2; row++) {
-        if (partials[row] != UNUSED) loaded[part][row] = cells[row][4 * part + lane() % 4];
+        if (is_used[row]) loaded[part][row] = cells[row][4 * part + lane() % 4];
       }
     }
     UNROLL for (int part = 0; part < SIZE / 32; part++) {
@@ -150,11 +153,11 @@ struct Softmax {
     UNROLL for (int row = 0; row < 2; row++) {
       float weight = weights[row] + __shfl_xor_sync(ALL_LANES, weights[row], 1);
       weight += __shfl_xor_sync(ALL_LANES, weight, 2);
-      bool is_used = partials[row] != UNUSED;
+      bool is_used = places[row] != UNUSED;
       if (!__any_sync(ALL_LANES, is_used)) continue;
       float inverse = reciprocal(max(weight, LEAST_WEIGHT));
-      Float16* to = job.means + partials[row] * SIZE;
-      if (results[row] != UNUSED) to = job.out + results[row] * SIZE;
+      bool is_lone = places[row] >= IN_OUT;
+      Float16* to = (is_lone ? job.out : job.means) + places[row] % IN_OUT * SIZE;
       uint4* cells = reinterpret_cast<uint4*>(to) + lane() % 4;
       UNROLL for (int part = 0; part < SIZE / 32; part++) {
         u32 words[4];
@@ -165,7 +168,7 @@ struct Softmax {
         transpose(words);
         if (is_used) cells[4 * part] = {words[0], words[1], words[2], words[3]};
       }
-      if (is_used && lane() % 4 == 0) job.scales[partials[row]] = {peaks[row], weight};
+      if (is_used && !is_lone && lane() % 4 == 0) job.scales[places[row]] = {peaks[row], weight};
     }
   }
 };

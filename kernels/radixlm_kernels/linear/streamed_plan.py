@@ -1,9 +1,15 @@
-"""How a streamed product is cut into tiles, and those dealt to blocks. Measured on an H100.
+"""How a streamed product is cut into tiles, and those dealt to blocks.
 
 A tile is some lines by some tokens, and goes through their columns in steps. All tiles' steps lie
 end to end, and each block takes an equal length. So a tile may be cut into pieces.
+
+A product of few tokens waits for its weights, and rules keep every multiprocessor reading. One of
+many waits for the tensor cores and for power, and takes the plan of the least cost.
 """
 
+from collections.abc import Iterator
+from functools import cache
+from itertools import product
 from typing import NamedTuple
 
 from ..arrays import ceil_div
@@ -13,21 +19,27 @@ GROUP_WARPS = 4
 GROUP_LINES = GROUP_WARPS * WARP_LINES
 TOKEN_UNIT = 16
 MOST_TOKENS = 256  # of a tile
-NARROW_TOKENS = 128  # Up to so many, three groups' sums fit the registers, and pieces join cheaply.
+NARROW_TOKENS = 128  # So many count as few, and three groups' sums of them fit the registers.
 
 MOST_SHARERS = 4  # A block takes at least this part of a tile,
 MOST_PIECES = MOST_SHARERS + 1  # whose ends need not be where the blocks' are.
-FEWEST_STEPS = 8  # of a block, for a cut to pay
 
+# The rules for few tokens, as measured on an H100.
+FEWEST_STEPS = 8  # of a block, for a cut to pay
 # A block reads all of its tile's inputs. That outlasts the weights if the tile is low, or is long.
 FEWEST_WARPS = 3
 MOST_TOKEN_STEPS = 64 * MOST_TOKENS  # tokens times steps, of a whole tile of one group
 UNCUT_STEPS = 16  # Lines of no more are too short to cut.
-HALVED_STEPS = 48  # For lines of no more, it is cheaper to halve a wide tile's tokens first.
+BUSY_SHARE = 0.95  # Quantised tiles stay whole if they keep this part of the multiprocessors busy.
 
-# Quantised tiles stay whole if they keep this part of the multiprocessors busy.
-BUSY_WIDE = 0.84
-BUSY_NARROW = 0.95
+# The costs for many tokens, fitted to timings of 36 matrices. A step costs 1 for each of its sums.
+LINE_COST = 64  # of a step, for each line that it reads
+TOKEN_COST = 16  # and for each token
+JOIN_COST = 16  # for each sum of a cut tile
+POWER_SHARE = 0.5  # of the mean multiprocessor's cost, which counts beside the busiest one's
+# Where tiles are cut at different places, blocks read different inputs at one time.
+UNEVEN_FACTOR = 1.05
+MOST_UNEVEN_TOKEN_STEPS = 2**17  # The inputs must then stay in the L2 cache.
 
 
 class Plan(NamedTuple):
@@ -42,44 +54,108 @@ class Plan(NamedTuple):
         return ceil_div(self.all_steps, self.block_steps)
 
 
+class _Tiles(NamedTuple):
+    """A product, in tiles of one shape."""
+
+    warps: int
+    tokens: int
+    token_tiles: int
+    total: int
+    steps: int  # of each
+
+    @classmethod
+    def of(cls, tokens: int, lines: int, steps: int, warps: int, token_tiles: int = 1) -> "_Tiles":
+        total = token_tiles * ceil_div(lines, warps * WARP_LINES)
+        return cls(warps, _width(tokens, token_tiles), token_tiles, total, steps)
+
+    def plan(self, block_steps: int) -> Plan:
+        return Plan(self.warps, self.tokens, self.token_tiles, self.total * self.steps, block_steps)
+
+    def aligned_steps(self, parts: int, multiprocessors: int) -> int:
+        """A block's, if it takes whole parts of tiles. ``parts`` must divide a tile's steps."""
+        return ceil_div(self.total * parts, multiprocessors) * self.steps // parts
+
+    def even_steps(self, multiprocessors: int) -> int:
+        """A block's, if tiles may be cut anywhere."""
+        share = ceil_div(self.total * self.steps, multiprocessors)
+        return max(share, _piece_steps(self.steps, MOST_SHARERS))
+
+
+@cache
 def plan_plain(tokens: int, lines: int, steps: int, multiprocessors: int) -> Plan:
-    """For weights that are not widened: whole tiles, of a height that leaves no block idle."""
+    """For weights that are not widened."""
+    if tokens > NARROW_TOKENS:
+        shapes = product((GROUP_WARPS, 2 * GROUP_WARPS), (1, 2))
+        choices = [_Tiles.of(tokens, lines, steps, *shape) for shape in shapes]
+        return _cheapest(choices, multiprocessors)
+
+    # Whole tiles, of a height that leaves no block idle.
     waves = ceil_div(lines, 2 * GROUP_LINES * multiprocessors)
     warps = ceil_div(lines, WARP_LINES * waves * multiprocessors)
-    width = _width(tokens, 1)
-    is_long = warps <= GROUP_WARPS and width * steps > MOST_TOKEN_STEPS
-    if warps < FEWEST_WARPS or is_long:
-        return _plan_cuts(tokens, lines, steps, multiprocessors)
-    tiles = ceil_div(lines, warps * WARP_LINES)
-    return Plan(warps, width, 1, tiles * steps, waves * steps)
+    tiles = _Tiles.of(tokens, lines, steps, warps)
+    is_long = warps <= GROUP_WARPS and tiles.tokens * steps > MOST_TOKEN_STEPS
+    if warps >= FEWEST_WARPS and not is_long:
+        return tiles.plan(waves * steps)
 
-
-def _plan_cuts(tokens: int, lines: int, steps: int, multiprocessors: int) -> Plan:
-    """Cut all tiles at the same places, so that blocks read the same inputs at the same time."""
+    # Or else all are cut at the same places.
     groups = 1 if 2 * ceil_div(lines, GROUP_LINES) <= multiprocessors else 2
-    token_tiles = 2 if tokens > NARROW_TOKENS and steps <= HALVED_STEPS else 1
-    tiles = token_tiles * ceil_div(lines, groups * GROUP_LINES)
-    sharers = 1 if steps <= UNCUT_STEPS else min(multiprocessors // tiles, MOST_SHARERS)
-    block_steps = _piece_steps(steps, sharers)
-    width = _width(tokens, token_tiles)
-    return Plan(groups * GROUP_WARPS, width, token_tiles, tiles * steps, block_steps)
+    tiles = _Tiles.of(tokens, lines, steps, groups * GROUP_WARPS)
+    sharers = 1 if steps <= UNCUT_STEPS else min(multiprocessors // tiles.total, MOST_SHARERS)
+    return tiles.plan(_piece_steps(steps, sharers))
 
 
+@cache
 def plan_widened(tokens: int, lines: int, steps: int, multiprocessors: int) -> Plan:
-    """For quantised weights. Multiplying takes the time, so tiles have whole groups of warps."""
-    token_tiles = ceil_div(tokens, MOST_TOKENS)
-    width = _width(tokens, token_tiles)
-    is_narrow = width <= NARROW_TOKENS
-    tall_blocks = MOST_SHARERS * ceil_div(lines, 3 * GROUP_LINES)
-    groups = 3 if is_narrow and tall_blocks >= BUSY_NARROW * multiprocessors else 2
-    tiles = token_tiles * ceil_div(lines, groups * GROUP_LINES)
+    """For quantised weights. Multiplying takes the time, so tiles have whole groups of warps.
 
-    waves = ceil_div(tiles, multiprocessors)
-    block_steps = waves * steps
-    if tiles < (BUSY_NARROW if is_narrow else BUSY_WIDE) * waves * multiprocessors:
-        even_steps = ceil_div(tiles * steps, multiprocessors)
-        block_steps = max(even_steps, _piece_steps(steps, MOST_SHARERS))
-    return Plan(groups * GROUP_WARPS, width, token_tiles, tiles * steps, block_steps)
+    A tile's width decides its height, and up to `MOST_TOKENS` one tile takes all the tokens. So a
+    start that runs each such width has compiled every tile.
+    """
+    tall_blocks = MOST_SHARERS * ceil_div(lines, 3 * GROUP_LINES)
+    may_be_tall = tall_blocks >= BUSY_SHARE * multiprocessors
+
+    def in_tiles(token_tiles: int) -> _Tiles:
+        groups = 3 if may_be_tall and _width(tokens, token_tiles) <= NARROW_TOKENS else 2
+        return _Tiles.of(tokens, lines, steps, groups * GROUP_WARPS, token_tiles)
+
+    if tokens > NARROW_TOKENS:
+        fewest = ceil_div(tokens, MOST_TOKENS)
+        counts = range(fewest, 2 * fewest + 1) if fewest > 1 else [1]
+        filled = [count for count in counts if (count - 1) * _width(tokens, count) < tokens]
+        return _cheapest(list(map(in_tiles, filled)), multiprocessors)
+
+    tiles = in_tiles(1)
+    waves = ceil_div(tiles.total, multiprocessors)
+    if tiles.total >= BUSY_SHARE * waves * multiprocessors:
+        return tiles.plan(waves * steps)
+    return tiles.plan(tiles.even_steps(multiprocessors))
+
+
+def _cheapest(choices: list[_Tiles], multiprocessors: int) -> Plan:
+    _, plan = min(each for tiles in choices for each in _costed_plans(tiles, multiprocessors))
+    return plan
+
+
+def _costed_plans(tiles: _Tiles, multiprocessors: int) -> Iterator[tuple[float, Plan]]:
+    """Each way to deal these tiles, after its cost."""
+    lines = tiles.warps * WARP_LINES
+    sums = lines * tiles.tokens
+    step_cost = sums + LINE_COST * lines + TOKEN_COST * tiles.tokens
+    mean_steps = tiles.total * tiles.steps / multiprocessors
+
+    def costed(block_steps: int, factor: float) -> tuple[float, Plan]:
+        cost = step_cost * (factor * block_steps + POWER_SHARE * mean_steps)
+        if block_steps % tiles.steps:
+            cost += JOIN_COST * sums
+        return cost, tiles.plan(block_steps)
+
+    for parts in range(1, MOST_SHARERS + 1):
+        if tiles.steps % parts == 0:
+            yield costed(tiles.aligned_steps(parts, multiprocessors), factor=1)
+    # One group alone multiplies its inputs faster than the cache can send each block its own.
+    token_steps = tiles.token_tiles * tiles.tokens * tiles.steps
+    if tiles.warps > GROUP_WARPS and token_steps <= MOST_UNEVEN_TOKEN_STEPS:
+        yield costed(tiles.even_steps(multiprocessors), UNEVEN_FACTOR)
 
 
 def _piece_steps(steps: int, sharers: int) -> int:
