@@ -112,7 +112,6 @@ class TreeAttention:
         )
 
     def _merge(self, out: Tensor, variant: Variant, skips_lone: bool) -> None:
-        """``skips_lone`` says that tokens with one partial already have their results."""
         heads = self._heads
         tokens = len(out)
         block = SMALL_STEP_BLOCK if tokens <= SMALL_STEP_TOKENS else MERGE_BLOCK

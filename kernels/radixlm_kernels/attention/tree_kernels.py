@@ -206,7 +206,10 @@ def merge(
     SKIPS_LONE: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:
-    """Join one token's partials, for some heads and columns. Blocks are [partial, head, column]."""
+    """Join one token's partials, for some heads and columns. Blocks are [partial, head, column].
+
+    SKIPS_LONE says that a token with one partial already has its result.
+    """
     release_next(EARLY)
     token = tl.program_id(0)
     head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[None, :, None]

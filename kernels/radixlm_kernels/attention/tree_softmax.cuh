@@ -157,7 +157,8 @@ struct Softmax {
       if (!__any_sync(ALL_LANES, is_used)) continue;
       float inverse = reciprocal(max(weight, LEAST_WEIGHT));
       bool is_lone = places[row] >= IN_OUT;
-      Float16* to = (is_lone ? job.out : job.means) + places[row] % IN_OUT * SIZE;
+      int place = is_lone ? places[row] - IN_OUT : places[row];
+      Float16* to = (is_lone ? job.out : job.means) + place * SIZE;
       uint4* cells = reinterpret_cast<uint4*>(to) + lane() % 4;
       UNROLL for (int part = 0; part < SIZE / 32; part++) {
         u32 words[4];
@@ -168,7 +169,7 @@ struct Softmax {
         transpose(words);
         if (is_used) cells[4 * part] = {words[0], words[1], words[2], words[3]};
       }
-      if (is_used && !is_lone && lane() % 4 == 0) job.scales[places[row]] = {peaks[row], weight};
+      if (is_used && !is_lone && lane() % 4 == 0) job.scales[place] = {peaks[row], weight};
     }
   }
 };

@@ -1,5 +1,5 @@
-// Runs tree attention's work list on Hopper, and writes the same partials as tree_kernels.attend.
-// A token's only partial is its result, and goes straight to `out`.
+// Runs tree attention's work list on Hopper, as tree_kernels.attend does. But a token's lone
+// partial goes straight to `out`, unless a sink must be merged with it.
 //
 // Four warps gather keys and values into a ring, and run ahead from one item to the next. Two warp
 // groups multiply. They share an item of more than 64 lines, and take smaller ones in turn.

@@ -70,6 +70,7 @@ class StreamedTreeAttention(TreeAttention):
         if len(q) <= FEW_TOKENS:
             self._few(q, keys, values, out, variant)
             return
+        assert out.is_contiguous() and out.dtype == q.dtype
         writes_results = variant.sinks is None  # Only the merge adds a sink.
         job = _Job(
             q=q,

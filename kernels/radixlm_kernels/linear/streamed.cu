@@ -134,6 +134,7 @@ __device__ void add_steps(Shared& shared, Turn& turn, int& input_stage, int coun
 }
 
 // A warp that has no lines still multiplies with its group, and zeros take the least power.
+// Its sums are dropped, so no fence is needed.
 __device__ void clear_lines(Ring<Weights>& ring, int warp) {
   constexpr int WARP_CELLS = sizeof(Weights) / WARPS / sizeof(uint4);
   NO_UNROLL for (Weights& stage : ring.stages) {

@@ -3,13 +3,12 @@
 A tile is some lines by some tokens, and goes through their columns in steps. All tiles' steps lie
 end to end, and each block takes an equal length. So a tile may be cut into pieces.
 
-A product of few tokens waits for its weights, and rules keep every multiprocessor reading. One of
-many waits for the tensor cores and for power, and takes the plan of the least cost.
+A product of up to `NARROW_TOKENS` waits for its weights, and rules keep every multiprocessor
+reading. A wider one waits for the tensor cores and for power, and takes the plan of the least cost.
 """
 
 from collections.abc import Iterator
 from functools import cache
-from itertools import product
 from typing import NamedTuple
 
 from ..arrays import ceil_div
@@ -19,12 +18,12 @@ GROUP_WARPS = 4
 GROUP_LINES = GROUP_WARPS * WARP_LINES
 TOKEN_UNIT = 16
 MOST_TOKENS = 256  # of a tile
-NARROW_TOKENS = 128  # So many count as few, and three groups' sums of them fit the registers.
+NARROW_TOKENS = 128  # of a tile, if three groups' sums are to fit the registers
 
 MOST_SHARERS = 4  # A block takes at least this part of a tile,
 MOST_PIECES = MOST_SHARERS + 1  # whose ends need not be where the blocks' are.
 
-# The rules for few tokens, as measured on an H100.
+# The rules for narrow products, as measured on an H100.
 FEWEST_STEPS = 8  # of a block, for a cut to pay
 # A block reads all of its tile's inputs. That outlasts the weights if the tile is low, or is long.
 FEWEST_WARPS = 3
@@ -32,14 +31,14 @@ MOST_TOKEN_STEPS = 64 * MOST_TOKENS  # tokens times steps, of a whole tile of on
 UNCUT_STEPS = 16  # Lines of no more are too short to cut.
 BUSY_SHARE = 0.95  # Quantised tiles stay whole if they keep this part of the multiprocessors busy.
 
-# The costs for many tokens, fitted to timings of 36 matrices. A step costs 1 for each of its sums.
-LINE_COST = 64  # of a step, for each line that it reads
-TOKEN_COST = 16  # and for each token
-JOIN_COST = 16  # for each sum of a cut tile
-POWER_SHARE = 0.5  # of the mean multiprocessor's cost, which counts beside the busiest one's
+# The terms of a wide product's cost, fitted to timings. The unit is one step's work on one sum.
+LINE_COST = 64  # of reading a step of one line
+TOKEN_COST = 16  # of reading a step of one token
+JOIN_COST = 16  # of joining one sum's pieces
+POWER_SHARE = 0.5  # At its power limit, the card slows with all blocks' work, not only the longest.
 # Where tiles are cut at different places, blocks read different inputs at one time.
-UNEVEN_FACTOR = 1.05
-MOST_UNEVEN_TOKEN_STEPS = 2**17  # The inputs must then stay in the L2 cache.
+UNALIGNED_FACTOR = 1.05
+CACHED_TOKEN_STEPS = 2**17  # Those inputs must then fit the L2 cache. This is at most 32 MiB.
 
 
 class Plan(NamedTuple):
@@ -75,7 +74,7 @@ class _Tiles(NamedTuple):
         """A block's, if it takes whole parts of tiles. ``parts`` must divide a tile's steps."""
         return ceil_div(self.total * parts, multiprocessors) * self.steps // parts
 
-    def even_steps(self, multiprocessors: int) -> int:
+    def unaligned_steps(self, multiprocessors: int) -> int:
         """A block's, if tiles may be cut anywhere."""
         share = ceil_div(self.total * self.steps, multiprocessors)
         return max(share, _piece_steps(self.steps, MOST_SHARERS))
@@ -85,8 +84,11 @@ class _Tiles(NamedTuple):
 def plan_plain(tokens: int, lines: int, steps: int, multiprocessors: int) -> Plan:
     """For weights that are not widened."""
     if tokens > NARROW_TOKENS:
-        shapes = product((GROUP_WARPS, 2 * GROUP_WARPS), (1, 2))
-        choices = [_Tiles.of(tokens, lines, steps, *shape) for shape in shapes]
+        choices = [
+            _Tiles.of(tokens, lines, steps, groups * GROUP_WARPS, token_tiles)
+            for groups in (1, 2)
+            for token_tiles in (1, 2)
+        ]
         return _cheapest(choices, multiprocessors)
 
     # Whole tiles, of a height that leaves no block idle.
@@ -120,15 +122,16 @@ def plan_widened(tokens: int, lines: int, steps: int, multiprocessors: int) -> P
 
     if tokens > NARROW_TOKENS:
         fewest = ceil_div(tokens, MOST_TOKENS)
-        counts = range(fewest, 2 * fewest + 1) if fewest > 1 else [1]
-        filled = [count for count in counts if (count - 1) * _width(tokens, count) < tokens]
-        return _cheapest(list(map(in_tiles, filled)), multiprocessors)
+        most = 2 * fewest if fewest > 1 else 1  # Yet narrower tiles would widen too often.
+        choices = [in_tiles(token_tiles) for token_tiles in range(fewest, most + 1)]
+        none_empty = [each for each in choices if (each.token_tiles - 1) * each.tokens < tokens]
+        return _cheapest(none_empty, multiprocessors)
 
     tiles = in_tiles(1)
     waves = ceil_div(tiles.total, multiprocessors)
     if tiles.total >= BUSY_SHARE * waves * multiprocessors:
         return tiles.plan(waves * steps)
-    return tiles.plan(tiles.even_steps(multiprocessors))
+    return tiles.plan(tiles.unaligned_steps(multiprocessors))
 
 
 def _cheapest(choices: list[_Tiles], multiprocessors: int) -> Plan:
@@ -154,8 +157,8 @@ def _costed_plans(tiles: _Tiles, multiprocessors: int) -> Iterator[tuple[float, 
             yield costed(tiles.aligned_steps(parts, multiprocessors), factor=1)
     # One group alone multiplies its inputs faster than the cache can send each block its own.
     token_steps = tiles.token_tiles * tiles.tokens * tiles.steps
-    if tiles.warps > GROUP_WARPS and token_steps <= MOST_UNEVEN_TOKEN_STEPS:
-        yield costed(tiles.even_steps(multiprocessors), UNEVEN_FACTOR)
+    if tiles.warps > GROUP_WARPS and token_steps <= CACHED_TOKEN_STEPS:
+        yield costed(tiles.unaligned_steps(multiprocessors), UNALIGNED_FACTOR)
 
 
 def _piece_steps(steps: int, sharers: int) -> int:

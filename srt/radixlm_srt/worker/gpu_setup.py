@@ -167,8 +167,7 @@ class GpuSetup:
                 runner.model.logits(runner.hidden(inputs, attention))
 
         others = [*MORE_SIZES, *EXPERT_SIZES] if runner.model.experts else MORE_SIZES
-        sizes = list(COMPILED_SIZES)
-        sizes += [tokens for tokens in others if tokens <= runner.limits.step_tokens]
+        sizes = {*COMPILED_SIZES, *(min(tokens, runner.limits.step_tokens) for tokens in others)}
         # The largest is planned last, and its empty plan serves the others.
         steps = [runner.plan_padding(tokens, attention) for tokens in sorted(sizes)]
         count = min(free_memory(runner.device) // FREE_BYTES_PER_THREAD, COMPILER_THREADS)
