@@ -198,3 +198,14 @@ def test_a_full_card_compiles_on_few_threads(model, monkeypatch, free_gib, most_
     others = set(threads) - {threading.current_thread()}
     assert len(others) <= most_threads
     assert bool(others) == bool(most_threads)
+
+
+def test_a_start_compiles_for_the_widest_step_whatever_its_size(model, monkeypatch):
+    runner = load(model, dtype="float32", step_tokens=200).runner
+    sizes = []
+    monkeypatch.setattr(gpu_setup, "free_memory", lambda device: 0)
+    monkeypatch.setattr(torch.cuda, "device", nullcontext)
+    monkeypatch.setattr(runner.model, "logits", lambda hidden: sizes.append(len(hidden)))
+    setup = SimpleNamespace(_config=EngineConfig(model=""))
+    GpuSetup._compile_kernels(setup, runner, runner.attention)
+    assert sizes[-3:] == [176, 192, 200]
