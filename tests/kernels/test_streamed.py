@@ -69,6 +69,13 @@ def test_a_long_step_needs_no_tile_that_the_start_has_not_compiled(lines, steps)
     assert tiles(range(257, streamed.MOST_WIDENED_TOKENS + 1)) <= tiles(range(16, 257, 16))
 
 
+@pytest.mark.parametrize("lines", [6144, 12288, 28672, 128256])
+def test_a_plain_product_at_the_power_limit_has_no_idle_warps_and_no_cuts(lines):
+    plan = plan_plain(256, lines, 64, 132)
+    assert plan.warps == 8
+    assert plan.block_steps % 64 == 0
+
+
 @pytest.mark.parametrize("tokens", [1024, 1100, 1536, 2048])
 def test_inputs_that_outgrow_the_cache_are_read_in_step(tokens):
     """Blocks that each began elsewhere in a tile would all fetch their inputs from memory."""

@@ -133,19 +133,8 @@ __device__ void add_steps(Shared& shared, Turn& turn, int& input_stage, int coun
   pin(sums);
 }
 
-// A warp that has no lines still multiplies with its group, and zeros take the least power.
-// Its sums are dropped, so no fence is needed.
-__device__ void clear_lines(Ring<Weights>& ring, int warp) {
-  constexpr int WARP_CELLS = sizeof(Weights) / WARPS / sizeof(uint4);
-  NO_UNROLL for (Weights& stage : ring.stages) {
-    uint4* cells = reinterpret_cast<uint4*>(&stage) + warp * WARP_CELLS;
-    for (int cell = lane(); cell < WARP_CELLS; cell += 32) cells[cell] = {};
-  }
-}
-
 __device__ void multiply_tiles(const Job& job, Shared& shared, int start, int end) {
   int warp = this_warp();
-  if (TILE_WARPS < WARPS && warp >= TILE_WARPS) clear_lines(shared.ring, warp);
   Turn turn;
   int input_stage = 0;
   for (int index = start; index < end;) {

@@ -3,8 +3,8 @@
 A tile is some lines by some tokens, and goes through their columns in steps. All tiles' steps lie
 end to end, and each block takes an equal length. So a tile may be cut into pieces.
 
-A product of up to `NARROW_TOKENS` waits for its weights, and rules keep every multiprocessor
-reading. A wider one waits for the tensor cores and for power, and takes the plan of the least cost.
+Rules choose most plans. A quantised product of over `NARROW_TOKENS` has many more to choose from,
+and takes the one of the least cost.
 """
 
 from collections.abc import Iterator
@@ -23,22 +23,24 @@ NARROW_TOKENS = 128  # of a tile, if three groups' sums are to fit the registers
 MOST_SHARERS = 4  # A block takes at least this part of a tile,
 MOST_PIECES = MOST_SHARERS + 1  # whose ends need not be where the blocks' are.
 
-# The rules for narrow products, as measured on an H100.
+# The rules' limits, as measured on an H100.
 FEWEST_STEPS = 8  # of a block, for a cut to pay
 # A block reads all of its tile's inputs. That outlasts the weights if the tile is low, or is long.
 FEWEST_WARPS = 3
 MOST_TOKEN_STEPS = 64 * MOST_TOKENS  # tokens times steps, of a whole tile of one group
 UNCUT_STEPS = 16  # Lines of no more are too short to cut.
+HALVED_STEPS = 48  # For lines of no more, it is cheaper to halve a wide tile's tokens first.
+POWER_TOKENS = 192  # With more, a plain product is held back by the card's power limit.
 BUSY_SHARE = 0.95  # Quantised tiles stay whole if they keep this part of the multiprocessors busy.
 
-# The terms of a wide product's cost, fitted to timings. The unit is one step's work on one sum.
+# The terms of the cost, fitted to timings on an H200. The unit is one step's work on one sum.
 LINE_COST = 64  # of reading a step of one line
 TOKEN_COST = 16  # of reading a step of one token
 JOIN_COST = 16  # of joining one sum's pieces
 POWER_SHARE = 0.5  # At its power limit, the card slows with all blocks' work, not only the longest.
 # Where tiles are cut at different places, blocks read different inputs at one time.
 UNALIGNED_FACTOR = 1.05
-CACHED_TOKEN_STEPS = 2**17  # Those inputs must then fit the L2 cache. This is at most 32 MiB.
+CACHED_TOKEN_STEPS = 2**17  # Those inputs must then fit the L2 cache. This is 32 MiB.
 
 
 class Plan(NamedTuple):
@@ -82,26 +84,25 @@ class _Tiles(NamedTuple):
 
 @cache
 def plan_plain(tokens: int, lines: int, steps: int, multiprocessors: int) -> Plan:
-    """For weights that are not widened."""
-    if tokens > NARROW_TOKENS:
-        choices = [
-            _Tiles.of(tokens, lines, steps, groups * GROUP_WARPS, token_tiles)
-            for groups in (1, 2)
-            for token_tiles in (1, 2)
-        ]
-        return _cheapest(choices, multiprocessors)
-
-    # Whole tiles, of a height that leaves no block idle.
+    """For weights that are not widened: whole tiles, of a height that leaves no block idle."""
     waves = ceil_div(lines, 2 * GROUP_LINES * multiprocessors)
     warps = ceil_div(lines, WARP_LINES * waves * multiprocessors)
     tiles = _Tiles.of(tokens, lines, steps, warps)
     is_long = warps <= GROUP_WARPS and tiles.tokens * steps > MOST_TOKEN_STEPS
-    if warps >= FEWEST_WARPS and not is_long:
-        return tiles.plan(waves * steps)
+    if warps < FEWEST_WARPS or is_long:
+        return _plan_cuts(tokens, lines, steps, multiprocessors)
+    if tokens > POWER_TOKENS:
+        # Two full groups use the least energy, which is worth leaving some multiprocessors idle.
+        token_tiles = 2 if warps <= GROUP_WARPS else 1
+        tiles = _Tiles.of(tokens, lines, steps, 2 * GROUP_WARPS, token_tiles)
+    return tiles.plan(tiles.aligned_steps(1, multiprocessors))
 
-    # Or else all are cut at the same places.
+
+def _plan_cuts(tokens: int, lines: int, steps: int, multiprocessors: int) -> Plan:
+    """Cut all tiles at the same places, so that blocks read the same inputs at the same time."""
     groups = 1 if 2 * ceil_div(lines, GROUP_LINES) <= multiprocessors else 2
-    tiles = _Tiles.of(tokens, lines, steps, groups * GROUP_WARPS)
+    token_tiles = 2 if tokens > NARROW_TOKENS and steps <= HALVED_STEPS else 1
+    tiles = _Tiles.of(tokens, lines, steps, groups * GROUP_WARPS, token_tiles)
     sharers = 1 if steps <= UNCUT_STEPS else min(multiprocessors // tiles.total, MOST_SHARERS)
     return tiles.plan(_piece_steps(steps, sharers))
 
@@ -125,18 +126,14 @@ def plan_widened(tokens: int, lines: int, steps: int, multiprocessors: int) -> P
         most = 2 * fewest if fewest > 1 else 1  # Yet narrower tiles would widen too often.
         choices = [in_tiles(token_tiles) for token_tiles in range(fewest, most + 1)]
         none_empty = [each for each in choices if (each.token_tiles - 1) * each.tokens < tokens]
-        return _cheapest(none_empty, multiprocessors)
+        costed = [pair for each in none_empty for pair in _costed_plans(each, multiprocessors)]
+        return min(costed)[1]
 
     tiles = in_tiles(1)
     waves = ceil_div(tiles.total, multiprocessors)
     if tiles.total >= BUSY_SHARE * waves * multiprocessors:
         return tiles.plan(waves * steps)
     return tiles.plan(tiles.unaligned_steps(multiprocessors))
-
-
-def _cheapest(choices: list[_Tiles], multiprocessors: int) -> Plan:
-    _, plan = min(each for tiles in choices for each in _costed_plans(tiles, multiprocessors))
-    return plan
 
 
 def _costed_plans(tiles: _Tiles, multiprocessors: int) -> Iterator[tuple[float, Plan]]:
@@ -155,9 +152,7 @@ def _costed_plans(tiles: _Tiles, multiprocessors: int) -> Iterator[tuple[float, 
     for parts in range(1, MOST_SHARERS + 1):
         if tiles.steps % parts == 0:
             yield costed(tiles.aligned_steps(parts, multiprocessors), factor=1)
-    # One group alone multiplies its inputs faster than the cache can send each block its own.
-    token_steps = tiles.token_tiles * tiles.tokens * tiles.steps
-    if tiles.warps > GROUP_WARPS and token_steps <= CACHED_TOKEN_STEPS:
+    if tiles.token_tiles * tiles.tokens * tiles.steps <= CACHED_TOKEN_STEPS:
         yield costed(tiles.unaligned_steps(multiprocessors), UNALIGNED_FACTOR)
 
 
