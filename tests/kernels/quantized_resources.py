@@ -31,7 +31,8 @@ def multiply(kind, group, tokens, dtype):
         return
     matrix = blank_matrix("fp8", group)._replace(rounding=Rounding(group))
     layer = FusedRoundedLinear(matrix, None, fuses=False)
-    x = x.half()  # In bfloat16, whole rows would go to torch.
+    if layer._suits_torch:
+        x = x.half()  # In bfloat16, whole rows would go to torch.
     layer.normed(x, Norm(x[0], 1e-5))
 
 

@@ -33,7 +33,8 @@ OLD_PTXAS = (12, 8)
 LARGEST = [(capability, "int4", 32, 32) for capability in CARDS]
 WIDEST = [(H100, "int8", 16, tokens) for tokens in (96, 128)]
 BEFORE_AMPERE = [(TURING, "int4", 128, 1), (TURING, "int4", 128, 96)]
-OTHER_KERNELS = [(86, "fp4", 16, 1), (86, "fp4", 16, WIDEN_FROM), (ADA, "rounded", 128, 129)]
+OTHER_KERNELS = [(86, "fp4", 16, 1), (86, "fp4", 16, WIDEN_FROM)]
+ROUNDED = [(ADA, "rounded", group, 129) for group in (128, WHOLE_ROW)]
 HAZARDOUS = (H100, "int4", 32, 16, OLD_PTXAS)
 
 
@@ -46,7 +47,7 @@ def every_case():
 
 @pytest.fixture(scope="module")
 def compiled():
-    cases = [*LARGEST, *WIDEST, *BEFORE_AMPERE, *OTHER_KERNELS, HAZARDOUS]
+    cases = [*LARGEST, *WIDEST, *BEFORE_AMPERE, *OTHER_KERNELS, *ROUNDED, HAZARDOUS]
     if os.environ.get("RADIXLM_COMPILE_ALL"):
         cases += every_case()
     environment = os.environ | {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -6,9 +6,9 @@ import torch
 import triton.language as tl
 from triton.runtime import interpreter
 
-from radixlm_kernels import reference
+from radixlm_kernels import launch, reference
 from radixlm_kernels.arrays import ceil_div
-from radixlm_kernels.linear import long_gate
+from radixlm_kernels.linear import fused_rounded, long_gate
 from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
 from radixlm_kernels.linear.plain import Norm
 from radixlm_kernels.linear.quantized import WHOLE_ROW, QuantizedLinear, Rounding, stack, to_fp8
@@ -135,8 +135,35 @@ def test_torchs_product_takes_the_same_inputs():
     bias = randn(32, dtype=torch.bfloat16)
     layer = FusedRoundedLinear(matrix, bias)
     x = randn(5, 64)
-    product = layer._product(layer._round(x), torch.bfloat16)
-    assert_near(product, RoundedLinear(matrix, bias)(x))
+    assert_near(layer._torch_product(layer._round(x)), RoundedLinear(matrix, bias)(x))
+
+
+def tokens_that_torch_takes(monkeypatch, generation, tokens):
+    """Multiply as such a card would, and check the result."""
+    monkeypatch.setattr(fused_rounded, "generation", lambda device: generation)
+    matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=64)
+    layer = FusedRoundedLinear(matrix, None, fuses=False)
+    taken = []
+    torch_product = layer._torch_product
+
+    def with_nan_for_padding(inputs):
+        taken.append(len(inputs.fields))
+        inputs.scales[tokens:] = torch.nan
+        return torch_product(inputs)
+
+    monkeypatch.setattr(layer, "_torch_product", with_nan_for_padding)
+    x = randn(tokens, 64, dtype=torch.bfloat16)
+    assert_near(layer(x), RoundedLinear(matrix, None)(x.float()))
+    return taken
+
+
+@pytest.mark.parametrize(("tokens", "padded"), [(5, 5), (257, 384), (384, 384)])
+def test_torchs_product_gets_whole_tiles_of_many_tokens(tokens, padded, monkeypatch):
+    assert tokens_that_torch_takes(monkeypatch, launch.HOPPER, tokens) == [padded]
+
+
+def test_ada_never_takes_torchs_product(monkeypatch):
+    assert tokens_that_torch_takes(monkeypatch, launch.AMPERE, 5) == []  # Ada's number is the same.
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])

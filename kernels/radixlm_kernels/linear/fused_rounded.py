@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..activation import gate_mul
 from ..arrays import ceil_div
-from ..launch import dot_side, early_launch
+from ..launch import HOPPER, dot_side, early_launch, generation
 from .long_gate import LongGate
 from .plain import Around, Linear, Norm
 from .quantized import WHOLE_ROW, Quantized, unpack
@@ -21,6 +21,8 @@ from .streamed import StreamedPlain
 from .vector import FEW_TOKENS, VectorLinear
 
 TORCH_ALIGNMENT = 16  # `_scaled_mm` takes only so many lines, or a multiple.
+TORCH_TILE_TOKENS = 128  # It takes up to a third longer if its last tile of so many is not full.
+UNPADDED_TOKENS = 256  # Padding so few could double the work, and has not been timed.
 ROUNDING_COLUMNS = 2048  # what a block of `round_inputs` takes, unless it needs the whole token
 
 # What one block of `scaled_product` takes. Its three stages fit every card's shared memory.
@@ -54,18 +56,23 @@ class FusedRoundedLinear(Linear):
         self._long_gate = LongGate(self._weights, bias, self._scales)
         has_groups = min(matrix.group, self._rounding.group) < WHOLE_ROW
         self._fuses = fuses and not has_groups
-        self._suits_torch = not has_groups and len(self._weights) % TORCH_ALIGNMENT == 0
+        self._suits_torch = (
+            not has_groups
+            and len(self._weights) % TORCH_ALIGNMENT == 0
+            # On Ada, torch 2.11 clears its workspace on the default stream, which no graph holds.
+            and generation(self._weights.device) >= HOPPER
+        )
         self.name = f"{describe(self._rounding)}, from {FEW_TOKENS + 1} tokens"
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if self._unrounded.suits(len(x)):
             return self._unrounded(x, out)
-        return self._product(self._round(x), x.dtype, out)
+        return self._product(x, out=out)
 
     def normed(self, x: Tensor, norm: Norm, out: Tensor | None = None) -> Tensor:
         if self._unrounded.suits(len(x)):
             return self._unrounded.normed(x, norm, out)
-        return self._product(self._round(x, norm), x.dtype, out)
+        return self._product(x, norm, out)
 
     def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
         if self._unrounded.suits(len(x)):
@@ -98,7 +105,7 @@ class FusedRoundedLinear(Linear):
         return not self._unrounded.suits(tokens) and not self._fuses_gate(tokens, torch.bfloat16)
 
     def after_gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
-        return self._product(self._round(gate_up, gated=True, gelu=gelu), gate_up.dtype)
+        return self._product(gate_up, gated=True, gelu=gelu)
 
     def _is_streamed(self, tokens: int, dtype: torch.dtype) -> bool:
         return self._fuses and self._streamed.suits(tokens, dtype)
@@ -108,16 +115,22 @@ class FusedRoundedLinear(Linear):
         return self._fuses and (is_streamed or self._long_gate.suits(tokens))
 
     def _round(
-        self, x: Tensor, norm: Norm | None = None, gated: bool = False, gelu: bool = False
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        gated: bool = False,
+        gelu: bool = False,
+        padding: int = 0,
     ) -> _Inputs:
+        """``padding`` adds so many tokens, which are left unset."""
         tokens = len(x)
         width = self._weights.shape[1]
         group, fixed_scale = self._rounding
         whole = triton.next_power_of_2(width)
         block = ROUNDING_COLUMNS if fixed_scale else max(ROUNDING_COLUMNS, group)
         block = min(block, whole) if norm is None else whole
-        fields = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
-        scales = x.new_empty(tokens, ceil_div(width, group), dtype=torch.float32)
+        fields = x.new_empty(tokens + padding, width, dtype=torch.float8_e4m3fn)
+        scales = x.new_empty(tokens + padding, ceil_div(width, group), dtype=torch.float32)
         round_inputs[(tokens, ceil_div(width, block))](
             x,
             None if norm is None else norm.weight,
@@ -136,27 +149,40 @@ class FusedRoundedLinear(Linear):
         )
         return _Inputs(fields, scales)
 
-    def _product(self, inputs: _Inputs, dtype: torch.dtype, out: Tensor | None = None) -> Tensor:
-        tokens = len(inputs.scales)
-        is_streamed = self._is_streamed(tokens, dtype)
+    def _product(
+        self,
+        x: Tensor,
+        norm: Norm | None = None,
+        out: Tensor | None = None,
+        gated: bool = False,
+        gelu: bool = False,
+    ) -> Tensor:
+        """Round ``x``, after any norm or gate, and multiply it."""
+        tokens = len(x)
+        is_streamed = self._is_streamed(tokens, x.dtype)
         # With a scale for each row, bfloat16 is the one result that torch gives on every card.
-        if not is_streamed and self._suits_torch and dtype == torch.bfloat16:
-            product = torch._scaled_mm(
-                inputs.fields,
-                self._weights.T,
-                scale_a=inputs.scales,
-                scale_b=self._scales.view(1, -1),
-                bias=self.bias,
-                out_dtype=dtype,
-            )
+        if not is_streamed and self._suits_torch and x.dtype == torch.bfloat16:
+            padding = -tokens % TORCH_TILE_TOKENS if tokens > UNPADDED_TOKENS else 0
+            product = self._torch_product(self._round(x, norm, gated, gelu, padding))[:tokens]
             return product if out is None else out.copy_(product)
+        inputs = self._round(x, norm, gated, gelu)
         if out is None:
-            out = inputs.scales.new_empty(tokens, len(self._weights), dtype=dtype)
+            out = x.new_empty(tokens, len(self._weights))
         if is_streamed:
             self._streamed.multiply(inputs.fields, out, Around(), inputs.scales)
         else:
             self._triton_product(inputs, out)
         return out
+
+    def _torch_product(self, inputs: _Inputs) -> Tensor:
+        return torch._scaled_mm(
+            inputs.fields,
+            self._weights.T,
+            scale_a=inputs.scales,
+            scale_b=self._scales.view(1, -1),
+            bias=self.bias,
+            out_dtype=torch.bfloat16,
+        )
 
     def _triton_product(self, inputs: _Inputs, out: Tensor) -> None:
         tokens, lines = out.shape
