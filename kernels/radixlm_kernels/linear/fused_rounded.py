@@ -105,7 +105,7 @@ class FusedRoundedLinear(Linear):
         return not self._unrounded.suits(tokens) and not self._fuses_gate(tokens, torch.bfloat16)
 
     def after_gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
-        return self._product(gate_up, gated=True, gelu=gelu)
+        return self._product(gate_up, gate_first=True, gelu=gelu)
 
     def _is_streamed(self, tokens: int, dtype: torch.dtype) -> bool:
         return self._fuses and self._streamed.suits(tokens, dtype)
@@ -154,18 +154,19 @@ class FusedRoundedLinear(Linear):
         x: Tensor,
         norm: Norm | None = None,
         out: Tensor | None = None,
-        gated: bool = False,
+        gate_first: bool = False,
         gelu: bool = False,
     ) -> Tensor:
         """Round ``x``, after any norm or gate, and multiply it."""
         tokens = len(x)
         is_streamed = self._is_streamed(tokens, x.dtype)
         # With a scale for each row, bfloat16 is the one result that torch gives on every card.
-        if not is_streamed and self._suits_torch and x.dtype == torch.bfloat16:
-            padding = -tokens % TORCH_TILE_TOKENS if tokens > UNPADDED_TOKENS else 0
-            product = self._torch_product(self._round(x, norm, gated, gelu, padding))[:tokens]
+        uses_torch = not is_streamed and self._suits_torch and x.dtype == torch.bfloat16
+        padding = -tokens % TORCH_TILE_TOKENS if uses_torch and tokens > UNPADDED_TOKENS else 0
+        inputs = self._round(x, norm, gate_first, gelu, padding)
+        if uses_torch:
+            product = self._torch_product(inputs)[:tokens]
             return product if out is None else out.copy_(product)
-        inputs = self._round(x, norm, gated, gelu)
         if out is None:
             out = x.new_empty(tokens, len(self._weights))
         if is_streamed:
