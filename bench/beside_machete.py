@@ -1,9 +1,9 @@
-"""Times each 4-bit product of a layer beside vLLM's Machete and Marlin, on an H100.
+"""Times a layer's four 4-bit products beside vLLM's Machete and Marlin, on an H100.
 
     python bench/beside_machete.py [--shape NAME] [--tokens COUNT ...]
 
 vLLM must be installed. All three multiply the same GPTQ weights, with no norm, gate or residual.
-Calls are replayed in a CUDA graph, on so many copies of a matrix that none stays in the L2 cache.
+They take turns under steady load, on several layers, so that no weights stay in the L2 cache.
 """
 
 import argparse
@@ -11,8 +11,8 @@ from functools import partial
 
 import torch
 import vllm._C_stable_libtorch  # noqa: F401  It registers the operators.
-from experts import microseconds
-from linear import DEVICE, DTYPE, GROUP, SHAPES
+from linear import DEVICE, DTYPE, GROUP, LAYERS, SHAPES
+from timing import in_turns
 from vllm.scalar_type import scalar_types
 
 from radixlm_kernels.linear.fused import FusedLinear
@@ -21,9 +21,7 @@ from radixlm_kernels.linear.quantized import Quantized, nibbles, pack
 
 OPERATORS = torch.ops._C
 GPTQ = scalar_types.uint4b8.id
-PRODUCTS = ("qkv", "out", "gate_up", "down")
 TOKENS = (1, 4, 16, 64, 96, 128, 256, 512, 1024, 2048, 4096, 8448)
-COPIED_BYTES = 2**28
 MOST_DIFFERENCE = 0.01
 
 
@@ -53,26 +51,35 @@ def marlin(words, scales):
     return lambda x: OPERATORS.marlin_gemm(x, *tensors, GPTQ, len(x), outputs, inputs, *defaults)
 
 
-def time_product(outputs, inputs, token_counts):
-    """For each of the three, the microseconds at each count."""
-    fields = torch.empty(outputs, inputs // 2, dtype=torch.uint8, device=DEVICE).random_()
-    words = fields.view(torch.int32)
-    scales = torch.empty(inputs // GROUP, dtype=DTYPE, device=DEVICE).uniform_(1e-4, 2e-4)
-    scales = scales.repeat(outputs, 1)
-    copies = max(COPIED_BYTES // words.nbytes, 2)
-    makers = (ours, machete, marlin)
-    layers = {make.__name__: [make(words, scales) for _ in range(copies)] for make in makers}
+MAKERS = {"radixlm": ours, "Machete": machete, "Marlin": marlin}
 
-    times = {name: [] for name in layers}
-    for tokens in token_counts:
-        x = torch.randn(tokens, inputs, dtype=DTYPE, device=DEVICE)
-        wanted = layers["ours"][0](x).float()
-        for name, each in layers.items():
-            difference = (each[0](x) - wanted).norm() / wanted.norm()
+
+def random_matrix(outputs, inputs):
+    fields = torch.empty(outputs, inputs // 2, dtype=torch.uint8, device=DEVICE).random_()
+    scales = torch.empty(inputs // GROUP, dtype=DTYPE, device=DEVICE).uniform_(1e-4, 2e-4)
+    return fields.view(torch.int32), scales.repeat(outputs, 1)
+
+
+def make_layers(make, matrices):
+    return [[make(*matrix) for matrix in matrices] for _ in range(LAYERS)]
+
+
+def run_layer(layer, xs):
+    return [product(x) for product, x in zip(layer, xs, strict=True)]
+
+
+def time_layers(layers_by_name, shape, tokens):
+    """Check that all give our results, and return each one's microseconds for a layer."""
+    xs = [torch.randn(tokens, inputs, dtype=DTYPE, device=DEVICE) for _, inputs in shape.matrices]
+    our_results = run_layer(layers_by_name["radixlm"][0], xs)
+    calls = {}
+    for name, layers in layers_by_name.items():
+        for result, wanted in zip(run_layer(layers[0], xs), our_results, strict=True):
+            difference = (result - wanted).float().norm() / wanted.float().norm()
             if not difference < MOST_DIFFERENCE:
                 raise SystemExit(f"{name} differs by {difference:.3f} at {tokens} tokens")
-            times[name].append(microseconds([partial(layer, x) for layer in each]))
-    return times
+        calls[name] = [partial(run_layer, layer, xs) for layer in layers]
+    return in_turns(calls)
 
 
 def main():
@@ -80,11 +87,14 @@ def main():
     parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
     parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     arguments = parser.parse_args()
+    shape = SHAPES[arguments.shape]
 
-    print(f"{'us':16}", *(f"{tokens:>7}" for tokens in arguments.tokens))
-    for product, sizes in zip(PRODUCTS, SHAPES[arguments.shape].matrices, strict=True):
-        for name, times in time_product(*sizes, arguments.tokens).items():
-            print(f"{product:8}{name:8}", *(f"{time:7.1f}" for time in times), flush=True)
+    matrices = [random_matrix(*sizes) for sizes in shape.matrices]
+    layers = {name: make_layers(make, matrices) for name, make in MAKERS.items()}
+    print(f"{'us':8}", *(f"{name:>8}" for name in layers))
+    for tokens in arguments.tokens:
+        times = time_layers(layers, shape, tokens)
+        print(f"{tokens:<8}", *(f"{time:8.1f}" for time in times.values()), flush=True)
 
 
 if __name__ == "__main__":

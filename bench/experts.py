@@ -20,6 +20,7 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from timing import BYTES_PER_S, FLOPS, microseconds
 
 from radixlm_kernels.experts.fused import FusedExperts
 from radixlm_kernels.experts.tiles import FEW_TOKENS, Tile, choose_tiles
@@ -33,8 +34,6 @@ SHAPES = PUBLISHED | {
     "qwen3-30b-a3b-int4": QWEN3_30B._replace(kind="int4", group=128),
 }
 BYTES_PER_WEIGHT = {"float": 2, "fp8": 1, "int4": 0.5 + 2.5 / 128, "mxfp4": 0.5 + 1 / 32}
-BYTES_PER_S = 3.105e12  # These two are an H100's, as measured.
-FLOPS = 790e12
 
 DEVICE = "cuda"
 DTYPE = torch.bfloat16
@@ -93,28 +92,6 @@ def in_processes(jobs, seconds):
             print(f"  a process was stopped after {seconds} s")
             process.kill()
             process.join()
-
-
-def microseconds(calls):
-    """The mean time of a call, in the best of a few replays."""
-    for call in calls:
-        call()
-    graph = torch.cuda.CUDAGraph()
-    stream = torch.cuda.Stream()
-    torch.cuda.synchronize()
-    with torch.cuda.stream(stream):
-        graph.capture_begin()
-        try:
-            for call in calls:
-                call()
-        finally:
-            graph.capture_end()
-    events = [torch.cuda.Event(enable_timing=True) for _ in range(5)]
-    for event in events:
-        graph.replay()
-        event.record()
-    torch.cuda.synchronize()
-    return min(map(torch.cuda.Event.elapsed_time, events, events[1:])) * 1000 / len(calls)
 
 
 def compile_tiles(shape, trials, failures):

@@ -3,7 +3,8 @@
     python bench/linear.py [--shape NAME] [--formats NAME ...] [--tokens COUNT ...]
 
 Calls are replayed in a CUDA graph, on several layers in turn, so that no weights stay in the L2
-cache. The format `humming` is int4 in the library humming-kernels, which must be installed.
+cache. The formats take turns under steady load. The format `humming` is int4 in the library
+humming-kernels, which must be installed.
 """
 
 import argparse
@@ -12,7 +13,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from experts import BYTES_PER_S, FLOPS, microseconds
+from timing import BYTES_PER_S, FLOPS, in_turns
 
 from radixlm_kernels.activation import gate_mul
 from radixlm_kernels.attention.interface import Heads
@@ -25,6 +26,7 @@ DEVICE = torch.device("cuda")
 DTYPE = torch.bfloat16
 LAYERS = 4
 GROUP = 128
+TOKENS = (1, 16, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 BYTES_PER_WEIGHT = {"bf16": 2, "fp8": 1, "fp8-w8a8": 1, "int4": 0.52, "humming": 0.52}
 
 
@@ -97,10 +99,10 @@ def run_layer(layer, residual, attended, norm):
         down.add_to(residual, gate_up.gated(residual, norm))
 
 
-def time_layers(layers, shape, tokens):
+def layer_calls(layers, shape, tokens):
     residual, attended = torch.randn(2, tokens, shape.hidden, dtype=DTYPE, device=DEVICE)
     norm = Norm(torch.ones_like(residual[0]), 1e-5)
-    return microseconds([partial(run_layer, layer, residual, attended, norm) for layer in layers])
+    return [partial(run_layer, layer, residual, attended, norm) for layer in layers]
 
 
 def floor(name, shape, tokens):
@@ -114,20 +116,16 @@ def main():
     parser.add_argument("--shape", choices=SHAPES, default="llama-8b")
     ours = [name for name in BYTES_PER_WEIGHT if name != "humming"]
     parser.add_argument("--formats", nargs="+", choices=BYTES_PER_WEIGHT, default=ours)
-    parser.add_argument(
-        "--tokens", nargs="+", type=int, default=[1, 16, 64, 96, 128, 160, 192, 256]
-    )
+    parser.add_argument("--tokens", nargs="+", type=int, default=TOKENS)
     arguments = parser.parse_args()
     shape = SHAPES[arguments.shape]
 
-    print(f"{'us (floor)':10}", *(f"{tokens:>12}" for tokens in arguments.tokens))
-    for name in arguments.formats:
-        layers = random_layers(name, shape)
-        cells = [
-            f"{time_layers(layers, shape, tokens):.0f} ({floor(name, shape, tokens):.0f})"
-            for tokens in arguments.tokens
-        ]
-        print(f"{name:10}", *(f"{cell:>12}" for cell in cells), flush=True)
+    layers = {name: random_layers(name, shape) for name in arguments.formats}
+    print(f"{'us (floor)':10}", *(f"{name:>12}" for name in layers))
+    for tokens in arguments.tokens:
+        times = in_turns({name: layer_calls(each, shape, tokens) for name, each in layers.items()})
+        cells = [f"{time:.0f} ({floor(name, shape, tokens):.0f})" for name, time in times.items()]
+        print(f"{tokens:<10}", *(f"{cell:>12}" for cell in cells), flush=True)
 
 
 if __name__ == "__main__":

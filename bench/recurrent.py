@@ -15,7 +15,7 @@ from pathlib import Path
 from unittest.mock import patch
 
 import torch
-from experts import BYTES_PER_S, microseconds
+from timing import BYTES_PER_S, microseconds
 
 from radixlm_kernels.recurrent import fused
 from radixlm_kernels.recurrent.plain import PlainRecurrence
