@@ -60,7 +60,7 @@ class VectorLinear(Linear):
         if out is None:
             out = x.new_empty(tokens, outputs)
         padded_inputs = triton.next_power_of_2(inputs)
-        lines = min(MOST_LINES, BLOCK_WEIGHTS // padded_inputs)
+        lines, warps = _block(inputs, self.weight.itemsize)
         block_outputs = max(lines // halves, 1)
         vector_product[(ceil_div(outputs, block_outputs),)](
             x,
@@ -79,7 +79,14 @@ class VectorLinear(Linear):
             GATED=gated,
             GELU=gelu,
             ADD=add,
-            num_warps=min(max(padded_inputs // 1024, 1), MOST_WARPS * self.weight.itemsize),
+            num_warps=warps,
             **early_launch(x.device),
         )
         return out
+
+
+def _block(inputs: int, weight_bytes: int) -> tuple[int, int]:
+    """A block's lines and warps."""
+    padded = triton.next_power_of_2(inputs)
+    lines = min(MOST_LINES, BLOCK_WEIGHTS // padded)
+    return lines, min(max(padded // 1024, 1), MOST_WARPS * weight_bytes)

@@ -9,6 +9,10 @@ import triton.language as tl
 from ..activation import openness
 from ..launch import await_inputs, release_next
 
+# A thread reads so many columns at once, of the vector and of the weights alike. With more of the
+# weights, the vector would have to change threads through shared memory.
+LOAD_COLUMNS = tl.constexpr(8)
+
 
 @triton.jit
 def vector_product(
@@ -81,7 +85,7 @@ def _load_lines(
     GROUP: tl.constexpr,
 ) -> tl.tuple:
     """Those lines' weights, and their scales as ``[line, group]``, which may be ones."""
-    columns = tl.arange(0, PADDED_INPUTS)[None, :]
+    columns = tl.max_contiguous(tl.arange(0, PADDED_INPUTS), LOAD_COLUMNS)[None, :]
     cells = weight + lines.to(tl.int64)[:, None] * INPUTS + columns
     weights = tl.load(cells, columns < INPUTS, 0.0, eviction_policy="evict_first")
     if scales is None:
@@ -102,6 +106,10 @@ def _dots(lines: tl.tuple, vector: tl.tensor) -> tl.tensor:
     if groups == 1:
         dots = tl.sum(products, 1) * tl.sum(scales, 1)
     else:
-        by_group = products.reshape(products.shape[0], groups, products.shape[1] // groups)
-        dots = tl.sum(tl.sum(by_group, 2) * scales, 1)
+        # A thread scales the sum of each load, so that threads add their sums up only once.
+        group: tl.constexpr = products.shape[1] // groups
+        load: tl.constexpr = min(group, LOAD_COLUMNS)
+        by_load = tl.sum(products.reshape(products.shape[0], groups, group // load, load), 3)
+        scaled = by_load * scales[:, :, None]
+        dots = tl.sum(scaled.reshape(products.shape[0], products.shape[1] // load), 1)
     return dots
