@@ -19,6 +19,15 @@ __device__ int this_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
 
 __device__ u32 shared_address(const void* cell) { return __cvta_generic_to_shared(cell); }
 
+// Blocks that are launched in pairs can reach each other's shared memory. 1 or 2.
+__device__ int crew_blocks() {
+  int count;
+  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(count));
+  return count;
+}
+
+__device__ int place_in_crew() { return blockIdx.x & (crew_blocks() - 1); }
+
 // As in launch.py.
 __device__ void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
 __device__ void await_inputs() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
@@ -45,6 +54,16 @@ struct Barrier {
   __device__ void arrive() {
     if (lane() == 0) {
       asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(address()) : "memory");
+    }
+  }
+
+  // The same, and at the other block's barrier too if there is a pair.
+  __device__ void arrive_in_crew() {
+    arrive();
+    if (lane() == 0 && crew_blocks() == 2) {
+      asm volatile("{ .reg .u32 other; mapa.shared::cluster.u32 other, %0, %1;"
+                   " mbarrier.arrive.shared::cluster.b64 _, [other]; }"
+                   ::"r"(address()), "r"(place_in_crew() ^ 1) : "memory");
     }
   }
 
@@ -78,16 +97,19 @@ template <class Shared> __device__ Shared& shared_memory() {
 template <class Stage> struct Ring {
   Stage stages[STAGES];
   Barrier full[STAGES];   // Copiers arrive here,
-  Barrier empty[STAGES];  // and every multiplying warp here.
+  Barrier empty[STAGES];  // and every multiplying warp of the crew here.
 
   // Every thread of the block must call it.
   __device__ void set_up(int copiers) {
     if (threadIdx.x < STAGES) {
       full[threadIdx.x].init(copiers);
-      empty[threadIdx.x].init(WARPS);
+      empty[threadIdx.x].init(WARPS * crew_blocks());
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // for the copy engine
     }
     __syncthreads();
+    if (crew_blocks() == 2) {
+      asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    }
   }
 };
 
@@ -127,6 +149,15 @@ struct alignas(64) TensorMap {
                  " [%0], [%1, {%2, %3}], [%4];"
                  ::"r"(shared_address(to)), "l"(this), "r"(corner.y), "r"(corner.x),
                    "r"(full.address()) : "memory");
+  }
+
+  // The same, to both blocks of a pair. Each one's barrier counts the bytes.
+  __device__ void copy_to_pair(void* to, int2 corner, Barrier& full) const {
+    constexpr unsigned short BOTH = 3;
+    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;"
+                 ::"r"(shared_address(to)), "l"(this), "r"(corner.y), "r"(corner.x),
+                   "r"(full.address()), "h"(BOTH) : "memory");
   }
 
   // The same for a block's own data.

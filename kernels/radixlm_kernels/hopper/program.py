@@ -50,8 +50,11 @@ class Program(NamedTuple):
         mean = ceil_div(in_all, (self.groups + 1) * REGISTER_UNIT) * REGISTER_UNIT
         return max(mean, self.widest_product // 2 + PRODUCT_REGISTERS)
 
-    def launch(self, blocks: int, job: Iterable[Field]) -> None:
-        """Start early, as `launch` describes. ``job`` has the struct's fields, in their order."""
+    def launch(self, blocks: int, job: Iterable[Field], crew_blocks: int = 1) -> None:
+        """Start early, as `launch` describes. ``job`` has the struct's fields, in their order.
+
+        So many neighbouring blocks as ``crew_blocks`` make one cluster.
+        """
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
@@ -61,8 +64,8 @@ class Program(NamedTuple):
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = self.shared_bytes
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-        config.attrs = [early]
-        config.numAttrs = 1
+        config.attrs = [early] if crew_blocks == 1 else [early, _clusters(crew_blocks)]
+        config.numAttrs = len(config.attrs)
 
         fields = b"".join(map(_as_bytes, job))
         packed = ctypes.create_string_buffer(fields, len(fields) + JOB_ALIGNMENT)
@@ -138,6 +141,15 @@ def _load(program: Program, device: int) -> Any:
     limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
     checked(driver.cuFuncSetAttribute(function, limit, program.shared_bytes))
     return function
+
+
+def _clusters(blocks: int) -> Any:
+    attribute = driver.CUlaunchAttribute()
+    attribute.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    sides = attribute.value.clusterDim
+    sides.x = blocks
+    sides.y = sides.z = 1
+    return attribute
 
 
 def _as_bytes(field: Field) -> bytes:

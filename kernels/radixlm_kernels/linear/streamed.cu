@@ -23,34 +23,19 @@ struct Job {
   int tokens;
   int outputs;  // half of the lines, if they are gated
   int token_tiles;
+  int line_tiles;  // each as high as a crew's blocks together
+  int band;        // token tiles
   int tile_steps;
+  int wave_steps;  // of all crews together
   int all_steps;
-  int block_steps;
+  int share_steps;
   int scale_columns;  // that share a strip's 16 words of scales
   int adds;           // whether `out` is a residual
   float gate_linear;
   float gate_cubic;
 };
 
-// One of the steps, which are numbered as [line tile, token tile, step].
-struct Place {
-  int line_tile;
-  int token_tile;
-  int step;
-
-  __device__ Place(const Job& job, u32 index)
-      : line_tile(index / job.tile_steps / job.token_tiles),
-        token_tile(index / job.tile_steps % job.token_tiles),
-        step(index % job.tile_steps) {}
-
-  __device__ void advance(const Job& job) {
-    if (++step < job.tile_steps) return;
-    step = 0;
-    if (++token_tile < job.token_tiles) return;
-    token_tile = 0;
-    line_tile++;
-  }
-};
+#include "linear/streamed_pieces.cuh"
 
 using Inputs = char[SLABS][TOKENS][SLAB_BYTES];
 using Sums = float[TOKENS / 2];
@@ -71,40 +56,62 @@ struct Shared {
 __device__ int next_input_stage(int stage) { return stage + 1 < INPUT_STAGES ? stage + 1 : 0; }
 
 // Weights are constant, so these copies begin while the kernel ahead still runs.
-__device__ void copy_all_weights(const Job& job, Ring<Weights>& ring, int start, int end) {
-  Place place(job, start);
+__device__ void copy_all_weights(const Job& job, Ring<Weights>& ring) {
   Turn turn;
   u64 policy = cache_policy(job.token_tiles == 1);
-  NO_UNROLL for (int index = start; index < end; index++) {
-    if (index - start == EARLY_STAGES) await_inputs();
-    ring.empty[turn.stage].wait(turn.lap_before());
-    ring.full[turn.stage].arrive_and_expect(sizeof(Weights) / WARPS * TILE_WARPS);
-    ring.stages[turn.stage].copy(job, place, ring.full[turn.stage], policy);
-    place.advance(job);
-    turn.advance();
+  int copied = 0;
+  NO_UNROLL for (Piece piece(job); piece.exists(); piece.advance(job)) {
+    Place place = piece.place(job);
+    NO_UNROLL for (int left = piece.steps(job); left > 0; left--) {
+      if (copied++ == EARLY_STAGES) await_inputs();
+      ring.empty[turn.stage].wait(turn.lap_before());
+      ring.full[turn.stage].arrive_and_expect(sizeof(Weights) / WARPS * TILE_WARPS);
+      ring.stages[turn.stage].copy(job, place, ring.full[turn.stage], policy);
+      place.step++;
+      turn.advance();
+    }
   }
 }
 
-__device__ void copy_all_inputs(const Job& job, Shared& shared, int start, int end) {
-  Place place(job, start);
+// Each block of a pair reads half of the tokens, for both.
+__device__ void copy_inputs(const Job& job, Place place, Inputs& inputs, Barrier& full) {
+  // The lines of missing tokens keep what they held, which spoils only their own sums.
+  full.arrive_and_expect(SLABS * min(job.tokens, TOKENS) * SLAB_BYTES);
+  int token = place_in_crew() * (TOKENS / 2);
+  UNROLL for (int slab = 0; slab < SLABS; slab++) {
+    int2 corner = {place.token_tile * TOKENS + token, (place.step * SLABS + slab) * SLAB_BYTES};
+    if (crew_blocks() == 2) {
+      job.inputs.copy_to_pair(inputs[slab][token], corner, full);
+    } else {
+      job.inputs.copy(inputs[slab], corner, full);
+    }
+  }
+}
+
+__device__ void copy_all_inputs(const Job& job, Shared& shared) {
+  Ring<Weights>& ring = shared.ring;
   Turn turn;
   Turn replaced = {STAGES - INPUT_STAGES, turn.lap_before()};  // INPUT_STAGES turns behind
   int input_stage = 0;
   job.inputs.prefetch();
-  await_inputs();
-  NO_UNROLL for (int index = start; index < end; index++) {
-    Barrier& full = shared.ring.full[turn.stage];
-    shared.ring.empty[replaced.stage].wait(replaced.lap);
-    // The lines of missing tokens keep what they held, which spoils only their own sums.
-    full.arrive_and_expect(SLABS * min(job.tokens, TOKENS) * SLAB_BYTES);
-    UNROLL for (int slab = 0; slab < SLABS; slab++) {
-      int2 corner = {place.token_tile * TOKENS, (place.step * SLABS + slab) * SLAB_BYTES};
-      job.inputs.copy(shared.inputs[input_stage][slab], corner, full);
+  NO_UNROLL for (Piece piece(job); piece.exists(); piece.advance(job)) {
+    Place place = piece.place(job);
+    int left = piece.steps(job);
+    await_inputs();
+    NO_UNROLL for (; left > 0; left--) {
+      ring.empty[replaced.stage].wait(replaced.lap);
+      copy_inputs(job, place, shared.inputs[input_stage], ring.full[turn.stage]);
+      place.step++;
+      turn.advance();
+      replaced.advance();
+      input_stage = next_input_stage(input_stage);
     }
-    place.advance(job);
-    turn.advance();
+  }
+
+  // A block must stay until the other has last touched its barriers.
+  NO_UNROLL for (int left = crew_blocks() == 2 ? INPUT_STAGES : 0; left > 0; left--) {
+    ring.empty[replaced.stage].wait(replaced.lap);
     replaced.advance();
-    input_stage = next_input_stage(input_stage);
   }
 }
 
@@ -121,32 +128,31 @@ __device__ void add_steps(Shared& shared, Turn& turn, int& input_stage, int coun
     ring.stages[turn.stage].multiply(shared.inputs[input_stage], warp, sums);
     await_products<LEFT_RUNNING>();
     int finished = LEFT_RUNNING ? running : turn.stage;
-    if (finished >= 0) ring.empty[finished].arrive();
+    if (finished >= 0) ring.empty[finished].arrive_in_crew();
     running = turn.stage;
     turn.advance();
     input_stage = next_input_stage(input_stage);
   }
   if (LEFT_RUNNING) {
     await_products();
-    ring.empty[running].arrive();
+    ring.empty[running].arrive_in_crew();
   }
   pin(sums);
 }
 
-__device__ void multiply_tiles(const Job& job, Shared& shared, int start, int end) {
+__device__ void multiply_tiles(const Job& job, Shared& shared) {
   int warp = this_warp();
   Turn turn;
   int input_stage = 0;
-  for (int index = start; index < end;) {
+  for (Piece piece(job); piece.exists(); piece.advance(job)) {
     // All that the tile's end needs is worked out first, when there is time for it.
-    Place place(job, index);
-    int steps = min(end - index, job.tile_steps - place.step);
-    Cut cut(job, index - place.step, warp);
+    Place place = piece.place(job);
+    Cut cut(job, piece.start - place.step, warp);
     Output output(job, place, warp);
     Factors factors(job, place, warp);
 
     Sums sums = {};
-    add_steps(shared, turn, input_stage, steps, sums);
+    add_steps(shared, turn, input_stage, piece.steps(job), sums);
     factors.apply(sums);
     if (cut.pieces == 1) {
       UNROLL for (int token = 0; token < TOKENS; token += 8) {
@@ -155,7 +161,6 @@ __device__ void multiply_tiles(const Job& job, Shared& shared, int start, int en
     } else {
       cut.join(job, sums, output);
     }
-    index += steps;
   }
 }
 
@@ -165,14 +170,12 @@ extern "C" __global__ void __maxnreg__(FIRST_REGISTERS) streamed(const __grid_co
   if (threadIdx.x == FIRST_COPIER) job.weights.prefetch();
   Shared& shared = shared_memory<Shared>();
   shared.ring.set_up(2);  // One thread copies weights, and one inputs.
-  int start = blockIdx.x * job.block_steps;
-  int end = min(start + job.block_steps, job.all_steps);
   if (this_warp() < WARPS) {
     take_registers();
-    multiply_tiles(job, shared, start, end);
+    multiply_tiles(job, shared);
   } else {
     give_up_registers();
-    if (threadIdx.x == FIRST_COPIER) copy_all_weights(job, shared.ring, start, end);
-    if (threadIdx.x == FIRST_COPIER + 32) copy_all_inputs(job, shared, start, end);
+    if (threadIdx.x == FIRST_COPIER) copy_all_weights(job, shared.ring);
+    if (threadIdx.x == FIRST_COPIER + 32) copy_all_inputs(job, shared);
   }
 }

@@ -24,6 +24,7 @@ from .streamed_plan import (
     MOST_PIECES,
     MOST_TOKENS,
     Plan,
+    Product,
     plan_plain,
     plan_widened,
 )
@@ -63,9 +64,12 @@ class _Job(NamedTuple):
     tokens: int
     outputs: int
     token_tiles: int
+    line_tiles: int
+    band: int
     tile_steps: int
+    wave_steps: int
     all_steps: int
-    block_steps: int
+    share_steps: int
     scale_columns: int
     adds: int
     gate_linear: float
@@ -120,10 +124,10 @@ class StreamedProduct(ABC):
         inputs = x.view(torch.uint8)
         steps = ceil_div(inputs.shape[-1], reading.slabs * SLAB_BYTES)
         make_plan = plan_widened if reading.kind else plan_plain
-        plan = make_plan(tokens, self._lines, steps, multiprocessors(x.device))
+        plan = make_plan(Product(tokens, self._lines, steps, multiprocessors(x.device)))
         weights, scales = self._maps(plan, halves=2 if around.gated else 1)
         gate_linear, gate_cubic = GELU if around.gelu else SILU
-        box = (min(tokens, plan.tokens), SLAB_BYTES)
+        box = (min(tokens, plan.tokens) // plan.crew_blocks, SLAB_BYTES)
         job = _Job(
             inputs=tensor_map(inputs, box, swizzled=True, is_cached=True),
             weights=weights,
@@ -136,16 +140,19 @@ class StreamedProduct(ABC):
             tokens=tokens,
             outputs=outputs,
             token_tiles=plan.token_tiles,
+            line_tiles=plan.line_tiles,
+            band=plan.band,
             tile_steps=steps,
+            wave_steps=plan.wave_steps,
             all_steps=plan.all_steps,
-            block_steps=plan.block_steps,
+            share_steps=plan.share_steps,
             scale_columns=reading.scale_columns,
             adds=around.add,
             gate_linear=gate_linear,
             gate_cubic=gate_cubic,
         )
         program = _program(reading, plan.warps, plan.tokens, around.gated, x.dtype, out.dtype)
-        program.launch(plan.blocks, job)
+        program.launch(plan.blocks, job, plan.crew_blocks)
 
     def _input_type(self, output_type: torch.dtype) -> torch.dtype:
         return output_type

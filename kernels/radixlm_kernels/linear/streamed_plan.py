@@ -43,16 +43,30 @@ UNALIGNED_FACTOR = 1.05
 CACHED_TOKEN_STEPS = 2**17  # Those inputs must then fit the L2 cache. This is 32 MiB.
 
 
+class Product(NamedTuple):
+    """All that a plan depends on."""
+
+    tokens: int
+    lines: int
+    steps: int  # of a line
+    multiprocessors: int
+
+
 class Plan(NamedTuple):
-    warps: int  # that have lines in a tile
+    warps: int  # of a block, that have lines in a tile
     tokens: int  # of a tile
     token_tiles: int
+    line_tiles: int
+    crew_blocks: int
+    crews: int
+    wave_steps: int  # of all crews together
     all_steps: int
-    block_steps: int
+    share_steps: int  # that a crew takes after the waves
+    band: int = 4
 
     @property
     def blocks(self) -> int:
-        return ceil_div(self.all_steps, self.block_steps)
+        return self.crews * self.crew_blocks
 
 
 class _Tiles(NamedTuple):
@@ -61,65 +75,85 @@ class _Tiles(NamedTuple):
     warps: int
     tokens: int
     token_tiles: int
-    total: int
+    line_tiles: int
     steps: int  # of each
+    crew_blocks: int
+    most_crews: int
 
     @classmethod
-    def of(cls, tokens: int, lines: int, steps: int, warps: int, token_tiles: int = 1) -> "_Tiles":
-        total = token_tiles * ceil_div(lines, warps * WARP_LINES)
-        return cls(warps, _width(tokens, token_tiles), token_tiles, total, steps)
+    def of(
+        cls, product: Product, warps: int, token_tiles: int = 1, crew_blocks: int = 1
+    ) -> "_Tiles":
+        tokens, lines, steps, multiprocessors = product
+        line_tiles = ceil_div(lines, crew_blocks * warps * WARP_LINES)
+        width = _width(tokens, token_tiles)
+        crews = multiprocessors // crew_blocks
+        return cls(warps, width, token_tiles, line_tiles, steps, crew_blocks, crews)
 
-    def plan(self, block_steps: int) -> Plan:
-        return Plan(self.warps, self.tokens, self.token_tiles, self.total * self.steps, block_steps)
+    @property
+    def total(self) -> int:
+        return self.token_tiles * self.line_tiles
 
-    def aligned_steps(self, parts: int, multiprocessors: int) -> int:
-        """A block's, if it takes whole parts of tiles. ``parts`` must divide a tile's steps."""
-        return ceil_div(self.total * parts, multiprocessors) * self.steps // parts
+    def plan(self, share_steps: int, waves: int = 0) -> Plan:
+        all_steps = self.total * self.steps
+        crews = self.most_crews if waves else ceil_div(all_steps, share_steps)
+        shape = (self.warps, self.tokens, self.token_tiles, self.line_tiles)
+        wave_steps = waves * crews * self.steps
+        return Plan(*shape, self.crew_blocks, crews, wave_steps, all_steps, share_steps)
 
-    def unaligned_steps(self, multiprocessors: int) -> int:
-        """A block's, if tiles may be cut anywhere."""
-        share = ceil_div(self.total * self.steps, multiprocessors)
+    def aligned_steps(self, parts: int, waves: int = 0) -> int:
+        """A share, if it has whole parts of tiles. ``parts`` must divide a tile's steps."""
+        left = self.total - waves * self.most_crews
+        return ceil_div(left * parts, self.most_crews) * self.steps // parts
+
+    def unaligned_steps(self, waves: int = 0) -> int:
+        """A share, if tiles may be cut anywhere."""
+        left = self.total - waves * self.most_crews
+        share = ceil_div(left * self.steps, self.most_crews)
         return max(share, _piece_steps(self.steps, MOST_SHARERS))
 
 
 @cache
-def plan_plain(tokens: int, lines: int, steps: int, multiprocessors: int) -> Plan:
+def plan_plain(product: Product) -> Plan:
     """For weights that are not widened: whole tiles, of a height that leaves no block idle."""
+    tokens, lines, steps, multiprocessors = product
     waves = ceil_div(lines, 2 * GROUP_LINES * multiprocessors)
     warps = ceil_div(lines, WARP_LINES * waves * multiprocessors)
-    tiles = _Tiles.of(tokens, lines, steps, warps)
+    tiles = _Tiles.of(product, warps)
     is_long = warps <= GROUP_WARPS and tiles.tokens * steps > MOST_TOKEN_STEPS
     if warps < FEWEST_WARPS or is_long:
-        return _plan_cuts(tokens, lines, steps, multiprocessors)
+        return _plan_cuts(product)
     if tokens > POWER_TOKENS:
         # Two full groups use the least energy, which is worth leaving some multiprocessors idle.
         token_tiles = 2 if warps <= GROUP_WARPS else 1
-        tiles = _Tiles.of(tokens, lines, steps, 2 * GROUP_WARPS, token_tiles)
-    return tiles.plan(tiles.aligned_steps(1, multiprocessors))
+        tiles = _Tiles.of(product, 2 * GROUP_WARPS, token_tiles)
+    return tiles.plan(tiles.aligned_steps(1))
 
 
-def _plan_cuts(tokens: int, lines: int, steps: int, multiprocessors: int) -> Plan:
+def _plan_cuts(product: Product) -> Plan:
     """Cut all tiles at the same places, so that blocks read the same inputs at the same time."""
+    tokens, lines, steps, multiprocessors = product
     groups = 1 if 2 * ceil_div(lines, GROUP_LINES) <= multiprocessors else 2
     token_tiles = 2 if tokens > NARROW_TOKENS and steps <= HALVED_STEPS else 1
-    tiles = _Tiles.of(tokens, lines, steps, groups * GROUP_WARPS, token_tiles)
+    tiles = _Tiles.of(product, groups * GROUP_WARPS, token_tiles)
     sharers = 1 if steps <= UNCUT_STEPS else min(multiprocessors // tiles.total, MOST_SHARERS)
     return tiles.plan(_piece_steps(steps, sharers))
 
 
 @cache
-def plan_widened(tokens: int, lines: int, steps: int, multiprocessors: int) -> Plan:
+def plan_widened(product: Product) -> Plan:
     """For quantised weights. Multiplying takes the time, so tiles have whole groups of warps.
 
     A tile's width decides its height, and up to `MOST_TOKENS` one tile takes all the tokens. So a
     start that runs each such width has compiled every tile.
     """
+    tokens, lines, steps, multiprocessors = product
     tall_blocks = MOST_SHARERS * ceil_div(lines, 3 * GROUP_LINES)
     may_be_tall = tall_blocks >= BUSY_SHARE * multiprocessors
 
     def in_tiles(token_tiles: int) -> _Tiles:
         groups = 3 if may_be_tall and _width(tokens, token_tiles) <= NARROW_TOKENS else 2
-        return _Tiles.of(tokens, lines, steps, groups * GROUP_WARPS, token_tiles)
+        return _Tiles.of(product, groups * GROUP_WARPS, token_tiles)
 
     if tokens > NARROW_TOKENS:
         fewest = ceil_div(tokens, MOST_TOKENS)
@@ -133,7 +167,7 @@ def plan_widened(tokens: int, lines: int, steps: int, multiprocessors: int) -> P
     waves = ceil_div(tiles.total, multiprocessors)
     if tiles.total >= BUSY_SHARE * waves * multiprocessors:
         return tiles.plan(waves * steps)
-    return tiles.plan(tiles.unaligned_steps(multiprocessors))
+    return tiles.plan(tiles.unaligned_steps())
 
 
 def _costed_plans(tiles: _Tiles, multiprocessors: int) -> Iterator[tuple[float, Plan]]:
@@ -151,9 +185,9 @@ def _costed_plans(tiles: _Tiles, multiprocessors: int) -> Iterator[tuple[float, 
 
     for parts in range(1, MOST_SHARERS + 1):
         if tiles.steps % parts == 0:
-            yield costed(tiles.aligned_steps(parts, multiprocessors), factor=1)
+            yield costed(tiles.aligned_steps(parts), factor=1)
     if tiles.token_tiles * tiles.tokens * tiles.steps <= CACHED_TOKEN_STEPS:
-        yield costed(tiles.unaligned_steps(multiprocessors), UNALIGNED_FACTOR)
+        yield costed(tiles.unaligned_steps(), UNALIGNED_FACTOR)
 
 
 def _piece_steps(steps: int, sharers: int) -> int:

@@ -96,8 +96,8 @@ __device__ void receive(const uint4* cell, u32 (&words)[4]) {
                : "l"(cell) : "memory");
 }
 
-// How a tile is cut among neighbouring blocks. Each sends its piece's sums, in units of 16 tokens.
-// The blocks that have no tile left then share the units, and add each up in a fixed order.
+// How a tile is cut among neighbouring crews. Each block sends its piece's sums, in units of 16
+// tokens. Those that have no tile left then share the units, and add each up in a fixed order.
 //
 // There are no flags to wait for. A word of the partials is UNSENT until it is sent, and again once
 // it has been read. No rounding gives those bits, not even a NaN's.
@@ -114,22 +114,27 @@ struct Cut {
   // blocks all begin in this one.
   int late;
 
-  __device__ Cut(const Job& job, u32 tile_start, int warp) {
+  __device__ Cut(const Job& job, int first_step, int warp) {
+    bool is_in_wave = first_step < job.wave_steps;
+    // These count from the end of the waves.
+    u32 tile_start = first_step - job.wave_steps;
     u32 tile_end = tile_start + job.tile_steps;
-    int first_block = tile_start / job.block_steps;
-    int last_block = (tile_end - 1) / job.block_steps;
-    bool last_goes_on = min((last_block + 1) * job.block_steps, job.all_steps) > tile_end;
-    pieces = last_block - first_block + 1;
+    u32 shared_steps = job.all_steps - job.wave_steps;
+    int first_crew = tile_start / job.share_steps;
+    int last_crew = (tile_end - 1) / job.share_steps;
+    bool last_goes_on = min((last_crew + 1) * job.share_steps, shared_steps) > tile_end;
+    pieces = is_in_wave ? 1 : last_crew - first_crew + 1;
     finishers = pieces - last_goes_on;
-    own = blockIdx.x - first_block;
+    own = this_crew() - first_crew;
+    u32 first_block = first_crew * crew_blocks() + place_in_crew();
     first_cell = 2 * first_block * SLOT_CELLS + warp * UNITS * 32 + lane();
-    late = first_block * job.block_steps < tile_start;
+    late = first_crew * job.share_steps < tile_start;
     pin(pieces);
     pin(finishers);
   }
 
   __device__ uint4* cell(const Job& job, int piece, int unit) const {
-    int slot = piece == 0 ? late : 2 * piece;
+    int slot = piece == 0 ? late : 2 * piece * crew_blocks();
     return job.partials + (first_cell + slot * SLOT_CELLS + unit * 32);
   }
 

@@ -88,5 +88,7 @@ class VectorLinear(Linear):
 def _block(inputs: int, weight_bytes: int) -> tuple[int, int]:
     """A block's lines and warps."""
     padded = triton.next_power_of_2(inputs)
-    lines = min(MOST_LINES, BLOCK_WEIGHTS // padded)
+    lines = min(MOST_LINES, 2 * BLOCK_WEIGHTS // weight_bytes // padded)
+    if weight_bytes == 1:
+        padded = triton.next_power_of_2(inputs + 1) // 2
     return lines, min(max(padded // 1024, 1), MOST_WARPS * weight_bytes)

@@ -43,7 +43,7 @@ def vector_product(
     """
     release_next(EARLY)
     outputs = tl.program_id(0) * BLOCK_OUTPUTS + tl.arange(0, BLOCK_OUTPUTS)
-    columns = tl.arange(0, PADDED_INPUTS)[None, :]
+    columns = tl.arange(0, PADDED_INPUTS)[None, None, :]
     inside = columns < INPUTS
     clamped = tl.minimum(outputs, OUTPUTS - 1)
     lines = _load_lines(weight, scales, clamped, INPUTS, PADDED_INPUTS, GROUP)
@@ -53,26 +53,27 @@ def vector_product(
         gains = tl.load(norm + columns, inside, 0)
 
     await_inputs(EARLY)
-    for token in tl.static_range(TOKENS):
-        vector = tl.load(x + token * INPUTS + columns, inside, 0).to(tl.float32)
-        if ADD:
-            residual = tl.load(out + token * OUTPUTS + clamped).to(tl.float32)
-        scale = 1.0
-        if norm is not None:
-            scale = tl.rsqrt(tl.sum(vector * vector) / INPUTS + eps)
-            vector *= gains.to(tl.float32)
+    # As [token, output, column]. In a loop over tokens, widened weights would fill the registers.
+    tokens = tl.arange(0, TOKENS)[:, None]
+    vectors = tl.load(x + tokens[:, :, None] * INPUTS + columns, inside, 0).to(tl.float32)
+    if ADD:
+        residual = tl.load(out + tokens * OUTPUTS + clamped[None, :]).to(tl.float32)
+    scale = 1.0
+    if norm is not None:
+        scale = tl.rsqrt(tl.sum(vectors * vectors, 2) / INPUTS + eps)
+        vectors *= gains.to(tl.float32)
 
-        result = _dots(lines, vector) * scale
+    result = _dots(lines, vectors) * scale
+    if bias is not None:
+        result += tl.load(bias + clamped[None, :]).to(tl.float32)
+    if GATED:
+        up = _dots(up_lines, vectors) * scale
         if bias is not None:
-            result += tl.load(bias + clamped).to(tl.float32)
-        if GATED:
-            up = _dots(up_lines, vector) * scale
-            if bias is not None:
-                up += tl.load(bias + OUTPUTS + clamped).to(tl.float32)
-            result *= openness(result, GELU) * up
-        if ADD:
-            result += residual
-        tl.store(out + token * OUTPUTS + outputs, result, outputs < OUTPUTS)
+            up += tl.load(bias + OUTPUTS + clamped[None, :]).to(tl.float32)
+        result *= openness(result, GELU) * up
+    if ADD:
+        result += residual
+    tl.store(out + tokens * OUTPUTS + outputs[None, :], result, outputs[None, :] < OUTPUTS)
 
 
 @triton.jit
@@ -85,8 +86,8 @@ def _load_lines(
     GROUP: tl.constexpr,
 ) -> tl.tuple:
     """Those lines' weights, and their scales as ``[line, group]``, which may be ones."""
-    columns = tl.max_contiguous(tl.arange(0, PADDED_INPUTS), LOAD_COLUMNS)[None, :]
-    cells = weight + lines.to(tl.int64)[:, None] * INPUTS + columns
+    columns = tl.max_contiguous(tl.arange(0, PADDED_INPUTS), LOAD_COLUMNS)[None, None, :]
+    cells = weight + lines.to(tl.int64)[None, :, None] * INPUTS + columns
     weights = tl.load(cells, columns < INPUTS, 0.0, eviction_policy="evict_first")
     if scales is None:
         own_scales = tl.full((1, 1), 1, tl.float32)
@@ -99,17 +100,20 @@ def _load_lines(
 
 
 @triton.jit
-def _dots(lines: tl.tuple, vector: tl.tensor) -> tl.tensor:
+def _dots(lines: tl.tuple, vectors: tl.tensor) -> tl.tensor:
+    """As ``[token, line]``."""
     weights, scales = lines
-    products = weights.to(tl.float32) * vector
+    products = weights.to(tl.float32) * vectors
     groups: tl.constexpr = scales.shape[1]
     if groups == 1:
-        dots = tl.sum(products, 1) * tl.sum(scales, 1)
+        dots = tl.sum(products, 2) * tl.sum(scales, 1)[None, :]
     else:
         # A thread scales the sum of each load, so that threads add their sums up only once.
-        group: tl.constexpr = products.shape[1] // groups
+        tokens: tl.constexpr = products.shape[0]
+        count: tl.constexpr = products.shape[1]
+        group: tl.constexpr = products.shape[2] // groups
         load: tl.constexpr = min(group, LOAD_COLUMNS)
-        by_load = tl.sum(products.reshape(products.shape[0], groups, group // load, load), 3)
-        scaled = by_load * scales[:, :, None]
-        dots = tl.sum(scaled.reshape(products.shape[0], products.shape[1] // load), 1)
+        by_load = tl.sum(products.reshape(tokens, count, groups, group // load, load), 4)
+        scaled = by_load * scales[None, :, :, None]
+        dots = tl.sum(scaled.reshape(tokens, count, products.shape[2] // load), 2)
     return dots
