@@ -61,7 +61,7 @@ def compile_here(capability, call):
         check_numbers(kernel, dict(zip(function.arg_names, arguments, strict=False)) | keywords)
         kernels.append(kernel)
 
-    def note_program(program, blocks, job, crew_blocks=1):
+    def note_program(program, blocks, job):
         check_fields(program, job)
         kernels.append(program)
 

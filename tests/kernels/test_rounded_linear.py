@@ -167,13 +167,15 @@ def test_ada_never_takes_torchs_product(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-@pytest.mark.parametrize(("group", "inputs"), [(WHOLE_ROW, 80), (32, 80), (128, 64)])
+@pytest.mark.parametrize(
+    ("group", "inputs"), [(WHOLE_ROW, 80), (32, 80), (128, 64), (128, 5120)]
+)
 def test_one_or_two_tokens_are_not_rounded_on_a_gpu(group, inputs, dtype):
     matrix = random_matrix(Rounding(), group, inputs)
     bias = randn(32, dtype=dtype)
     layer = FusedRoundedLinear(matrix, bias)
     assert not layer.takes_gate(2)
-    assert_same_linear(layer, QuantizedLinear(matrix, bias), inputs, 32, [2], dtype)
+    assert_same_linear(layer, QuantizedLinear(matrix, bias), inputs, 32, [1, 2], dtype)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

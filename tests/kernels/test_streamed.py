@@ -18,6 +18,7 @@ from radixlm_kernels.linear.streamed_plan import (
     MOST_PIECES,
     MOST_SHARERS,
     MOST_TOKENS,
+    Product,
     plan_plain,
     plan_widened,
 )
@@ -32,56 +33,64 @@ def on_hopper(test):
     return pytest.mark.gpu(pytest.mark.skipif(not is_there, reason="needs Hopper")(test))
 
 
-@pytest.mark.parametrize("multiprocessors", [16, 78, 114, 132])
+@pytest.mark.parametrize("multiprocessors", [16, 45, 78, 114, 132])
 @pytest.mark.parametrize("make_plan", [plan_plain, plan_widened])
 def test_every_plan_is_one_that_the_kernel_can_run(make_plan, multiprocessors):
     token_counts = [2, 16, 17, 128, 129, 256]
     if make_plan is plan_widened:
-        token_counts += [257, 700, 1793, 2048]
+        token_counts += [257, 700, 1793, 2048, 8448]
     line_counts = [16, 1024, 4112, 6144, 8704, 17024, 28672, 151936]
     for tokens, lines, steps in product(token_counts, line_counts, [1, 4, 7, 17, 33, 64, 433]):
-        plan = make_plan(tokens, lines, steps, multiprocessors)
-        tiles, rest = divmod(plan.all_steps, steps)
-        assert rest == 0
-        assert tiles // plan.token_tiles * plan.warps * 16 >= lines
-        assert plan.token_tiles * plan.tokens >= tokens > (plan.token_tiles - 1) * plan.tokens
-        assert plan.warps * plan.tokens <= 8 * MOST_TOKENS  # which a slot of the partials holds
+        plan = make_plan(Product(tokens, lines, steps, multiprocessors))
+        warps, width, crew_blocks = plan.tile
+        assert plan.all_steps == plan.token_tiles * plan.line_tiles * steps
+        assert plan.line_tiles * crew_blocks * warps * 16 >= lines
+        assert plan.token_tiles * width >= tokens > (plan.token_tiles - 1) * width
+        assert warps * width <= 8 * MOST_TOKENS  # which a slot of the partials holds
         assert plan.blocks <= multiprocessors  # They wait for each other.
-        for start in range(0, plan.all_steps, steps):
-            pieces = (start + steps - 1) // plan.block_steps - start // plan.block_steps + 1
+
+        crews, unpaired = divmod(plan.blocks, crew_blocks)
+        assert not unpaired
+        assert plan.wave_steps % (crews * steps) == 0
+        assert crew_blocks == 2 or not plan.wave_steps
+        shared_steps = plan.all_steps - plan.wave_steps
+        assert 0 < shared_steps <= crews * plan.share_steps
+        for start in range(0, shared_steps, steps):
+            pieces = (start + steps - 1) // plan.share_steps - start // plan.share_steps + 1
             assert pieces <= MOST_PIECES
 
 
 @pytest.mark.parametrize("make_plan", [plan_plain, plan_widened])
 def test_a_start_that_runs_multiples_of_16_tokens_compiles_every_tile(make_plan):
     for tokens, lines, steps in product(range(3, 257), [1024, 5120, 7168, 28672], [16, 80, 432]):
-        rounded_up = -(-tokens // 16) * 16
-        assert make_plan(tokens, lines, steps, 132) == make_plan(rounded_up, lines, steps, 132)
+        exact = Product(tokens, lines, steps, 132)
+        rounded_up = exact._replace(tokens=-(-tokens // 16) * 16)
+        assert make_plan(exact) == make_plan(rounded_up)
 
 
 @pytest.mark.parametrize("lines", [1024, 5120, 7168, 55296])
 @pytest.mark.parametrize("steps", [16, 40, 216])
 def test_a_long_step_needs_no_tile_that_the_start_has_not_compiled(lines, steps):
     def tiles(token_counts):
-        plans = [plan_widened(tokens, lines, steps, 132) for tokens in token_counts]
-        return {(plan.warps, plan.tokens) for plan in plans}
+        return {plan_widened(Product(tokens, lines, steps, 132)).tile for tokens in token_counts}
 
-    assert tiles(range(257, streamed.MOST_WIDENED_TOKENS + 1)) <= tiles(range(16, 257, 16))
+    assert tiles([*range(257, 2048), *range(2048, 8449, 37)]) <= tiles(range(16, 257, 16))
 
 
 @pytest.mark.parametrize("lines", [6144, 12288, 28672, 128256])
 def test_a_plain_product_at_the_power_limit_has_no_idle_warps_and_no_cuts(lines):
-    plan = plan_plain(256, lines, 64, 132)
-    assert plan.warps == 8
-    assert plan.block_steps % 64 == 0
+    plan = plan_plain(Product(256, lines, 64, 132))
+    assert plan.tile.warps == 8
+    assert plan.share_steps % 64 == 0
 
 
 @pytest.mark.parametrize("tokens", [1024, 1100, 1536, 2048])
 def test_inputs_that_outgrow_the_cache_are_read_in_step(tokens):
     """Blocks that each began elsewhere in a tile would all fetch their inputs from memory."""
     steps = 27648 // streamed.STEP_COLUMNS
-    plan = plan_widened(tokens, 5120, steps, 132)
-    beginnings = {block * plan.block_steps % steps for block in range(plan.blocks)}
+    plan = plan_widened(Product(tokens, 5120, steps, 132))
+    crews = plan.blocks // plan.tile.crew_blocks
+    beginnings = {crew * plan.share_steps % steps for crew in range(crews)}
     assert len(beginnings) <= MOST_SHARERS
 
 
@@ -171,7 +180,9 @@ def test_quantised_weights(kind, group, dtype):
     bias = randn(outputs, dtype=dtype) / 8
     ours = FusedQuantizedLinear(matrix, bias, Linear)
     assert ours._streamed.suits(2, dtype, gated=True)
-    assert_same_linear(ours, QuantizedLinear(matrix, bias), inputs, outputs, (2, 90, 600), dtype)
+    assert_same_linear(
+        ours, QuantizedLinear(matrix, bias), inputs, outputs, (2, 90, 130, 600), dtype
+    )
     assert_partials_are_unsent()
 
 
@@ -184,7 +195,7 @@ def test_weights_widen_exactly_as_in_triton(kind, group, dtype):
 
 
 @on_hopper
-@pytest.mark.parametrize("tokens", [16, 72, 90, 128, 150, 256, 288, 500, 700, 2048])
+@pytest.mark.parametrize("tokens", [16, 72, 90, 128, 150, 256, 288, 500, 700, 1300, 2048, 4100])
 @pytest.mark.parametrize(("outputs", "inputs"), [(28672, 4096), (6144, 4096), (5120, 27648)])
 def test_a_real_models_sizes_repeat_exactly_in_a_graph(outputs, inputs, tokens):
     """There each launch starts while the one before still runs, and both use the same partials."""

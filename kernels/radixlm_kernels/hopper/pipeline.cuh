@@ -19,14 +19,10 @@ __device__ int this_warp() { return __shfl_sync(ALL_LANES, threadIdx.x / 32, 0);
 
 __device__ u32 shared_address(const void* cell) { return __cvta_generic_to_shared(cell); }
 
-// Blocks that are launched in pairs can reach each other's shared memory. 1 or 2.
-__device__ int crew_blocks() {
-  int count;
-  asm("mov.u32 %0, %%cluster_nctarank;" : "=r"(count));
-  return count;
-}
-
-__device__ int place_in_crew() { return blockIdx.x & (crew_blocks() - 1); }
+// A crew is one block, or a pair that can reach each other's shared memory.
+constexpr bool PAIRED = CREW_BLOCKS == 2;
+__device__ int this_crew() { return blockIdx.x / CREW_BLOCKS; }
+__device__ int place_in_crew() { return blockIdx.x % CREW_BLOCKS; }
 
 // As in launch.py.
 __device__ void release_next() { asm volatile("griddepcontrol.launch_dependents;"); }
@@ -60,7 +56,7 @@ struct Barrier {
   // The same, and at the other block's barrier too if there is a pair.
   __device__ void arrive_in_crew() {
     arrive();
-    if (lane() == 0 && crew_blocks() == 2) {
+    if (PAIRED && lane() == 0) {
       asm volatile("{ .reg .u32 other; mapa.shared::cluster.u32 other, %0, %1;"
                    " mbarrier.arrive.shared::cluster.b64 _, [other]; }"
                    ::"r"(address()), "r"(place_in_crew() ^ 1) : "memory");
@@ -103,13 +99,11 @@ template <class Stage> struct Ring {
   __device__ void set_up(int copiers) {
     if (threadIdx.x < STAGES) {
       full[threadIdx.x].init(copiers);
-      empty[threadIdx.x].init(WARPS * crew_blocks());
+      empty[threadIdx.x].init(WARPS * CREW_BLOCKS);
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // for the copy engine
     }
     __syncthreads();
-    if (crew_blocks() == 2) {
-      asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
-    }
+    if (PAIRED) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   }
 };
 

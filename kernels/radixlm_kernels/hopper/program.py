@@ -42,6 +42,7 @@ class Program(NamedTuple):
     registers: int
     shared_bytes: int
     widest_product: int  # in columns
+    crew_blocks: int = 1  # neighbours that are launched as one cluster
 
     @property
     def first_registers(self) -> int:
@@ -50,11 +51,8 @@ class Program(NamedTuple):
         mean = ceil_div(in_all, (self.groups + 1) * REGISTER_UNIT) * REGISTER_UNIT
         return max(mean, self.widest_product // 2 + PRODUCT_REGISTERS)
 
-    def launch(self, blocks: int, job: Iterable[Field], crew_blocks: int = 1) -> None:
-        """Start early, as `launch` describes. ``job`` has the struct's fields, in their order.
-
-        So many neighbouring blocks as ``crew_blocks`` make one cluster.
-        """
+    def launch(self, blocks: int, job: Iterable[Field]) -> None:
+        """Start early, as `launch` describes. ``job`` has the struct's fields, in their order."""
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
@@ -64,7 +62,7 @@ class Program(NamedTuple):
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
         config.sharedMemBytes = self.shared_bytes
         config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-        config.attrs = [early] if crew_blocks == 1 else [early, _clusters(crew_blocks)]
+        config.attrs = [early] if self.crew_blocks == 1 else [early, _clusters(self.crew_blocks)]
         config.numAttrs = len(config.attrs)
 
         fields = b"".join(map(_as_bytes, job))
@@ -76,6 +74,7 @@ class Program(NamedTuple):
     def source(self) -> bytes:
         left = (self.groups + 1) * self.first_registers - COPIER_REGISTERS
         sizes = constants(
+            CREW_BLOCKS=self.crew_blocks,
             GROUPS=self.groups,
             REGISTERS=min(left // self.groups // REGISTER_UNIT * REGISTER_UNIT, MOST_REGISTERS),
             FIRST_REGISTERS=self.first_registers,

@@ -24,9 +24,8 @@ struct Job {
   int outputs;  // half of the lines, if they are gated
   int token_tiles;
   int line_tiles;  // each as high as a crew's blocks together
-  int band;        // token tiles
   int tile_steps;
-  int wave_steps;  // of all crews together
+  int wave_steps;
   int all_steps;
   int share_steps;
   int scale_columns;  // that share a strip's 16 words of scales
@@ -75,12 +74,12 @@ __device__ void copy_all_weights(const Job& job, Ring<Weights>& ring) {
 
 // Each block of a pair reads half of the tokens, for both.
 __device__ void copy_inputs(const Job& job, Place place, Inputs& inputs, Barrier& full) {
-  // The lines of missing tokens keep what they held, which spoils only their own sums.
-  full.arrive_and_expect(SLABS * min(job.tokens, TOKENS) * SLAB_BYTES);
+  // A lone block's lines of missing tokens keep what they held, which spoils only their own sums.
+  full.arrive_and_expect(SLABS * (PAIRED ? TOKENS : min(job.tokens, TOKENS)) * SLAB_BYTES);
   int token = place_in_crew() * (TOKENS / 2);
   UNROLL for (int slab = 0; slab < SLABS; slab++) {
     int2 corner = {place.token_tile * TOKENS + token, (place.step * SLABS + slab) * SLAB_BYTES};
-    if (crew_blocks() == 2) {
+    if (PAIRED) {
       job.inputs.copy_to_pair(inputs[slab][token], corner, full);
     } else {
       job.inputs.copy(inputs[slab], corner, full);
@@ -109,7 +108,7 @@ __device__ void copy_all_inputs(const Job& job, Shared& shared) {
   }
 
   // A block must stay until the other has last touched its barriers.
-  NO_UNROLL for (int left = crew_blocks() == 2 ? INPUT_STAGES : 0; left > 0; left--) {
+  NO_UNROLL for (int left = PAIRED ? INPUT_STAGES : 0; left > 0; left--) {
     ring.empty[replaced.stage].wait(replaced.lap);
     replaced.advance();
   }

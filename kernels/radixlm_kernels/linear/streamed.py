@@ -23,8 +23,8 @@ from .streamed_plan import (
     GROUP_WARPS,
     MOST_PIECES,
     MOST_TOKENS,
-    Plan,
     Product,
+    Tile,
     plan_plain,
     plan_widened,
 )
@@ -47,7 +47,6 @@ GELU = (GELU_FACTOR.value, GELU_FACTOR.value * GELU_CUBIC.value)
 STEP_COLUMNS = 128  # of quantised weights
 GROUP_SCALE_WORDS = 16  # of a strip
 FLOAT4_SCALE_COLUMNS = {"mxfp4": 128, "nvfp4": 64}  # that have so many words of scales
-MOST_WIDENED_TOKENS = 2048  # From about here, widening the matrix once may be as fast.
 
 
 class _Job(NamedTuple):
@@ -65,7 +64,6 @@ class _Job(NamedTuple):
     outputs: int
     token_tiles: int
     line_tiles: int
-    band: int
     tile_steps: int
     wave_steps: int
     all_steps: int
@@ -125,11 +123,12 @@ class StreamedProduct(ABC):
         steps = ceil_div(inputs.shape[-1], reading.slabs * SLAB_BYTES)
         make_plan = plan_widened if reading.kind else plan_plain
         plan = make_plan(Product(tokens, self._lines, steps, multiprocessors(x.device)))
-        weights, scales = self._maps(plan, halves=2 if around.gated else 1)
+        tile = plan.tile
+        weights, scales = self._maps(tile, halves=2 if around.gated else 1)
         gate_linear, gate_cubic = GELU if around.gelu else SILU
-        box = (min(tokens, plan.tokens) // plan.crew_blocks, SLAB_BYTES)
+        box_tokens = tile.tokens // 2 if tile.crew_blocks == 2 else min(tokens, tile.tokens)
         job = _Job(
-            inputs=tensor_map(inputs, box, swizzled=True, is_cached=True),
+            inputs=tensor_map(inputs, (box_tokens, SLAB_BYTES), swizzled=True, is_cached=True),
             weights=weights,
             scales=scales,
             out=out,
@@ -141,7 +140,6 @@ class StreamedProduct(ABC):
             outputs=outputs,
             token_tiles=plan.token_tiles,
             line_tiles=plan.line_tiles,
-            band=plan.band,
             tile_steps=steps,
             wave_steps=plan.wave_steps,
             all_steps=plan.all_steps,
@@ -151,8 +149,8 @@ class StreamedProduct(ABC):
             gate_linear=gate_linear,
             gate_cubic=gate_cubic,
         )
-        program = _program(reading, plan.warps, plan.tokens, around.gated, x.dtype, out.dtype)
-        program.launch(plan.blocks, job, plan.crew_blocks)
+        program = _program(reading, tile, around.gated, x.dtype, out.dtype)
+        program.launch(plan.blocks, job)
 
     def _input_type(self, output_type: torch.dtype) -> torch.dtype:
         return output_type
@@ -164,7 +162,7 @@ class StreamedProduct(ABC):
     def _format(self) -> _Format: ...
 
     @abstractmethod
-    def _maps(self, plan: Plan, halves: int) -> tuple[bytes, bytes]:
+    def _maps(self, tile: Tile, halves: int) -> tuple[bytes, bytes]:
         """Those of the weights and of any scales, whose boxes are one step of a tile."""
 
 
@@ -184,14 +182,14 @@ class StreamedPlain(StreamedProduct):
     def _format(self) -> _Format:
         return _Format("", 1, SLAB_BYTES, spare_registers=56, early_stages=MOST_STAGES)
 
-    def _maps(self, plan: Plan, halves: int) -> tuple[bytes, bytes]:
+    def _maps(self, tile: Tile, halves: int) -> tuple[bytes, bytes]:
         lines = self._weights.view(torch.uint8)
         # As [warp, row, line, byte].
         if halves == 2:
             by_warp = lines.unflatten(0, (2, -1, 8)).transpose(0, 1)
         else:
             by_warp = lines.unflatten(0, (-1, 2, 8))
-        return tensor_map(by_warp, (plan.warps, 2, 8, SLAB_BYTES), swizzled=True), NO_MAP
+        return tensor_map(by_warp, (tile.warps, 2, 8, SLAB_BYTES), swizzled=True), NO_MAP
 
 
 class StreamedStrips(StreamedProduct):
@@ -207,7 +205,7 @@ class StreamedStrips(StreamedProduct):
         fits_steps = group == inputs or group % STEP_COLUMNS == 0 or STEP_COLUMNS % group == 0
         is_aligned = inputs * dtype.itemsize % COPY_ALIGNMENT == 0
         is_paired = bool(paired_type(kind, dtype))
-        return tokens <= MOST_WIDENED_TOKENS and fits_steps and is_aligned and is_paired
+        return fits_steps and is_aligned and is_paired
 
     def _format(self) -> _Format:
         kind, bits, _, inputs, group = self._layout
@@ -224,13 +222,13 @@ class StreamedStrips(StreamedProduct):
             scale_columns=columns,
         )
 
-    def _maps(self, plan: Plan, halves: int) -> tuple[bytes, bytes]:
+    def _maps(self, tile: Tile, halves: int) -> tuple[bytes, bytes]:
         assert self._scales is not None
         strips = self._lines // STRIP_LINES // halves
         # A box has at most 256 elements on a side, so the words are taken two at a time.
         words = self._weights.view(1, halves, strips, -1).view(torch.int64)
         scales = self._scales.view(1, halves, strips, -1)
-        box = (1, halves, plan.warps // halves)
+        box = (1, halves, tile.warps // halves)
         step_words = STRIP_LINES * STEP_COLUMNS * self._layout.bits // 64
         return (
             tensor_map(words, (*box, step_words), swizzled=False),
@@ -250,12 +248,12 @@ def _partials(device: torch.device) -> Tensor:
 @cache
 def _program(
     reading: _Format,
-    warps: int,
-    tokens: int,
+    tile: Tile,
     gated: bool,
     input_type: torch.dtype,
     output_type: torch.dtype,
 ) -> Program:
+    warps, tokens, crew_blocks = tile
     groups = ceil_div(warps, GROUP_WARPS)
     input_bytes = reading.slabs * tokens * SLAB_BYTES
     weight_bytes = groups * GROUP_LINES * reading.line_bytes + BARRIER_BYTES
@@ -286,4 +284,5 @@ def _program(
         registers=max(tokens // 2 + reading.spare_registers, FEWEST_REGISTERS),
         shared_bytes=input_stages * input_bytes + stages * weight_bytes,
         widest_product=tokens,
+        crew_blocks=crew_blocks,
     )

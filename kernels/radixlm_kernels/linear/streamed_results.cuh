@@ -114,19 +114,19 @@ struct Cut {
   // blocks all begin in this one.
   int late;
 
-  __device__ Cut(const Job& job, int first_step, int warp) {
-    bool is_in_wave = first_step < job.wave_steps;
+  __device__ Cut(const Job& job, u32 first_step, int warp) {
+    bool is_in_wave = first_step < wave_steps(job);
     // These count from the end of the waves.
-    u32 tile_start = first_step - job.wave_steps;
+    u32 tile_start = first_step - wave_steps(job);
     u32 tile_end = tile_start + job.tile_steps;
-    u32 shared_steps = job.all_steps - job.wave_steps;
+    u32 shared_steps = job.all_steps - wave_steps(job);
     int first_crew = tile_start / job.share_steps;
     int last_crew = (tile_end - 1) / job.share_steps;
     bool last_goes_on = min((last_crew + 1) * job.share_steps, shared_steps) > tile_end;
     pieces = is_in_wave ? 1 : last_crew - first_crew + 1;
     finishers = pieces - last_goes_on;
     own = this_crew() - first_crew;
-    u32 first_block = first_crew * crew_blocks() + place_in_crew();
+    int first_block = first_crew * CREW_BLOCKS + place_in_crew();
     first_cell = 2 * first_block * SLOT_CELLS + warp * UNITS * 32 + lane();
     late = first_crew * job.share_steps < tile_start;
     pin(pieces);
@@ -134,7 +134,7 @@ struct Cut {
   }
 
   __device__ uint4* cell(const Job& job, int piece, int unit) const {
-    int slot = piece == 0 ? late : 2 * piece * crew_blocks();
+    int slot = piece == 0 ? late : 2 * piece * CREW_BLOCKS;
     return job.partials + (first_cell + slot * SLOT_CELLS + unit * 32);
   }
 

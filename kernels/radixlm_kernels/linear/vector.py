@@ -10,8 +10,10 @@ from .quantized import WHOLE_ROW
 from .vector_kernels import vector_product
 
 FEW_TOKENS = 2  # So many are multiplied without the tensor cores.
-BLOCK_WEIGHTS = 2**15  # A block's registers hold so many, and one output's must fit.
+MOST_INPUTS = 2**15
+BLOCK_BYTES = 2**16  # of weights, which a block's registers hold
 MOST_LINES = 4  # of the matrix, for one block
+WARP_COLUMNS = 1280  # at most, until there are MOST_WARPS
 MOST_WARPS = 8  # for each byte of a weight
 
 
@@ -31,7 +33,7 @@ class VectorLinear(Linear):
 
     def suits(self, tokens: int) -> bool:
         is_power_of_two = self._group.bit_count() == 1
-        return tokens <= FEW_TOKENS and self.weight.shape[1] <= BLOCK_WEIGHTS and is_power_of_two
+        return tokens <= FEW_TOKENS and self.weight.shape[1] <= MOST_INPUTS and is_power_of_two
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         return self._product(x, out=out)
@@ -60,7 +62,8 @@ class VectorLinear(Linear):
         if out is None:
             out = x.new_empty(tokens, outputs)
         padded_inputs = triton.next_power_of_2(inputs)
-        lines, warps = _block(inputs, self.weight.itemsize)
+        lines = min(MOST_LINES, BLOCK_BYTES // (padded_inputs * self.weight.itemsize))
+        warps = triton.next_power_of_2(ceil_div(inputs, WARP_COLUMNS))
         block_outputs = max(lines // halves, 1)
         vector_product[(ceil_div(outputs, block_outputs),)](
             x,
@@ -79,16 +82,7 @@ class VectorLinear(Linear):
             GATED=gated,
             GELU=gelu,
             ADD=add,
-            num_warps=warps,
+            num_warps=min(warps, MOST_WARPS * self.weight.itemsize),
             **early_launch(x.device),
         )
         return out
-
-
-def _block(inputs: int, weight_bytes: int) -> tuple[int, int]:
-    """A block's lines and warps."""
-    padded = triton.next_power_of_2(inputs)
-    lines = min(MOST_LINES, 2 * BLOCK_WEIGHTS // weight_bytes // padded)
-    if weight_bytes == 1:
-        padded = triton.next_power_of_2(inputs + 1) // 2
-    return lines, min(max(padded // 1024, 1), MOST_WARPS * weight_bytes)

@@ -1,6 +1,9 @@
 """The Triton kernel behind `VectorLinear`. A matrix is ``[output, input]``.
 
 A gated matrix has the gate's outputs first, and then as many that they multiply.
+
+Tensors lie as ``[token, line, column]``. In a loop over the tokens, the widened weights would
+fill the registers.
 """
 
 import triton
@@ -53,7 +56,6 @@ def vector_product(
         gains = tl.load(norm + columns, inside, 0)
 
     await_inputs(EARLY)
-    # As [token, output, column]. In a loop over tokens, widened weights would fill the registers.
     tokens = tl.arange(0, TOKENS)[:, None]
     vectors = tl.load(x + tokens[:, :, None] * INPUTS + columns, inside, 0).to(tl.float32)
     if ADD:
@@ -111,9 +113,8 @@ def _dots(lines: tl.tuple, vectors: tl.tensor) -> tl.tensor:
         # A thread scales the sum of each load, so that threads add their sums up only once.
         tokens: tl.constexpr = products.shape[0]
         count: tl.constexpr = products.shape[1]
-        group: tl.constexpr = products.shape[2] // groups
-        load: tl.constexpr = min(group, LOAD_COLUMNS)
-        by_load = tl.sum(products.reshape(tokens, count, groups, group // load, load), 4)
-        scaled = by_load * scales[None, :, :, None]
-        dots = tl.sum(scaled.reshape(tokens, count, products.shape[2] // load), 2)
+        loads: tl.constexpr = products.shape[2] // LOAD_COLUMNS
+        by_load = products.reshape(tokens, count, groups, loads // groups, LOAD_COLUMNS)
+        scaled = tl.sum(by_load, 4) * scales[None, :, :, None]
+        dots = tl.sum(scaled.reshape(tokens, count, loads), 2)
     return dots
