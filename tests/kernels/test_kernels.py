@@ -65,6 +65,10 @@ def test_fused_linear(inputs, outputs, biased, dtype, monkeypatch):
     assert_same_linear(ours, plain, inputs, outputs, (1, 2, 3, 70, last_count), dtype)
 
 
+def test_a_fused_linear_takes_no_tokens():
+    assert fused.FusedLinear(randn(32, 64), None)(randn(0, 64)).shape == (0, 32)
+
+
 @pytest.mark.parametrize(
     ("lines", "inputs", "taken"),
     [(28672, 4096, [2048]), (1024, 3076, [])],  # The copy engine cannot take the second's lines.

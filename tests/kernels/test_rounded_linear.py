@@ -167,9 +167,7 @@ def test_ada_never_takes_torchs_product(monkeypatch):
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])
-@pytest.mark.parametrize(
-    ("group", "inputs"), [(WHOLE_ROW, 80), (32, 80), (128, 64), (128, 5120)]
-)
+@pytest.mark.parametrize(("group", "inputs"), [(WHOLE_ROW, 80), (32, 80), (128, 64), (128, 5120)])
 def test_one_or_two_tokens_are_not_rounded_on_a_gpu(group, inputs, dtype):
     matrix = random_matrix(Rounding(), group, inputs)
     bias = randn(32, dtype=dtype)

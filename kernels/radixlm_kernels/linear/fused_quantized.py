@@ -1,8 +1,9 @@
 """Products with a quantised matrix on a GPU. Inputs stay in 16 bits.
 
 The weights are widened in registers, on their way to the tensor cores. One token takes a kernel of
-its own. More are multiplied in tiles, or on Hopper by `streamed`. For a long prompt, the matrix is
-widened into a temporary and takes the dense path. `bench/linear.py` times them all.
+its own, and Hopper gives more to `streamed`. Where that does not suit, they are multiplied in tiles
+or, for a long prompt, the matrix is widened into a temporary and takes the dense path.
+`bench/linear.py` times them all.
 """
 
 from collections.abc import Callable
@@ -85,7 +86,7 @@ class FusedQuantizedLinear(Linear):
         self.strips = to_strips(matrix, bias)
         self._streamed = StreamedStrips(self.strips)
         self._fuses = fuses
-        self.name = f"{matrix.kind} weights in fused kernels, widened for cuBLAS in long prompts"
+        self.name = f"{matrix.kind} weights in fused kernels"
         self._dense = dense
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:

@@ -12,7 +12,7 @@ from .plain import Linear
 FP8_MAX = 448.0
 WHOLE_ROW = 2**30  # as a group's size
 FLOAT4_IN_FLOAT16 = -0x7200  # 0x8E00: the sign, two bits of exponent and one of mantissa
-WIDEN_FROM = 705  # tokens, from which a GPU is faster if it first widens the whole matrix
+WIDEN_FROM = 705  # tokens, from which Triton's tiles are slower than widening the whole matrix
 WEIGHTS_AT_ONCE = 2**20  # so that torch's temporaries stay in a CPU's cache
 
 

@@ -47,6 +47,7 @@ using Sums = float[TOKENS / 2];
 #include "linear/streamed_results.cuh"
 
 // Inputs come from the L2 cache, and so need fewer stages. They use the ring's barriers.
+static_assert(INPUT_STAGES <= STAGES);
 struct Shared {
   Inputs inputs[INPUT_STAGES];
   Ring<Weights> ring;
@@ -96,7 +97,7 @@ __device__ void copy_all_inputs(const Job& job, Shared& shared) {
   NO_UNROLL for (Piece piece(job); piece.exists(); piece.advance(job)) {
     Place place = piece.place(job);
     int left = piece.steps(job);
-    await_inputs();
+    await_inputs();  // Only the first piece waits, and its divisions are done by then.
     NO_UNROLL for (; left > 0; left--) {
       ring.empty[replaced.stage].wait(replaced.lap);
       copy_inputs(job, place, shared.inputs[input_stage], ring.full[turn.stage]);

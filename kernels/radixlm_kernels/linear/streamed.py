@@ -126,7 +126,7 @@ class StreamedProduct(ABC):
         tile = plan.tile
         weights, scales = self._maps(tile, halves=2 if around.gated else 1)
         gate_linear, gate_cubic = GELU if around.gelu else SILU
-        box_tokens = tile.tokens // 2 if tile.crew_blocks == 2 else min(tokens, tile.tokens)
+        box_tokens = tile.tokens // 2 if tile.is_paired else min(tokens, tile.tokens)
         job = _Job(
             inputs=tensor_map(inputs, (box_tokens, SLAB_BYTES), swizzled=True, is_cached=True),
             weights=weights,

@@ -1,14 +1,17 @@
 // Part of streamed.cu: which steps a block takes. streamed_plan.py says how they are dealt.
 //
-// Lone blocks have no waves and no bands. They serve short products, where a few more divisions
-// ahead of the first copy would show.
+// Lone blocks have no waves and no bands. They serve the steps that decode few rows, where more
+// divisions ahead of the first copy would show.
 
 // Tiles are numbered as [band, line tile, token tile in the band]. So a wave reads few tokens, and
 // those stay in the L2 cache for the next.
 constexpr u32 BAND = PAIRED ? 4 : 1;
 
 __device__ u32 wave_steps(const Job& job) { return PAIRED ? job.wave_steps : 0; }
-__device__ u32 share_start(const Job& job) { return wave_steps(job) + this_crew() * job.share_steps; }
+
+__device__ u32 share_start(const Job& job) {
+  return wave_steps(job) + this_crew() * job.share_steps;
+}
 
 // One step of the block's own lines.
 struct Place {

@@ -3,8 +3,8 @@
 A crew is one block, or a pair of blocks that read their inputs together. A tile is some lines for
 each of them by some tokens, and goes through their columns in steps.
 
-Pairs first take whole tiles, one each in every wave. The other tiles' steps lie end to end, and
-each crew takes an equal share. So such a tile may be cut into pieces.
+While more tiles are left than there are pairs, each pair takes a whole one: that is a wave. The
+other tiles' steps lie end to end, and each crew takes an equal share. So these may be cut.
 
 Rules choose most plans. A quantised product of over `NARROW_TOKENS` has many more to choose from,
 and takes the one of the least cost.
@@ -63,6 +63,10 @@ class Tile(NamedTuple):
     tokens: int
     crew_blocks: int
 
+    @property
+    def is_paired(self) -> bool:
+        return self.crew_blocks == 2
+
 
 class Plan(NamedTuple):
     tile: Tile
@@ -105,11 +109,10 @@ class _Tiles(NamedTuple):
 
     @property
     def waves(self) -> int:
-        return (self.total - 1) // self.most_crews if self.tile.crew_blocks == 2 else 0
+        return (self.total - 1) // self.most_crews if self.tile.is_paired else 0
 
     @property
-    def shared(self) -> int:
-        """How many the waves leave."""
+    def after_waves(self) -> int:
         return self.total - self.waves * self.most_crews
 
     def plan(self, share_steps: int) -> Plan:
@@ -127,11 +130,11 @@ class _Tiles(NamedTuple):
 
     def aligned_steps(self, parts: int) -> int:
         """A share, if it has whole parts of tiles. ``parts`` must divide a tile's steps."""
-        return ceil_div(self.shared * parts, self.most_crews) * self.steps // parts
+        return ceil_div(self.after_waves * parts, self.most_crews) * self.steps // parts
 
     def unaligned_steps(self) -> int:
         """A share, if tiles may be cut anywhere."""
-        share = ceil_div(self.shared * self.steps, self.most_crews)
+        share = ceil_div(self.after_waves * self.steps, self.most_crews)
         return max(share, _piece_steps(self.steps, MOST_SHARERS))
 
 

@@ -117,7 +117,7 @@ struct Cut {
   __device__ Cut(const Job& job, u32 first_step, int warp) {
     bool is_in_wave = first_step < wave_steps(job);
     // These count from the end of the waves.
-    u32 tile_start = first_step - wave_steps(job);
+    u32 tile_start = is_in_wave ? 0 : first_step - wave_steps(job);
     u32 tile_end = tile_start + job.tile_steps;
     u32 shared_steps = job.all_steps - wave_steps(job);
     int first_crew = tile_start / job.share_steps;

@@ -9,7 +9,7 @@ from .plain import Linear, Norm
 from .quantized import WHOLE_ROW
 from .vector_kernels import vector_product
 
-FEW_TOKENS = 2  # So many are multiplied without the tensor cores.
+FEW_TOKENS = 2  # So many are multiplied without the tensor cores. Triton has no side of 3.
 MOST_INPUTS = 2**15
 BLOCK_BYTES = 2**16  # of weights, which a block's registers hold
 MOST_LINES = 4  # of the matrix, for one block
@@ -61,6 +61,8 @@ class VectorLinear(Linear):
         outputs = len(self.weight) // halves
         if out is None:
             out = x.new_empty(tokens, outputs)
+        if not tokens:
+            return out
         padded_inputs = triton.next_power_of_2(inputs)
         lines = min(MOST_LINES, BLOCK_BYTES // (padded_inputs * self.weight.itemsize))
         warps = triton.next_power_of_2(ceil_div(inputs, WARP_COLUMNS))

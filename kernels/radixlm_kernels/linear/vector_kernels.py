@@ -13,7 +13,7 @@ from ..activation import openness
 from ..launch import await_inputs, release_next
 
 # A thread reads so many columns at once, of the vector and of the weights alike. With more of the
-# weights, the vector would have to change threads through shared memory.
+# weights, the vector would have to change threads through shared memory. No group is shorter.
 LOAD_COLUMNS = tl.constexpr(8)
 
 

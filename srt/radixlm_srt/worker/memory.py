@@ -209,7 +209,7 @@ class MemoryPlanner:
         return working
 
     def _widened_bytes(self, size: StepSize, needs: Needs, draws: int) -> int:
-        """A large step widens a quantised matrix first: once in the graphs and once outside."""
+        """A large step may widen a quantised matrix first: once in the graphs and once outside."""
         if max(size.tokens, size.rows) < WIDEN_FROM:
             return 0
         head = self._model.vocab * self._model.hidden * self._itemsize
