@@ -101,9 +101,11 @@ template <class Stage> struct Ring {
       full[threadIdx.x].init(copiers);
       empty[threadIdx.x].init(WARPS * CREW_BLOCKS);
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // for the copy engine
+      if (PAIRED) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();
-    if (PAIRED) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+    // The other block needs only these barriers. A plain arrival would fence all of the memory.
+    if (PAIRED) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
   }
 };
 
