@@ -101,11 +101,9 @@ template <class Stage> struct Ring {
       full[threadIdx.x].init(copiers);
       empty[threadIdx.x].init(WARPS * CREW_BLOCKS);
       asm volatile("fence.proxy.async.shared::cta;" ::: "memory");  // for the copy engine
-      if (PAIRED) asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();
-    // The other block needs only these barriers. A plain arrival would fence all of the memory.
-    if (PAIRED) asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+    if (PAIRED) asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
   }
 };
 
