@@ -27,6 +27,13 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
+def settled_norm(gains):
+    """A norm whose gains are in memory. A kernel that starts early reads them before it waits."""
+    if DEVICE.type == "cuda":
+        torch.cuda.synchronize()
+    return Norm(gains, 1e-5)
+
+
 def assert_close(actual, wanted):
     tolerance = TOLERANCES[actual.dtype]
     torch.testing.assert_close(actual.float(), wanted.float(), atol=tolerance, rtol=tolerance)
@@ -34,7 +41,7 @@ def assert_close(actual, wanted):
 
 def assert_same_linear(ours, plain, inputs, outputs, token_counts, dtype):
     """Compare each method of two linear layers, of which ``plain`` works in float32."""
-    norm = Norm(randn(inputs, dtype=dtype), 1e-5)
+    norm = settled_norm(randn(inputs, dtype=dtype))
     for tokens in token_counts:
         x = randn(tokens, inputs, dtype=dtype)
         residual = randn(tokens + 1, outputs, dtype=dtype)  # Its last row must stay as it is.

@@ -43,7 +43,7 @@ def random_fp4_matrix(inputs, group, outputs=OUTPUTS):
 def random_integer_matrix(bits, inputs, group, shuffled, outputs=OUTPUTS):
     """Make a matrix, and check that the reference reads exactly the weights that were packed."""
     groups = ceil_div(inputs, group)
-    fields = torch.randint(2**bits, (outputs, inputs), device=DEVICE).byte()
+    fields = torch.randint(2**bits, (outputs, inputs), dtype=torch.uint8, device=DEVICE)
     zeros = torch.randint(2**bits, (outputs, groups), device=DEVICE).byte()
     scales = (randn(outputs, groups) * inputs**-0.5 / 2**bits * 2).half()
     order = torch.randperm(inputs, device=DEVICE) if shuffled else None

@@ -25,6 +25,7 @@ from tensors import (  # noqa: F401
     ints,
     randn,
     seeded,
+    settled_norm,
 )
 
 
@@ -44,8 +45,8 @@ def rope_arguments(qkv, head_size, head_norms):
 @pytest.mark.parametrize("width", [48, 576, 4096])
 def test_rms_norm(width, dtype):
     x = randn(3, width, dtype=dtype)
-    weight = randn(width, dtype=dtype)
-    assert_close(rms_norm(x, weight, 1e-5), reference.rms_norm(x, weight, 1e-5))
+    norm = settled_norm(randn(width, dtype=dtype))
+    assert_close(rms_norm(x, *norm), reference.rms_norm(x, *norm))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

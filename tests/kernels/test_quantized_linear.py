@@ -8,9 +8,9 @@ from random_matrices import OUTPUTS, random_fp8_matrix, random_integer_matrix, r
 from quantizers import FLOAT4
 from radixlm_kernels.linear import fused_quantized, strips
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
-from radixlm_kernels.linear.plain import Linear, Norm
+from radixlm_kernels.linear.plain import Linear
 from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, QuantizedLinear, pack
-from tensors import DEVICE, DTYPES, assert_same_linear, randn, seeded  # noqa: F401
+from tensors import DEVICE, DTYPES, assert_same_linear, randn, seeded, settled_norm  # noqa: F401
 
 FLOAT32_AND_BFLOAT16 = DTYPES[:2]
 
@@ -101,7 +101,7 @@ def test_a_real_models_sizes_repeat_exactly(tokens):
     matrix = random_integer_matrix(4, inputs, 128, shuffled=False, outputs=28672)
     ours = FusedQuantizedLinear(matrix, None, Linear, fuses=False)  # in Triton's tiles
     x = randn(tokens, inputs, dtype=torch.bfloat16)
-    norm = Norm(torch.ones_like(x[0]), 1e-5)
+    norm = settled_norm(torch.ones_like(x[0]))
     first = ours.gated(x, norm)
     wanted = QuantizedLinear(matrix, None).gated(x.float(), norm)
     assert (first - wanted).norm() < 0.01 * wanted.norm()

@@ -10,10 +10,9 @@ from radixlm_kernels import launch, reference
 from radixlm_kernels.arrays import ceil_div
 from radixlm_kernels.linear import fused_rounded, long_gate
 from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
-from radixlm_kernels.linear.plain import Norm
 from radixlm_kernels.linear.quantized import WHOLE_ROW, QuantizedLinear, Rounding, stack, to_fp8
 from radixlm_kernels.linear.rounded import RoundedLinear, can_round, round_inputs
-from tensors import DEVICE, DTYPES, assert_same_linear, randn, seeded  # noqa: F401
+from tensors import DEVICE, DTYPES, assert_same_linear, randn, seeded, settled_norm  # noqa: F401
 
 pytestmark = pytest.mark.skipif(
     DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8"
@@ -62,7 +61,7 @@ def test_the_fused_kernels(case, tokens, dtype):
     ours = FusedRoundedLinear(matrix, bias)
     plain = RoundedLinear(matrix, bias)
     x = randn(tokens, matrix.inputs, dtype=dtype)
-    norm = Norm(randn(matrix.inputs, dtype=dtype), 1e-5)
+    norm = settled_norm(randn(matrix.inputs, dtype=dtype))
     assert_near(ours.normed(x, norm), plain.normed(x.float(), norm))
 
     gate_up = randn(tokens, 2 * matrix.inputs, dtype=dtype)
@@ -88,7 +87,7 @@ def test_hoppers_products(rounding, tokens, dtype, monkeypatch):
     ours = FusedRoundedLinear(matrix, None)
     plain = RoundedLinear(matrix, None)
     x = randn(tokens, 272, dtype=dtype)
-    norm = Norm(torch.ones_like(x[0]), 1e-5)
+    norm = settled_norm(torch.ones_like(x[0]))
     assert_near(ours.normed(x, norm), plain.normed(x.float(), norm))
     assert_near(ours.gated(x, norm), plain.gated(x.float(), norm))
 
@@ -115,7 +114,7 @@ def test_long_lines_of_a_real_model_keep_their_digits(tokens):
     matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=14336, outputs=9216)
     ours = FusedRoundedLinear(matrix, None)
     x = randn(tokens, 14336, dtype=torch.bfloat16)
-    norm = Norm(torch.ones_like(x[0]), 1e-5)
+    norm = settled_norm(torch.ones_like(x[0]))
     fields, scales = ours._round(x, norm)
     wanted = QuantizedLinear(matrix, None)(fields.float() * scales)
     assert_near(ours.normed(x, norm), wanted)

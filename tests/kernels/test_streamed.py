@@ -12,7 +12,7 @@ from radixlm_kernels.hopper.program import checked
 from radixlm_kernels.linear import streamed
 from radixlm_kernels.linear.fused import FusedLinear
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
-from radixlm_kernels.linear.plain import Linear, Norm
+from radixlm_kernels.linear.plain import Linear
 from radixlm_kernels.linear.quantized import WHOLE_ROW, QuantizedLinear
 from radixlm_kernels.linear.streamed_plan import (
     MOST_PIECES,
@@ -22,7 +22,7 @@ from radixlm_kernels.linear.streamed_plan import (
     plan_plain,
     plan_widened,
 )
-from tensors import DEVICE, assert_close, assert_same_linear, randn, seeded  # noqa: F401
+from tensors import DEVICE, assert_close, assert_same_linear, randn, seeded, settled_norm  # noqa: F401
 
 BF16 = torch.bfloat16
 H100 = launch.Card(launch.HOPPER, multiprocessors=132, shared_memory=227 * 1024)
@@ -202,7 +202,7 @@ def test_a_real_models_sizes_repeat_exactly_in_a_graph(outputs, inputs, tokens):
     matrix = random_integer_matrix(4, inputs, 128, shuffled=False, outputs=outputs)
     ours = FusedQuantizedLinear(matrix, None, Linear)
     x = randn(tokens, inputs, dtype=BF16)
-    norm = Norm(torch.ones_like(x[0]), 1e-5)
+    norm = settled_norm(torch.ones_like(x[0]))
     firsts = [ours.gated(x, norm), ours(x)]
     plain = QuantizedLinear(matrix, None)
     for first, wanted in zip(firsts, [plain.gated(x.float(), norm), plain(x.float())], strict=True):
@@ -212,7 +212,7 @@ def test_a_real_models_sizes_repeat_exactly_in_a_graph(outputs, inputs, tokens):
     with torch.cuda.graph(graph):
         repeats = [[ours.gated(x, norm), ours(x)] for _ in range(10)]
     graph.replay()
-    assert all(all(map(torch.equal, results, firsts)) for results in repeats)
+    torch.testing.assert_close(repeats, [firsts] * 10, atol=0, rtol=0)
 
 
 @on_hopper

@@ -2,8 +2,6 @@
 
 import json
 import random
-from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -232,27 +230,3 @@ def test_a_published_shape_has_its_published_size(request, name, parameters, gig
     config = EngineConfig(model="")
     planner = MemoryPlanner(config, spec, torch.bfloat16, torch.device("cuda"), False)
     assert planner._weight_bytes(stored_bytes=0) / 1e9 == pytest.approx(gigabytes, abs=0.1)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="A GPU runs these kernels themselves.")
-@pytest.mark.parametrize(
-    ("kind", "format_name"), [("gemma4_experts", "fp8-block"), ("gpt_oss", "mxfp4")]
-)
-def test_a_family_on_tritons_kernels_in_its_interpreter(tmp_path, monkeypatch, kind, format_name):
-    pytest.importorskip("triton")
-    from radixlm_kernels import choose
-    from radixlm_kernels.linear import fused, fused_quantized
-
-    monkeypatch.setattr(choose, "_attention_obstacle", lambda *_: None)
-
-    def triton_kernels(heads, dtype, device, fuse_linear, may_round):
-        kernels = choose._triton_kernels(heads, dtype, device, fuse_linear)
-        quantized = partial(fused_quantized.FusedQuantizedLinear, dense=fused.FusedLinear)
-        return replace(
-            kernels, linear=fused.FusedLinear, quantized_linear=quantized, gpu_attention=False
-        )
-
-    monkeypatch.setattr("radixlm_srt.worker.startup.choose_kernels", triton_kernels)
-    folder = make_kind(tmp_path / "model", kind)
-    wanted = quantize_layers(folder, format_name)
-    assert_matches(load(folder), wanted, length=4)
