@@ -1,13 +1,12 @@
 """Times one request on this CPU beside llama.cpp, with weights of 16, 8 and 4 bits.
 
     pip install gguf
-    micromamba create -y -p ./llama -c conda-forge "llama.cpp=*=cpu*"
-    python bench/beside_llama_cpp.py ./llama/bin/llama-bench
+    python bench/beside_llama_cpp.py /usr/bin/llama-bench
 
 Both sides run one shape on random weights. As in the checkpoints that each usually gets, radixlm's
-output head stays in 16 bits, and llama.cpp's is quantised too.
+output head is not quantised, and llama.cpp's is.
 
-conda-forge builds llama.cpp without AVX on x86. Build it yourself to see its full speed.
+Debian's llama.cpp-tools runs at full speed. conda-forge's llama.cpp lacks AVX on x86.
 """
 
 import argparse
