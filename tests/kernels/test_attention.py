@@ -5,14 +5,14 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from small_attention import small_prompt_attention, small_tree_attention
 
 from radixlm_kernels.attention import tree_pieces
 from radixlm_kernels.attention.gpu import FlashInferBuild, GpuAttention, SplitAttention
 from radixlm_kernels.attention.interface import PLAIN, Heads, Variant
 from radixlm_kernels.attention.plain import TorchAttention
 from radixlm_kernels.attention.prompt import PromptAttention
-from radixlm_kernels.attention.tiles import PromptTiles, Tile, TreeTiles, prompt_tiles
-from radixlm_kernels.attention.tree import TreeAttention
+from radixlm_kernels.attention.tiles import prompt_tiles
 from random_steps import Traffic, last_tokens, random_steps
 from tensors import DEVICE, DTYPES, assert_close, ints, randn, seeded  # noqa: F401
 
@@ -124,17 +124,6 @@ def table_with_prefix(rows, shared, own):
     """Rows that have their first ``shared`` slots in common, and then ``own`` slots each."""
     firsts = [shared + own * row for row in range(rows)]
     return ints([[*range(shared), *range(first, first + own)] for first in firsts])
-
-
-def small_tree_attention(heads, table, kv_dtype=None, window=0, dtype=torch.float32):
-    narrow = Tile(lines=8, keys=32 if kv_dtype else 16, stages=2)
-    wide = Tile(lines=32, keys=16, stages=2)
-    tiles = TreeTiles(narrow, wide, warps=4, blocks=2 * heads.kv, wide_cost=1.0)
-    return TreeAttention(heads, dtype, tiles, table, most_tokens=64, window=window)
-
-
-def small_prompt_attention(heads, table):
-    return PromptAttention(heads, PromptTiles(Tile(lines=32, keys=16, stages=2), warps=4), table)
 
 
 @pytest.fixture

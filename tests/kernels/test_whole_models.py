@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from early_starts import following_launches
+from small_attention import small_tree_attention
 
 from driver import job
 from families import assert_matches, make_kind
@@ -13,8 +14,6 @@ from harness import load
 from lora import make_adapter
 from quantizers import quantize_layers
 from radixlm_kernels import choose
-from radixlm_kernels.attention.tiles import Tile, TreeTiles
-from radixlm_kernels.attention.tree import TreeAttention
 from radixlm_kernels.linear.fused import FusedLinear
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
 from radixlm_kernels.norm import rms_norm
@@ -38,14 +37,11 @@ def on_tritons_kernels(monkeypatch):
 def load_with_tree_attention(folder, **options):
     driver = load(folder, **options)
     runner = driver.runner
-    narrow = Tile(lines=8, keys=16, stages=2)
-    wide = Tile(lines=32, keys=16, stages=2)
-    tiles = TreeTiles(narrow, wide, warps=4, blocks=4, wide_cost=1.0)
 
     def tree_attention(kind):
         window = kind.cache.window
         table = runner.tables.slots_for(window)
-        return TreeAttention(heads_of(kind), torch.float32, tiles, table, 64, window)
+        return small_tree_attention(heads_of(kind), table, window=window)
 
     runner.attention = Attentions(runner.kinds, tree_attention)
     return driver
