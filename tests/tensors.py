@@ -27,10 +27,14 @@ def ints(values):
     return torch.tensor(values, dtype=torch.int32, device=DEVICE)
 
 
-def settled_norm(gains):
-    """A norm whose gains are in memory. A kernel that starts early reads them before it waits."""
+def settle():
+    """Wait for all writes. A kernel that starts early reads weights and gains before it waits."""
     if DEVICE.type == "cuda":
         torch.cuda.synchronize()
+
+
+def settled_norm(gains):
+    settle()
     return Norm(gains, 1e-5)
 
 

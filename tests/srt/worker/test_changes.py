@@ -102,7 +102,7 @@ def test_a_gpus_layout_in_act_order_follows_an_update():
     from radixlm_kernels.linear.plain import Linear, Norm
     from radixlm_srt.models.weights.formats import round_to_fp8
     from radixlm_srt.models.weights.in_place import check_fits, copy_part
-    from tensors import DEVICE, randn
+    from tensors import DEVICE, randn, settle
 
     def block():
         order = torch.randperm(64, device=DEVICE)
@@ -115,6 +115,7 @@ def test_a_gpus_layout_in_act_order_follows_an_update():
     linear.normed(x, norm)
     check_fits("block", old, new)
     copy_part(old, new, memory_of=lambda tensor: tensor)
+    settle()
     assert torch.equal(linear.normed(x, norm), new_linear.normed(x, new_norm))
 
 
