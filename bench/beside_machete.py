@@ -15,7 +15,6 @@ from linear import DEVICE, DTYPE, GROUP, LAYERS, SHAPES
 from timing import in_turns
 from vllm.scalar_type import scalar_types
 
-from radixlm_kernels.linear.fused import FusedLinear
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
 from radixlm_kernels.linear.quantized import Quantized, nibbles, pack
 
@@ -28,7 +27,7 @@ MOST_DIFFERENCE = 0.01
 def ours(words, scales):
     zeros = torch.full_like(scales, 8, dtype=torch.uint8)
     in_our_order = pack(nibbles(words.view(torch.uint8)).flatten(1), 4)
-    return FusedQuantizedLinear(Quantized(in_our_order, scales, zeros, 4, GROUP), None, FusedLinear)
+    return FusedQuantizedLinear(Quantized(in_our_order, scales, zeros, 4, GROUP), None)
 
 
 def machete(words, scales):

@@ -9,7 +9,8 @@ BYTES_PER_S = 3.105e12  # These two are as measured.
 FLOPS = 790e12
 
 TURNS = 3
-TURN_MICROSECONDS = 100_000  # A turn is timed for so long, after as long again untimed.
+TURN_MICROSECONDS = 200_000  # that are timed
+SETTLING = 2  # times as long, before those
 
 
 def microseconds(calls):
@@ -20,8 +21,9 @@ def microseconds(calls):
 def in_turns(calls_by_name):
     """For each name, the mean time of a call under steady load, in the median of its turns.
 
-    Near its power limit, a card's clock depends on what it has just done. So a short burst can
-    rank two kernels the wrong way round.
+    Near its power limit, a card's clock depends on what it has just done. After lighter work it
+    first runs fast, and then up to 5% slow, for a third of a second in all. So short turns can rank
+    two kernels the wrong way round.
     """
     graphs = {name: _captured(calls) for name, calls in calls_by_name.items()}
     replays = {name: math.ceil(TURN_MICROSECONDS / _best_replay(graphs[name])) for name in graphs}
@@ -58,10 +60,10 @@ def _best_replay(graph):
 
 
 def _steady_replay(graph, replays):
-    """The mean time of a replay, once as many have gone before."""
-    settled, ended = events = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
-    for event in events:
-        for _ in range(replays):
+    """The mean time of a replay, once the clock has settled."""
+    settled, ended = [torch.cuda.Event(enable_timing=True) for _ in range(2)]
+    for event, count in [(settled, SETTLING * replays), (ended, replays)]:
+        for _ in range(count):
             graph.replay()
         event.record()
     torch.cuda.synchronize()

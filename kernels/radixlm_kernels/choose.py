@@ -158,12 +158,10 @@ def _triton_kernels(
 
     # The fused layer's gain comes from starting early.
     fuses = fuse_linear and early_launch(device)["EARLY"]
-    linear = FusedLinear if fuses else CublasLinear
-    quantized_linear = partial(FusedQuantizedLinear, dense=linear, fuses=fuses)
     return replace(
         kernels,
-        linear=linear,
-        quantized_linear=quantized_linear,
+        linear=FusedLinear if fuses else CublasLinear,
+        quantized_linear=partial(FusedQuantizedLinear, fuses=fuses),
         rounded_linear=partial(FusedRoundedLinear, fuses=fuses),
         experts=FusedExperts,
         recurrence=FusedRecurrence,

@@ -23,7 +23,7 @@ from radixlm_kernels.launch import generation
 from radixlm_kernels.linear.fused import CublasLinear, FusedLinear
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
 from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
-from radixlm_kernels.linear.plain import Linear, Norm
+from radixlm_kernels.linear.plain import Norm
 from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, Rounding
 from radixlm_kernels.recurrent.fused import FusedRecurrence
 from random_experts import RandomLayer, Shape
@@ -118,7 +118,7 @@ def plain_linear(outputs, *token_counts):
 
 
 def quantized_linear(kind, group, *token_counts):
-    layer = FusedQuantizedLinear(blank_matrix(kind, group, lines=6144), None, Linear)
+    layer = FusedQuantizedLinear(blank_matrix(kind, group, lines=6144), None)
     for tokens in token_counts:
         layer.gated(floats(tokens, HIDDEN), Norm(floats(HIDDEN), 1e-5))
 
@@ -140,10 +140,8 @@ def rounded_linear(*token_counts):
     layer = FusedRoundedLinear(matrix._replace(rounding=Rounding()), None)
     for tokens in token_counts:
         x = floats(tokens, HIDDEN)
-        if tokens <= 256:
-            layer.add_to(x, x)
-        else:
-            layer.gated(x, Norm(floats(HIDDEN), 1e-5))
+        layer.add_to(x, x)
+        layer.gated(x, Norm(floats(HIDDEN), 1e-5))
 
 
 def adapters(rank, tokens):

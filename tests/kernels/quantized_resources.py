@@ -18,7 +18,7 @@ from launches import HIDDEN, blank_matrix
 from radixlm_kernels import hazard
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
 from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
-from radixlm_kernels.linear.plain import Linear, Norm
+from radixlm_kernels.linear.plain import Norm
 from radixlm_kernels.linear.quantized import Rounding
 
 
@@ -26,7 +26,7 @@ def multiply(kind, group, tokens, dtype):
     """Without Hopper's own products, which `test_cards` compiles."""
     x = torch.zeros(tokens, HIDDEN, dtype=dtype)
     if kind != "rounded":
-        layer = FusedQuantizedLinear(blank_matrix(kind, group), None, Linear, fuses=False)
+        layer = FusedQuantizedLinear(blank_matrix(kind, group), None, fuses=False)
         layer(x)
         return
     matrix = blank_matrix("fp8", group)._replace(rounding=Rounding(group))

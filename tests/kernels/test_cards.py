@@ -16,7 +16,7 @@ from radixlm_kernels.attention.tiles import tree_tiles
 from radixlm_kernels.launch import HOPPER
 
 H100 = 90
-HOPPER_ONLY = {"gated_product", "linear/streamed.cu", "attention/tree_streamed.cu"}
+HOPPER_ONLY = {"linear/streamed.cu", "attention/tree_streamed.cu"}
 REGISTERS = 2**16  # of a multiprocessor
 TENSOR_COLUMNS = 512  # of the memory in which sm100 keeps its products
 # Blocks that are two to a multiprocessor also leave room for what the driver keeps.
@@ -76,7 +76,8 @@ def every_tile(capability):
     calls += [("adapters", rank, tokens) for rank in (8, 16, 64, 256) for tokens in (64, 2048)]
     if capability == H100:
         widths = range(16, 257, 16)
-        calls += [("gated_linear", *widths), ("rounded_linear", *widths)]
+        pairs = range(320, 513, 64)
+        calls += [("gated_linear", *widths, *pairs), ("rounded_linear", *widths, *pairs)]
         calls += [("plain_linear", outputs, *widths) for outputs in (4096, 6144)]
         calls += [("quantized_linear", *matrix, *widths) for matrix in STREAMED_MATRICES]
     return calls

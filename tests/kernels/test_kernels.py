@@ -11,7 +11,7 @@ from radixlm_kernels.activation import gate_mul, soft_cap
 from radixlm_kernels.attention.interface import Heads
 from radixlm_kernels.attention.pages import gather_pages
 from radixlm_kernels.draws import CELL, FIELDS, TEMPERATURE
-from radixlm_kernels.linear import fused, long_gate
+from radixlm_kernels.linear import fused
 from radixlm_kernels.linear.plain import Linear, OneDnnLinear, has_onednn
 from radixlm_kernels.norm import add_normed, rms_norm
 from radixlm_kernels.reference import QKV, Projected
@@ -54,30 +54,16 @@ def test_rms_norm(width, dtype):
     ("inputs", "outputs", "biased"),
     [(48, 70, True), (576, 38, False), (200, 272, False), (14336, 6, True)],
 )
-def test_fused_linear(inputs, outputs, biased, dtype, monkeypatch):
-    if dtype == torch.float32:  # No GPU runs these kernels in it.
-        monkeypatch.setattr(long_gate, "_hopper_blocks", lambda device: 0)
+def test_fused_linear(inputs, outputs, biased, dtype):
     weight = randn(outputs, inputs, dtype=dtype) * inputs**-0.5
     bias = randn(outputs, dtype=dtype) if biased else None
     ours = fused.FusedLinear(weight, bias)
     plain = Linear(weight.float(), bias.float() if biased else None)
-    # The interpreter would take half a minute over the largest tile.
-    last_count = 2200 if inputs == 200 and DEVICE.type == "cuda" else 9
-    assert_same_linear(ours, plain, inputs, outputs, (1, 2, 3, 70, last_count), dtype)
+    assert_same_linear(ours, plain, inputs, outputs, (1, 2, 3, 9, 70), dtype)
 
 
 def test_a_fused_linear_takes_no_tokens():
     assert fused.FusedLinear(randn(32, 64), None)(randn(0, 64)).shape == (0, 32)
-
-
-@pytest.mark.parametrize(
-    ("lines", "inputs", "taken"),
-    [(28672, 4096, [2048]), (1024, 3076, [])],  # The copy engine cannot take the second's lines.
-)
-def test_which_gated_prompts_hopper_takes_from_cublas(lines, inputs, taken, monkeypatch):
-    monkeypatch.setattr(long_gate, "_hopper_blocks", lambda device: 132)
-    gate = long_gate.LongGate(torch.empty(lines, inputs, dtype=torch.bfloat16, device="meta"), None)
-    assert [tokens for tokens in (256, 512, 2048) if gate.suits(tokens)] == taken
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -8,7 +8,6 @@ from random_matrices import OUTPUTS, random_fp8_matrix, random_integer_matrix, r
 from quantizers import FLOAT4
 from radixlm_kernels.linear import fused_quantized, strips
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
-from radixlm_kernels.linear.plain import Linear
 from radixlm_kernels.linear.quantized import WHOLE_ROW, Quantized, QuantizedLinear, pack
 from tensors import DEVICE, DTYPES, assert_same_linear, randn, seeded, settled_norm  # noqa: F401
 
@@ -44,7 +43,7 @@ def test_the_fused_kernels(kind, inputs, group, extras, dtype, monkeypatch):
     monkeypatch.setattr(fused_quantized, "WIDEN_FROM", 20)
     matrix = random_matrix(kind, inputs, group, shuffled=extras)
     bias = randn(OUTPUTS, dtype=dtype) if extras else None
-    ours = FusedQuantizedLinear(matrix, bias, Linear)
+    ours = FusedQuantizedLinear(matrix, bias)
     plain = QuantizedLinear(matrix, bias)
     # Long lines are here to fill one token's tile. In the others the interpreter is slow at them.
     token_counts = (1,) if inputs > 1024 and DEVICE.type == "cpu" else (1, 2, 20)
@@ -52,7 +51,7 @@ def test_the_fused_kernels(kind, inputs, group, extras, dtype, monkeypatch):
 
 
 def widened_by_the_kernel(matrix):
-    return FusedQuantizedLinear(matrix, None, Linear)._widened(torch.empty(0)).weight
+    return FusedQuantizedLinear(matrix, None)._widened(torch.empty(0)).weight
 
 
 @interpreter_only
@@ -89,7 +88,7 @@ def test_gates_in_whole_strips_and_several_tiles(tokens, splits, dtype, monkeypa
     outputs = 160
     matrix = random_fp8_matrix(256, 128, outputs)
     bias = randn(outputs, dtype=dtype)
-    ours = FusedQuantizedLinear(matrix, bias, Linear)
+    ours = FusedQuantizedLinear(matrix, bias)
     assert_same_linear(ours, QuantizedLinear(matrix, bias), 256, outputs, [tokens], dtype)
 
 
@@ -99,7 +98,7 @@ def test_a_real_models_sizes_repeat_exactly(tokens):
     """With the device full, a product that overran its registers would differ between runs."""
     inputs = 4096
     matrix = random_integer_matrix(4, inputs, 128, shuffled=False, outputs=28672)
-    ours = FusedQuantizedLinear(matrix, None, Linear, fuses=False)  # in Triton's tiles
+    ours = FusedQuantizedLinear(matrix, None, fuses=False)  # in Triton's tiles
     x = randn(tokens, inputs, dtype=torch.bfloat16)
     norm = settled_norm(torch.ones_like(x[0]))
     first = ours.gated(x, norm)

@@ -1,5 +1,7 @@
 """Products whose inputs are rounded to FP8, against their reference."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,7 @@ from triton.runtime import interpreter
 
 from radixlm_kernels import launch, reference
 from radixlm_kernels.arrays import ceil_div
-from radixlm_kernels.linear import fused_rounded, long_gate
+from radixlm_kernels.linear import fused_rounded, streamed
 from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
 from radixlm_kernels.linear.quantized import WHOLE_ROW, QuantizedLinear, Rounding, stack, to_fp8
 from radixlm_kernels.linear.rounded import RoundedLinear, can_round, round_inputs
@@ -74,16 +76,13 @@ def test_the_fused_kernels(case, tokens, dtype):
     assert not residual[tokens].any()
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("tokens", [3, 70, 260])
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("tokens", [3, 70, 260, 1100])
 @pytest.mark.parametrize("rounding", [Rounding(), Rounding(scale=4 / 448)])
-def test_hoppers_products(rounding, tokens, dtype, monkeypatch):
-    if DEVICE.type == "cpu":
-        monkeypatch.setattr(long_gate, "_hopper_blocks", lambda device: 3)
-    elif dtype == torch.float32:
-        pytest.skip("no GPU runs these kernels in float32")
-    monkeypatch.setattr(long_gate, "FEWEST_TOKENS", 260)
-    matrix = random_matrix(rounding, WHOLE_ROW, inputs=272, outputs=144)
+@pytest.mark.parametrize("outputs", [144, 288])  # Only the second's gate can be streamed.
+def test_hoppers_products(outputs, rounding, tokens, dtype):
+    matrix = random_matrix(rounding, WHOLE_ROW, inputs=272, outputs=outputs)
     ours = FusedRoundedLinear(matrix, None)
     plain = RoundedLinear(matrix, None)
     x = randn(tokens, 272, dtype=dtype)
@@ -91,21 +90,23 @@ def test_hoppers_products(rounding, tokens, dtype, monkeypatch):
     assert_near(ours.normed(x, norm), plain.normed(x.float(), norm))
     assert_near(ours.gated(x, norm), plain.gated(x.float(), norm))
 
-    residual = torch.ones(tokens + 1, 144, dtype=dtype, device=DEVICE)
+    residual = torch.ones(tokens + 1, outputs, dtype=dtype, device=DEVICE)
     ours.add_to(residual[:tokens], x)
     assert_near(residual[:tokens], 1 + plain(x.float()))
     assert (residual[tokens] == 1).all()
 
 
 def test_a_layer_that_may_not_fuse_leaves_hoppers_products_alone(monkeypatch):
-    monkeypatch.setattr(long_gate, "_hopper_blocks", lambda device: 3)
     matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=64)
-    assert FusedRoundedLinear(matrix, None, fuses=False).takes_gate(2048)
-    assert not FusedRoundedLinear(matrix, None, fuses=True).takes_gate(2048)
+    fused = FusedRoundedLinear(matrix, None, fuses=True)
+    unfused = FusedRoundedLinear(matrix, None, fuses=False)
+    monkeypatch.setattr(streamed, "generation", lambda device: launch.HOPPER)
+    assert unfused.takes_gate(2048)
+    assert not fused.takes_gate(2048)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tokens", [8, 24, 64, 90, 200, 2100])
+@pytest.mark.parametrize("tokens", [8, 24, 64, 90, 200, 400, 2100])
 def test_long_lines_of_a_real_model_keep_their_digits(tokens):
     """Hopper adds float8 products with fewer bits than a float32 has.
 
@@ -137,32 +138,18 @@ def test_torchs_product_takes_the_same_inputs():
     assert_near(layer._torch_product(layer._round(x)), RoundedLinear(matrix, bias)(x))
 
 
-def tokens_that_torch_takes(monkeypatch, generation, tokens):
-    """Multiply as such a card would, and check the result."""
+@pytest.mark.parametrize(
+    ("generation", "calls"),
+    [(launch.HOPPER, 1), (launch.AMPERE, 0)],  # Ada has the same number as Ampere.
+)
+def test_torchs_product_serves_from_hopper_on(generation, calls, monkeypatch):
     monkeypatch.setattr(fused_rounded, "generation", lambda device: generation)
     matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=64)
     layer = FusedRoundedLinear(matrix, None, fuses=False)
-    taken = []
-    torch_product = layer._torch_product
-
-    def with_nan_for_padding(inputs):
-        taken.append(len(inputs.fields))
-        inputs.scales[tokens:] = torch.nan
-        return torch_product(inputs)
-
-    monkeypatch.setattr(layer, "_torch_product", with_nan_for_padding)
-    x = randn(tokens, 64, dtype=torch.bfloat16)
+    layer._torch_product = Mock(wraps=layer._torch_product)
+    x = randn(5, 64, dtype=torch.bfloat16)
     assert_near(layer(x), RoundedLinear(matrix, None)(x.float()))
-    return taken
-
-
-@pytest.mark.parametrize(("tokens", "padded"), [(5, 5), (257, 384), (384, 384)])
-def test_torchs_product_gets_whole_tiles_of_many_tokens(tokens, padded, monkeypatch):
-    assert tokens_that_torch_takes(monkeypatch, launch.HOPPER, tokens) == [padded]
-
-
-def test_ada_never_takes_torchs_product(monkeypatch):
-    assert tokens_that_torch_takes(monkeypatch, launch.AMPERE, 5) == []  # Ada's number is the same.
+    assert layer._torch_product.call_count == calls
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:2])

@@ -22,6 +22,8 @@ from radixlm_kernels.linear.streamed_plan import (
     plan_plain,
     plan_widened,
 )
+from radixlm_srt.worker.gpu_setup import MORE_SIZES
+from radixlm_srt.worker.runner import COMPILED_SIZES
 from tensors import DEVICE, assert_close, assert_same_linear, randn, seeded, settled_norm  # noqa: F401
 
 BF16 = torch.bfloat16
@@ -36,9 +38,7 @@ def on_hopper(test):
 @pytest.mark.parametrize("multiprocessors", [16, 45, 78, 114, 132])
 @pytest.mark.parametrize("make_plan", [plan_plain, plan_widened])
 def test_every_plan_is_one_that_the_kernel_can_run(make_plan, multiprocessors):
-    token_counts = [2, 16, 17, 128, 129, 256]
-    if make_plan is plan_widened:
-        token_counts += [257, 700, 1793, 2048, 8448]
+    token_counts = [2, 16, 17, 128, 129, 256, 257, 513, 700, 1793, 2048, 8448]
     line_counts = [16, 1024, 4112, 6144, 8704, 17024, 28672, 151936]
     for tokens, lines, steps in product(token_counts, line_counts, [1, 4, 7, 17, 33, 64, 433]):
         plan = make_plan(Product(tokens, lines, steps, multiprocessors))
@@ -70,11 +70,13 @@ def test_a_start_that_runs_multiples_of_16_tokens_compiles_every_tile(make_plan)
 
 @pytest.mark.parametrize("lines", [1024, 5120, 7168, 55296])
 @pytest.mark.parametrize("steps", [16, 40, 216])
-def test_a_long_step_needs_no_tile_that_the_start_has_not_compiled(lines, steps):
+@pytest.mark.parametrize("make_plan", [plan_plain, plan_widened])
+def test_a_long_step_needs_no_tile_that_the_start_has_not_compiled(make_plan, lines, steps):
     def tiles(token_counts):
-        return {plan_widened(Product(tokens, lines, steps, 132)).tile for tokens in token_counts}
+        return {make_plan(Product(tokens, lines, steps, 132)).tile for tokens in token_counts}
 
-    assert tiles([*range(257, 2048), *range(2048, 8449, 37)]) <= tiles(range(16, 257, 16))
+    compiled = tiles(COMPILED_SIZES + MORE_SIZES)
+    assert tiles([*range(257, 2048), *range(2048, 8449, 37)]) <= compiled
 
 
 @pytest.mark.parametrize("lines", [6144, 12288, 28672, 128256])
@@ -95,19 +97,19 @@ def test_inputs_that_outgrow_the_cache_are_read_in_step(tokens):
 
 
 @pytest.mark.parametrize(
-    ("lines", "inputs", "dtype", "gated", "taken"),
+    ("lines", "inputs", "dtype", "gated", "is_taken"),
     [
-        (28672, 4096, BF16, True, [8, 256]),
-        (4112, 4096, torch.float16, False, [8, 256]),
-        (4112, 4096, BF16, True, []),  # A warp's lines would lie in both halves.
-        (1024, 3076, BF16, False, []),  # The copy engine cannot take such lines.
-        (1024, 3072, torch.float32, False, []),
+        (28672, 4096, BF16, True, True),
+        (4112, 4096, torch.float16, False, True),
+        (4112, 4096, BF16, True, False),  # A warp's lines would lie in both halves.
+        (1024, 3076, BF16, False, False),  # The copy engine cannot take such lines.
+        (1024, 3072, torch.float32, False, False),
     ],
 )
-def test_which_plain_products_are_streamed(lines, inputs, dtype, gated, taken, monkeypatch):
+def test_which_plain_products_are_streamed(lines, inputs, dtype, gated, is_taken, monkeypatch):
     monkeypatch.setattr(launch, "read_card", lambda device: H100)
     rows = streamed.StreamedPlain(torch.empty(lines, inputs, dtype=dtype, device="meta"), None)
-    assert [tokens for tokens in (8, 256, 257) if rows.suits(tokens, dtype, gated)] == taken
+    assert rows.suits(dtype, gated) == is_taken
 
 
 @pytest.mark.parametrize(
@@ -121,13 +123,22 @@ def test_which_plain_products_are_streamed(lines, inputs, dtype, gated, taken, m
 )
 def test_which_quantised_products_are_streamed(kind, group, dtype, is_taken, monkeypatch):
     matrix = random_matrix(kind, 288, group, shuffled=False, outputs=32)
-    layer = FusedQuantizedLinear(matrix, None, Linear)
-    unfused = FusedQuantizedLinear(matrix, None, Linear, fuses=False)
+    layer = FusedQuantizedLinear(matrix, None)
+    unfused = FusedQuantizedLinear(matrix, None, fuses=False)
     monkeypatch.setattr(launch, "read_card", lambda device: H100)
     x = torch.empty(1000, 288, dtype=dtype)
     assert layer._is_streamed(x) == is_taken
     assert layer._widens(x) != is_taken
     assert not unfused._is_streamed(x)
+
+
+def assert_repeats_in_a_graph(call, first):
+    """There each launch starts while the one before still runs, and both use the same partials."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        repeats = [call() for _ in range(10)]
+    graph.replay()
+    torch.testing.assert_close(repeats, [first] * 10, atol=0, rtol=0)
 
 
 def assert_partials_are_unsent():
@@ -152,9 +163,10 @@ def test_plain_weights(outputs, inputs, dtype):
     weight = randn(outputs, inputs, dtype=dtype) * inputs**-0.5 / 2
     bias = randn(outputs, dtype=dtype) / 8
     ours = FusedLinear(weight, bias)
-    assert ours._streamed.suits(3, dtype, gated=True)
+    assert ours._streamed.suits(dtype, gated=True)
     plain = Linear(weight.float(), bias.float())
-    assert_same_linear(ours, plain, inputs, outputs, (3, 90, 130, 200, 256), dtype)
+    token_counts = (3, 90, 130, 200, 256, 257, 448, 1100)
+    assert_same_linear(ours, plain, inputs, outputs, token_counts, dtype)
     assert_partials_are_unsent()
 
 
@@ -178,8 +190,8 @@ def test_quantised_weights(kind, group, dtype):
     matrix = random_matrix(kind, inputs, group, shuffled=True, outputs=outputs)
     matrix = matrix._replace(scales=matrix.scales / 2) if kind != "fp4" else matrix
     bias = randn(outputs, dtype=dtype) / 8
-    ours = FusedQuantizedLinear(matrix, bias, Linear)
-    assert ours._streamed.suits(2, dtype, gated=True)
+    ours = FusedQuantizedLinear(matrix, bias)
+    assert ours._streamed.suits(dtype, gated=True)
     assert_same_linear(
         ours, QuantizedLinear(matrix, bias), inputs, outputs, (2, 90, 130, 600), dtype
     )
@@ -189,7 +201,7 @@ def test_quantised_weights(kind, group, dtype):
 @on_hopper
 @pytest.mark.parametrize(("kind", "group", "dtype"), KINDS)
 def test_weights_widen_exactly_as_in_triton(kind, group, dtype):
-    ours = FusedQuantizedLinear(random_matrix(kind, 512, group, False, outputs=64), None, Linear)
+    ours = FusedQuantizedLinear(random_matrix(kind, 512, group, False, outputs=64), None)
     identity = torch.eye(512, dtype=dtype, device=DEVICE)
     assert torch.equal(ours(identity), ours._widened(identity).weight.T)
 
@@ -198,9 +210,8 @@ def test_weights_widen_exactly_as_in_triton(kind, group, dtype):
 @pytest.mark.parametrize("tokens", [16, 72, 90, 128, 150, 256, 288, 500, 700, 1300, 2048, 4100])
 @pytest.mark.parametrize(("outputs", "inputs"), [(28672, 4096), (6144, 4096), (5120, 27648)])
 def test_a_real_models_sizes_repeat_exactly_in_a_graph(outputs, inputs, tokens):
-    """There each launch starts while the one before still runs, and both use the same partials."""
     matrix = random_integer_matrix(4, inputs, 128, shuffled=False, outputs=outputs)
-    ours = FusedQuantizedLinear(matrix, None, Linear)
+    ours = FusedQuantizedLinear(matrix, None)
     x = randn(tokens, inputs, dtype=BF16)
     norm = settled_norm(torch.ones_like(x[0]))
     firsts = [ours.gated(x, norm), ours(x)]
@@ -208,11 +219,21 @@ def test_a_real_models_sizes_repeat_exactly_in_a_graph(outputs, inputs, tokens):
     for first, wanted in zip(firsts, [plain.gated(x.float(), norm), plain(x.float())], strict=True):
         assert (first - wanted).norm() < 0.01 * wanted.norm()
 
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        repeats = [[ours.gated(x, norm), ours(x)] for _ in range(10)]
-    graph.replay()
-    torch.testing.assert_close(repeats, [firsts] * 10, atol=0, rtol=0)
+    assert_repeats_in_a_graph(lambda: [ours.gated(x, norm), ours(x)], firsts)
+
+
+@on_hopper
+@pytest.mark.parametrize("tokens", [90, 288, 512, 700, 2100, 8448])
+@pytest.mark.parametrize(("outputs", "inputs"), [(28672, 4096), (6144, 1024)])
+def test_a_real_models_plain_gate_repeats_exactly_in_a_graph(outputs, inputs, tokens):
+    weight = randn(outputs, inputs, dtype=BF16) * inputs**-0.5
+    ours = FusedLinear(weight, None)
+    x = randn(tokens, inputs, dtype=BF16)
+    norm = settled_norm(torch.ones_like(x[0]))
+    first = ours.gated(x, norm)
+    wanted = Linear(weight.float(), None).gated(x.float(), norm)
+    assert (first - wanted).norm() < 0.01 * wanted.norm()
+    assert_repeats_in_a_graph(lambda: ours.gated(x, norm), first)
 
 
 @on_hopper

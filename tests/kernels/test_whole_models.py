@@ -1,7 +1,6 @@
 """Whole models on Triton's kernels in its interpreter: their logits, and what starts early."""
 
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -24,8 +23,9 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton'
 
 def triton_kernels(heads, dtype, device, fuse_linear, may_round):
     kernels = choose._triton_kernels(heads, dtype, device, fuse_linear)
-    quantized = partial(FusedQuantizedLinear, dense=FusedLinear)
-    return replace(kernels, linear=FusedLinear, quantized_linear=quantized, gpu_attention=False)
+    return replace(
+        kernels, linear=FusedLinear, quantized_linear=FusedQuantizedLinear, gpu_attention=False
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -82,7 +82,7 @@ template <class Visit> __device__ void for_each_item(const Job& job, Visit visit
 // Begins to copy 16 bytes, or to write so many zeros.
 __device__ void copy_piece(u32 to, const char* from, bool is_wanted) {
   asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;"
-               ::"r"(to), "l"(from), "r"(is_wanted ? 16 : 0), "l"(cache_policy(true)) : "memory");
+               ::"r"(to), "l"(from), "r"(is_wanted ? 16 : 0), "l"(read_once()) : "memory");
 }
 
 __device__ const char* head_in(const Float16* pool, u32 slot) {

@@ -122,12 +122,11 @@ struct Turn {
   }
 };
 
-// What is read once leaves the L2 cache first, so that inputs, results and code stay in it.
-__device__ u64 cache_policy(bool is_read_once) {
-  u64 first, normal;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
-  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
-  return is_read_once ? first : normal;
+// What is read under this policy leaves the L2 cache first, so that inputs, results and code stay.
+__device__ u64 read_once() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
 }
 
 // Made by tensor_map.py.
@@ -154,12 +153,16 @@ struct alignas(64) TensorMap {
                    "r"(full.address()), "h"(BOTH) : "memory");
   }
 
-  // The same for a block's own data.
-  __device__ void copy(void* to, int4 corner, Barrier& full, u64 policy) const {
-    asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+  // The same for a box of four sides, which may be one block's own data.
+  __device__ void copy(void* to, int4 corner, Barrier& full, bool is_read_once) const {
+#define COPY "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+    asm volatile("{ .reg .pred once; setp.ne.b32 once, %8, 0;"
+                 " @once " COPY ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;"
+                 " @!once " COPY " [%0], [%1, {%2, %3, %4, %5}], [%6]; }"
                  ::"r"(shared_address(to)), "l"(this), "r"(corner.w), "r"(corner.z), "r"(corner.y),
-                   "r"(corner.x), "r"(full.address()), "l"(policy) : "memory");
+                   "r"(corner.x), "r"(full.address()), "l"(read_once()), "r"(int(is_read_once))
+                 : "memory");
+#undef COPY
   }
 };
 

@@ -5,9 +5,9 @@ from torch import Tensor
 
 from ..activation import gate_mul
 from ..norm import rms_norm
-from .long_gate import LongGate
 from .plain import Around, Linear, Norm
 from .streamed import StreamedPlain
+from .streamed_plan import MOST_TOKENS
 from .vector import VectorLinear
 
 
@@ -42,12 +42,11 @@ class FusedLinear(CublasLinear):
         super().__init__(weight, bias)
         self._few = VectorLinear(weight, bias)
         self._streamed = StreamedPlain(weight, bias)
-        self._long_gate = LongGate(weight, bias)
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if self._few.suits(len(x)):
             return self._few(x, out)
-        if not self._streamed.suits(len(x), x.dtype):
+        if not self._is_streamed(x):
             return super().__call__(x, out)
         if out is None:
             out = x.new_empty(len(x), len(self.weight))
@@ -62,21 +61,21 @@ class FusedLinear(CublasLinear):
     def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
         if self._few.suits(len(x)):
             return self._few.gated(x, norm, gelu)
-        is_streamed = self._streamed.suits(len(x), x.dtype, gated=True)
-        if not is_streamed and not self._long_gate.suits(len(x)):
+        if not self._streamed.suits(x.dtype, gated=True):
             return super().gated(x, norm, gelu)
         normed = rms_norm(x, norm.weight, norm.eps)
         out = x.new_empty(len(x), len(self.weight) // 2)
-        if is_streamed:
-            self._streamed.multiply(normed, out, Around(gated=True, gelu=gelu))
-        else:
-            self._long_gate.multiply(normed, out, gelu)
+        self._streamed.multiply(normed, out, Around(gated=True, gelu=gelu))
         return out
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         if self._few.suits(len(x)):
             self._few.add_to(residual, x)
-        elif self._streamed.suits(len(x), x.dtype):
+        elif self._is_streamed(x):
             self._streamed.multiply(x, residual, Around(add=True))
         else:
             super().add_to(residual, x)
+
+    def _is_streamed(self, x: Tensor) -> bool:
+        """With more tokens, and no gate to take in, cuBLAS is as fast or faster."""
+        return len(x) <= MOST_TOKENS and self._streamed.suits(x.dtype)

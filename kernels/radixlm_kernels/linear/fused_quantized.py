@@ -2,11 +2,10 @@
 
 The weights are widened in registers, on their way to the tensor cores. One token takes a kernel of
 its own, and Hopper gives more to `streamed`. Where that does not suit, they are multiplied in tiles
-or, for a long prompt, the matrix is widened into a temporary and takes the dense path.
+or, for a long prompt, the matrix is widened into a temporary for cuBLAS.
 `bench/linear.py` times them all.
 """
 
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -18,6 +17,7 @@ from ..arrays import ceil_div
 from ..hazard import has_hazard
 from ..launch import AMPERE, early_launch, generation, multiprocessors, shared_memory
 from ..norm import rms_norm
+from .fused import CublasLinear
 from .plain import Around, Linear, Norm
 from .quantized import WIDEN_FROM, Quantized
 from .quantized_kernels import sum_partials, tile_product, vector_product, widen
@@ -69,25 +69,15 @@ TILES = [_Tile(16, 0, 2), _Tile(32, 0, 2), _Tile(64, 0, 2), _Tile(64, 32, 2), _T
 
 
 class FusedQuantizedLinear(Linear):
-    """Picks a product by the number of tokens. ``dense`` serves a widened matrix.
+    """Picks a product by the number of tokens. ``fuses`` allows Hopper's own."""
 
-    ``fuses`` allows Hopper's own product.
-    """
-
-    def __init__(
-        self,
-        matrix: Quantized,
-        bias: Tensor | None,
-        dense: Callable[[Tensor, Tensor | None], Linear],
-        fuses: bool = True,
-    ) -> None:
+    def __init__(self, matrix: Quantized, bias: Tensor | None, fuses: bool = True) -> None:
         # Strips cut from the block of a freed temporary would hold all of that block for good.
         torch.cuda.empty_cache()
         self.strips = to_strips(matrix, bias)
         self._streamed = StreamedStrips(self.strips)
         self._fuses = fuses
         self.name = f"{matrix.kind} weights in fused kernels"
-        self._dense = dense
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         if self._widens(x):
@@ -118,7 +108,7 @@ class FusedQuantizedLinear(Linear):
         return len(x) >= WIDEN_FROM and not self._is_streamed(x)
 
     def _is_streamed(self, x: Tensor, gated: bool = False) -> bool:
-        return self._fuses and self._streamed.suits(len(x), x.dtype, gated)
+        return self._fuses and self._streamed.suits(x.dtype, gated)
 
     def _ordered(self, x: Tensor) -> Tensor:
         """The inputs, in the order of the matrix's columns."""
@@ -128,8 +118,8 @@ class FusedQuantizedLinear(Linear):
         """A temporary dense layer, in the dtype of ``x``.
 
         Order a norm's gains before this. The norm reads them before its wait, and only this
-        launch, which does not start early, makes sure that they have been written. The dense
-        kernels that read weights before their wait take too few tokens to meet this matrix.
+        launch, which does not start early, makes sure that they have been written. Our own
+        products read weights before their wait, so none of them may take this matrix.
         """
         layout, weights, scales, line_scales, bias, _ = self.strips
         weight = x.new_empty(layout.outputs, layout.inputs)
@@ -142,7 +132,7 @@ class FusedQuantizedLinear(Linear):
             LINES=layout.outputs,
             INPUTS=layout.inputs,
         )
-        return self._dense(weight, bias)
+        return CublasLinear(weight, bias)
 
     def _product(self, x: Tensor, norm: Norm | None, out: Tensor | None, around: Around) -> Tensor:
         """Multiply without widening the matrix in memory."""

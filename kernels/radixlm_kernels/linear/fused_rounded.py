@@ -12,7 +12,6 @@ from torch import Tensor
 from ..activation import gate_mul
 from ..arrays import ceil_div
 from ..launch import HOPPER, dot_side, early_launch, generation
-from .long_gate import LongGate
 from .plain import Around, Linear, Norm
 from .quantized import WHOLE_ROW, Quantized, unpack
 from .quantized_input_kernels import round_inputs, scaled_product
@@ -21,8 +20,6 @@ from .streamed import StreamedPlain
 from .vector import FEW_TOKENS, VectorLinear
 
 TORCH_ALIGNMENT = 16  # `_scaled_mm` takes only so many lines, or a multiple.
-TORCH_TILE_TOKENS = 128  # It takes up to a third longer if its last tile of so many is not full.
-UNPADDED_TOKENS = 256  # Padding so few could double the work, and has not been timed.
 ROUNDING_COLUMNS = 2048  # what a block of `round_inputs` takes, unless it needs the whole token
 
 # What one block of `scaled_product` takes. Its three stages fit every card's shared memory.
@@ -53,7 +50,6 @@ class FusedRoundedLinear(Linear):
         self._step = columns_per_step(matrix, matrix.rounding)
         self._unrounded = VectorLinear(self._weights, bias, self._scales, matrix.group)
         self._streamed = StreamedPlain(self._weights, bias, self._scales)
-        self._long_gate = LongGate(self._weights, bias, self._scales)
         has_groups = min(matrix.group, self._rounding.group) < WHOLE_ROW
         self._fuses = fuses and not has_groups
         self._suits_torch = (
@@ -77,20 +73,17 @@ class FusedRoundedLinear(Linear):
     def gated(self, x: Tensor, norm: Norm, gelu: bool = False) -> Tensor:
         if self._unrounded.suits(len(x)):
             return self._unrounded.gated(x, norm, gelu)
-        if not self._fuses_gate(len(x), x.dtype):
+        if not self._is_streamed(x.dtype, gated=True):
             return gate_mul(self.normed(x, norm), gelu)
         fields, scales = self._round(x, norm)
         out = x.new_empty(len(x), len(self._weights) // 2)
-        if self._long_gate.suits(len(x)):
-            self._long_gate.multiply(fields, out, gelu, scales)
-        else:
-            self._streamed.multiply(fields, out, Around(gated=True, gelu=gelu), scales)
+        self._streamed.multiply(fields, out, Around(gated=True, gelu=gelu), scales)
         return out
 
     def add_to(self, residual: Tensor, x: Tensor) -> None:
         if self._unrounded.suits(len(x)):
             self._unrounded.add_to(residual, x)
-        elif self._is_streamed(len(x), x.dtype):
+        elif self._is_streamed(x.dtype):
             fields, scales = self._round(x)
             self._streamed.multiply(fields, residual, Around(add=True), scales)
         else:
@@ -102,35 +95,26 @@ class FusedRoundedLinear(Linear):
         Ranks must agree on it. They do, since they split this matrix by inputs, and all have a
         bias or none has.
         """
-        return not self._unrounded.suits(tokens) and not self._fuses_gate(tokens, torch.bfloat16)
+        fuses_gate = self._is_streamed(torch.bfloat16, gated=True)
+        return not self._unrounded.suits(tokens) and not fuses_gate
 
     def after_gate(self, gate_up: Tensor, gelu: bool = False) -> Tensor:
         return self._product(gate_up, gate_first=True, gelu=gelu)
 
-    def _is_streamed(self, tokens: int, dtype: torch.dtype) -> bool:
-        return self._fuses and self._streamed.suits(tokens, dtype)
-
-    def _fuses_gate(self, tokens: int, dtype: torch.dtype) -> bool:
-        is_streamed = self._streamed.suits(tokens, dtype, gated=True)
-        return self._fuses and (is_streamed or self._long_gate.suits(tokens))
+    def _is_streamed(self, dtype: torch.dtype, gated: bool = False) -> bool:
+        return self._fuses and self._streamed.suits(dtype, gated)
 
     def _round(
-        self,
-        x: Tensor,
-        norm: Norm | None = None,
-        gated: bool = False,
-        gelu: bool = False,
-        padding: int = 0,
+        self, x: Tensor, norm: Norm | None = None, gated: bool = False, gelu: bool = False
     ) -> _Inputs:
-        """``padding`` adds so many tokens, which are left unset."""
         tokens = len(x)
         width = self._weights.shape[1]
         group, fixed_scale = self._rounding
         whole = triton.next_power_of_2(width)
         block = ROUNDING_COLUMNS if fixed_scale else max(ROUNDING_COLUMNS, group)
         block = min(block, whole) if norm is None else whole
-        fields = x.new_empty(tokens + padding, width, dtype=torch.float8_e4m3fn)
-        scales = x.new_empty(tokens + padding, ceil_div(width, group), dtype=torch.float32)
+        fields = x.new_empty(tokens, width, dtype=torch.float8_e4m3fn)
+        scales = x.new_empty(tokens, ceil_div(width, group), dtype=torch.float32)
         round_inputs[(tokens, ceil_div(width, block))](
             x,
             None if norm is None else norm.weight,
@@ -158,17 +142,14 @@ class FusedRoundedLinear(Linear):
         gelu: bool = False,
     ) -> Tensor:
         """Round ``x``, after any norm or gate, and multiply it."""
-        tokens = len(x)
-        is_streamed = self._is_streamed(tokens, x.dtype)
+        inputs = self._round(x, norm, gate_first, gelu)
+        is_streamed = self._is_streamed(x.dtype)
         # With a scale for each row, bfloat16 is the one result that torch gives on every card.
-        uses_torch = not is_streamed and self._suits_torch and x.dtype == torch.bfloat16
-        padding = -tokens % TORCH_TILE_TOKENS if uses_torch and tokens > UNPADDED_TOKENS else 0
-        inputs = self._round(x, norm, gate_first, gelu, padding)
-        if uses_torch:
-            product = self._torch_product(inputs)[:tokens]
+        if not is_streamed and self._suits_torch and x.dtype == torch.bfloat16:
+            product = self._torch_product(inputs)
             return product if out is None else out.copy_(product)
         if out is None:
-            out = x.new_empty(tokens, len(self._weights))
+            out = x.new_empty(len(x), len(self._weights))
         if is_streamed:
             self._streamed.multiply(inputs.fields, out, Around(), inputs.scales)
         else:

@@ -58,7 +58,7 @@ __device__ int next_input_stage(int stage) { return stage + 1 < INPUT_STAGES ? s
 // Weights are constant, so these copies begin while the kernel ahead still runs.
 __device__ void copy_all_weights(const Job& job, Ring<Weights>& ring) {
   Turn turn;
-  u64 policy = cache_policy(job.token_tiles == 1);
+  bool is_read_once = job.token_tiles == 1;
   int copied = 0;
   NO_UNROLL for (Piece piece(job); piece.exists(); piece.advance(job)) {
     Place place = piece.place(job);
@@ -66,7 +66,7 @@ __device__ void copy_all_weights(const Job& job, Ring<Weights>& ring) {
       if (copied++ == EARLY_STAGES) await_inputs();
       ring.empty[turn.stage].wait(turn.lap_before());
       ring.full[turn.stage].arrive_and_expect(sizeof(Weights) / WARPS * TILE_WARPS);
-      ring.stages[turn.stage].copy(job, place, ring.full[turn.stage], policy);
+      ring.stages[turn.stage].copy(job, place, ring.full[turn.stage], is_read_once);
       place.step++;
       turn.advance();
     }

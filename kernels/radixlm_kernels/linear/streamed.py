@@ -99,7 +99,7 @@ class StreamedProduct(ABC):
         if generation(weights.device) == HOPPER:
             _partials(weights.device)  # A graph's capture would be too late for it.
 
-    def suits(self, tokens: int, dtype: torch.dtype, gated: bool = False) -> bool:
+    def suits(self, dtype: torch.dtype, gated: bool = False) -> bool:
         """Whether the kernel takes such a product."""
         halves = 2 if gated else 1
         return (
@@ -107,7 +107,7 @@ class StreamedProduct(ABC):
             and dtype.itemsize == 2
             and (self._bias is None or self._bias.dtype == dtype)
             and self._lines % (halves * STRIP_LINES) == 0
-            and self._takes(tokens, dtype)
+            and self._takes(dtype)
         )
 
     def multiply(
@@ -156,7 +156,7 @@ class StreamedProduct(ABC):
         return output_type
 
     @abstractmethod
-    def _takes(self, tokens: int, dtype: torch.dtype) -> bool: ...
+    def _takes(self, dtype: torch.dtype) -> bool: ...
 
     @abstractmethod
     def _format(self) -> _Format: ...
@@ -175,9 +175,9 @@ class StreamedPlain(StreamedProduct):
     def _input_type(self, output_type: torch.dtype) -> torch.dtype:
         return self._weights.dtype
 
-    def _takes(self, tokens: int, dtype: torch.dtype) -> bool:
+    def _takes(self, dtype: torch.dtype) -> bool:
         line_bytes = self._weights.shape[1] * self._weights.itemsize
-        return tokens <= MOST_TOKENS and line_bytes % COPY_ALIGNMENT == 0
+        return line_bytes % COPY_ALIGNMENT == 0
 
     def _format(self) -> _Format:
         return _Format("", 1, SLAB_BYTES, spare_registers=56, early_stages=MOST_STAGES)
@@ -200,7 +200,7 @@ class StreamedStrips(StreamedProduct):
         self._layout = strips.layout
         self._scales = strips.scales
 
-    def _takes(self, tokens: int, dtype: torch.dtype) -> bool:
+    def _takes(self, dtype: torch.dtype) -> bool:
         kind, _, _, inputs, group = self._layout
         fits_steps = group == inputs or group % STEP_COLUMNS == 0 or STEP_COLUMNS % group == 0
         is_aligned = inputs * dtype.itemsize % COPY_ALIGNMENT == 0

@@ -3,9 +3,9 @@
 struct Weights {
   char lines[16 * WARPS][SLAB_BYTES];
 
-  __device__ void copy(const Job& job, Place place, Barrier& full, u64 policy) {
+  __device__ void copy(const Job& job, Place place, Barrier& full, bool is_read_once) {
     int4 corner = {place.line_tile * TILE_WARPS, 0, 0, place.step * SLAB_BYTES};
-    job.weights.copy(lines, corner, full, policy);
+    job.weights.copy(lines, corner, full, is_read_once);
   }
 
   __device__ void multiply(const Inputs& inputs, int warp, Sums& sums) const {

@@ -6,11 +6,11 @@ each of them by some tokens, and goes through their columns in steps.
 While more tiles are left than there are pairs, each pair takes a whole one: that is a wave. The
 other tiles' steps lie end to end, and each crew takes an equal share. So these may be cut.
 
-Rules choose most plans. A quantised product of over `NARROW_TOKENS` has many more to choose from,
-and takes the one of the least cost.
+Rules choose the plans of few tokens. A quantised product of over `NARROW_TOKENS`, or a plain one of
+over `MOST_TOKENS`, has many more to choose from, and takes the one of the least cost.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ GROUP_LINES = GROUP_WARPS * WARP_LINES
 TOKEN_UNIT = 16
 MOST_TOKENS = 256  # of a tile
 NARROW_TOKENS = 128  # of a tile, if three groups' sums are to fit the registers
+PLAIN_PAIR_TOKENS = (160, 192, 224, 256)  # of a tile. They are few, since a start compiles each.
 
 MOST_SHARERS = 4  # A crew takes at least this part of a tile,
 MOST_PIECES = MOST_SHARERS + 1  # whose ends need not be where the shares' are.
@@ -37,6 +38,7 @@ POWER_TOKENS = 192  # With more, a plain product is held back by the card's powe
 BUSY_SHARE = 0.95  # Quantised tiles stay whole if they keep this part of the multiprocessors busy.
 
 # The terms of the cost, fitted to timings on an H200. The unit is one step's work on one sum.
+PLAIN_STEP = 0.5  # of a quantised one, in its time and in its inputs' bytes
 LINE_COST = 64  # of reading a step of one line
 TOKEN_COST = 16  # of reading a step of one token
 JOIN_COST = 12  # of joining one sum's pieces
@@ -142,6 +144,8 @@ class _Tiles(NamedTuple):
 def plan_plain(product: Product) -> Plan:
     """For weights that are not widened: whole tiles, of a height that leaves no block idle."""
     tokens, lines, steps, multiprocessors = product
+    if tokens > MOST_TOKENS:
+        return _plan_plain_pairs(product)
     rounds = ceil_div(lines, 2 * GROUP_LINES * multiprocessors)
     warps = ceil_div(lines, WARP_LINES * rounds * multiprocessors)
     tiles = _Tiles.of(product, warps)
@@ -163,6 +167,19 @@ def _plan_cuts(product: Product) -> Plan:
     tiles = _Tiles.of(product, groups * GROUP_WARPS, token_tiles)
     sharers = 1 if steps <= UNCUT_STEPS else min(multiprocessors // tiles.total, MOST_SHARERS)
     return tiles.plan(_piece_steps(steps, sharers))
+
+
+def _plan_plain_pairs(product: Product) -> Plan:
+    """Tokens that fit two tiles take two. So a start that runs twice each width compiles all."""
+
+    def in_tiles(width: int) -> _Tiles:
+        token_tiles = ceil_div(product.tokens, width)
+        padded = product._replace(tokens=token_tiles * width)
+        return _Tiles.of(padded, 2 * GROUP_WARPS, token_tiles, crew_blocks=2)
+
+    halves = [width for width in PLAIN_PAIR_TOKENS if 2 * width >= product.tokens]
+    widths = [min(halves)] if halves else PLAIN_PAIR_TOKENS
+    return _cheapest(map(in_tiles, widths), PLAIN_STEP)
 
 
 @cache
@@ -187,8 +204,7 @@ def plan_widened(product: Product) -> Plan:
         most = 2 * fewest if fewest > 1 else 1  # Yet narrower tiles would widen too often.
         choices = [in_tiles(token_tiles) for token_tiles in range(fewest, most + 1)]
         none_empty = [each for each in choices if each.last_tile_start < tokens]
-        costed = [pair for each in none_empty for pair in _costed_plans(each)]
-        return min(costed)[1]
+        return _cheapest(none_empty, step_size=1)
 
     tiles = in_tiles(1)
     rounds = ceil_div(tiles.total, multiprocessors)
@@ -197,12 +213,17 @@ def plan_widened(product: Product) -> Plan:
     return tiles.plan(tiles.unaligned_steps())
 
 
-def _costed_plans(tiles: _Tiles) -> Iterator[tuple[float, Plan]]:
+def _cheapest(choices: Iterable[_Tiles], step_size: float) -> Plan:
+    _, plan = min(costed for tiles in choices for costed in _costed_plans(tiles, step_size))
+    return plan
+
+
+def _costed_plans(tiles: _Tiles, step_size: float) -> Iterator[tuple[float, Plan]]:
     """Each way to deal these tiles, after its cost."""
     warps, tokens, crew_blocks = tiles.tile
     lines = warps * WARP_LINES
     sums = lines * tokens
-    step_cost = sums + LINE_COST * lines + TOKEN_COST * tokens / crew_blocks
+    step_cost = step_size * (sums + LINE_COST * lines + TOKEN_COST * tokens / crew_blocks)
     mean_steps = tiles.total * tiles.steps / tiles.most_crews
 
     def costed(share_steps: int, factor: float, join_cost: int) -> tuple[float, Plan]:
@@ -215,7 +236,7 @@ def _costed_plans(tiles: _Tiles) -> Iterator[tuple[float, Plan]]:
     for parts in range(1, MOST_SHARERS + 1):
         if tiles.steps % parts == 0:
             yield costed(tiles.aligned_steps(parts), factor=1, join_cost=JOIN_COST)
-    if tiles.token_tiles * tokens * tiles.steps <= CACHED_TOKEN_STEPS:
+    if tiles.token_tiles * tokens * tiles.steps * step_size <= CACHED_TOKEN_STEPS:
         yield costed(tiles.unaligned_steps(), UNALIGNED_FACTOR, UNALIGNED_JOIN_COST)
 
 

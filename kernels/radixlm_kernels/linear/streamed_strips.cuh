@@ -62,11 +62,11 @@ struct Weights {
   uint4 words[WARPS][CHUNKS][32];
   u32 scales[WARPS][SCALE_WORDS];
 
-  __device__ void copy(const Job& job, Place place, Barrier& full, u64 policy) {
+  __device__ void copy(const Job& job, Place place, Barrier& full, bool is_read_once) {
     int strip = place.line_tile * (WARPS / HALVES);
     int first_scale = u32(place.step * STEP_COLUMNS) / job.scale_columns * 16;
-    job.weights.copy(words, {0, 0, strip, place.step * CHUNKS * 64}, full, policy);
-    job.scales.copy(scales, {0, 0, strip, first_scale}, full, cache_policy(false));
+    job.weights.copy(words, {0, 0, strip, place.step * CHUNKS * 64}, full, is_read_once);
+    job.scales.copy(scales, {0, 0, strip, first_scale}, full, false);  // Steps share lines of them.
   }
 
   // For the thread's line in that strip, and a column of the step.

@@ -30,8 +30,8 @@ BUILD_NICENESS = 10  # FlashInfer's compilers give way to the start, and then to
 # cuBLAS keeps memory on the device for every thread that has used it, and the plan allows for one.
 FREE_BYTES_PER_THREAD = 2**30
 # Steps of these sizes launch the other tiles of the dense products, and of the experts.
-MORE_SIZES = (48, 80, 112, *range(144, 257, 16))
-EXPERT_SIZES = (8, 512, 1024, 2048)
+MORE_SIZES = (48, 80, 112, *range(144, 257, 16), *range(320, 513, 64))
+EXPERT_SIZES = (8, 1024, 2048)
 NOTICE_SECONDS = 5
 CACHED_BUILD_SECONDS = 2  # A build that takes longer yet is compiling, and is not waited for.
 COMPILING_KERNELS = "Compiling kernels, which takes some seconds at a model's first start."

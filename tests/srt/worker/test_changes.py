@@ -99,7 +99,7 @@ def test_quantised_checkpoints(tiny_model, tmp_path, name):
 def test_a_gpus_layout_in_act_order_follows_an_update():
     pytest.importorskip("triton")
     from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
-    from radixlm_kernels.linear.plain import Linear, Norm
+    from radixlm_kernels.linear.plain import Norm
     from radixlm_srt.models.weights.formats import round_to_fp8
     from radixlm_srt.models.weights.in_place import check_fits, copy_part
     from tensors import DEVICE, randn, settle
@@ -107,7 +107,7 @@ def test_a_gpus_layout_in_act_order_follows_an_update():
     def block():
         order = torch.randperm(64, device=DEVICE)
         matrix = round_to_fp8("m", randn(16, 64))._replace(order=order)
-        return FusedQuantizedLinear(matrix, None, Linear), Norm(randn(64), 1e-6)
+        return FusedQuantizedLinear(matrix, None), Norm(randn(64), 1e-6)
 
     old = linear, norm = block()
     new = new_linear, new_norm = block()
