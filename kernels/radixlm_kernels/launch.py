@@ -4,6 +4,9 @@ On Hopper and later a kernel starts while those ahead of it still run (programma
 launch). Until it calls `await_inputs`, it may read only what was written before the embedding,
 and may write nothing. A kernel that calls `release_next` only after its wait lets the next read
 more: all that was written before it.
+
+The rule holds behind torch's kernels too. Their last writes may still be on the way when the next
+kernel starts, which then reads old values, though seldom.
 """
 
 from functools import cache

@@ -153,7 +153,7 @@ __device__ void multiply_tiles(const Job& job, Shared& shared) {
 
     Sums sums = {};
     add_steps(shared, turn, input_stage, piece.steps(job), sums);
-    if (job.bias || job.line_scales) factors.apply(sums);
+    if (ROUNDED || job.bias || job.line_scales) factors.apply(sums);
     if (cut.pieces == 1) {
       UNROLL for (int token = 0; token < TOKENS; token += 8) {
         output.store(job, token, sums + token / 2);
