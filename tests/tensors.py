@@ -43,6 +43,15 @@ def assert_close(actual, wanted):
     torch.testing.assert_close(actual.float(), wanted.float(), atol=tolerance, rtol=tolerance)
 
 
+def assert_repeats_in_a_graph(call, first):
+    """There each launch starts while the one before still runs, and both use the same partials."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        repeats = [call() for _ in range(10)]
+    graph.replay()
+    torch.testing.assert_close(repeats, [first] * 10, atol=0, rtol=0)
+
+
 def assert_same_linear(ours, plain, inputs, outputs, token_counts, dtype):
     """Compare each method of two linear layers, of which ``plain`` works in float32."""
     norm = settled_norm(randn(inputs, dtype=dtype))

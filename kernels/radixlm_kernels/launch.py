@@ -5,8 +5,8 @@ launch). Until it calls `await_inputs`, it may read only what was written before
 and may write nothing. A kernel that calls `release_next` only after its wait lets the next read
 more: all that was written before it.
 
-The rule holds behind torch's kernels too. Their last writes may still be on the way when the next
-kernel starts, which then reads old values, though seldom.
+The rule also holds when the kernel ahead is torch's. Its last writes may still be on the way when
+ours starts, which would then read old values, though seldom.
 """
 
 from functools import cache

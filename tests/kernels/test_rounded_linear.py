@@ -14,7 +14,15 @@ from radixlm_kernels.linear import fused_rounded, streamed
 from radixlm_kernels.linear.fused_rounded import FusedRoundedLinear
 from radixlm_kernels.linear.quantized import WHOLE_ROW, QuantizedLinear, Rounding, stack, to_fp8
 from radixlm_kernels.linear.rounded import RoundedLinear, can_round, round_inputs
-from tensors import DEVICE, DTYPES, assert_same_linear, randn, seeded, settled_norm  # noqa: F401
+from tensors import (  # noqa: F401
+    DEVICE,
+    DTYPES,
+    assert_repeats_in_a_graph,
+    assert_same_linear,
+    randn,
+    seeded,
+    settled_norm,
+)
 
 pytestmark = pytest.mark.skipif(
     DEVICE.type == "cuda" and torch.cuda.get_device_capability() < (8, 9), reason="needs FP8"
@@ -83,12 +91,14 @@ def test_the_fused_kernels(case, tokens, dtype):
 @pytest.mark.parametrize("outputs", [144, 288])  # Only the second's gate can be streamed.
 def test_hoppers_products(outputs, rounding, tokens, dtype):
     matrix = random_matrix(rounding, WHOLE_ROW, inputs=272, outputs=outputs)
-    ours = FusedRoundedLinear(matrix, None)
-    plain = RoundedLinear(matrix, None)
+    bias = randn(outputs, dtype=dtype) / 8
+    ours = FusedRoundedLinear(matrix, bias)
+    plain = RoundedLinear(matrix, bias)
     x = randn(tokens, 272, dtype=dtype)
     norm = settled_norm(torch.ones_like(x[0]))
     assert_near(ours.normed(x, norm), plain.normed(x.float(), norm))
-    assert_near(ours.gated(x, norm), plain.gated(x.float(), norm))
+    for gelu in (False, True):
+        assert_near(ours.gated(x, norm, gelu), plain.gated(x.float(), norm, gelu))
 
     residual = torch.ones(tokens + 1, outputs, dtype=dtype, device=DEVICE)
     ours.add_to(residual[:tokens], x)
@@ -122,6 +132,24 @@ def test_long_lines_of_a_real_model_keep_their_digits(tokens):
     first = ours.gated(x, norm)
     assert_near(first, reference.gate_mul(wanted))
     assert all(torch.equal(ours.gated(x, norm), first) for _ in range(20))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [288, 2100, 8448])
+def test_a_70b_models_longest_lines_add_up_and_repeat_exactly(tokens):
+    matrix = random_matrix(Rounding(), WHOLE_ROW, inputs=28672, outputs=8192)
+    ours = FusedRoundedLinear(matrix, None)
+    x = randn(tokens, 28672, dtype=torch.bfloat16)
+
+    def added_to_zeros():
+        residual = x.new_zeros(tokens, 8192)
+        ours.add_to(residual, x)
+        return residual
+
+    first = added_to_zeros()
+    fields, scales = ours._round(x)
+    assert_near(first, QuantizedLinear(matrix, None)(fields.float() * scales))
+    assert_repeats_in_a_graph(added_to_zeros, first)
 
 
 def test_more_tokens_and_lines_than_one_block_takes():

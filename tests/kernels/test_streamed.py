@@ -10,7 +10,7 @@ from random_matrices import random_integer_matrix, random_matrix
 from radixlm_kernels import launch
 from radixlm_kernels.hopper.program import checked
 from radixlm_kernels.linear import streamed
-from radixlm_kernels.linear.fused import FusedLinear
+from radixlm_kernels.linear.fused import CublasLinear, FusedLinear
 from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
 from radixlm_kernels.linear.plain import Linear
 from radixlm_kernels.linear.quantized import WHOLE_ROW, QuantizedLinear
@@ -24,7 +24,15 @@ from radixlm_kernels.linear.streamed_plan import (
 )
 from radixlm_srt.worker.gpu_setup import MORE_SIZES
 from radixlm_srt.worker.runner import COMPILED_SIZES
-from tensors import DEVICE, assert_close, assert_same_linear, randn, seeded, settled_norm  # noqa: F401
+from tensors import (  # noqa: F401
+    DEVICE,
+    assert_close,
+    assert_repeats_in_a_graph,
+    assert_same_linear,
+    randn,
+    seeded,
+    settled_norm,
+)
 
 BF16 = torch.bfloat16
 H100 = launch.Card(launch.HOPPER, multiprocessors=132, shared_memory=227 * 1024)
@@ -112,6 +120,18 @@ def test_which_plain_products_are_streamed(lines, inputs, dtype, gated, is_taken
     assert rows.suits(dtype, gated) == is_taken
 
 
+@pytest.mark.parametrize(("tokens", "is_taken"), [(256, True), (257, False)])
+def test_cublas_takes_many_tokens_that_have_no_gate(tokens, is_taken, monkeypatch):
+    monkeypatch.setattr(launch, "read_card", lambda device: H100)
+    layer = FusedLinear(torch.empty(64, 64, dtype=BF16, device="meta"), None)
+    assert layer._is_streamed(torch.empty(tokens, 64, dtype=BF16)) == is_taken
+
+
+def test_a_widened_matrix_goes_to_no_product_that_would_read_it_early():
+    layer = FusedQuantizedLinear(random_matrix("int4", 128, 128, shuffled=False), None)
+    assert type(layer._widened(randn(1, 128))) is CublasLinear
+
+
 @pytest.mark.parametrize(
     ("kind", "group", "dtype", "is_taken"),
     [
@@ -130,15 +150,6 @@ def test_which_quantised_products_are_streamed(kind, group, dtype, is_taken, mon
     assert layer._is_streamed(x) == is_taken
     assert layer._widens(x) != is_taken
     assert not unfused._is_streamed(x)
-
-
-def assert_repeats_in_a_graph(call, first):
-    """There each launch starts while the one before still runs, and both use the same partials."""
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        repeats = [call() for _ in range(10)]
-    graph.replay()
-    torch.testing.assert_close(repeats, [first] * 10, atol=0, rtol=0)
 
 
 def assert_partials_are_unsent():

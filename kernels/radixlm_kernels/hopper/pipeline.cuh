@@ -153,7 +153,7 @@ struct alignas(64) TensorMap {
                    "r"(full.address()), "h"(BOTH) : "memory");
   }
 
-  // The same for a box of four sides, which may be one block's own data.
+  // Copies a box of four sides, to this block alone. Only one that is read once gets a policy.
   __device__ void copy(void* to, int4 corner, Barrier& full, bool is_read_once) const {
 #define COPY "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
     asm volatile("{ .reg .pred once; setp.ne.b32 once, %8, 0;"

@@ -77,5 +77,5 @@ class FusedLinear(CublasLinear):
             super().add_to(residual, x)
 
     def _is_streamed(self, x: Tensor) -> bool:
-        """With more tokens, and no gate to take in, cuBLAS is as fast or faster."""
+        """Past one tile of tokens, with no gate to take in, cuBLAS is as fast or faster."""
         return len(x) <= MOST_TOKENS and self._streamed.suits(x.dtype)

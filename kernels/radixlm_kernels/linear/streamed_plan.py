@@ -142,7 +142,7 @@ class _Tiles(NamedTuple):
 
 @cache
 def plan_plain(product: Product) -> Plan:
-    """For weights that are not widened: whole tiles, of a height that leaves no block idle."""
+    """For weights that are not widened. Few tokens take whole tiles that leave no block idle."""
     tokens, lines, steps, multiprocessors = product
     if tokens > MOST_TOKENS:
         return _plan_plain_pairs(product)

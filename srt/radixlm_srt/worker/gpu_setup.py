@@ -30,8 +30,10 @@ BUILD_NICENESS = 10  # FlashInfer's compilers give way to the start, and then to
 # cuBLAS keeps memory on the device for every thread that has used it, and the plan allows for one.
 FREE_BYTES_PER_THREAD = 2**30
 # Steps of these sizes launch the other tiles of the dense products, and of the experts.
+# Those over 256 are twice each of the streamed product's `PLAIN_PAIR_TOKENS`.
 MORE_SIZES = (48, 80, 112, *range(144, 257, 16), *range(320, 513, 64))
 EXPERT_SIZES = (8, 1024, 2048)
+HEAD_ROWS = 256  # More would launch no other tile of the output head, and their logits are large.
 NOTICE_SECONDS = 5
 CACHED_BUILD_SECONDS = 2  # A build that takes longer yet is compiling, and is not waited for.
 COMPILING_KERNELS = "Compiling kernels, which takes some seconds at a model's first start."
@@ -164,7 +166,7 @@ class GpuSetup:
         @torch.inference_mode()
         def run(inputs: TokenInputs) -> None:
             with torch.cuda.device(runner.device):
-                runner.model.logits(runner.hidden(inputs, attention))
+                runner.model.logits(runner.hidden(inputs, attention)[:HEAD_ROWS])
 
         others = [*MORE_SIZES, *EXPERT_SIZES] if runner.model.experts else MORE_SIZES
         sizes = {*COMPILED_SIZES, *(min(tokens, runner.limits.step_tokens) for tokens in others)}

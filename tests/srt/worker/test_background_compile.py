@@ -188,10 +188,15 @@ def test_flashinfer_is_compiled_ahead_as_its_plans_ask_for_it():
 def test_a_full_card_compiles_on_few_threads(model, monkeypatch, free_gib, most_threads):
     runner = load(model, dtype="float32").runner
     threads = []
+
+    def note_thread(hidden):
+        threads.append(threading.current_thread())
+        time.sleep(0.02)
+
     monkeypatch.setattr(gpu_setup, "free_memory", lambda device: int(free_gib * 2**30))
     monkeypatch.setattr(torch.cuda, "device", nullcontext)
-    monkeypatch.setattr(runner.model, "logits", lambda _: time.sleep(0.02))
-    monkeypatch.setattr(runner, "hidden", lambda *_: threads.append(threading.current_thread()))
+    monkeypatch.setattr(runner.model, "logits", note_thread)
+    monkeypatch.setattr(runner, "hidden", lambda *_: [])
     setup = SimpleNamespace(_config=EngineConfig(model=""))
     GpuSetup._compile_kernels(setup, runner, runner.attention)
     assert len(threads) == len(gpu_setup.COMPILED_SIZES + gpu_setup.MORE_SIZES)
