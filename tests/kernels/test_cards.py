@@ -14,6 +14,7 @@ from cross_compile import CARDS, KIB, compile_for
 import radixlm_kernels
 from radixlm_kernels.attention.tiles import tree_tiles
 from radixlm_kernels.launch import HOPPER
+from radixlm_kernels.linear.streamed_plan import PLAIN_PAIR_SIZES
 
 H100 = 90
 HOPPER_ONLY = {"linear/streamed.cu", "attention/tree_streamed.cu"}
@@ -76,8 +77,8 @@ def every_tile(capability):
     calls += [("adapters", rank, tokens) for rank in (8, 16, 64, 256) for tokens in (64, 2048)]
     if capability == H100:
         widths = range(16, 257, 16)
-        pairs = range(320, 513, 64)
-        calls += [("gated_linear", *widths, *pairs), ("rounded_linear", *widths, *pairs)]
+        sizes = (*widths, *PLAIN_PAIR_SIZES)
+        calls += [("gated_linear", *sizes), ("rounded_linear", *sizes)]
         calls += [("plain_linear", outputs, *widths) for outputs in (4096, 6144)]
         calls += [("quantized_linear", *matrix, *widths) for matrix in STREAMED_MATRICES]
     return calls

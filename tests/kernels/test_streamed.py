@@ -23,7 +23,6 @@ from radixlm_kernels.linear.streamed_plan import (
     plan_widened,
 )
 from radixlm_srt.worker.gpu_setup import MORE_SIZES
-from radixlm_srt.worker.runner import COMPILED_SIZES
 from tensors import (  # noqa: F401
     DEVICE,
     assert_close,
@@ -78,13 +77,14 @@ def test_a_start_that_runs_multiples_of_16_tokens_compiles_every_tile(make_plan)
 
 @pytest.mark.parametrize("lines", [1024, 5120, 7168, 55296])
 @pytest.mark.parametrize("steps", [16, 40, 216])
-@pytest.mark.parametrize("make_plan", [plan_plain, plan_widened])
-def test_a_long_step_needs_no_tile_that_the_start_has_not_compiled(make_plan, lines, steps):
+@pytest.mark.parametrize(
+    ("make_plan", "sizes"), [(plan_plain, MORE_SIZES), (plan_widened, range(16, 257, 16))]
+)
+def test_a_long_step_needs_no_tile_that_the_start_has_not_compiled(make_plan, sizes, lines, steps):
     def tiles(token_counts):
         return {make_plan(Product(tokens, lines, steps, 132)).tile for tokens in token_counts}
 
-    compiled = tiles(COMPILED_SIZES + MORE_SIZES)
-    assert tiles([*range(257, 2048), *range(2048, 8449, 37)]) <= compiled
+    assert tiles([*range(257, 2048), *range(2048, 8449, 37)]) <= tiles(sizes)
 
 
 @pytest.mark.parametrize("lines", [6144, 12288, 28672, 128256])

@@ -23,6 +23,7 @@ TOKEN_UNIT = 16
 MOST_TOKENS = 256  # of a tile
 NARROW_TOKENS = 128  # of a tile, if three groups' sums are to fit the registers
 PLAIN_PAIR_TOKENS = (160, 192, 224, 256)  # of a tile. They are few, since a start compiles each.
+PLAIN_PAIR_SIZES = tuple(2 * width for width in PLAIN_PAIR_TOKENS)  # of steps that take each tile
 
 MOST_SHARERS = 4  # A crew takes at least this part of a tile,
 MOST_PIECES = MOST_SHARERS + 1  # whose ends need not be where the shares' are.
@@ -170,7 +171,7 @@ def _plan_cuts(product: Product) -> Plan:
 
 
 def _plan_plain_pairs(product: Product) -> Plan:
-    """Tokens that fit two tiles take two. So a start that runs twice each width compiles all."""
+    """Tokens that fit two tiles take two. So a start that runs `PLAIN_PAIR_SIZES` compiles all."""
 
     def in_tiles(width: int) -> _Tiles:
         token_tiles = ceil_div(product.tokens, width)

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from radixlm_kernels.choose import AMPERE
+from radixlm_kernels.linear.streamed_plan import PLAIN_PAIR_SIZES
 
 from ..common.config import EngineConfig
 from ..models.specs.base import LayerKind
@@ -30,8 +31,7 @@ BUILD_NICENESS = 10  # FlashInfer's compilers give way to the start, and then to
 # cuBLAS keeps memory on the device for every thread that has used it, and the plan allows for one.
 FREE_BYTES_PER_THREAD = 2**30
 # Steps of these sizes launch the other tiles of the dense products, and of the experts.
-# Those over 256 are twice each of the streamed product's `PLAIN_PAIR_TOKENS`.
-MORE_SIZES = (48, 80, 112, *range(144, 257, 16), *range(320, 513, 64))
+MORE_SIZES = (48, 80, 112, *range(144, 257, 16), *PLAIN_PAIR_SIZES)
 EXPERT_SIZES = (8, 1024, 2048)
 HEAD_ROWS = 256  # More would launch no other tile of the output head, and their logits are large.
 NOTICE_SECONDS = 5
