@@ -14,7 +14,6 @@ from lora import make_adapter
 from quantizers import quantize_layers
 from radixlm_kernels import choose
 from radixlm_kernels.linear.fused import FusedLinear
-from radixlm_kernels.linear.fused_quantized import FusedQuantizedLinear
 from radixlm_kernels.norm import rms_norm
 from radixlm_srt.worker.attentions import Attentions, heads_of
 
@@ -23,9 +22,7 @@ pytestmark = pytest.mark.skipif(torch.cuda.is_available(), reason="needs Triton'
 
 def triton_kernels(heads, dtype, device, fuse_linear, may_round):
     kernels = choose._triton_kernels(heads, dtype, device, fuse_linear)
-    return replace(
-        kernels, linear=FusedLinear, quantized_linear=FusedQuantizedLinear, gpu_attention=False
-    )
+    return replace(kernels, linear=FusedLinear, gpu_attention=False)
 
 
 @pytest.fixture(autouse=True)

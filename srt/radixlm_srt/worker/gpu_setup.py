@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 
 from radixlm_kernels.choose import AMPERE
-from radixlm_kernels.linear.streamed_plan import PLAIN_PAIR_SIZES
+from radixlm_kernels.linear.streamed_plan import MOST_TOKENS, PLAIN_PAIR_SIZES
 
 from ..common.config import EngineConfig
 from ..models.specs.base import LayerKind
@@ -32,8 +32,8 @@ BUILD_NICENESS = 10  # FlashInfer's compilers give way to the start, and then to
 FREE_BYTES_PER_THREAD = 2**30
 # Steps of these sizes launch the other tiles of the dense products, and of the experts.
 MORE_SIZES = (48, 80, 112, *range(144, 257, 16), *PLAIN_PAIR_SIZES)
-EXPERT_SIZES = (8, 1024, 2048)
-HEAD_ROWS = 256  # More would launch no other tile of the output head, and their logits are large.
+EXPERT_SIZES = (8, 512, 1024, 2048)
+HEAD_ROWS = MOST_TOKENS  # More would launch no other tile of the output head, and take much memory.
 NOTICE_SECONDS = 5
 CACHED_BUILD_SECONDS = 2  # A build that takes longer yet is compiling, and is not waited for.
 COMPILING_KERNELS = "Compiling kernels, which takes some seconds at a model's first start."
